@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.18)
+project(peerlane LANGUAGES CXX)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "Peerlane needs Linux: it is built on memfd and futex.")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE LTO NB_SUPPRESS_WARNINGS
+  native/copy.cpp
+  native/engine.cpp
+  native/lanes.cpp
+  native/layout.cpp
+  native/ledger.cpp
+  native/stream_copy.cpp
+  native/python/heap.cpp
+  native/python/module.cpp
+  native/python/transfers.cpp
+  native/python/view.cpp
+)
+target_include_directories(_native PRIVATE native)
+target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+target_link_libraries(_native PRIVATE Threads::Threads)
+install(TARGETS _native LIBRARY DESTINATION peerlane)

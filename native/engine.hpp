@@ -1,0 +1,76 @@
+// Runs jobs: releases each when its blockers have retired, and moves its chunks on worker threads.
+// Nothing here knows Python, so no job needs the GIL to make progress.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "lanes.hpp"
+
+namespace peerlane {
+
+class Engine {
+ public:
+  using Lock = std::unique_lock<std::mutex>;
+
+  // The one engine of this process. It is never destroyed, so exit order cannot matter.
+  static Engine& instance();
+
+  // For reading meters, counters and a job's edges.
+  Lock lock() { return Lock(mutex_); }
+  Lane& lane(const std::string& link);
+
+  // Brings the number of workers up to `count`; throws if not even one can be started.
+  void start_workers(size_t count);
+  // Requires that no job is pending.
+  void stop_workers();
+
+  // True if the job is the caller's to run, with `run_in_caller`.
+  bool submit(const JobPtr& job, const std::vector<Edge>& blockers);
+  void run_in_caller(const JobPtr& job);
+  void open_gate(const JobPtr& gate);
+  // False if the job's outcome already stands.
+  bool abort(const JobPtr& job, Failure failure);
+
+  // Sleeps until `job.changes` differs from `seen`, a signal arrives or the time is up.
+  // The caller must then call `take_retired`.
+  void wait(Job& job, uint32_t seen, double seconds);
+  // Has the job's next change reported by `wait_for_news`; false if it has changed already.
+  bool watch(Job& job, uint32_t seen);
+  // Sleeps until `turn` is over, a watched job changes, or one retires that nobody waits for.
+  // Returns the watched ones, and whether the turn lasts. The caller must then `take_retired`.
+  std::pair<std::vector<JobPtr>, bool> wait_for_news(uint64_t turn);
+  uint64_t next_listener();
+  std::vector<JobPtr> take_retired();
+
+  // In a forked child, which has none of the threads: fails the jobs that the parent had pending.
+  void restart_after_fork(const std::vector<JobPtr>& pending);
+
+ private:
+  Engine();
+
+  void work();
+  void run(Lock& lock, Step step);
+  void land(const Step& step, Clock::time_point now);
+
+  void tie(const JobPtr& job, const Edge& blocker);
+  void promote(const JobPtr& job);
+  void advance(const JobPtr& job, Clock::time_point now);
+  void release_phase(const JobPtr& job);
+  void enqueue(const JobPtr& job, Part& part);
+  void finish(const JobPtr& job, Clock::time_point now);
+  void retire(const JobPtr& job);
+  void announce(const JobPtr& job);
+  void post_news();
+
+  std::mutex mutex_;
+  Lanes lanes_;
+  std::vector<std::thread> workers_;
+  std::condition_variable work_posted_, news_posted_;
+  bool stopping_ = false, has_news_ = false;
+  uint64_t listener_ = 0;
+  std::vector<JobPtr> to_advance_, news_, retired_;
+};
+
+}  // namespace peerlane

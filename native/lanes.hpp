@@ -1,0 +1,46 @@
+// Decides which chunk runs next. Not thread-safe: the engine's mutex guards it.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "job.hpp"
+
+namespace peerlane {
+
+// One hop of one chunk. Queued at hop 0, it stands for all that is left of its part.
+struct Step {
+  JobPtr job;
+  Part* part;
+  size_t hop = 0, offset = 0, size = 0;
+  Address from_slot = 0, to_slot = 0;
+};
+
+// The work waiting for one link, by priority.
+struct Lane {
+  std::array<std::deque<Step>, kPriorities> queues;
+};
+
+// Takes the next chunk off `part`.
+Step cut_chunk(const JobPtr& job, Part& part);
+
+class Lanes {
+ public:
+  Lane& named(const std::string& link) { return lanes_[link]; }
+  void push(Step step);
+  // The most urgent step that can run, with its staging slot. Lanes of equal urgency take turns.
+  std::optional<Step> pop();
+  void clear();
+
+ private:
+  std::optional<Step> pop_at(int priority);
+
+  std::map<std::string, Lane> lanes_;
+  std::array<std::deque<Lane*>, kPriorities> busy_;
+  std::array<int, kPriorities> passed_over_{};
+};
+
+}  // namespace peerlane

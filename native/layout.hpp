@@ -1,0 +1,76 @@
+// Where the bytes of one end of a copy lie, in the order in which they are copied.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+namespace peerlane {
+
+using Address = std::uintptr_t;
+
+struct Range {
+  Address begin = 0, end = 0;
+  size_t size() const { return end - begin; }
+};
+
+struct Axis {
+  int64_t extent, stride;  // the stride is in bytes
+};
+
+// The file behind a mapping: its first byte is mapped at `base`.
+struct File {
+  int fd = -1;
+  Address base = 0;
+  explicit operator bool() const { return fd >= 0; }
+};
+
+// `count` runs of `width` bytes, `stride` apart.
+struct Row {
+  Address address;
+  size_t width, count;
+  int64_t stride;
+};
+
+using BlockList = std::shared_ptr<const std::vector<int64_t>>;
+
+// A contiguous, strided or block-listed array, seen as one sequence of bytes.
+class Layout {
+ public:
+  Layout(Address address, size_t size)
+      : address_(address), run_(size), hull_{address, address + size} {}
+  // The array's elements in C order, from element `first` on.
+  Layout(Address address, size_t itemsize, std::span<const Axis> axes, File file, size_t first);
+  // The slices `blocks` along `axis`, one after another.
+  Layout(Address address, size_t itemsize, std::span<const Axis> axes, File file, size_t axis,
+         BlockList blocks);
+
+  bool contiguous() const { return axes_.empty() && !blocks_; }
+  const File& file() const { return file_; }
+  // The bytes from `offset` on, as far as one row describes them.
+  Row at(size_t offset) const;
+  // A range that holds the first `size` bytes; exact if contiguous.
+  Range hull(size_t size) const;
+  // False where the runs are so many and short that `append_ranges` gives the hull instead.
+  bool exact(size_t size) const;
+  void append_ranges(size_t size, std::vector<Range>& ranges) const;
+
+ private:
+  void add_outer_axis(Axis axis);
+
+  Address address_;
+  size_t run_;              // bytes that are adjacent in memory
+  Range hull_;              // of the whole array
+  std::vector<Axis> axes_;  // around the runs, innermost first
+  BlockList blocks_;        // around the axes
+  int64_t block_stride_ = 0;
+  size_t skipped_ = 0;
+  File file_;
+};
+
+// The lowest to the highest byte of a strided array.
+Range hull_of(Address address, size_t itemsize, std::span<const Axis> axes);
+
+}  // namespace peerlane

@@ -1,0 +1,140 @@
+#include "ledger.hpp"
+
+#include <utility>
+
+namespace peerlane {
+namespace {
+
+using ClaimList = std::vector<Range> Job::*;
+
+Range intersection(Range a, Range b) {
+  return {std::max(a.begin, b.begin), std::min(a.end, b.end)};
+}
+
+bool is_scattered(const Job& job) {
+  return std::ranges::any_of(job.parts, [](const Part& part) {
+    return !part.source.contiguous() || !part.target.contiguous();
+  });
+}
+
+void list_ranges(Job& job) {
+  for (const Part& part : job.parts) {
+    part.source.append_ranges(part.size, job.reads);
+    part.target.append_ranges(part.size, job.writes);
+  }
+}
+
+// Adds an edge for each claim on `range` whose job has yet to finish with those bytes.
+void tie_to(const Claims& claims, Range range, Tie tie, std::vector<Edge>& edges) {
+  claims.find(range, [&](Range claimed, const JobPtr& job) {
+    bool landed = tie != Tie::clobbers && job->has_landed(intersection(claimed, range));
+    if (!landed && (edges.empty() || edges.back() != Edge{job, tie})) edges.push_back({job, tie});
+    return false;
+  });
+}
+
+// Takes `range` out of every claim. What remains of one is noted in its job's `list`.
+void cut(Claims& claims, ClaimList list, Range range) {
+  for (auto& [claimed, job] : claims.overlapping(range)) {
+    claims.remove(claimed, *job);
+    for (Range rest : {Range{claimed.begin, range.begin}, Range{range.end, claimed.end}}) {
+      if (rest.begin >= rest.end) continue;
+      claims.add(rest, job);
+      ((*job).*list).push_back(rest);
+    }
+  }
+}
+
+std::vector<Edge> distinct(std::vector<Edge> edges) {
+  std::ranges::sort(edges);
+  edges.erase(std::unique(edges.begin(), edges.end()), edges.end());
+  return edges;
+}
+
+}  // namespace
+
+std::vector<Edge> Ledger::record(const JobPtr& job) {
+  for (const Part& part : job->parts) {
+    unfold_within(part.source.hull(part.size));
+    unfold_within(part.target.hull(part.size));
+  }
+  if (is_scattered(*job) && is_unclaimed(*job)) {
+    fold(job);
+    return {};
+  }
+  list_ranges(*job);
+  std::vector<Edge> edges;
+  for (Range range : job->reads) tie_to(writes_, range, Tie::reads, edges);
+  // A write known only by its hull leaves the bytes in its gaps as it found them.
+  for (const Part& part : job->parts)
+    if (!part.target.exact(part.size))
+      tie_to(writes_, part.target.hull(part.size), Tie::reads, edges);
+  for (Range range : job->writes) {
+    tie_to(writes_, range, Tie::overwrites, edges);
+    tie_to(reads_, range, Tie::clobbers, edges);
+    cut(writes_, &Job::writes, range);
+    cut(reads_, &Job::reads, range);
+  }
+  claim(job);
+  return distinct(std::move(edges));
+}
+
+std::vector<Edge> Ledger::blockers(const Layout& layout, size_t size) {
+  if (size == 0) return {};
+  Range hull = layout.hull(size);
+  unfold_within(hull);
+  if (!writes_.touches(hull) && !reads_.touches(hull)) return {};
+  std::vector<Range> ranges;
+  layout.append_ranges(size, ranges);
+  std::vector<Edge> edges;
+  for (Range range : ranges) {
+    tie_to(writes_, range, Tie::reads, edges);
+    tie_to(reads_, range, Tie::clobbers, edges);
+  }
+  return distinct(std::move(edges));
+}
+
+void Ledger::erase(const JobPtr& job, bool keep_writes) {
+  if (job->folded && keep_writes) unfold(job);
+  for (Range range : std::exchange(job->reads, {}))
+    (job->folded ? folded_ : reads_).remove(range, *job);
+  if (keep_writes) return;
+  for (Range range : std::exchange(job->writes, {}))
+    (job->folded ? folded_ : writes_).remove(range, *job);
+}
+
+void Ledger::forget(Range range) { cut(writes_, &Job::writes, range); }
+
+bool Ledger::is_unclaimed(const Job& job) const {
+  return std::ranges::none_of(job.parts, [&](const Part& part) {
+    Range source = part.source.hull(part.size), target = part.target.hull(part.size);
+    return writes_.touches(source) || writes_.touches(target) || reads_.touches(target);
+  });
+}
+
+void Ledger::fold(const JobPtr& job) {
+  job->folded = true;
+  for (const Part& part : job->parts) {
+    folded_.add(job->reads.emplace_back(part.source.hull(part.size)), job);
+    folded_.add(job->writes.emplace_back(part.target.hull(part.size)), job);
+  }
+}
+
+void Ledger::unfold(JobPtr job) {
+  erase(job, false);
+  job->folded = false;
+  list_ranges(*job);
+  claim(job);
+}
+
+void Ledger::unfold_within(Range range) {
+  for (auto& [hull, job] : folded_.overlapping(range))
+    if (job->folded) unfold(job);
+}
+
+void Ledger::claim(const JobPtr& job) {
+  for (Range range : job->reads) reads_.add(range, job);
+  for (Range range : job->writes) writes_.add(range, job);
+}
+
+}  // namespace peerlane

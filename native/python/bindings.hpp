@@ -1,0 +1,63 @@
+// What the files of the extension module share. `src/peerlane/_native.pyi` documents the module.
+#pragma once
+
+#include <cxxabi.h>
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include "ledger.hpp"
+
+namespace peerlane {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+// Before Python 3.14, a daemon thread that asks for the GIL during shutdown is ended by unwinding
+// its stack, which aborts the process in C++ frames. Park the thread instead, as 3.14 does.
+template <class Action>
+void surviving_shutdown(Action action) {
+  try {
+    action();
+  } catch (abi::__forced_unwind&) {
+    for (;;) pause();
+  }
+}
+
+// Drops a reference, which may run any Python code.
+inline void drop(nb::object& object) {
+  surviving_shutdown([&] { Py_XDECREF(object.release().ptr()); });
+}
+
+template <class Action>
+auto without_gil(Action action) {
+  struct Released {
+    PyThreadState* state = PyEval_SaveThread();
+    ~Released() {
+      surviving_shutdown([&] { PyEval_RestoreThread(state); });
+    }
+  } released;
+  return action();
+}
+
+// An array in some device's memory. It never changes, and keeps that memory alive.
+struct View {
+  nb::object owner, device, dtype;
+  Address address;
+  size_t itemsize;
+  std::vector<Axis> axes;
+  bool writable = true;
+  bool managed = false;  // the owner tells the ledger when the memory is freed
+  File file;
+
+  size_t size() const;
+  size_t nbytes() const { return size() * itemsize; }
+  Layout layout(size_t first = 0) const { return {address, itemsize, axes, file, first}; }
+};
+
+Ledger& ledger();
+
+void bind_view(nb::module_& module);
+void bind_heap(nb::module_& module);
+void bind_transfers(nb::module_& module);
+
+}  // namespace peerlane

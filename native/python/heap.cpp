@@ -1,0 +1,110 @@
+// A pool's warm path: blocks come off a free list, and go back when their last view is dropped.
+// The GIL guards all of it. Growing, trimming and every unusual release are Python's.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+
+#include "bindings.hpp"
+#include "free_list.hpp"
+
+namespace peerlane {
+namespace {
+
+// Blocks are numbered, so that those that were live at a fork can be told from later ones.
+uint64_t next_serial = 0, intercept_below = 0;
+
+struct Heap {
+  FreeList& free;
+  nb::object device, dtype, on_release;
+  size_t alignment, limit;
+  bool closed = false;
+  size_t allocated_bytes = 0, peak_bytes = 0, allocations = 0, deallocations = 0, hits = 0;
+};
+
+class Block {
+ public:
+  Block(nb::handle heap, Range range, size_t nbytes, bool pooled)
+      : heap_(nb::borrow(heap)), range_(range), nbytes_(nbytes), pooled_(pooled) {}
+  Block(Block&&) = default;
+
+  ~Block() {
+    if (!heap_ || !Py_IsInitialized()) return;
+    Heap& heap = *nb::inst_ptr<Heap>(heap_);
+    ledger().forget(range_);
+    heap.allocated_bytes -= nbytes_, ++heap.deallocations;
+    if (pooled_ && !heap.closed && serial_ >= intercept_below) {
+      heap.free.add(range_);
+      return;
+    }
+    nb::error_scope in_progress;
+    surviving_shutdown([&] {
+      try {
+        heap.on_release(range_.begin, range_.size(), serial_, pooled_);
+      } catch (nb::python_error& error) {
+        error.discard_as_unraisable(heap.on_release);
+      }
+    });
+    drop(heap_);
+  }
+
+ private:
+  nb::object heap_;
+  Range range_;
+  size_t nbytes_;
+  bool pooled_;
+  uint64_t serial_ = next_serial++;
+};
+
+View adopt(nb::pointer_and_handle<Heap> self, Address address, size_t size, size_t nbytes,
+           bool pooled) {
+  Heap& heap = *self.p;
+  heap.allocated_bytes += nbytes, ++heap.allocations;
+  heap.peak_bytes = std::max(heap.peak_bytes, heap.allocated_bytes);
+  nb::object block = nb::cast(Block(self.h, {address, address + size}, nbytes, pooled));
+  Axis bytes{static_cast<int64_t>(nbytes), 1};
+  return {std::move(block), heap.device, heap.dtype, address, 1, {bytes}, true, true};
+}
+
+std::optional<View> take(nb::pointer_and_handle<Heap> self, nb::handle request) {
+  Heap& heap = *self.p;
+  if (!PyLong_CheckExact(request.ptr())) return {};
+  size_t nbytes;
+  if (heap.closed || !nb::try_cast(request, nbytes) || nbytes > heap.limit - heap.allocated_bytes)
+    return {};
+  size_t size = align_up(std::max<size_t>(nbytes, 1), heap.alignment);
+  auto address = heap.free.take(size, heap.alignment);
+  if (!address) return {};
+  ++heap.hits;
+  return adopt(self, *address, size, nbytes, true);
+}
+
+}  // namespace
+
+void bind_heap(nb::module_& module) {
+  nb::class_<FreeList>(module, "FreeList")
+      .def(nb::init<>())
+      .def_prop_ro("bytes", &FreeList::bytes)
+      .def("add",
+           [](FreeList& free, Address begin, size_t size) { free.add({begin, begin + size}); })
+      .def("take", &FreeList::take)
+      .def("take_up_to", [](FreeList& free, size_t most, size_t unit) {
+        auto taken = free.take_between(unit, align_up(most, unit), unit);
+        return taken ? std::optional(std::pair(taken->begin, taken->size())) : std::nullopt;
+      });
+
+  nb::class_<Block>(module, "Block");
+  nb::class_<Heap>(module, "Heap")
+      .def(nb::init<FreeList&, nb::object, nb::object, nb::object, size_t, size_t>(),
+           nb::keep_alive<1, 2>())
+      .def("take", take, "nbytes"_a.none())
+      .def("adopt", adopt)
+      .def_rw("closed", &Heap::closed)
+      .def_ro("allocated_bytes", &Heap::allocated_bytes)
+      .def_ro("peak_bytes", &Heap::peak_bytes)
+      .def_ro("allocations", &Heap::allocations)
+      .def_ro("deallocations", &Heap::deallocations)
+      .def_ro("hits", &Heap::hits);
+  module.def("next_block_serial", [] { return next_serial; });
+  module.def("intercept_blocks_below", [](uint64_t serial) { intercept_below = serial; });
+}
+
+}  // namespace peerlane

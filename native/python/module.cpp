@@ -1,0 +1,9 @@
+#include "bindings.hpp"
+
+NB_MODULE(_native, module) {
+  // Buffers that a program still holds at exit are no leak.
+  nanobind::set_leak_warnings(false);
+  peerlane::bind_view(module);
+  peerlane::bind_heap(module);
+  peerlane::bind_transfers(module);
+}

@@ -1,0 +1,144 @@
+// Views, and their way in and out by the buffer protocol and DLPack.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.hpp"
+
+namespace peerlane {
+
+size_t View::size() const {
+  size_t size = 1;
+  for (Axis axis : axes) size *= axis.extent;
+  return size;
+}
+
+namespace {
+
+using Numbers = std::vector<int64_t>;
+
+std::vector<Axis> zip_axes(const int64_t* shape, const int64_t* strides, size_t count) {
+  std::vector<Axis> axes(count);
+  for (size_t i = 0; i < count; ++i) axes[i] = {shape[i], strides[i]};
+  return axes;
+}
+
+View make_view(nb::object owner, nb::object device, nb::object dtype, Address address,
+               const Numbers& shape, const Numbers& strides, bool writable, int fd) {
+  if (shape.size() != strides.size()) throw nb::value_error("one stride for each axis is needed");
+  auto itemsize = nb::cast<size_t>(dtype.attr("itemsize"));
+  auto axes = zip_axes(shape.data(), strides.data(), shape.size());
+  return {owner, device, dtype, address, itemsize, axes, writable, fd >= 0, {fd, address}};
+}
+
+View derive(const View& view, nb::object dtype, int64_t offset, const Numbers& shape,
+            const Numbers& strides) {
+  View derived = make_view(view.owner, view.device, dtype, view.address + offset, shape, strides,
+                           view.writable, -1);
+  derived.managed = view.managed, derived.file = view.file;
+  return derived;
+}
+
+nb::tuple column(const View& view, int64_t Axis::* field) {
+  nb::list values;
+  for (Axis axis : view.axes) values.append(axis.*field);
+  return nb::tuple(values);
+}
+
+// NumPy exports every dtype when no format is asked for. The memory is the array's for its life.
+View from_numpy(nb::object array, nb::object device, nb::object dtype) {
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
+  View view{std::move(array),
+            std::move(device),
+            std::move(dtype),
+            reinterpret_cast<Address>(buffer.buf),
+            static_cast<size_t>(buffer.itemsize),
+            zip_axes(buffer.shape, buffer.strides, buffer.ndim),
+            !buffer.readonly};
+  PyBuffer_Release(&buffer);
+  return view;
+}
+
+template <class... Access>
+nb::tuple unpack_dlpack(nb::ndarray<Access...> array) {
+  using Array = decltype(array);
+  nb::capsule owner(new Array(array),
+                    [](void* held) noexcept { delete static_cast<Array*>(held); });
+  auto [code, bits, lanes] = array.dtype();
+  return nb::make_tuple(
+      owner, nb::make_tuple(code, bits, lanes), reinterpret_cast<Address>(array.data()),
+      Numbers(array.shape_ptr(), array.shape_ptr() + array.ndim()),
+      Numbers(array.stride_ptr(), array.stride_ptr() + array.ndim()), !Array::ReadOnly);
+}
+
+template <class... Access>
+nb::object pack_dlpack(const View& view, nb::handle owner, uint8_t code) {
+  std::vector<size_t> shape;
+  Numbers strides;
+  for (auto [extent, stride] : view.axes) {
+    shape.push_back(extent);
+    strides.push_back(stride / static_cast<int64_t>(view.itemsize));
+  }
+  nb::dlpack::dtype dtype{code, static_cast<uint8_t>(view.itemsize * 8), 1};
+  return nb::ndarray<nb::array_api, Access...>(reinterpret_cast<void*>(view.address), shape.size(),
+                                               shape.data(), owner, strides.data(), dtype)
+      .cast();
+}
+
+// Python 3.11 lets no class written in Python export a buffer; this base class asks its subclass.
+struct BufferExporter {};
+
+int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
+  PyObject* exporter = PyObject_CallMethod(self, "_buffer_exporter", nullptr);
+  buffer->obj = nullptr;
+  int status = exporter ? PyObject_GetBuffer(exporter, buffer, flags) : -1;
+  Py_XDECREF(exporter);
+  return status;
+}
+
+}  // namespace
+
+void bind_view(nb::module_& module) {
+  nb::class_<View>(module, "View")
+      .def_ro("owner", &View::owner)
+      .def_ro("device", &View::device)
+      .def_ro("dtype", &View::dtype)
+      .def_ro("address", &View::address)
+      .def_ro("writable", &View::writable)
+      .def_prop_ro("size", &View::size)
+      .def_prop_ro("nbytes", &View::nbytes)
+      .def_prop_ro("fd", [](const View& view) { return view.file.fd; })
+      .def_prop_ro("shape", [](const View& view) { return column(view, &Axis::extent); })
+      .def_prop_ro("strides", [](const View& view) { return column(view, &Axis::stride); })
+      .def_prop_ro("contiguous",
+                   [](const View& view) { return view.size() == 0 || view.layout().contiguous(); })
+      .def_prop_ro("hull",
+                   [](const View& view) {
+                     Range hull = hull_of(view.address, view.itemsize, view.axes);
+                     return nb::make_tuple(hull.begin, hull.end);
+                   })
+      .def("near",
+           [](const View& a, const View& b) {
+             Range x = hull_of(a.address, a.itemsize, a.axes),
+                   y = hull_of(b.address, b.itemsize, b.axes);
+             return x.begin < y.end && y.begin < x.end;
+           })
+      .def("without_memory",
+           [](View view) {
+             view.owner = nb::none();
+             return view;
+           })
+      .def("derive", derive)
+      .def("to_dlpack", [](const View& view, nb::handle owner, uint8_t code) {
+        return (view.writable ? pack_dlpack<> : pack_dlpack<nb::ro>)(view, owner, code);
+      });
+  module.def("make_view", make_view);
+  module.def("from_numpy", from_numpy);
+  module.def("unpack_dlpack", unpack_dlpack<>);
+  module.def("unpack_dlpack", unpack_dlpack<nb::ro>);
+
+  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {}};
+  nb::class_<BufferExporter>(module, "BufferExporter", nb::type_slots(slots));
+}
+
+}  // namespace peerlane

@@ -1,0 +1,3 @@
+from peerlane._cli.app import main
+
+main()

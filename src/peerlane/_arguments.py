@@ -1,0 +1,52 @@
+"""Checks and wording that every layer shares."""
+
+import enum
+import operator
+from typing import Any, TypeVar
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+_Member = TypeVar("_Member", bound=enum.Enum)
+
+
+def integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+
+
+def at_least(minimum: int, name: str, value: Any) -> int:
+    number = integer(name, value)
+    if number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    return number
+
+
+def extents(shape: Any) -> tuple[int, ...]:
+    """A shape, from one integer or several."""
+    values = shape if hasattr(shape, "__iter__") else (shape,)
+    return tuple(integer("each extent of a shape", value) for value in values)
+
+
+def member(kind: type[_Member], name: str, value: object) -> _Member:
+    """A member of an enum, given as itself or by its name in any case."""
+    if isinstance(value, kind):
+        return value
+    if isinstance(value, str) and value.upper() in kind.__members__:
+        return kind[value.upper()]
+    choices = ", ".join(choice.name.lower() for choice in kind)
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f"{name} must be one of {choices}, not {value!r}")
+
+
+def round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+def size_text(nbytes: int) -> str:
+    """A size for a message: exact, and readable too."""
+    for name, unit in (("GiB", GIB), ("MiB", MIB)):
+        if nbytes >= unit:
+            return f"{nbytes} bytes ({(nbytes * 10 + unit // 2) // unit / 10} {name})"
+    return f"{nbytes} bytes"

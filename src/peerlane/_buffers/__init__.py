@@ -1,0 +1,1 @@
+"""The factory, which allocates buffers and fills them."""

@@ -1,0 +1,271 @@
+"""`P2PBufferFactory`: buffers on any device, empty or filled."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from peerlane._arguments import at_least, extents
+from peerlane._buffers.options import P2PBufferOptions
+from peerlane._component import Component, in_thread
+from peerlane._devices import registry
+from peerlane._devices.device import Device
+from peerlane._devices.registry import DeviceLike
+from peerlane._memory import dtypes, views
+from peerlane._memory.buffer import P2PBuffer, is_exposed, streaming, view_of
+from peerlane._memory.pool import DeviceBufferPool, PoolStatistics
+from peerlane._topology.detector import P2PCapabilityDetector
+from peerlane._transfer.checks import checked_range
+from peerlane._transfer.scheduler import P2PTransferScheduler
+from peerlane._transfer.transfer import Transfer
+
+_DEFAULTS = P2PBufferOptions()
+
+
+@dataclass(frozen=True)
+class P2PConnection:
+    """Two devices, and the transfers that have succeeded between them in either direction."""
+
+    a: Device
+    b: Device
+    direct: bool
+    transfers: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class ConnectionStatistics:
+    total_connections: int
+    """Pairs of different devices that have been connected or used."""
+    active_connections: int
+    """Those with a direct link, while the factory is open."""
+    transfers: int
+    bytes: int
+    connections: tuple[P2PConnection, ...]
+
+
+@dataclass(frozen=True)
+class _Order:
+    """A buffer to be made, with its arguments checked."""
+
+    pool: DeviceBufferPool
+    shape: tuple[int, ...]
+    dtype: dtypes.DType
+    options: P2PBufferOptions
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def allocate(self) -> P2PBuffer:
+        return self._shaped(self.pool.allocate(self.nbytes, pooled=self.options.pooled))
+
+    async def aallocate(self) -> P2PBuffer:
+        return self._shaped(await self.pool.aallocate(self.nbytes, pooled=self.options.pooled))
+
+    def _shaped(self, memory: P2PBuffer) -> P2PBuffer:
+        view = views.dense(view_of(memory), self.dtype, self.shape)
+        chunk_size = self.options.chunk_size
+        return streaming(view, chunk_size) if chunk_size else P2PBuffer(view)
+
+
+class P2PBufferFactory(Component):
+    """Makes buffers from one pool for each device, and fills them through a scheduler.
+
+    Each field of `P2PBufferOptions` can also be given as a keyword. A detector or a scheduler that
+    is passed in stays open when the factory is closed.
+    """
+
+    def __init__(
+        self,
+        detector: P2PCapabilityDetector | None = None,
+        *,
+        scheduler: P2PTransferScheduler | None = None,
+        memory_limit: int | None = None,
+        logger: logging.Logger | None = None,
+    ) -> None:
+        super().__init__(logger, "buffers")
+        self._limit = None if memory_limit is None else at_least(0, "memory_limit", memory_limit)
+        self._detector = detector or self._own(P2PCapabilityDetector(logger=logger))
+        self._scheduler = scheduler or self._own(
+            P2PTransferScheduler(self._detector, logger=logger)
+        )
+        self._pools: dict[str, DeviceBufferPool] = {}
+        self._direct: dict[frozenset[Device], bool] = {}
+
+    def __repr__(self) -> str:
+        return f"<P2PBufferFactory with pools on {', '.join(self._pools) or 'no device'}>"
+
+    def pool(self, device: DeviceLike) -> DeviceBufferPool:
+        """The pool from which buffers on `device` come."""
+        id = registry.device(device).id
+        with self._lock:
+            self._check_open()
+            if id not in self._pools:
+                pool = DeviceBufferPool(id, limit=self._limit, logger=self._given_logger)
+                self._pools[id] = self._own(pool)
+            return self._pools[id]
+
+    def create_empty(
+        self,
+        device: DeviceLike,
+        shape: Any,
+        dtype: Any = "uint8",
+        options: P2PBufferOptions | None = None,
+        **overrides: Any,
+    ) -> P2PBuffer:
+        """A buffer with undefined contents."""
+        return self._order(device, shape, dtype, options, overrides).allocate()
+
+    async def acreate_empty(
+        self,
+        device: DeviceLike,
+        shape: Any,
+        dtype: Any = "uint8",
+        options: P2PBufferOptions | None = None,
+        **overrides: Any,
+    ) -> P2PBuffer:
+        return await self._order(device, shape, dtype, options, overrides).aallocate()
+
+    def create(
+        self,
+        source: Any,
+        device: DeviceLike,
+        options: P2PBufferOptions | None = None,
+        **overrides: Any,
+    ) -> P2PBuffer:
+        """A copy of `source` on `device`. Other code may change `source` once this returns.
+
+        So it waits for the copy if other code can reach the source's memory, and otherwise not.
+        """
+        view = view_of(source)
+        return self._copy(
+            source, 0, self._order(device, view.shape, view.dtype, options, overrides)
+        )
+
+    async def acreate(
+        self,
+        source: Any,
+        device: DeviceLike,
+        options: P2PBufferOptions | None = None,
+        **overrides: Any,
+    ) -> P2PBuffer:
+        view = view_of(source)
+        order = self._order(device, view.shape, view.dtype, options, overrides)
+        return await self._acopy(source, 0, order)
+
+    def create_slice(
+        self,
+        source: Any,
+        device: DeviceLike,
+        start: int,
+        count: int,
+        options: P2PBufferOptions | None = None,
+        **overrides: Any,
+    ) -> P2PBuffer:
+        """Like `create`, for `count` elements of the flattened source."""
+        view = view_of(source)
+        start, count = checked_range("source", view.size, start, count)
+        return self._copy(source, start, self._order(device, count, view.dtype, options, overrides))
+
+    async def acreate_slice(
+        self,
+        source: Any,
+        device: DeviceLike,
+        start: int,
+        count: int,
+        options: P2PBufferOptions | None = None,
+        **overrides: Any,
+    ) -> P2PBuffer:
+        view = view_of(source)
+        start, count = checked_range("source", view.size, start, count)
+        order = self._order(device, count, view.dtype, options, overrides)
+        return await self._acopy(source, start, order)
+
+    def connect(self, a: DeviceLike, b: DeviceLike) -> bool:
+        """True where a direct link is now enabled both ways and verified."""
+        self._check_open()
+        ends = registry.device(a), registry.device(b)
+        links = self._detector.capability(*ends), self._detector.capability(*reversed(ends))
+        direct = all(link.direct and link.verified for link in links)
+        if ends[0] != ends[1]:
+            self._direct[frozenset(ends)] = direct
+        return direct
+
+    async def aconnect(self, a: DeviceLike, b: DeviceLike) -> bool:
+        return await in_thread(self.connect, a, b)
+
+    def pool_statistics(self) -> list[PoolStatistics]:
+        """One entry for each device that has a pool."""
+        return [pool.statistics() for pool in list(self._pools.values())]
+
+    def connection_statistics(self) -> ConnectionStatistics:
+        """The traffic between different devices, of the scheduler that this factory uses."""
+        known = {ends: (direct, 0, 0) for ends, direct in self._direct.copy().items()}
+        for pair in self._scheduler.statistics().pairs:
+            if pair.source != pair.target:
+                ends = frozenset((pair.source, pair.target))
+                direct, transfers, nbytes = known.get(ends, (pair.direct, 0, 0))
+                known[ends] = direct, transfers + pair.transfers, nbytes + pair.bytes
+        connections = tuple(
+            P2PConnection(min(ends, key=str), max(ends, key=str), *counts)
+            for ends, counts in known.items()
+        )
+        return ConnectionStatistics(
+            total_connections=len(connections),
+            active_connections=0 if self._closed else sum(each.direct for each in connections),
+            transfers=sum(each.transfers for each in connections),
+            bytes=sum(each.bytes for each in connections),
+            connections=connections,
+        )
+
+    def _order(
+        self,
+        device: DeviceLike,
+        shape: Any,
+        dtype: Any,
+        options: P2PBufferOptions | None,
+        overrides: dict[str, Any],
+    ) -> _Order:
+        if options is None:
+            options = _DEFAULTS
+        elif not isinstance(options, P2PBufferOptions):
+            raise TypeError(f"options must be a P2PBufferOptions, not {options!r}")
+        if overrides:
+            options = dataclasses.replace(options, **overrides)
+        resolved = dtypes.resolve(dtype)
+        full_shape = extents(shape) + resolved.shape
+        if min(full_shape, default=0) < 0:
+            raise ValueError(f"a shape cannot have a negative extent: {full_shape}")
+        return _Order(self.pool(device), full_shape, resolved.base, options)
+
+    def _copy(self, source: Any, start: int, order: _Order) -> P2PBuffer:
+        buffer = order.allocate()
+        with self._filling(buffer, source, start, order.options) as awaited:
+            if awaited:
+                awaited.result()
+        return buffer
+
+    async def _acopy(self, source: Any, start: int, order: _Order) -> P2PBuffer:
+        buffer = await order.aallocate()
+        with self._filling(buffer, source, start, order.options) as awaited:
+            if awaited:
+                await awaited
+        return buffer
+
+    @contextlib.contextmanager
+    def _filling(
+        self, buffer: P2PBuffer, source: Any, start: int, options: P2PBufferOptions
+    ) -> Iterator[Transfer | None]:
+        """Starts the copy, and gives it if it must be awaited. An error cancels it."""
+        strategy = None if options.direct else "host_staged"
+        transfer = self._scheduler._fill(source, buffer, start, buffer.size, strategy)
+        try:
+            yield transfer if is_exposed(source) or not options.asynchronous else None
+        except BaseException:
+            transfer.cancel()
+            buffer.close()
+            raise

@@ -1,0 +1,117 @@
+"""The commands, and how their results are shown."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+from rich import box, filesize
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Column, Table
+
+from peerlane._cli import weights
+from peerlane._cli.bench import ROUNDS, Bench, Rate
+from peerlane._errors import PeerlaneError
+from peerlane._fabric import Fabric
+
+_FAILED_CHECK, _BAD_INPUT = 1, 2
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _commands() -> None:
+    """Move arrays between devices at memory speed."""
+
+
+@app.command()
+def bench(
+    file: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[FILE.safetensors]",
+            help="The tensors to move. Without it, a transformer-shaped set is generated.",
+            readable=False,
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Move a model's tensors to every device and back, check every byte, and show the rates."""
+    console = Console(markup=False, highlight=False, emoji=False, quiet=as_json)
+    try:
+        tensors = weights.generated() if file is None else weights.from_file(file)
+        with Fabric() as fabric:
+            run = Bench(fabric, tensors)
+            console.print(_device_table(fabric), _link_table(fabric), sep="\n")
+            origin = "generated in a transformer's shapes" if file is None else f"from {file.name}"
+            console.print(f"{len(tensors)} tensors, {filesize.decimal(run.nbytes)}, {origin}")
+            rates = _with_progress(run, console)
+    except (weights.BadFileError, PeerlaneError, MemoryError) as error:
+        _fail(str(error), _BAD_INPUT)
+    if as_json:
+        results = [{"name": rate.name, "value": rate.gb_per_s, "unit": "GB/s"} for rate in rates]
+        print(json.dumps({"verified": not run.damaged, "bytes": run.nbytes, "results": results}))
+    console.print(_rate_table(rates))
+    if run.damaged:
+        _fail(f"{len(run.damaged)} copies came back changed, first {run.damaged[0]}", _FAILED_CHECK)
+    console.print(f"Every byte verified. Warm rates are medians of {ROUNDS} rounds.", style="green")
+
+
+def main() -> None:
+    app(prog_name="peerlane")
+
+
+def _with_progress(run: Bench, console: Console) -> list[Rate]:
+    hidden = console.quiet or not console.is_terminal
+    # A thread that redraws the bar would take time from the copies.
+    with Progress(console=console, auto_refresh=False, transient=True, disable=hidden) as progress:
+        task = progress.add_task("Moving", total=run.steps)
+        return run.run(lambda steps: progress.update(task, advance=steps, refresh=True))
+
+
+def _table(*columns: str | Column) -> Table:
+    return Table(*columns, box=box.SIMPLE_HEAD)
+
+
+def _number(header: str) -> Column:
+    return Column(header, justify="right")
+
+
+def _device_table(fabric: Fabric) -> Table:
+    table = _table("Device", "Name", _number("Memory"), _number("Copy threads"))
+    for device in fabric.devices:
+        offers = device.capabilities
+        memory = filesize.decimal(offers.memory_bytes)
+        table.add_row(device.id, device.name, memory, str(offers.copy_engines))
+    return table
+
+
+def _link_table(fabric: Fabric) -> Table:
+    table = _table("Link", "Kind", "Route", "Why")
+    for source, row in fabric.detector.matrix(fabric.devices).items():
+        for target, link in row.items():
+            if source != target:
+                route = "direct" if link.direct else "staged"
+                table.add_row(f"{source} -> {target}", link.kind, route, link.reason)
+    return table
+
+
+def _rate_table(rates: list[Rate]) -> Table:
+    by_name = {rate.name: rate.gb_per_s for rate in rates}
+    table = _table("Work", _number("GB/s"), _number("Against NumPy"))
+    for rate in rates:
+        if rate.peer is None:
+            table.add_section()
+            table.add_row(rate.name, f"{rate.gb_per_s:.1f}", style="dim")
+        else:
+            ratio = rate.gb_per_s / by_name[rate.peer]
+            table.add_row(rate.name, f"{rate.gb_per_s:.1f}", f"{ratio:.2f}x")
+    return table
+
+
+def _fail(cause: str, status: int) -> NoReturn:
+    printable = "".join(letter if letter.isprintable() else " " for letter in cause)
+    print(f"peerlane: {printable}", file=sys.stderr)
+    raise typer.Exit(status)

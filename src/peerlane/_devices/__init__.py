@@ -1,0 +1,1 @@
+"""Devices: how each kind reserves memory, and how its links are probed."""

@@ -1,0 +1,68 @@
+"""Shared mappings of a descriptor. Python's `mmap` can neither align one nor bind it to a node."""
+
+import ctypes
+import mmap
+import os
+import weakref
+from typing import NoReturn
+
+from peerlane._arguments import MIB, round_up
+
+PAGE = mmap.PAGESIZE
+HUGE_PAGE = 2 * MIB
+
+MADV_POPULATE_WRITE = 23  # Linux 5.14
+MADV_COLLAPSE = 25  # Linux 6.1
+
+_PROT_NONE, _MAP_FIXED, _MAP_FAILED = 0, 0x10, ctypes.c_size_t(-1).value
+_MPOL_PREFERRED = 1
+_SYS_MBIND = {"x86_64": 237, "aarch64": 235}
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_word, _int = ctypes.c_size_t, ctypes.c_int
+_libc.mmap.argtypes, _libc.mmap.restype = (_word, _word, _int, _int, _int, ctypes.c_long), _word
+_libc.munmap.argtypes = (_word, _word)
+_libc.madvise.argtypes = (_word, _word, _int)
+
+
+class Mapping:
+    """Maps the first `size` bytes of `fd` on a huge-page boundary, and takes over the descriptor."""
+
+    def __init__(self, fd: int, size: int, *, writable: bool = True) -> None:
+        self.fd, self.size, self.writable = fd, size, writable
+        weakref.finalize(self, os.close, fd).atexit = False
+        # The slack also keeps two mappings apart, so that their free ranges never merge.
+        span = round_up(size, PAGE) + HUGE_PAGE
+        start = _map(0, span, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+        weakref.finalize(self, _libc.munmap, start, span).atexit = False
+        self.address = round_up(start, HUGE_PAGE)
+        if size:
+            protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+            _map(self.address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd)
+            advise(self.address, size, mmap.MADV_DONTDUMP)  # a core dump would fill every hole
+
+    def prefer_node(self, node: int) -> None:
+        """Has pages come from one NUMA node for as long as that has any. Raises `OSError`."""
+        words = node // 64 + 1
+        mask = (ctypes.c_uint64 * words)()
+        mask[-1] = 1 << node % 64
+        numbers = (_SYS_MBIND[os.uname().machine], self.address, self.size, _MPOL_PREFERRED)
+        if _libc.syscall(*map(_word, numbers), mask, _word(words * 64 + 1), _word(0)) != 0:
+            _raise_errno()
+
+
+def advise(address: int, size: int, advice: int) -> None:
+    if _libc.madvise(address, size, advice) != 0:
+        _raise_errno()
+
+
+def _map(address: int, size: int, protection: int, flags: int, fd: int) -> int:
+    mapped: int = _libc.mmap(address, size, protection, flags, fd, 0)
+    if mapped == _MAP_FAILED:
+        _raise_errno()
+    return mapped
+
+
+def _raise_errno() -> NoReturn:
+    number = ctypes.get_errno()
+    raise OSError(number, os.strerror(number))

@@ -1,0 +1,112 @@
+"""What Linux lets this process use: memory, processors and NUMA nodes."""
+
+import functools
+import math
+import os
+import re
+from pathlib import Path
+
+ROOT = Path("/")
+
+# The files that give a cgroup's limit and usage, and the prefix of its counts in memory.stat.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+
+def memory_limit(root: Path = ROOT) -> int:
+    """The machine's memory, or the tightest cgroup's limit if that is less."""
+    limits = [
+        limit
+        for group in _cgroups("memory", root)
+        for name, _, _ in _MEMORY_FILES
+        if (limit := _number(group / name)) is not None
+    ]
+    return min([_counts(root / "proc/meminfo")["MemTotal"] * 1024, *limits])
+
+
+def memory_headroom(root: Path = ROOT) -> tuple[int, str]:
+    """The bytes that can be taken before something gets killed, and what sets that bound."""
+    meminfo = _counts(root / "proc/meminfo")
+    bounds = [(meminfo["MemAvailable"] * 1024, "the machine's available memory")]
+    for group in _cgroups("memory", root):
+        for limit_name, usage_name, prefix in _MEMORY_FILES:
+            limit = _number(group / limit_name)
+            if limit is None or limit >= meminfo["MemTotal"] * 1024:
+                continue
+            stat = _counts(group / "memory.stat")
+            page_cache = sum(stat.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
+            used = (_number(group / usage_name) or 0) - page_cache
+            bounds.append((max(0, limit - used), f"the cgroup's limit of {limit} bytes"))
+    return min(bounds)
+
+
+def processors(root: Path = ROOT) -> int:
+    """How many threads can run at once, by affinity and by cgroup quota."""
+    counts = [len(os.sched_getaffinity(0))]
+    for group in _cgroups("cpu", root):
+        words = _text(group / "cpu.max").split() or [
+            _text(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+        ]
+        if all(word.isdigit() for word in words):
+            counts.append(math.ceil(int(words[0]) / int(words[1])))
+    return min(counts)
+
+
+def numa_nodes(root: Path = ROOT) -> list[int]:
+    """The nodes whose memory this process may use."""
+    allowed = re.search(r"^Mems_allowed_list:\s*(\S+)", _text(root / "proc/self/status"), re.M)
+    # A node without processors is slow memory, or a GPU's.
+    nodes = _number_set(_text(root / "sys/devices/system/node/has_cpu"))
+    nodes &= _number_set(_text(root / "sys/devices/system/node/has_memory"))
+    return sorted(nodes & _number_set(allowed[1]) if allowed else nodes)
+
+
+def _cgroups(controller: str, root: Path) -> tuple[Path, ...]:
+    return _cgroup_folders(controller, root, _text(root / "proc/self/cgroup"))
+
+
+@functools.cache
+def _cgroup_folders(controller: str, root: Path, membership: str) -> tuple[Path, ...]:
+    """This process's cgroups and their ancestors, in version 1 and version 2 hierarchies."""
+    paths = {
+        name: Path(path)
+        for _, names, path in (line.split(":", 2) for line in membership.splitlines())
+        for name in names.split(",")
+    }
+    folders = []
+    for line in _text(root / "proc/self/mountinfo").splitlines():
+        _, _, _, mounted, mount_point, *_, kind, _, options = line.split(" ")
+        if kind == "cgroup2":
+            path = paths.get("")
+        elif kind == "cgroup" and controller in options.split(","):
+            path = paths.get(controller)
+        else:
+            continue
+        # A container mounts its own cgroup as the top of the tree.
+        below = path.relative_to(mounted) if path and path.is_relative_to(mounted) else Path()
+        folders += [root / mount_point.lstrip("/") / part for part in (below, *below.parents)]
+    return tuple(folders)
+
+
+def _text(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes()).strip()
+    except (FileNotFoundError, PermissionError):
+        return ""
+
+
+def _number(path: Path) -> int | None:
+    text = _text(path)
+    return int(text) if text.isdigit() else None
+
+
+def _counts(path: Path) -> dict[str, int]:
+    return {name: int(count) for name, count in re.findall(r"^(\w+):? +(\d+)", _text(path), re.M)}
+
+
+def _number_set(text: str) -> set[int]:
+    """The numbers in a list such as `0-2,5`."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return {number for first, last in spans for number in range(int(first), int(last or first) + 1)}

@@ -1,0 +1,31 @@
+"""What Peerlane raises, besides `ValueError`, `TypeError` and `IndexError` for wrong arguments."""
+
+from concurrent.futures import CancelledError
+
+
+class PeerlaneError(Exception):
+    """The base of every error below."""
+
+
+class OutOfMemoryError(PeerlaneError, MemoryError):
+    """A request exceeds a pool's limit, the memory that is left or the disk."""
+
+
+class TransferError(PeerlaneError):
+    """A transfer did not deliver all of its bytes."""
+
+
+class TransferCancelledError(TransferError, CancelledError):
+    """A transfer was cancelled. Also a `concurrent.futures.CancelledError`."""
+
+
+class ClosedError(PeerlaneError, ValueError):
+    """A buffer or a component was used after `close()`."""
+
+
+class DeviceError(PeerlaneError):
+    """A device cannot do what was asked of it."""
+
+
+class UnknownDeviceError(DeviceError, ValueError):
+    """An id names no device that this process can use."""

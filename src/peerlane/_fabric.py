@@ -1,0 +1,52 @@
+"""`Fabric`: every component, wired together."""
+
+import logging
+from collections.abc import Iterable
+
+from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._component import Component
+from peerlane._devices import registry
+from peerlane._devices.device import Device
+from peerlane._devices.registry import DeviceLike
+from peerlane._memory.pool import DeviceBufferPool
+from peerlane._topology.detector import P2PCapabilityDetector
+from peerlane._transfer.scheduler import P2PTransferScheduler
+
+
+class Fabric(Component):
+    """The components for a set of devices: by default `cpu:0` and `cpu:1`.
+
+    Any host device serves in every fabric, listed or not. `memory_limit` is bytes for each device.
+    """
+
+    devices: list[Device]
+    detector: P2PCapabilityDetector
+    scheduler: P2PTransferScheduler
+    buffers: P2PBufferFactory
+
+    def __init__(
+        self,
+        devices: Iterable[DeviceLike] | None = None,
+        *,
+        memory_limit: int | None = None,
+        logger: logging.Logger | None = None,
+    ) -> None:
+        super().__init__(logger, "fabric")
+        self.devices = registry.select(devices)
+        self.detector = self._own(P2PCapabilityDetector(logger=logger))
+        self.scheduler = self._own(P2PTransferScheduler(self.detector, logger=logger))
+        self.buffers = self._own(
+            P2PBufferFactory(
+                self.detector, scheduler=self.scheduler, memory_limit=memory_limit, logger=logger
+            )
+        )
+        for device in self.devices:
+            self.pool(device)
+
+    def __repr__(self) -> str:
+        state = ", closed" if self._closed else ""
+        return f"<Fabric of {', '.join(map(str, self.devices))}{state}>"
+
+    def pool(self, device: DeviceLike) -> DeviceBufferPool:
+        self._check_open()
+        return self.buffers.pool(device)

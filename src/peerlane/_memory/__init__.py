@@ -1,0 +1,1 @@
+"""Buffers, pools, array interchange, and waiting on the ledger."""

@@ -1,0 +1,307 @@
+"""`P2PBuffer`: an array on a device."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from peerlane._arguments import extents
+from peerlane._component import in_thread
+from peerlane._devices.device import Device
+from peerlane._errors import ClosedError
+from peerlane._memory import dtypes, interchange, views
+from peerlane._memory.ledger import until_unclaimed
+from peerlane._memory.waiting import block, suspend
+from peerlane._native import BufferExporter, View
+
+if TYPE_CHECKING:
+    from peerlane._transfer.transfer import Transfer
+
+
+class P2PBuffer(BufferExporter):
+    """An array on a device. It comes from a pool, a factory or `peerlane.wrap`.
+
+    Its memory goes back to the pool when the buffer, its views, its exports and its transfers have
+    all gone. Whatever shows its contents first waits for the transfers that concern them.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_chunk_size",
+        "_closed",
+        "_exports",
+        "_interrupt",
+        "_root",
+        "_transfer",
+        "_view",
+    )
+    _interrupt: BaseException | None
+
+    def __init__(self, view: View, root: P2PBuffer | None = None) -> None:
+        self._view = view
+        self._closed = False
+        # A view keeps what follows on its root, the buffer that it was first taken from.
+        self._root = root
+        self._transfer: Transfer | None = None
+        self._chunk_size = 0  # not streaming
+        self._exports = 0
+
+    @property
+    def device(self) -> Device:
+        return self._view.device
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._view.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._view.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._view.dtype
+
+    @property
+    def size(self) -> int:
+        return self._view.size
+
+    @property
+    def nbytes(self) -> int:
+        return self._view.nbytes
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    @property
+    def transfer(self) -> Transfer | None:
+        """The latest transfer into this buffer, or into another view of its memory."""
+        return root_of(self)._transfer
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d buffer has no length")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        state = ", closed" if self._closed else ""
+        return f"<P2PBuffer {self.dtype} {self.shape} on {self.device}{state}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a P2PBuffer cannot be pickled or copied; use .numpy() or create()")
+
+    # Views
+
+    def __getitem__(self, key: slice | int) -> P2PBuffer:
+        """A view along the first axis."""
+        return P2PBuffer(views.indexed(view_of(self), key), root_of(self))
+
+    def __iter__(self) -> Iterator[P2PBuffer]:
+        return map(self.__getitem__, range(len(self)))
+
+    def view(self, dtype: Any) -> P2PBuffer:
+        """The same bytes as another type."""
+        return P2PBuffer(views.retyped(view_of(self), dtypes.resolve(dtype)), root_of(self))
+
+    def reshape(self, shape: Any, *more: int) -> P2PBuffer:
+        """The same elements in another shape, of which one extent may be -1."""
+        wanted = extents((shape, *more) if more else shape)
+        return P2PBuffer(views.reshaped(view_of(self), wanted), root_of(self))
+
+    # Waiting
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Returns the buffer once the transfers that read or write it have ended."""
+        block(until_unclaimed(view_of(self)), timeout)
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        yield from suspend(until_unclaimed(view_of(self))).__await__()
+        return self
+
+    def chunks(self, timeout: float | None = None) -> Chunks:
+        """A streaming buffer's chunks, as flat views, each as soon as it has landed.
+
+        Use it with `for` or `async for`. `timeout` applies to each chunk.
+        """
+        chunk_size = root_of(self)._chunk_size
+        if not chunk_size:
+            raise ValueError(
+                "only a streaming buffer has chunks; "
+                "use allocate_streaming(), or create() with a chunk_size"
+            )
+        return Chunks(self.reshape(-1), max(1, chunk_size // self.dtype.itemsize), timeout)
+
+    def flush(self) -> None:
+        """Waits for the buffer's transfers, and makes a mapped file's contents durable."""
+        view = view_of(self.wait())
+        if view.fd >= 0:
+            os.fsync(view.fd)
+
+    async def aflush(self) -> None:
+        await self
+        await in_thread(self.flush)
+
+    # Exports
+
+    def numpy(self) -> NDArray[Any]:
+        """The contents, uncopied, once the buffer's transfers have ended."""
+        return interchange.to_numpy(view_of(self.wait()), _Export(self))
+
+    async def anumpy(self) -> NDArray[Any]:
+        return interchange.to_numpy(view_of(await self), _Export(self))
+
+    def _buffer_exporter(self) -> NDArray[Any]:
+        self._interrupt = None
+        try:
+            return self.numpy()
+        except KeyboardInterrupt as interrupt:
+            # NumPy swallows every error of the buffer protocol, and calls __array__ next.
+            self._interrupt = interrupt
+            raise
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if interrupt := getattr(self, "_interrupt", None):
+            self._interrupt = None
+            raise interrupt
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if stream not in (None, -1) or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError(
+                f"a buffer on {self.device} cannot be exported "
+                f"with stream={stream} and dl_device={dl_device}"
+            )
+        exported = wrap(self.numpy().copy()) if copy else self.wait()
+        return interchange.to_dlpack(view_of(exported), _Export(exported), max_version)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return interchange.DLPACK_HOST
+
+    # Closing
+
+    def close(self) -> None:
+        """Lets go of the memory. It never waits: views, exports and transfers stay valid."""
+        self._closed = True
+        self._view = self._view.without_memory()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def __enter__(self) -> Self:
+        view_of(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Chunks:
+    """The iterator that `P2PBuffer.chunks` returns."""
+
+    def __init__(self, flat: P2PBuffer, count: int, timeout: float | None) -> None:
+        self._flat, self._count, self._timeout = flat, count, timeout
+        self._start = 0
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> P2PBuffer:
+        chunk = self._upcoming(StopIteration).wait(self._timeout)
+        self._start += self._count
+        return chunk
+
+    async def __anext__(self) -> P2PBuffer:
+        chunk = self._upcoming(StopAsyncIteration)
+        await suspend(until_unclaimed(view_of(chunk)), self._timeout)
+        self._start += self._count
+        return chunk
+
+    def _upcoming(self, end: type[Exception]) -> P2PBuffer:
+        if self._flat.closed or self._start >= self._flat.size:
+            self._flat.close()
+            raise end
+        if self._flat.transfer is None:
+            raise ValueError(
+                "no transfer fills this buffer; schedule one before reading its chunks "
+                "(with after=, if the data is not ready)"
+            )
+        return self._flat[self._start : self._start + self._count]
+
+
+class _Export:
+    """Counts, for as long as it lives, as foreign code that can change a buffer's memory."""
+
+    def __init__(self, buffer: P2PBuffer) -> None:
+        self._root = root_of(buffer)
+        self._root._exports += 1
+
+    def __del__(self) -> None:
+        self._root._exports -= 1
+
+
+def wrap(array: Any, *, pin: bool = False) -> P2PBuffer:
+    """Views an array as a `P2PBuffer`, without a copy. `pin` does nothing without a GPU."""
+    if isinstance(array, P2PBuffer):
+        return P2PBuffer(view_of(array), root_of(array))
+    buffer = P2PBuffer(interchange.import_array(array))
+    buffer._exports = 1  # the array itself
+    return buffer
+
+
+# What the layers above need of a buffer, and users do not.
+
+
+def view_of(buffer: Any) -> View:
+    """The memory of any buffer argument."""
+    if type(buffer) is not P2PBuffer:
+        return interchange.import_array(buffer)
+    view = buffer._view  # before the check, since another thread may be closing it
+    if buffer._closed:
+        raise ClosedError("the P2PBuffer is closed")
+    return view
+
+
+def root_of(buffer: P2PBuffer) -> P2PBuffer:
+    return buffer if buffer._root is None else buffer._root
+
+
+def streaming(view: View, chunk_size: int) -> P2PBuffer:
+    buffer = P2PBuffer(view)
+    buffer._chunk_size = chunk_size
+    return buffer
+
+
+def is_streaming(buffer: Any) -> bool:
+    return type(buffer) is P2PBuffer and root_of(buffer)._chunk_size > 0
+
+
+def is_exposed(buffer: Any) -> bool:
+    """Whether foreign code can change this memory without asking Peerlane first."""
+    return type(buffer) is not P2PBuffer or root_of(buffer)._exports > 0
+
+
+def note_transfer(target: Any, transfer: Transfer) -> None:
+    if type(target) is P2PBuffer:
+        root_of(target)._transfer = transfer

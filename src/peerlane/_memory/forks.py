@@ -1,0 +1,84 @@
+"""Knows which blocks a forked child may still see.
+
+Before each fork the parent maps one byte of a new memfd, and afterwards only the child keeps that
+mapping. A memfd cannot be sealed against writes while it is mapped, so the seal succeeds exactly
+when the child, and every child of its own, has exited or called `exec`. Unlike a pipe, this
+survives a child that closes all its descriptors.
+"""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import threading
+import weakref
+
+from peerlane import _native
+
+_EVERY_BLOCK = 2**64 - 1
+
+users: "weakref.WeakSet[object]" = weakref.WeakSet()
+"""Whatever owns shared memory. While there is none, forks cost nothing."""
+
+
+class Child:
+    def __init__(self) -> None:
+        self.sees_below = _EVERY_BLOCK  # until the fork is over, other threads may allocate
+        self.token: mmap.mmap | None = None
+        self._fd: int | None = None
+        # Without a token the child counts as alive for good, which costs memory but no bytes.
+        with contextlib.suppress(OSError):
+            fd = os.memfd_create("peerlane-fork", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            weakref.finalize(self, os.close, fd).atexit = False
+            os.ftruncate(fd, 1)
+            self.token, self._fd = mmap.mmap(fd, 1), fd
+
+    def is_alive(self) -> bool:
+        if self._fd is None:
+            return True
+        try:
+            fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE)
+        except OSError:
+            return True
+        return False
+
+
+_children: set[Child] = set()
+_forking: dict[int, Child] = {}  # by the thread that forks
+_inherited_tokens: list[mmap.mmap | None] = []
+
+
+def living_children() -> set[Child]:
+    _children.difference_update([child for child in list(_children) if not child.is_alive()])
+    return set(_children)
+
+
+def children_that_see(serial: int) -> list[Child]:
+    """The living children that were forked while the block with this number existed."""
+    return [child for child in living_children() if serial < child.sees_below]
+
+
+def _before_fork() -> None:
+    living_children()  # closes the descriptors of the dead
+    if users:
+        _children.add(child := Child())
+        _forking[threading.get_ident()] = child
+        _native.intercept_blocks_below(_EVERY_BLOCK)
+
+
+def _after_fork_in_parent() -> None:
+    if child := _forking.pop(threading.get_ident(), None):
+        child.sees_below, child.token = _native.next_block_serial(), None
+        _native.intercept_blocks_below(_EVERY_BLOCK if _forking else child.sees_below)
+
+
+def _after_fork_in_child() -> None:
+    _inherited_tokens.extend(child.token for child in _forking.values())
+    _forking.clear()
+    _children.clear()
+    _native.intercept_blocks_below(_native.next_block_serial())
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

@@ -1,0 +1,46 @@
+"""Waits on the native ledger, which knows every pending read and write by address."""
+
+import errno
+import os
+
+from peerlane import _native
+from peerlane._arguments import size_text
+from peerlane._errors import TransferCancelledError, TransferError
+from peerlane._memory.waiting import Wait, until
+from peerlane._native import Job, View
+
+
+def until_unclaimed(view: View) -> Wait:
+    """Waits for the transfers, scheduled so far, that read or write these bytes."""
+    for job, writes in _native.blockers(view):
+        yield from _until_finished_with(view, job, writes)
+    _native.reap()
+
+
+def _until_finished_with(view: View, job: Job, writes: bool) -> Wait:
+    yield from until(job, lambda: job.retired or (writes and job.has_landed(view)))
+    if writes and job.spoiled and not job.has_landed(view):
+        error = explain(job)
+        raise type(error)(f"the buffer is not completely written, so write it again: {error}")
+
+
+def explain(job: Job) -> TransferError:
+    """The error of a job that has not succeeded."""
+    assert job.failure is not None
+    cause, error_number, offset, upstream = job.failure
+    what = {
+        "cancelled": "was cancelled",
+        "refused": "was cancelled or raised",
+        "mismatch": f"failed verification at byte {offset}: the target differs from the source. "
+        "Other code must leave both alone until the transfer is done",
+        "io": f"could not use its mapped file: {os.strerror(error_number)}",
+        "forked": "was pending when this process was forked, and belongs to the parent",
+    }[cause]
+    if error_number == errno.ENODATA:
+        what += "; the file has been truncated"
+    subject = f"the transfer of {size_text(job.nbytes)}"
+    if upstream:
+        needed = "a future" if cause == "refused" else "a transfer"
+        return TransferError(f"{subject} did not run, because it needed {needed} that {what}")
+    kind = TransferCancelledError if cause == "cancelled" else TransferError
+    return kind(f"{subject}, {job.moved / (job.size or 1):.0%} complete, {what}")

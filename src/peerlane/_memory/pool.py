@@ -1,0 +1,272 @@
+"""`DeviceBufferPool`: one device's memory, handed out three ways."""
+
+import logging
+import os
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+
+from peerlane import _native
+from peerlane._arguments import KIB, at_least, round_up, size_text
+from peerlane._component import Component, in_thread, live_components
+from peerlane._devices import registry
+from peerlane._devices.device import Device, DeviceCapabilities
+from peerlane._devices.mapping import Mapping
+from peerlane._devices.registry import DeviceLike
+from peerlane._errors import OutOfMemoryError
+from peerlane._memory.buffer import P2PBuffer, streaming, view_of
+from peerlane._memory.mapped import map_file
+from peerlane._memory.store import Store
+from peerlane._native import View
+
+_BYTE = np.dtype(np.uint8)
+_LEAST_ALIGNMENT = 256
+_LEAST_GROWTH = 64 * KIB
+_LARGEST_SIZE = 2**62
+# Before it grows past this multiple of its peak use, a pool gives back what it has cached.
+_MOST_RESERVED_OF_PEAK = 1.22
+
+
+@dataclass(frozen=True)
+class PoolStatistics:
+    device: Device
+    allocated_bytes: int
+    """Device memory in live buffers, as it was asked for."""
+    cached_bytes: int
+    """Free, and ready for reuse."""
+    reserved_bytes: int
+    """Taken from the system: the two above, padding, and what forked children may still see."""
+    peak_bytes: int
+    """The highest `allocated_bytes` so far."""
+    mapped_bytes: int
+    """Files in live buffers. They count toward no other size, nor toward the limit."""
+    active_buffers: int
+    allocations: int
+    deallocations: int
+    hit_rate: float
+    """The share of allocations that were served from the cache, from 0 to 1."""
+
+
+@dataclass
+class _MappedCounts:
+    allocations: int = 0
+    deallocations: int = 0
+    nbytes: int = 0
+
+
+class _MappedBlock:
+    """Owns one buffer's use of a mapped file, and counts it."""
+
+    def __init__(self, mapping: Mapping, nbytes: int, counts: _MappedCounts) -> None:
+        self._mapping, self._nbytes, self._counts = mapping, nbytes, counts
+        counts.allocations += 1
+        counts.nbytes += nbytes
+
+    def __del__(self) -> None:
+        self._counts.deallocations += 1
+        self._counts.nbytes -= self._nbytes
+
+
+class DeviceBufferPool(Component):
+    """Allocates buffers on one device, and reuses their memory. Their contents start undefined.
+
+    Buffers stay valid when their pool is closed.
+    """
+
+    def __init__(
+        self,
+        device: DeviceLike,
+        capabilities: DeviceCapabilities | None = None,
+        *,
+        limit: int | None = None,
+        logger: logging.Logger | None = None,
+    ) -> None:
+        self._device = registry.device(device)
+        self._backend = self._device.backend
+        if capabilities is None:
+            capabilities = self._device.capabilities
+        self._limit = at_least(0, "limit", capabilities.memory_bytes if limit is None else limit)
+        alignment = at_least(1, "alignment", capabilities.alignment)
+        if alignment.bit_count() != 1 or alignment > self._backend.large_page_size:
+            raise ValueError(
+                f"alignment must be a power of two up to {self._backend.large_page_size}, "
+                f"not {alignment}"
+            )
+        self._alignment = max(alignment, _LEAST_ALIGNMENT)
+        self._page = max(self._alignment, self._backend.page_size)
+        self._start_empty()
+        super().__init__(logger, "memory")
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def limit(self) -> int:
+        return self._limit
+
+    def __repr__(self) -> str:
+        return f"<DeviceBufferPool on {self._device}, {self._heap.allocated_bytes} bytes in use>"
+
+    def allocate(self, nbytes: int, *, pooled: bool = True) -> P2PBuffer:
+        """A `uint8` buffer. Unless `pooled`, its memory is new and goes back to the system."""
+        view = self._heap.take(nbytes) if pooled else None
+        return P2PBuffer(view if view is not None else self._allocate_slowly(nbytes, pooled))
+
+    async def aallocate(self, nbytes: int, *, pooled: bool = True) -> P2PBuffer:
+        view = self._heap.take(nbytes) if pooled else None
+        if view is None:
+            view = await in_thread(self._allocate_slowly, nbytes, pooled)
+        return P2PBuffer(view)
+
+    def allocate_streaming(self, nbytes: int, chunk_size: int) -> P2PBuffer:
+        """A buffer whose `chunks()` can be used while the rest of it is still being filled."""
+        chunk_size = at_least(1, "chunk_size", chunk_size)
+        return streaming(view_of(self.allocate(nbytes)), chunk_size)
+
+    async def aallocate_streaming(self, nbytes: int, chunk_size: int) -> P2PBuffer:
+        chunk_size = at_least(1, "chunk_size", chunk_size)
+        return streaming(view_of(await self.aallocate(nbytes)), chunk_size)
+
+    def allocate_memory_mapped(
+        self, nbytes: int, path: str | os.PathLike[str] | None = None
+    ) -> P2PBuffer:
+        """A buffer over the start of a sparse file: `path`, or else a temporary one.
+
+        It may be larger than memory. An existing file keeps its contents and is never shortened.
+        """
+        nbytes = at_least(0, "nbytes", nbytes)
+        self._check_open()
+        mapping = map_file(nbytes, path)
+        owner = _MappedBlock(mapping, nbytes, self._mapped)
+        layout = mapping.address, (nbytes,), (1,)
+        return P2PBuffer(
+            _native.make_view(owner, self._device, _BYTE, *layout, mapping.writable, mapping.fd)
+        )
+
+    async def aallocate_memory_mapped(
+        self, nbytes: int, path: str | os.PathLike[str] | None = None
+    ) -> P2PBuffer:
+        return await in_thread(self.allocate_memory_mapped, nbytes, path)
+
+    def cleanup(self) -> int:
+        """Gives all unused memory back to the system, and returns its size."""
+        self._collect()
+        return self._store.trim_all()
+
+    async def acleanup(self) -> int:
+        return await in_thread(self.cleanup)
+
+    def statistics(self) -> PoolStatistics:
+        self._collect()
+        heap, mapped = self._heap, self._mapped
+        allocations = heap.allocations + mapped.allocations
+        deallocations = heap.deallocations + mapped.deallocations
+        return PoolStatistics(
+            device=self._device,
+            allocated_bytes=heap.allocated_bytes,
+            cached_bytes=self._store.warm.bytes,
+            reserved_bytes=self._store.reserved_bytes,
+            peak_bytes=heap.peak_bytes,
+            mapped_bytes=mapped.nbytes,
+            active_buffers=allocations - deallocations,
+            allocations=allocations,
+            deallocations=deallocations,
+            hit_rate=heap.hits / allocations if allocations else 0.0,
+        )
+
+    def _start_empty(self) -> None:
+        self._store = store = Store(self._backend)
+        self._mapped = _MappedCounts()
+        limit = min(self._limit, _LARGEST_SIZE)
+        self._heap = _native.Heap(
+            store.warm, self._device, _BYTE, store.release, self._alignment, limit
+        )
+        # A pool that is dropped should not leave its cache to its last buffer.
+        self._shut = weakref.finalize(self, _shut, self._heap, store)
+        self._shut.atexit = False
+
+    def _collect(self) -> None:
+        _native.reap()
+        self._store.collect()
+
+    def _allocate_slowly(self, nbytes: int, pooled: bool) -> View:
+        nbytes = at_least(0, "nbytes", nbytes)
+        self._collect()
+        with self._lock:
+            self._check_open()
+            if pooled and (view := self._heap.take(nbytes)) is not None:
+                return view
+            try:
+                return self._grow(nbytes, pooled)
+            except OutOfMemoryError as error:
+                cause = str(error)
+            except OSError as error:
+                cause = f"the system says '{error.strerror}' (see ulimit -a)"
+        raise OutOfMemoryError(
+            f"cannot allocate {size_text(nbytes)} on {self._device}: {cause}; "
+            "close other buffers, raise that limit, or use allocate_memory_mapped()"
+        )
+
+    def _grow(self, nbytes: int, pooled: bool) -> View:
+        in_use = self._heap.allocated_bytes + nbytes
+        if in_use > self._limit:
+            raise self._over_limit()
+        peak = max(self._heap.peak_bytes, in_use)
+        step = self._growth_step(peak) if pooled else self._page
+        size = round_up(nbytes or 1, step)
+        self._trim_to(int(min(peak, _LARGEST_SIZE) * _MOST_RESERVED_OF_PEAK) - size)
+        room = round_up(self._limit, self._page)
+        if self._store.reserved_bytes + size > room:
+            step, size = self._page, round_up(nbytes or 1, self._page)
+            if not self._trim_to(room - size):
+                raise self._over_limit()
+        address = self._commit(size, step)
+        used = round_up(nbytes or 1, self._alignment) if pooled else size
+        self._store.warm.add(address + used, size - used)
+        self._log.debug("%s: reserved %d more bytes", self._device, size)
+        return self._heap.adopt(address, used, nbytes, pooled)
+
+    def _growth_step(self, peak: int) -> int:
+        """Large pages are far cheaper, once the pool is big enough for their rounding."""
+        step = 1 << max(peak // 8, _LEAST_GROWTH).bit_length() - 1
+        return max(min(step, self._backend.large_page_size), self._page)
+
+    def _trim_to(self, reserved_bytes: int) -> bool:
+        # Splitting a large page is the last resort.
+        for unit in (self._backend.large_page_size, self._page):
+            self._store.trim(max(0, self._store.reserved_bytes - max(0, reserved_bytes)), unit)
+        return self._store.reserved_bytes <= reserved_bytes
+
+    def _commit(self, size: int, alignment: int) -> int:
+        try:
+            return self._store.commit(size, alignment)
+        except OutOfMemoryError:  # other pools may be caching the same memory
+            for pool in live_components():
+                if isinstance(pool, DeviceBufferPool):
+                    pool.cleanup()
+        return self._store.commit(size, alignment)
+
+    def _over_limit(self) -> OutOfMemoryError:
+        held = self._store.held_bytes
+        return OutOfMemoryError(
+            f"the pool's limit is {size_text(self._limit)}, "
+            f"with {size_text(self._heap.allocated_bytes)} in use"
+            + (f" and {size_text(held)} kept for forked children" if held else "")
+        )
+
+    def _release(self) -> None:
+        _native.reap()
+        self._shut()
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._shut()
+        self._start_empty()
+        self._heap.closed = self._closed
+
+
+def _shut(heap: _native.Heap, store: Store) -> None:
+    heap.closed = True
+    store.close()

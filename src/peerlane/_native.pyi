@@ -1,0 +1,234 @@
+"""The C++ core. It trusts its arguments: the Python layers check them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from peerlane._devices.device import Device
+from peerlane._transfer.router import PlannedRoute
+
+# Views
+
+class View:
+    """An array in a device's memory. It never changes, and keeps `owner` alive."""
+
+    @property
+    def owner(self) -> object: ...
+    @property
+    def device(self) -> Device: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def writable(self) -> bool: ...
+    @property
+    def contiguous(self) -> bool: ...
+    @property
+    def fd(self) -> int:
+        """The descriptor of the file behind it, or -1."""
+    @property
+    def hull(self) -> tuple[int, int]:
+        """Its lowest address, and the one after its highest."""
+    def near(self, other: View, /) -> bool:
+        """Whether the two hulls overlap."""
+    def derive(
+        self, dtype: np.dtype[Any], offset: int, shape: Sequence[int], strides: Sequence[int], /
+    ) -> View: ...
+    def without_memory(self) -> View:
+        """The same description, which keeps nothing alive."""
+    def to_dlpack(self, owner: object, type_code: int, /) -> Any: ...
+
+def make_view(
+    owner: object,
+    device: Device,
+    dtype: np.dtype[Any],
+    address: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    writable: bool,
+    fd: int,
+    /,
+) -> View: ...
+def from_numpy(array: NDArray[Any], device: Device, dtype: np.dtype[Any], /) -> View: ...
+def unpack_dlpack(
+    capsule: object, /
+) -> tuple[object, tuple[int, int, int], int, list[int], list[int], bool]:
+    """Its owner, type, address, shape, strides in elements, and whether it is writable."""
+
+class BufferExporter:
+    """Answers the buffer protocol with whatever the subclass's `_buffer_exporter()` returns."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+# Pools
+
+class FreeList:
+    @property
+    def bytes(self) -> int: ...
+    def add(self, address: int, size: int, /) -> None: ...
+    def take(self, size: int, alignment: int, /) -> int | None: ...
+    def take_up_to(self, most: int, unit: int, /) -> tuple[int, int] | None:
+        """The address and size of whole units from the smallest range that has one."""
+
+class Heap:
+    """Hands out blocks. One that cannot go straight back to `free` is given to `on_release`."""
+
+    closed: bool
+    allocated_bytes: int
+    peak_bytes: int
+    allocations: int
+    deallocations: int
+    hits: int
+    def __init__(
+        self,
+        free: FreeList,
+        device: Device,
+        dtype: np.dtype[Any],
+        on_release: Callable[[int, int, int, bool], None],
+        alignment: int,
+        limit: int,
+        /,
+    ) -> None: ...
+    def take(self, nbytes: object) -> View | None:
+        """None unless `nbytes` is a valid size that the free list can serve."""
+    def adopt(self, address: int, size: int, nbytes: int, pooled: bool, /) -> View: ...
+
+def next_block_serial() -> int: ...
+def intercept_blocks_below(serial: int, /) -> None:
+    """Blocks with a lower number go to their heap's `on_release`."""
+
+# Routes
+
+class Meter:
+    bytes: int
+    busy_seconds: float
+    peak_rate: float
+    def snapshot(self) -> Self: ...
+
+class Connection:
+    transfers: int
+    bytes: int
+    def __init__(self, source: str, target: str, /) -> None: ...
+    def snapshot(self) -> Self: ...
+
+class Staging:
+    def __init__(self, memory: View, slot_size: int, /) -> None: ...
+
+class Hop:
+    def __init__(self, link: str, meter: Meter, staging: Staging | None) -> None: ...
+
+class Route:
+    def __init__(
+        self,
+        connection: Connection,
+        hops: list[Hop],
+        chunk_size: int,
+        caller_limit: int,
+        bypass_cache_from: int,
+        verify: bool,
+        streams: bool,
+    ) -> None: ...
+
+# Jobs
+
+class Blocks:
+    def __init__(self, numbers: NDArray[np.int64], /) -> None: ...
+
+class Part:
+    @property
+    def route(self) -> PlannedRoute: ...
+    def sequence(self, phase: int, delivers: bool, /) -> None: ...
+
+def range_part(
+    route: Route, source: View, target: View, source_offset: int, target_offset: int, count: int, /
+) -> Part: ...
+def block_part(
+    route: Route,
+    source: View,
+    target: View,
+    source_axis: int,
+    target_axis: int,
+    source_blocks: Blocks,
+    target_blocks: Blocks,
+    count: int,
+    /,
+) -> Part: ...
+
+_Cause: TypeAlias = Literal["cancelled", "mismatch", "io", "refused", "forked"]
+
+class Job:
+    serial: int
+    changes: int
+    size: int
+    """Bytes to move, those into scratch memory included."""
+    nbytes: int
+    moved: int
+    done: bool
+    retired: bool
+    spoiled: bool
+    failure: tuple[_Cause, int, int, bool] | None
+    """The cause, errno, the first wrong byte, and whether it befell a job that this one needed."""
+    def settle(self) -> bool:
+        """Whether it has succeeded. Also reaps, so that a finished job holds no array."""
+    def has_landed(self, view: View, /) -> bool: ...
+    def wait(self, seen: int, seconds: float, /) -> None: ...
+    def watch(self, seen: int, /) -> bool: ...
+    def cancel(self) -> bool: ...
+    def acknowledge(self) -> None:
+        """The failure has been reported, so what it left in its target may be read."""
+    def open(self) -> None:
+        """Makes a gate succeed."""
+    def refuse(self) -> None:
+        """Makes a gate fail."""
+
+class Account:
+    """One scheduler's jobs. Once it is closed, `submit` and `new_gate` return None."""
+
+    closed: bool
+    succeeded: int
+    failed: int
+    cancelled: int
+    queued: int
+    active: int
+    meter: Meter
+    def snapshot(self) -> Self: ...
+    def submit(
+        self, parts: list[Part], priority: int, after: Sequence[Job], fills: bool, /
+    ) -> Job | None: ...
+    def new_gate(self) -> Job | None: ...
+
+def pending(
+    account: Account | None = None, device: str | None = None, gated: bool | None = None
+) -> list[Job]:
+    """Unfinished jobs, oldest first. A gated one is a gate, or waits for one however remotely."""
+
+def blockers(view: View, /) -> list[tuple[Job, bool]]:
+    """The jobs with a claim on these bytes, and whether each writes them."""
+
+def forget(address: int, size: int, /) -> None:
+    """Tells the ledger that this memory is being freed."""
+
+def reap() -> None:
+    """Drops the arrays that retired jobs kept alive."""
+
+def start_workers(count: int, /) -> None: ...
+def stop_workers() -> None: ...
+def next_listener() -> int:
+    """Dismisses the thread in `wait_for_news`, and returns the turn of the next."""
+
+def wait_for_news(turn: int, /) -> tuple[list[Job], bool]:
+    """The watched jobs that have changed, and whether it is still the caller's turn."""
+
+def restart_after_fork() -> None: ...
+def stream_copy(target: int, source: int, size: int, /) -> None: ...

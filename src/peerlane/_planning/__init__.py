@@ -1,0 +1,1 @@
+"""Routes and rates, as plain values."""

@@ -1,0 +1,72 @@
+"""Refuses a wrong request before a byte moves. The core trusts what has passed here."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from peerlane._arguments import at_least
+from peerlane._memory.interchange import to_numpy
+from peerlane._native import View
+
+
+def check_pair(source: View, target: View) -> None:
+    if source.dtype != target.dtype:
+        raise TypeError(
+            f"the source is {source.dtype} and the target is {target.dtype}; "
+            "a transfer does not convert, so convert first or use .view()"
+        )
+    if not target.writable:
+        raise ValueError(
+            f"the target, of shape {target.shape}, is read-only; pass a writable array"
+        )
+    if not target.contiguous and _repeats_bytes(target):
+        raise ValueError(
+            f"elements of the target share memory (shape {target.shape}, "
+            f"strides {target.strides}); pass an array that is not broadcast"
+        )
+
+
+def checked_range(side: str, size: int, offset: Any, count: Any) -> tuple[int, int]:
+    """`offset` and `count` as integers within an array of `size`. No count means all the rest."""
+    offset = at_least(0, f"the {side} offset", offset)
+    count = max(0, size - offset) if count is None else at_least(0, "count", count)
+    if offset + count > size:
+        raise IndexError(
+            f"elements {offset} to {offset + count} are out of bounds "
+            f"for a {side} of {size} elements"
+        )
+    return offset, count
+
+
+def check_apart(targets: Sequence[View]) -> None:
+    for i, j in sharing_pairs(targets):
+        raise ValueError(f"targets {i} and {j} share memory; list each target once")
+
+
+def sharing_pairs(views: Sequence[View], *, across: int | None = None) -> Iterator[tuple[int, int]]:
+    """The views with a byte in common. With `across`, only pairs that this index separates."""
+    reaching: list[tuple[int, int]] = []
+    for (begin, end), j in sorted((view.hull, index) for index, view in enumerate(views)):
+        reaching = [(reach, i) for reach, i in reaching if reach > begin]
+        for _, i in reaching:
+            wanted = across is None or (i < across) != (j < across)
+            if wanted and share_bytes(views[i], views[j]):
+                yield min(i, j), max(i, j)
+        reaching.append((end, j))
+
+
+def share_bytes(a: View, b: View) -> bool:
+    try:
+        return np.shares_memory(to_numpy(a), to_numpy(b), max_work=100_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _repeats_bytes(view: View) -> bool:
+    span = view.dtype.itemsize
+    for stride, extent in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
+        if extent > 1 and stride < span:
+            return True
+        span += (extent - 1) * stride
+    return False

@@ -1,0 +1,129 @@
+"""Turns each kind of request into the parts of a native job.
+
+Where a request would overwrite bytes that it has yet to read, they go through scratch memory first,
+so the result is as if the whole source had been read before any of it was written.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from peerlane._arguments import MIB
+from peerlane._memory import views
+from peerlane._memory.buffer import is_streaming, view_of
+from peerlane._memory.pool import DeviceBufferPool
+from peerlane._native import Blocks, Part, View, block_part, range_part
+from peerlane._transfer import checks
+from peerlane._transfer.blocks import BlockRequest
+from peerlane._transfer.router import Router
+from peerlane._transfer.strategy import StrategyLike, TransferStrategy
+
+_WINDOW = (
+    4 * MIB
+)  # the scratch memory of a contiguous copy onto itself, and the most that is cached
+
+
+class PartBuilder:
+    def __init__(self, router: Router, scratch_pool: DeviceBufferPool) -> None:
+        self._router, self._scratch_pool = router, scratch_pool
+
+    def for_range(
+        self,
+        source_buffer: Any,
+        target_buffer: Any,
+        source_offset: int,
+        target_offset: int,
+        count: int | None,
+        strategy: StrategyLike,
+    ) -> list[Part]:
+        source, target = view_of(source_buffer), view_of(target_buffer)
+        checks.check_pair(source, target)
+        source_offset, count = checks.checked_range("source", source.size, source_offset, count)
+        target_offset, count = checks.checked_range("target", target.size, target_offset, count)
+        streams = is_streaming(target_buffer)
+        if source.near(target):
+            shift = target.address - source.address
+            shift += (target_offset - source_offset) * source.dtype.itemsize
+            if window := _scratch_elements(source, target, shift, count):
+                scratch = self._scratch(source, (window,))
+                inward = self._router.route(source, scratch, _gathering(strategy), False)
+                outward = self._router.route(scratch, target, strategy, streams)
+                parts: list[Part] = []
+                # As memmove does, start at the end that is moving away.
+                for start in range(0, count, window)[:: -1 if shift > 0 else 1]:
+                    n = min(window, count - start)
+                    gather = range_part(inward, source, scratch, source_offset + start, 0, n)
+                    deliver = range_part(outward, scratch, target, 0, target_offset + start, n)
+                    parts += _in_sequence([gather], [deliver], first_phase=len(parts))
+                return parts
+        route = self._router.route(source, target, strategy, streams)
+        return [range_part(route, source, target, source_offset, target_offset, count)]
+
+    def for_broadcast(
+        self, source_buffer: Any, target_buffers: Sequence[Any], strategy: StrategyLike
+    ) -> list[Part]:
+        source, targets = view_of(source_buffer), [view_of(each) for each in target_buffers]
+        for target in targets:
+            checks.check_pair(source, target)
+            checks.checked_range("target", target.size, 0, source.size)
+        checks.check_apart(targets)
+        gathers = []
+        if any(source.near(target) and checks.share_bytes(source, target) for target in targets):
+            scratch = self._scratch(source, source.shape)
+            route = self._router.route(source, scratch, _gathering(strategy), False)
+            gathers.append(range_part(route, source, scratch, 0, 0, source.size))
+            source = scratch
+        deliveries = []
+        for target, buffer in zip(targets, target_buffers, strict=True):
+            route = self._router.route(source, target, strategy, is_streaming(buffer))
+            deliveries.append(range_part(route, source, target, 0, 0, source.size))
+        return _in_sequence(gathers, deliveries)
+
+    def for_blocks(self, request: BlockRequest, strategy: StrategyLike) -> list[Part]:
+        taken, placed = Blocks(request.taken.array), Blocks(request.placed.array)
+        length = len(request.taken.array)
+        in_order = Blocks(np.arange(length)) if request.overwrites_its_source() else None
+        gathers, deliveries = [], []
+        for source, target, source_axis, target_axis, block_shape in request.layers:
+            count, blocks = length * math.prod(block_shape), taken
+            if in_order is not None:
+                scratch = self._scratch(source, (length, *block_shape))
+                route = self._router.route(source, scratch, _gathering(strategy), False)
+                gathers.append(
+                    block_part(route, source, scratch, source_axis, 0, taken, in_order, count)
+                )
+                source, source_axis, blocks = scratch, 0, in_order
+            route = self._router.route(source, target, strategy, False)
+            deliveries.append(
+                block_part(route, source, target, source_axis, target_axis, blocks, placed, count)
+            )
+        return _in_sequence(gathers, deliveries)
+
+    def _scratch(self, like: View, shape: tuple[int, ...]) -> View:
+        nbytes = math.prod(shape) * like.dtype.itemsize
+        memory = view_of(self._scratch_pool.allocate(nbytes, pooled=nbytes <= _WINDOW))
+        return views.dense(memory, like.dtype, shape)
+
+
+def _scratch_elements(source: View, target: View, shift: int, count: int) -> int:
+    """How many elements a copy by `shift` bytes has to hold back at a time; 0 if none."""
+    itemsize = source.dtype.itemsize
+    if not (source.contiguous and target.contiguous):
+        return count if checks.share_bytes(source, target) else 0
+    return min(count, _WINDOW // itemsize or 1) if abs(shift) < count * itemsize else 0
+
+
+def _gathering(strategy: StrategyLike) -> StrategyLike:
+    """The way into scratch memory: the quickest, but verified if the transfer is."""
+    verify = isinstance(strategy, TransferStrategy) and strategy.verify
+    return TransferStrategy(verify=True) if verify else None
+
+
+def _in_sequence(gathers: list[Part], deliveries: list[Part], first_phase: int = 0) -> list[Part]:
+    for part in gathers:
+        part.sequence(first_phase, False)
+    for part in deliveries:
+        part.sequence(first_phase + 1, True)
+    return gathers + deliveries

@@ -1,0 +1,83 @@
+"""The threads that all schedulers share: started on first use, stopped with the last scheduler."""
+
+import atexit
+import contextlib
+import os
+import threading
+import weakref
+
+from peerlane import _native
+from peerlane._devices.host import copy_threads
+from peerlane._errors import DeviceError
+from peerlane._memory.notifier import Notifier
+from peerlane._memory.waiting import block, until_done
+
+_lock = threading.RLock()
+_users: "weakref.WeakSet[object]" = weakref.WeakSet()
+_notifier: Notifier | None = None
+_exiting = False
+
+
+def acquire(user: object) -> None:
+    global _notifier
+    with _lock:
+        try:
+            _native.start_workers(copy_threads())
+            if _notifier is None and not _exiting:
+                notifier = Notifier()
+                notifier.start()
+                _notifier = notifier
+        except RuntimeError as error:
+            raise DeviceError(
+                f"cannot start a thread ({error}); raise the limit on processes (ulimit -u)"
+            ) from error
+        _users.add(user)
+
+
+def release(user: object) -> None:
+    with _lock:
+        _users.discard(user)
+        if _users or _native.pending():
+            return
+        _native.stop_workers()
+        notifier = _dismiss_notifier()
+    # Outside the lock, which a callback may need.
+    if notifier is not None and notifier is not threading.current_thread():
+        notifier.join()
+
+
+def _dismiss_notifier() -> Notifier | None:
+    global _notifier
+    notifier, _notifier = _notifier, None
+    if notifier is not None:
+        notifier.dismiss()
+    return notifier
+
+
+def _finish_transfers() -> None:
+    """Waits for every transfer that does not wait for a future."""
+    block(until_done(_native.pending(gated=False)))
+
+
+def _restart_in_child() -> None:
+    global _lock, _notifier
+    _lock, _notifier = threading.RLock(), None
+    _users.clear()
+    _native.restart_after_fork()
+
+
+@atexit.register
+def _finish_at_exit() -> None:
+    """Writes to files must land, and no thread may be inside a callback when Python ends it."""
+    global _exiting
+    with contextlib.suppress(KeyboardInterrupt):
+        _finish_transfers()
+        with _lock:
+            _exiting = True
+            notifier = _dismiss_notifier()
+        if notifier is not None:
+            notifier.join(timeout=5)  # a user's callback may never return
+
+
+# A child has no way to wait for its parent's transfers, so they end before it begins.
+os.register_at_fork(before=_finish_transfers, after_in_child=_restart_in_child)

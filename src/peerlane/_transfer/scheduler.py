@@ -1,0 +1,256 @@
+"""`P2PTransferScheduler`: copies between buffers, in the order that their bytes demand."""
+
+import functools
+import logging
+import weakref
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeAlias
+
+from peerlane import _native
+from peerlane._arguments import member
+from peerlane._component import Component
+from peerlane._devices import registry
+from peerlane._devices.registry import DeviceLike
+from peerlane._memory.buffer import note_transfer
+from peerlane._memory.ledger import explain
+from peerlane._memory.pool import DeviceBufferPool
+from peerlane._memory.waiting import Wait, block, suspend, until_done
+from peerlane._native import Job, Part
+from peerlane._topology.detector import P2PCapabilityDetector
+from peerlane._transfer import runtime
+from peerlane._transfer.blocks import BlockRequest
+from peerlane._transfer.parts import PartBuilder
+from peerlane._transfer.router import Router
+from peerlane._transfer.statistics import TransferStatistics
+from peerlane._transfer.strategy import Priority, StrategyLike
+from peerlane._transfer.transfer import Transfer
+
+Prerequisite: TypeAlias = Transfer | Future[Any]
+After: TypeAlias = Prerequisite | Iterable[Prerequisite] | None
+
+_LEVELS = {priority.name.lower(): priority.value for priority in Priority}
+
+
+class P2PTransferScheduler(Component):
+    """Runs transfers behind the caller's back.
+
+    Transfers that touch the same bytes, where at least one writes, run in the order of their
+    scheduling, across all schedulers. All others overlap, the most urgent first.
+    """
+
+    def __init__(
+        self, detector: P2PCapabilityDetector | None = None, *, logger: logging.Logger | None = None
+    ) -> None:
+        if detector is None:
+            detector = P2PCapabilityDetector(logger=logger)
+        self._detector = detector
+        self._pool = DeviceBufferPool("cpu:0", logger=logger)  # for staging and scratch memory
+        super().__init__(logger, "transfer")
+        self._own(self._pool)
+        self._start_afresh()
+
+    def __repr__(self) -> str:
+        return f"<P2PTransferScheduler, {self.pending_count} pending>"
+
+    def schedule(
+        self,
+        source: Any,
+        target: Any,
+        source_offset: int = 0,
+        target_offset: int = 0,
+        count: int | None = None,
+        strategy: StrategyLike = None,
+        *,
+        priority: Priority | str = "normal",
+        after: After = (),
+        stream: object = None,
+    ) -> Transfer:
+        """Copies `count` elements (default: the rest of the source) between flattened arrays.
+
+        It starts once everything in `after`, transfers or `concurrent.futures.Future`s, has
+        succeeded. Other code must leave both ranges alone until it is done.
+        """
+        parts = self._builder.for_range(
+            source, target, source_offset, target_offset, count, strategy
+        )
+        transfer = self._submit(parts, priority, after, stream, False)
+        note_transfer(target, transfer)
+        return transfer
+
+    def schedule_blocks(
+        self,
+        source: Any,
+        target: Any,
+        source_blocks: Any,
+        target_blocks: Any,
+        *,
+        axis: int | tuple[int, int] = 0,
+        strategy: StrategyLike = None,
+        priority: Priority | str = "normal",
+        after: After = (),
+        stream: object = None,
+    ) -> Transfer:
+        """Does `target[target_blocks] = source[source_blocks]` along `axis`, as one transfer.
+
+        A pair of axes is the source's and the target's. `source` and `target` may be equally long
+        lists, with a buffer for each layer.
+        """
+        targets = _listed(target)
+        axes = axis if isinstance(axis, tuple | list) else (axis, axis)
+        request = BlockRequest(_listed(source), targets, source_blocks, target_blocks, axes)
+        parts = self._builder.for_blocks(request, strategy)
+        return _filling(targets, self._submit(parts, priority, after, stream, False))
+
+    def broadcast(
+        self,
+        source: Any,
+        targets: Iterable[Any],
+        *,
+        strategy: StrategyLike = None,
+        priority: Priority | str = "normal",
+        after: After = (),
+        stream: object = None,
+    ) -> Transfer:
+        """Copies all of `source` to the start of each target, as one transfer."""
+        if hasattr(targets, "shape") or not isinstance(targets, Iterable):
+            raise TypeError(f"targets must be a list of buffers, not a {type(targets).__name__}")
+        listed = list(targets)
+        parts = self._builder.for_broadcast(source, listed, strategy)
+        return _filling(listed, self._submit(parts, priority, after, stream, False))
+
+    def wait_for_device(self, device: DeviceLike, timeout: float | None = None) -> None:
+        """Blocks until every transfer so far, to or from `device` and by any scheduler, has ended."""
+        block(self._until_idle(device), timeout)
+
+    async def await_for_device(self, device: DeviceLike, timeout: float | None = None) -> None:
+        await suspend(self._until_idle(device), timeout)
+
+    @property
+    def pending_count(self) -> int:
+        """Transfers that are queued or running."""
+        account = self._account.snapshot()
+        return account.queued + account.active
+
+    def statistics(self) -> TransferStatistics:
+        account = self._account.snapshot()
+        meter = account.meter
+        average = meter.bytes / meter.busy_seconds if meter.bytes else 0.0
+        return TransferStatistics(
+            transfers=account.succeeded,
+            bytes=meter.bytes,
+            active=account.active,
+            queued=account.queued,
+            failed=account.failed,
+            cancelled=account.cancelled,
+            average_gb_per_s=average / 1e9,
+            peak_gb_per_s=max(average, meter.peak_rate) / 1e9,
+            links=self._router.links(),
+            pairs=self._router.pairs(),
+        )
+
+    def _fill(
+        self, source: Any, target: Any, start: int, count: int, strategy: StrategyLike
+    ) -> Transfer:
+        """For the factory: a transfer into a new buffer, which is unreadable unless it succeeds."""
+        parts = self._builder.for_range(source, target, start, 0, count, strategy)
+        return _filling([target], self._submit(parts, "normal", (), None, True))
+
+    def _submit(
+        self, parts: list[Part], priority: Priority | str, after: After, stream: object, fills: bool
+    ) -> Transfer:
+        level = _LEVELS.get(priority) if type(priority) is str else None
+        if level is None:
+            level = member(Priority, "priority", priority).value
+        if stream is not None:
+            raise ValueError(f"stream={stream!r} needs a CUDA device; on host devices leave it out")
+        prerequisites = () if after == () else self._prerequisites(after)
+        job = self._account.submit(parts, level, prerequisites, fills)
+        if job is None:
+            raise self._closed_error()
+        plans, can_fail = [], False
+        for part in parts:
+            route = part.route
+            plans.append(route.plan)
+            can_fail |= route.can_fail
+        transfer = Transfer(job, plans, self._log)
+        if can_fail:
+            transfer.add_done_callback(_log_failure)
+        return transfer
+
+    def _prerequisites(self, after: After) -> list[Job]:
+        given = list(after) if isinstance(after, Iterable) else [] if after is None else [after]
+        for each in given:
+            if not isinstance(each, Transfer | Future):
+                raise TypeError(f"after= takes Transfers and concurrent Futures, not {each!r}")
+        return [each._job if isinstance(each, Transfer) else self._gate(each) for each in given]
+
+    def _gate(self, future: Future[Any]) -> Job:
+        """A job that ends as `future` does."""
+        gate = self._gates.get(future)
+        if gate is None:
+            self._router.start()
+            gate = self._account.new_gate()
+            if gate is None:
+                raise self._closed_error()
+            self._gates[future] = gate
+            future.add_done_callback(functools.partial(_end_gate, gate))
+        return gate
+
+    def _until_idle(self, device: DeviceLike) -> Wait:
+        yield from until_done(_native.pending(device=registry.device(device).id))
+        _native.reap()
+
+    def _start_afresh(self) -> None:
+        self._account = _native.Account()
+        self._gates: weakref.WeakKeyDictionary[Future[Any], Job] = weakref.WeakKeyDictionary()
+        self._router = Router(self._detector, self._pool, self._log)
+        self._builder = PartBuilder(self._router, self._pool)
+
+    def _release(self) -> None:
+        self._account.closed = True
+        # Whoever would resolve their futures may be the very thread that is closing.
+        _cancel(_native.pending(self._account, gated=True))
+        block(until_done(_native.pending(self._account)))
+        self._router.close()
+        runtime.release(self._router)
+
+    def _abandon(self) -> None:
+        _cancel(_native.pending(self._account))
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._start_afresh()
+        if self._closed:
+            self._account.closed = True
+            self._router.close()
+
+
+def _listed(buffers: Any) -> Sequence[Any]:
+    return buffers if isinstance(buffers, list | tuple) else [buffers]
+
+
+def _filling(targets: Iterable[Any], transfer: Transfer) -> Transfer:
+    for target in targets:
+        note_transfer(target, transfer)
+    return transfer
+
+
+def _cancel(jobs: list[Job]) -> None:
+    # Newest first, so that each counts as cancelled and not as failed by an earlier one.
+    for job in reversed(jobs):
+        job.cancel()
+
+
+def _end_gate(gate: Job, future: Future[Any]) -> None:
+    if future.cancelled() or future.exception() is not None:
+        gate.refuse()
+    else:
+        gate.open()
+
+
+def _log_failure(transfer: Transfer) -> None:
+    """Nobody may ever ask this transfer for its result."""
+    failure = transfer._job.failure
+    if failure is not None and failure[0] in ("mismatch", "io") and not failure[3]:
+        transfer._log.error("%s", explain(transfer._job))

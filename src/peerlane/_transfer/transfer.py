@@ -1,0 +1,114 @@
+"""`Transfer`: the handle of one scheduled copy."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Generator
+from typing import Any
+
+from peerlane._errors import TransferCancelledError, TransferError
+from peerlane._memory import notifier
+from peerlane._memory.ledger import explain
+from peerlane._memory.waiting import block, suspend, until_done
+from peerlane._native import Job
+from peerlane._planning.plan import Plan, TransferKind
+
+_NOTHING_TO_MOVE = Plan(TransferKind.DIRECT, (), 0.0, 0.0, 0, "there is nothing to move")
+
+
+class Transfer:
+    """A copy that runs whether or not anyone waits for it. Done means that no byte is in flight."""
+
+    __slots__ = ("__weakref__", "_job", "_log", "_plans")
+
+    def __init__(self, job: Job, plans: list[Plan], log: logging.Logger) -> None:
+        self._job, self._plans, self._log = job, plans, log
+
+    def __repr__(self) -> str:
+        state = "cancelled" if self.cancelled() else "failed" if self._job.failure else "done"
+        if not self._job.done:
+            state = f"{self.progress:.0%} complete"
+        return f"<Transfer of {self._job.nbytes} bytes, {state}>"
+
+    @property
+    def progress(self) -> float:
+        """The share of the bytes that has landed, from 0 to 1."""
+        job = self._job
+        return job.moved / job.size if job.size else float(job.done and not job.failure)
+
+    @property
+    def plan(self) -> Plan:
+        """The routes that it takes, and why."""
+        plans = list(dict.fromkeys(self._plans)) or [_NOTHING_TO_MOVE]
+        reasons = [plan.reason for plan in plans]
+        if self._job.size > self._job.nbytes:
+            reasons.append("source and target overlap, so the bytes pass through scratch memory")
+        return dataclasses.replace(
+            min(reversed(plans), key=lambda plan: plan.gb_per_s),
+            routes=tuple(dict.fromkeys(route for plan in plans for route in plan.routes)),
+            reason="; ".join(dict.fromkeys(reasons)),
+            nbytes=self._job.nbytes,
+        )
+
+    def done(self) -> bool:
+        done = self._job.done
+        self._job.settle()
+        return done
+
+    def cancelled(self) -> bool:
+        return bool(self._job.failure) and isinstance(explain(self._job), TransferCancelledError)
+
+    def result(self, timeout: float | None = None) -> None:
+        """Waits for the end, and raises `TransferError` unless every byte has landed.
+
+        After a `TimeoutError` the transfer carries on.
+        """
+        if not self._job.settle() and (error := self.exception(timeout)):
+            try:
+                raise error
+            finally:
+                del error  # or its traceback keeps the caller's buffers until a collection
+
+    def exception(self, timeout: float | None = None) -> TransferError | None:
+        """Waits for the end, and returns what `result` would raise."""
+        block(until_done([self._job]), timeout)
+        if self._job.settle():
+            return None
+        self._job.acknowledge()
+        return explain(self._job)
+
+    async def aresult(self, timeout: float | None = None) -> None:
+        """Like `result`. Cancelling the awaiting task cancels the transfer."""
+        await self.aexception(timeout)
+        self.result()
+
+    async def aexception(self, timeout: float | None = None) -> TransferError | None:
+        import asyncio  # too slow for `import peerlane`
+
+        try:
+            await suspend(until_done([self._job]), timeout)
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        return self.exception()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self.aresult().__await__()
+
+    def cancel(self) -> bool:
+        """Stops the transfer after the chunks in flight. False if it has succeeded or failed."""
+        self._job.cancel()
+        block(until_done([self._job]))
+        self._job.settle()
+        return self.cancelled()
+
+    def add_done_callback(self, callback: Callable[["Transfer"], object]) -> None:
+        """Calls `callback(transfer)` when it is done: now, or else on Peerlane's notifier thread."""
+        if not callable(callback):
+            raise TypeError(f"a callback must be callable, not {callback!r}")
+        for job, seen in until_done([self._job]):
+            if notifier.watch(job, seen, lambda: self.add_done_callback(callback)):
+                return
+        try:
+            callback(self)
+        except Exception:
+            self._log.exception("a callback of %r raised", self)
