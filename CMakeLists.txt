@@ -20,8 +20,10 @@ nanobind_add_module(_native NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   native/ledger.cpp
   native/stream_copy.cpp
   native/python/heap.cpp
+  native/python/jobs.cpp
   native/python/module.cpp
-  native/python/transfers.cpp
+  native/python/routes.cpp
+  native/python/shortcuts.cpp
   native/python/view.cpp
 )
 target_include_directories(_native PRIVATE native)

@@ -174,6 +174,19 @@ bool Engine::submit(const JobPtr& job, const std::vector<Edge>& blockers) {
   return job->in_caller;
 }
 
+void Engine::count_copy(Account& account, const Route& route, size_t size,
+                        Clock::time_point start) {
+  Lock lock(mutex_);
+  auto now = Clock::now();
+  for (Meter* meter : {&account.meter, route.hops[0].meter}) {
+    meter->begin(start);
+    meter->add(now, size);
+    meter->end(now);
+  }
+  ++account.succeeded, ++route.connection->transfers;
+  route.connection->bytes += size;
+}
+
 void Engine::open_gate(const JobPtr& gate) {
   Lock lock(mutex_);
   if (has_outcome(*gate)) return;

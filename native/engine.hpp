@@ -29,6 +29,8 @@ class Engine {
   // True if the job is the caller's to run, with `run_in_caller`.
   bool submit(const JobPtr& job, const std::vector<Edge>& blockers);
   void run_in_caller(const JobPtr& job);
+  // Counts a copy that the caller has just made without a job.
+  void count_copy(Account& account, const Route& route, size_t size, Clock::time_point start);
   void open_gate(const JobPtr& gate);
   // False if the job's outcome already stands.
   bool abort(const JobPtr& job, Failure failure);

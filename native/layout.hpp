@@ -16,6 +16,8 @@ struct Range {
   size_t size() const { return end - begin; }
 };
 
+inline bool overlap(Range a, Range b) { return a.begin < b.end && b.begin < a.end; }
+
 struct Axis {
   int64_t extent, stride;  // the stride is in bytes
 };

@@ -58,7 +58,10 @@ std::vector<Edge> Ledger::record(const JobPtr& job) {
     unfold_within(part.source.hull(part.size));
     unfold_within(part.target.hull(part.size));
   }
-  if (is_scattered(*job) && is_unclaimed(*job)) {
+  auto unclaimed = [&](const Part& part) {
+    return is_unclaimed(part.source.hull(part.size), part.target.hull(part.size));
+  };
+  if (is_scattered(*job) && std::ranges::all_of(job->parts, unclaimed)) {
     fold(job);
     return {};
   }
@@ -94,6 +97,11 @@ std::vector<Edge> Ledger::blockers(const Layout& layout, size_t size) {
   return distinct(std::move(edges));
 }
 
+bool Ledger::is_unclaimed(Range source, Range target) const {
+  return !writes_.touches(source) && !writes_.touches(target) && !reads_.touches(target) &&
+         !folded_.touches(source) && !folded_.touches(target);
+}
+
 void Ledger::erase(const JobPtr& job, bool keep_writes) {
   if (job->folded && keep_writes) unfold(job);
   for (Range range : std::exchange(job->reads, {}))
@@ -104,13 +112,6 @@ void Ledger::erase(const JobPtr& job, bool keep_writes) {
 }
 
 void Ledger::forget(Range range) { cut(writes_, &Job::writes, range); }
-
-bool Ledger::is_unclaimed(const Job& job) const {
-  return std::ranges::none_of(job.parts, [&](const Part& part) {
-    Range source = part.source.hull(part.size), target = part.target.hull(part.size);
-    return writes_.touches(source) || writes_.touches(target) || reads_.touches(target);
-  });
-}
 
 void Ledger::fold(const JobPtr& job) {
   job->folded = true;

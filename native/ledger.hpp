@@ -12,13 +12,14 @@ class Ledger {
   std::vector<Edge> record(const JobPtr& job);
   // The jobs that stand between the caller and these bytes.
   std::vector<Edge> blockers(const Layout& layout, size_t size);
+  // True if a copy between these ranges would wait for nothing.
+  bool is_unclaimed(Range source, Range target) const;
   // Drops a retired job's claims. With `keep_writes`, later readers still meet it.
   void erase(const JobPtr& job, bool keep_writes);
   // Drops what failed jobs left in memory that is being freed.
   void forget(Range range);
 
  private:
-  bool is_unclaimed(const Job& job) const;
   void fold(const JobPtr& job);
   void unfold(JobPtr job);
   void unfold_within(Range range);

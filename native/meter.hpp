@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <utility>
 
 namespace peerlane {
 
@@ -12,11 +13,11 @@ using Clock = std::chrono::steady_clock;
 class Meter {
  public:
   void begin(Clock::time_point now) {
-    if (active_++ == 0) since_ = now;
+    if (active_++ == 0) since_ = std::max(since_, now);  // never before the last end
   }
 
   void end(Clock::time_point now) {
-    if (--active_ == 0) busy_ += now - since_;
+    if (--active_ == 0) busy_ += now - std::exchange(since_, now);
   }
 
   void add(Clock::time_point now, uint64_t bytes) {

@@ -39,6 +39,9 @@ auto without_gil(Action action) {
   return action();
 }
 
+template <class T>
+using Pinned = nb::pointer_and_handle<T>;
+
 // An array in some device's memory. It never changes, and keeps that memory alive.
 struct View {
   nb::object owner, device, dtype;
@@ -51,13 +54,18 @@ struct View {
 
   size_t size() const;
   size_t nbytes() const { return size() * itemsize; }
+  Range hull() const { return hull_of(address, itemsize, axes); }
   Layout layout(size_t first = 0) const { return {address, itemsize, axes, file, first}; }
 };
+
+View from_numpy(nb::object array, nb::object device, nb::object dtype);
 
 Ledger& ledger();
 
 void bind_view(nb::module_& module);
 void bind_heap(nb::module_& module);
-void bind_transfers(nb::module_& module);
+void bind_routes(nb::module_& module);
+void bind_jobs(nb::module_& module);
+void bind_shortcuts(nb::module_& module);
 
 }  // namespace peerlane

@@ -54,8 +54,7 @@ class Block {
   uint64_t serial_ = next_serial++;
 };
 
-View adopt(nb::pointer_and_handle<Heap> self, Address address, size_t size, size_t nbytes,
-           bool pooled) {
+View adopt(Pinned<Heap> self, Address address, size_t size, size_t nbytes, bool pooled) {
   Heap& heap = *self.p;
   heap.allocated_bytes += nbytes, ++heap.allocations;
   heap.peak_bytes = std::max(heap.peak_bytes, heap.allocated_bytes);
@@ -64,7 +63,7 @@ View adopt(nb::pointer_and_handle<Heap> self, Address address, size_t size, size
   return {std::move(block), heap.device, heap.dtype, address, 1, {bytes}, true, true};
 }
 
-std::optional<View> take(nb::pointer_and_handle<Heap> self, nb::handle request) {
+std::optional<View> take(Pinned<Heap> self, nb::handle request) {
   Heap& heap = *self.p;
   if (!PyLong_CheckExact(request.ptr())) return {};
   size_t nbytes;

@@ -44,21 +44,6 @@ nb::tuple column(const View& view, int64_t Axis::* field) {
   return nb::tuple(values);
 }
 
-// NumPy exports every dtype when no format is asked for. The memory is the array's for its life.
-View from_numpy(nb::object array, nb::object device, nb::object dtype) {
-  Py_buffer buffer;
-  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
-  View view{std::move(array),
-            std::move(device),
-            std::move(dtype),
-            reinterpret_cast<Address>(buffer.buf),
-            static_cast<size_t>(buffer.itemsize),
-            zip_axes(buffer.shape, buffer.strides, buffer.ndim),
-            !buffer.readonly};
-  PyBuffer_Release(&buffer);
-  return view;
-}
-
 template <class... Access>
 nb::tuple unpack_dlpack(nb::ndarray<Access...> array) {
   using Array = decltype(array);
@@ -98,6 +83,21 @@ int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
 
 }  // namespace
 
+// NumPy exports every dtype when no format is asked for. The memory is the array's for its life.
+View from_numpy(nb::object array, nb::object device, nb::object dtype) {
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
+  View view{std::move(array),
+            std::move(device),
+            std::move(dtype),
+            reinterpret_cast<Address>(buffer.buf),
+            static_cast<size_t>(buffer.itemsize),
+            zip_axes(buffer.shape, buffer.strides, buffer.ndim),
+            !buffer.readonly};
+  PyBuffer_Release(&buffer);
+  return view;
+}
+
 void bind_view(nb::module_& module) {
   nb::class_<View>(module, "View")
       .def_ro("owner", &View::owner)
@@ -112,17 +112,10 @@ void bind_view(nb::module_& module) {
       .def_prop_ro("strides", [](const View& view) { return column(view, &Axis::stride); })
       .def_prop_ro("contiguous",
                    [](const View& view) { return view.size() == 0 || view.layout().contiguous(); })
-      .def_prop_ro("hull",
-                   [](const View& view) {
-                     Range hull = hull_of(view.address, view.itemsize, view.axes);
-                     return nb::make_tuple(hull.begin, hull.end);
-                   })
-      .def("near",
-           [](const View& a, const View& b) {
-             Range x = hull_of(a.address, a.itemsize, a.axes),
-                   y = hull_of(b.address, b.itemsize, b.axes);
-             return x.begin < y.end && y.begin < x.end;
-           })
+      .def_prop_ro(
+          "hull",
+          [](const View& view) { return nb::make_tuple(view.hull().begin, view.hull().end); })
+      .def("near", [](const View& a, const View& b) { return overlap(a.hull(), b.hull()); })
       .def("without_memory",
            [](View view) {
              view.owner = nb::none();

@@ -17,7 +17,7 @@ def integer(name: str, value: Any) -> int:
 
 
 def at_least(minimum: int, name: str, value: Any) -> int:
-    number = integer(name, value)
+    number = value if type(value) is int else integer(name, value)
     if number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}")
     return number

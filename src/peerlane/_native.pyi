@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane._devices.device import Device
+from peerlane._planning.plan import Plan
 from peerlane._transfer.router import PlannedRoute
 
 # Views
@@ -207,6 +208,21 @@ class Account:
         self, parts: list[Part], priority: int, after: Sequence[Job], fills: bool, /
     ) -> Job | None: ...
     def new_gate(self) -> Job | None: ...
+
+class Shortcuts:
+    """Makes tiny copies at once, over the routes that it has been given."""
+
+    def __init__(self, account: Account, host: Device, /) -> None: ...
+    def add(self, source: Device, target: Device, route: Route, tag: list[Plan], /) -> None: ...
+    def copy(
+        self,
+        source: View | NDArray[Any],
+        target: View | NDArray[Any],
+        source_offset: object,
+        target_offset: object,
+        count: object,
+    ) -> tuple[Job, list[Plan]] | None:
+        """The finished job and its route's tag, or None if nothing was copied."""
 
 def pending(
     account: Account | None = None, device: str | None = None, gated: bool | None = None

@@ -30,7 +30,7 @@ _DLPACK_NAMES = {(*code, 1): name for name, code in _DLPACK_CODES.items()}
 def resolve(dtype: Any) -> DType:
     """The dtype for one of NumPy's, one of PyTorch's or a name."""
     if type(dtype).__module__ == "torch":
-        dtype = str(dtype).removeprefix("torch.")
+        return from_torch(dtype)
     resolved = _by_name(dtype) if isinstance(dtype, str) else np.dtype(dtype)
     check_plain(resolved)
     return resolved
@@ -42,6 +42,11 @@ def check_plain(dtype: DType) -> None:
             f"cannot move elements of dtype {dtype}, which are not a fixed number of plain bytes; "
             "convert them with astype()"
         )
+
+
+@functools.cache
+def from_torch(dtype: object) -> DType:
+    return _by_name(str(dtype).removeprefix("torch."))
 
 
 def from_dlpack(code: tuple[int, int, int]) -> DType:

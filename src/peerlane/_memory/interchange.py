@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane import _native
+from peerlane._devices.host import host_device
 from peerlane._devices.registry import device
 from peerlane._memory import dtypes
 from peerlane._native import View
@@ -20,7 +21,7 @@ def import_array(array: Any) -> View:
     if isinstance(array, np.ndarray):
         dtype = array.dtype
         dtypes.check_plain(dtype)
-        return _native.from_numpy(array, device("cpu:0"), dtype)
+        return _native.from_numpy(array, host_device(0), dtype)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
         return _import_tensor(array, torch)
@@ -48,7 +49,8 @@ def _import_tensor(tensor: Any, torch: Any) -> View:
         raise TypeError(
             "the tensor's memory does not hold its values; pass resolve_conj().resolve_neg()"
         )
-    place, dtype = device(tensor.device), dtypes.resolve(tensor.dtype)
+    place = host_device(0) if tensor.is_cpu else device(tensor.device)
+    dtype = dtypes.from_torch(tensor.dtype)
     address = tensor.data_ptr()
     storage = tensor.untyped_storage()
     if tensor.numel() and not (address and storage.data_ptr()):
@@ -73,7 +75,7 @@ def _import_dlpack(array: Any) -> View:
     owner, code, address, shape, strides, writable = _native.unpack_dlpack(capsule)
     dtype = dtypes.from_dlpack(code)
     strides = [stride * dtype.itemsize for stride in strides]
-    return _native.make_view(owner, device("cpu:0"), dtype, address, shape, strides, writable, -1)
+    return _native.make_view(owner, host_device(0), dtype, address, shape, strides, writable, -1)
 
 
 class _Described:

@@ -36,9 +36,14 @@ class PlannedRoute(_native.Route):
 
 class Router:
     def __init__(
-        self, detector: P2PCapabilityDetector, pool: DeviceBufferPool, log: logging.Logger
+        self,
+        detector: P2PCapabilityDetector,
+        pool: DeviceBufferPool,
+        shortcuts: _native.Shortcuts,
+        log: logging.Logger,
     ) -> None:
         self._detector, self._pool, self._log = detector, pool, log
+        self._shortcuts = shortcuts
         self._lock = threading.RLock()
         self._closed = False
         self._routes: dict[tuple[object, ...], PlannedRoute] = {}
@@ -135,6 +140,8 @@ class Router:
         bound = max(link.gb_per_s, path.gb_per_s) if link.direct else path.gb_per_s
         route.plan = Plan(kind, (path,), path.gb_per_s, bound, chunk_size, reason)
         route.can_fail = strategy.verify or has_file
+        if strategy == TransferStrategy() and kind is TransferKind.DIRECT:
+            self._shortcuts.add(source, target, route, [route.plan])
         self._log.debug("%s to %s: %s", source, target, route.plan)
         return route
 

@@ -7,12 +7,14 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeAlias
 
+from numpy import ndarray
+
 from peerlane import _native
 from peerlane._arguments import member
 from peerlane._component import Component
 from peerlane._devices import registry
 from peerlane._devices.registry import DeviceLike
-from peerlane._memory.buffer import note_transfer
+from peerlane._memory.buffer import P2PBuffer, note_transfer, root_of, view_of
 from peerlane._memory.ledger import explain
 from peerlane._memory.pool import DeviceBufferPool
 from peerlane._memory.waiting import Wait, block, suspend, until_done
@@ -71,12 +73,15 @@ class P2PTransferScheduler(Component):
         It starts once everything in `after`, transfers or `concurrent.futures.Future`s, has
         succeeded. Other code must leave both ranges alone until it is done.
         """
+        ordinary = strategy is None and stream is None and after == () and priority == "normal"
+        if ordinary and (
+            done := self._copy_at_once(source, target, source_offset, target_offset, count)
+        ):
+            return done
         parts = self._builder.for_range(
             source, target, source_offset, target_offset, count, strategy
         )
-        transfer = self._submit(parts, priority, after, stream, False)
-        note_transfer(target, transfer)
-        return transfer
+        return _filling([target], self._submit(parts, priority, after, stream, False))
 
     def schedule_blocks(
         self,
@@ -153,8 +158,31 @@ class P2PTransferScheduler(Component):
         self, source: Any, target: Any, start: int, count: int, strategy: StrategyLike
     ) -> Transfer:
         """For the factory: a transfer into a new buffer, which is unreadable unless it succeeds."""
+        if strategy is None and (done := self._copy_at_once(source, target, start, 0, count)):
+            return done
         parts = self._builder.for_range(source, target, start, 0, count, strategy)
         return _filling([target], self._submit(parts, "normal", (), None, True))
+
+    def _copy_at_once(
+        self, source: Any, target: Any, source_offset: int, target_offset: int, count: int | None
+    ) -> Transfer | None:
+        """The short way for a tiny copy, where every call counts. None if it does not apply."""
+        root = root_of(target) if type(target) is P2PBuffer else None
+        if root is not None and root._chunk_size:
+            return None
+        copied = self._shortcuts.copy(
+            source if type(source) is ndarray else view_of(source),
+            target if type(target) is ndarray else view_of(target),
+            source_offset,
+            target_offset,
+            count,
+        )
+        if copied is None:
+            return None
+        transfer = Transfer(copied[0], copied[1], self._log)
+        if root is not None:
+            root._transfer = transfer
+        return transfer
 
     def _submit(
         self, parts: list[Part], priority: Priority | str, after: After, stream: object, fills: bool
@@ -204,7 +232,8 @@ class P2PTransferScheduler(Component):
     def _start_afresh(self) -> None:
         self._account = _native.Account()
         self._gates: weakref.WeakKeyDictionary[Future[Any], Job] = weakref.WeakKeyDictionary()
-        self._router = Router(self._detector, self._pool, self._log)
+        self._shortcuts = _native.Shortcuts(self._account, self._pool.device)
+        self._router = Router(self._detector, self._pool, self._shortcuts, self._log)
         self._builder = PartBuilder(self._router, self._pool)
 
     def _release(self) -> None:

@@ -1,0 +1,1 @@
+"""Peerlane beside its peers. Run it with `make bench`, while nothing else runs."""

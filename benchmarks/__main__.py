@@ -1,0 +1,71 @@
+"""Runs the benchmarks and prints their table: `python -m benchmarks [NAME...] [--write FILE]`."""
+
+import argparse
+import os
+import platform
+import re
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import peerlane as pl
+from benchmarks import copies, footprint, scheduling
+from benchmarks.timing import Row
+
+CASES = {
+    case.__name__: case
+    for case in (
+        copies.into_existing,
+        copies.create,
+        copies.blocks,
+        copies.small,
+        footprint.allocate,
+        scheduling.urgent,
+        scheduling.pending,
+        scheduling.live_buffers,
+        footprint.churn,
+        footprint.importing,
+        footprint.idle,
+    )
+}
+HEADER = ["| Work | Peerlane | Against | Theirs | Ratio | Target |", "|---|--:|---|--:|--:|---|"]
+
+
+def line(row: Row) -> str:
+    return (
+        f"| {row.work} | {row.ours} | {row.peer} | {row.theirs} | {row.ratio:.2f} | {row.target} |"
+    )
+
+
+def machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    kernel = ".".join(platform.release().split(".")[:2])
+    return (
+        f"Measured on {len(os.sched_getaffinity(0))} cores of "
+        f"{model[1] if model else platform.machine()}, with no GPU in use: Linux {kernel}, "
+        f"Python {platform.python_version()}, NumPy {np.__version__}, PyTorch {torch.__version__}."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CASES))
+    parser.add_argument("--write", type=Path, help="a page whose marked table is replaced")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(CASES):
+        parser.error(f"no benchmark is called {', '.join(unknown)}")
+    lines = [machine(), "", *HEADER]
+    print(*lines, sep="\n")
+    for name in arguments.names or CASES:
+        with pl.Fabric() as fabric:
+            for row in CASES[name](fabric):
+                lines.append(line(row))
+                print(lines[-1], flush=True)
+    if arguments.write:
+        marker = "<!-- make bench -->\n"
+        before, _, after = arguments.write.read_text().split(marker)
+        arguments.write.write_text(marker.join([before, "\n".join(lines) + "\n", after]))
+
+
+main()

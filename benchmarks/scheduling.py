@@ -1,0 +1,79 @@
+"""The scheduler under load, against itself at rest."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+import numpy as np
+
+import peerlane as pl
+from benchmarks.timing import GIB, MIB, ROUNDS, Row, duration
+
+
+def urgent(fabric: pl.Fabric) -> Iterator[Row]:
+    schedule, create = fabric.scheduler.schedule, fabric.buffers.create_empty
+    source, target = create("cpu:0", 8 * MIB), create("cpu:1", 8 * MIB)
+    bulk, sinks = create("cpu:0", GIB), [create("cpu:1", GIB) for _ in range(4)]
+
+    def critical() -> float:
+        time.sleep(0.01)  # background copies get under way; idle workers go to sleep
+        start = time.perf_counter()
+        schedule(source, target, priority="critical").result()
+        return time.perf_counter() - start
+
+    idle, loaded = [], []
+    for _ in range(ROUNDS):
+        idle += [critical() for _ in range(5)]
+        background = [schedule(bulk, sink, priority="background") for sink in sinks]
+        loaded += [critical() for _ in range(5)]
+        assert not background[-1].done()
+        for transfer in background:
+            transfer.result()
+    ours, alone = statistics.median(loaded), statistics.median(idle)
+    work = "8 MiB critical copy behind 4 GiB of background copies"
+    yield Row(work, duration(ours), "the same when idle", duration(alone), ours / alone, at_most=2)
+
+
+def _scaling(work: str, seconds_each) -> Row:
+    samples = [(seconds_each(100_000), seconds_each(10_000)) for _ in range(7)]
+    many, few = map(statistics.median, zip(*samples, strict=True))
+    return Row(work, duration(many), "each of 10,000", duration(few), many / few, at_most=1.5)
+
+
+def pending(fabric: pl.Fabric) -> Iterator[Row]:
+    """Each transfer is scheduled while all before it are pending; then all of them run."""
+    size = 256
+    source, target = (fabric.buffers.create_empty(id, 100_000 * size) for id in ("cpu:0", "cpu:1"))
+
+    def seconds_each(count: int) -> float:
+        places = (np.random.default_rng(0).permutation(count) * size).tolist()
+        gate: Future[None] = Future()
+        start = time.perf_counter()
+        transfers = [
+            fabric.scheduler.schedule(source, target, i, i, size, after=gate) for i in places
+        ]
+        assert fabric.scheduler.pending_count == count
+        gate.set_result(None)
+        for transfer in transfers:
+            transfer.result()
+        return (time.perf_counter() - start) / count
+
+    yield _scaling("each of 100,000 pending transfers", seconds_each)
+
+
+def live_buffers(fabric: pl.Fabric) -> Iterator[Row]:
+    """Buffers of mixed sizes are allocated, then closed in random order."""
+    allocate = fabric.pool("cpu:0").allocate
+
+    def seconds_each(count: int) -> float:
+        rng = np.random.default_rng(0)
+        sizes, order = rng.integers(1, 4096, count).tolist(), rng.permutation(count).tolist()
+        start = time.perf_counter()
+        buffers = list(map(allocate, sizes))
+        for index in order:
+            buffers[index].close()
+        return (time.perf_counter() - start) / count
+
+    seconds_each(100_000)
+    yield _scaling("each of 100,000 live buffers", seconds_each)

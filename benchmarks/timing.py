@@ -1,0 +1,72 @@
+"""Times rivals in turns, so that a machine that drifts treats them alike."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+ROUNDS = 15
+_TURN_SECONDS = 0.06
+_REST_SECONDS = 0.02  # PyTorch's threads spin for a while after their work
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    ours: str
+    peer: str
+    theirs: str
+    ratio: float
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def target(self) -> str:
+        if self.at_least is not None:
+            return f"≥ {self.at_least:g}" + ("" if self.ratio >= self.at_least else ", missed")
+        if self.at_most is not None:
+            return f"≤ {self.at_most:g}" + ("" if self.ratio <= self.at_most else ", missed")
+        return ""
+
+
+def race(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """The median seconds of each call."""
+    repeats = {}
+    for name, call in calls.items():
+        _seconds_each(call, 2)
+        repeats[name] = max(2, int(_TURN_SECONDS / _seconds_each(call, 3)))
+    samples = {name: [] for name in calls}
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            time.sleep(_REST_SECONDS)
+            samples[name].append(_seconds_each(call, repeats[name]))
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def against_fastest(
+    work: str,
+    ours: float,
+    peers: dict[str, float],
+    *,
+    nbytes: int | None = None,
+    at_least: float | None = None,
+) -> Row:
+    """A row whose ratio says how many times as fast Peerlane is."""
+    peer = min(peers, key=peers.__getitem__)
+
+    def show(seconds: float) -> str:
+        return duration(seconds) if nbytes is None else f"{nbytes / seconds / 1e9:.1f} GB/s"
+
+    return Row(work, show(ours), peer, show(peers[peer]), peers[peer] / ours, at_least)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.3g} µs" if seconds < 1e-3 else f"{seconds * 1e3:.3g} ms"
+
+
+def _seconds_each(call: Callable[[], object], repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats

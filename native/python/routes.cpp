@@ -1,0 +1,90 @@
+// What Python builds to describe a job: routes and parts.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "jobs.hpp"
+
+namespace peerlane {
+namespace {
+
+struct Blocks {
+  BlockList list;
+};
+
+PinnedPart pin(Part part, Pinned<Route> route, Pinned<View> source, Pinned<View> target) {
+  return {std::move(part), target.p->managed, nb::borrow(route.h), nb::borrow(source.h),
+          nb::borrow(target.h)};
+}
+
+PinnedPart range_part(Pinned<Route> route, Pinned<View> source, Pinned<View> target,
+                      size_t source_offset, size_t target_offset, size_t count) {
+  Part part{route.p, source.p->layout(source_offset), target.p->layout(target_offset),
+            count * source.p->itemsize};
+  return pin(std::move(part), route, source, target);
+}
+
+PinnedPart block_part(Pinned<Route> route, Pinned<View> source, Pinned<View> target,
+                      size_t source_axis, size_t target_axis, const Blocks& source_blocks,
+                      const Blocks& target_blocks, size_t count) {
+  auto layout = [](const View& view, size_t axis, const Blocks& blocks) {
+    return Layout(view.address, view.itemsize, view.axes, view.file, axis, blocks.list);
+  };
+  Part part{route.p, layout(*source.p, source_axis, source_blocks),
+            layout(*target.p, target_axis, target_blocks), count * source.p->itemsize};
+  return pin(std::move(part), route, source, target);
+}
+
+void bind_parts(nb::module_& module) {
+  using Indices = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig>;
+  nb::class_<Blocks>(module, "Blocks").def("__init__", [](Blocks* blocks, Indices indices) {
+    const int64_t* first = indices.data();
+    new (blocks) Blocks{std::make_shared<std::vector<int64_t>>(first, first + indices.size())};
+  });
+  nb::class_<PinnedPart>(module, "Part")
+      .def_ro("route", &PinnedPart::route)
+      .def("sequence", [](PinnedPart& pinned, int phase, bool delivers) {
+        pinned.part.phase = phase, pinned.part.delivers = delivers;
+      });
+  module.def("range_part", range_part);
+  module.def("block_part", block_part);
+}
+
+}  // namespace
+
+void bind_routes(nb::module_& module) {
+  nb::class_<Meter>(module, "Meter")
+      .def(nb::init<>())
+      .def("snapshot", snapshot<Meter>)
+      .def_prop_ro("bytes", &Meter::bytes)
+      .def_prop_ro("peak_rate", &Meter::peak_rate)
+      .def_prop_ro("busy_seconds", [](Meter& meter) { return meter.busy_seconds(Clock::now()); });
+  nb::class_<Connection>(module, "Connection")
+      .def(nb::init<std::string, std::string>())
+      .def("snapshot", snapshot<Connection>)
+      .def_ro("transfers", &Connection::transfers)
+      .def_ro("bytes", &Connection::bytes);
+  nb::class_<Staging>(module, "Staging")
+      .def(
+          "__init__",
+          [](Staging* staging, const View& memory, size_t slot_size) {
+            new (staging) Staging;
+            for (size_t slot = 0; slot < memory.nbytes() / slot_size; ++slot)
+              staging->free_slots.push_back(memory.address + slot * slot_size);
+          },
+          nb::keep_alive<1, 2>());
+  nb::class_<Hop>(module, "Hop")
+      .def(
+          "__init__",
+          [](Hop* hop, const std::string& link, Meter* meter, Staging* staging) {
+            new (hop) Hop{&engine().lane(link), meter, staging};
+          },
+          "link"_a, "meter"_a, "staging"_a.none(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>());
+  nb::class_<Route>(module, "Route")
+      .def(nb::init<Connection*, std::vector<Hop>, size_t, size_t, size_t, bool, bool>(),
+           "connection"_a, "hops"_a, "chunk_size"_a, "caller_limit"_a, "bypass_cache_from"_a,
+           "verify"_a, "streams"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
+  bind_parts(module);
+}
+
+}  // namespace peerlane

@@ -1,0 +1,87 @@
+// A tiny contiguous copy with nothing in its way is over before anything else can be scheduled,
+// since it keeps the GIL. So it needs no claim in the ledger and no queue: it is done, and counted.
+// Whatever does not qualify, wrong arguments included, is left to the general path.
+#include <cstring>
+
+#include "jobs.hpp"
+
+namespace peerlane {
+namespace {
+
+class Shortcuts {
+ public:
+  Shortcuts(Submitter& account, nb::object host) : account_(account), host_(std::move(host)) {}
+
+  void add(nb::handle source, nb::handle target, Pinned<Route> route, nb::object tag) {
+    routes_.try_emplace({source.ptr(), target.ptr()}, route.p, nb::borrow(route.h), std::move(tag));
+  }
+
+  nb::object copy(nb::handle source_array, nb::handle target_array, nb::handle source_offset,
+                  nb::handle target_offset, nb::handle count) {
+    std::optional<View> imported[2];
+    const View* source = plain_view(source_array, imported[0]);
+    const View* target = plain_view(target_array, imported[1]);
+    if (account_.closed || !source || !target || !target->writable ||
+        !source->dtype.is(target->dtype))
+      return nb::none();
+    auto known = routes_.find({source->device.ptr(), target->device.ptr()});
+    auto from = range_of(*source, source_offset, count);
+    auto room = range_of(*target, target_offset, nb::none());
+    if (known == routes_.end() || !from || !room) return nb::none();
+    size_t size = from->size();
+    Range to{room->begin, room->begin + size};
+    if (size == 0 || size > std::min(kTinyCopy, room->size()) || overlap(*from, to) ||
+        !ledger().is_unclaimed(*from, to))
+      return nb::none();
+
+    auto start = Clock::now();
+    std::memcpy(reinterpret_cast<void*>(to.begin), reinterpret_cast<void*>(from->begin), size);
+    auto& [route, pinned_route, tag] = known->second;
+    engine().count_copy(account_, *route, size, start);
+    JobPtr job = new_job();
+    job->size = job->delivered_size = size;
+    job->moved.store(size, std::memory_order_relaxed);
+    job->stage.store(Stage::retired, std::memory_order_relaxed);
+    return nb::make_tuple(JobHandle{std::move(job)}, tag);
+  }
+
+ private:
+  // `array` is a View or a NumPy array.
+  const View* plain_view(nb::handle array, std::optional<View>& imported) const {
+    const View* view;
+    if (!nb::try_cast(array, view, false)) {
+      nb::object dtype = array.attr("dtype");
+      if (dtype.attr("hasobject").is(Py_True)) return nullptr;
+      view = &imported.emplace(from_numpy(nb::borrow(array), host_, std::move(dtype)));
+    }
+    return !view->file && view->layout().contiguous() ? view : nullptr;
+  }
+
+  // `count` elements from `offset` on, or all from there if it is None.
+  static std::optional<Range> range_of(const View& view, nb::handle offset, nb::handle count) {
+    size_t size = view.size(), first, length;
+    if (!nb::try_cast(offset, first, false) || first > size) return {};
+    length = size - first;
+    if (!count.is_none() && (!nb::try_cast(count, length, false) || length > size - first))
+      return {};
+    return view.layout(first).hull(length * view.itemsize);
+  }
+
+  Submitter& account_;
+  nb::object host_;
+  // By device. Devices live as long as the process.
+  std::map<std::pair<PyObject*, PyObject*>, std::tuple<const Route*, nb::object, nb::object>>
+      routes_;
+};
+
+}  // namespace
+
+void bind_shortcuts(nb::module_& module) {
+  nb::class_<Shortcuts>(module, "Shortcuts")
+      .def(nb::init<Submitter&, nb::object>(), nb::keep_alive<1, 2>())
+      .def("add", &Shortcuts::add)
+      .def("copy", &Shortcuts::copy, "source"_a, "target"_a, "source_offset"_a.none(),
+           "target_offset"_a.none(), "count"_a.none());
+}
+
+}  // namespace peerlane
