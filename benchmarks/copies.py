@@ -81,23 +81,19 @@ def create(fabric: pl.Fabric) -> Iterator[Row]:
     array = _random(256 * MIB)
     assert np.array_equal(fabric.buffers.create(array, "cpu:1"), array)
 
-    def cold() -> None:
-        fabric.buffers.create(array, "cpu:1", pooled=False).wait()
-
-    seconds = race(
-        {
-            "warm": lambda: fabric.buffers.create(array, "cpu:1").wait(),
-            "`ndarray.copy`": array.copy,
-            **_torch_ways("torch.clone", torch.from_numpy(array).clone),
-            "cold": cold,
-        }
-    )
-    warm, fresh = seconds.pop("warm"), seconds.pop("cold")
-    nbytes = array.nbytes
-    yield against_fastest(
-        "`create` of 256 MiB, warm pool", warm, seconds, nbytes=nbytes, at_least=2
-    )
-    yield against_fastest("`create` of 256 MiB, new memory", fresh, seconds, nbytes=nbytes)
+    peers = {
+        "`ndarray.copy`": array.copy,
+        **_torch_ways("torch.clone", torch.from_numpy(array).clone),
+    }
+    for memory, pooled, at_least in (("warm pool", True, 2), ("new memory", False, None)):
+        ours = functools.partial(
+            fabric.buffers.create, array, "cpu:1", pooled=pooled, asynchronous=False
+        )
+        seconds = race({"ours": ours, **peers})
+        work = f"`create` of 256 MiB, {memory}"
+        yield against_fastest(
+            work, seconds.pop("ours"), seconds, nbytes=array.nbytes, at_least=at_least
+        )
 
 
 def blocks(fabric: pl.Fabric) -> Iterator[Row]:

@@ -1,10 +1,12 @@
 """What Peerlane costs besides copying: allocation, memory, import time and idle time."""
 
+import compileall
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -52,6 +54,7 @@ def churn(fabric: pl.Fabric) -> Iterator[Row]:
 
 
 def importing(_: pl.Fabric) -> Iterator[Row]:
+    compileall.compile_dir(Path(pl.__file__).parent, quiet=1)  # as an installation does
     command = [sys.executable, "-c", _TIME_IMPORT]
     seconds = statistics.median(float(subprocess.check_output(command)) for _ in range(ROUNDS))
     work = "`import peerlane` after NumPy"

@@ -86,6 +86,8 @@ void Engine::start_workers(size_t count) {
   } catch (const std::system_error&) {
     if (workers_.empty()) throw;
   }
+  Lock lock(mutex_);
+  most_copiers_ = workers_.size();
 }
 
 void Engine::stop_workers() {
@@ -101,9 +103,10 @@ void Engine::work() {
   pthread_setname_np(pthread_self(), "peerlane-copy");
   Lock lock(mutex_);
   while (!stopping_) {
-    if (auto step = lanes_.pop()) {
-      work_posted_.notify_one();  // there may be more
+    if (auto step = copiers_ < most_copiers_ ? lanes_.pop() : std::nullopt) {
+      if (++copiers_ < most_copiers_) work_posted_.notify_one();  // there may be more
       run(lock, std::move(*step));
+      --copiers_;
     } else {
       work_posted_.wait(lock);
     }
@@ -114,6 +117,26 @@ void Engine::run_in_caller(const JobPtr& job) {
   Lock lock(mutex_);
   for (Part& part : job->parts)
     while (!job->failure && part.next < part.size) run(lock, cut_chunk(job, part));
+}
+
+// Waking a worker and being woken by it costs as much as copying a megabyte. So a thread that is
+// about to sleep on a short job takes the place of a worker that has not arrived yet.
+void Engine::help(Lock& lock, const JobPtr& job) {
+  constexpr size_t kShortJob = 32 << 20;
+  constexpr auto kLastChunk = std::chrono::microseconds(100);
+  if (copiers_ == most_copiers_ || job->stage != Stage::released || job->size > kShortJob) return;
+  auto suits_caller = [](const Part& part) { return part.route->caller_limit > 0; };
+  if (!std::ranges::all_of(job->parts, suits_caller)) return;
+  ++copiers_;
+  for (size_t i = 0; i < job->released_parts; ++i)
+    for (Part& part = job->parts[i]; !job->failure && part.next < part.size;)
+      run(lock, cut_chunk(job, part));
+  --copiers_;
+  if (!lanes_.idle()) work_posted_.notify_one();
+  lock.unlock();
+  for (auto until = Clock::now() + kLastChunk; job->stage < Stage::done && Clock::now() < until;)
+    std::this_thread::yield();
+  lock.lock();
 }
 
 void Engine::run(Lock& lock, Step step) {
@@ -321,15 +344,18 @@ void Engine::post_news() {
   if (!std::exchange(has_news_, true)) news_posted_.notify_all();
 }
 
-void Engine::wait(Job& job, uint32_t seen, double seconds) {
+void Engine::wait(const JobPtr& job, uint32_t seen, double seconds, bool may_help) {
   auto nanoseconds = static_cast<int64_t>(seconds * 1e9);
   timespec timeout{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
   Lock lock(mutex_);
-  ++job.waiters;
-  lock.unlock();
-  futex(job.changes, FUTEX_WAIT_PRIVATE, seen, &timeout);
-  lock.lock();
-  --job.waiters;
+  ++job->waiters;
+  if (may_help) help(lock, job);
+  if (job->changes == seen) {
+    lock.unlock();
+    futex(job->changes, FUTEX_WAIT_PRIVATE, seen, &timeout);
+    lock.lock();
+  }
+  --job->waiters;
 }
 
 bool Engine::watch(Job& job, uint32_t seen) {
@@ -363,6 +389,7 @@ void Engine::restart_after_fork(const std::vector<JobPtr>& pending) {
   new (&news_posted_) std::condition_variable;
   Lock lock(mutex_);
   lanes_.clear();
+  copiers_ = most_copiers_ = 0;
   for (const JobPtr& job : pending) {
     job->chunks_in_flight = job->waiters = 0;
     if (!has_outcome(*job)) job->failure = {Cause::forked};

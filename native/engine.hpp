@@ -37,7 +37,7 @@ class Engine {
 
   // Sleeps until `job.changes` differs from `seen`, a signal arrives or the time is up.
   // The caller must then call `take_retired`.
-  void wait(Job& job, uint32_t seen, double seconds);
+  void wait(const JobPtr& job, uint32_t seen, double seconds, bool may_help);
   // Has the job's next change reported by `wait_for_news`; false if it has changed already.
   bool watch(Job& job, uint32_t seen);
   // Sleeps until `turn` is over, a watched job changes, or one retires that nobody waits for.
@@ -53,6 +53,7 @@ class Engine {
   Engine();
 
   void work();
+  void help(Lock& lock, const JobPtr& job);
   void run(Lock& lock, Step step);
   void land(const Step& step, Clock::time_point now);
 
@@ -71,6 +72,7 @@ class Engine {
   std::vector<std::thread> workers_;
   std::condition_variable work_posted_, news_posted_;
   bool stopping_ = false, has_news_ = false;
+  size_t copiers_ = 0, most_copiers_ = 0;  // workers and helpers; more would only take turns
   uint64_t listener_ = 0;
   std::vector<JobPtr> to_advance_, news_, retired_;
 };

@@ -23,15 +23,15 @@ class FreeList {
     if (range.size() == 0) return;
     auto next = by_address_.lower_bound(range.begin);
     if (next != by_address_.begin())
-      if (Range before = std::prev(next)->second; before.end == range.begin) {
-        range.begin = before.begin;
+      if (auto before = std::prev(next); before->second.end == range.begin) {
+        range.begin = before->first;
         erase(before);
       }
     if (next != by_address_.end() && next->first == range.end) {
       range.end = next->second.end;
-      erase(next->second);
+      next = erase(next);
     }
-    insert(range);
+    insert(next, range);
   }
 
   std::optional<Address> take(size_t size, size_t alignment) {
@@ -46,30 +46,38 @@ class FreeList {
       Address begin = align_up(free.begin, alignment), end = free.end & ~(alignment - 1);
       if (begin + least > end) continue;
       Range taken{begin, begin + std::min(most, end - begin)};
-      erase(free);
-      insert({free.begin, taken.begin});
-      insert({taken.end, free.end});
+      auto next = erase(by_address_.find(free.begin));
+      insert(next, {free.begin, taken.begin});
+      insert(next, {taken.end, free.end});
       return taken;
     }
     return {};
   }
 
  private:
-  void insert(Range range) {
+  // In a long list every search misses the cache, so positions are kept and passed on.
+  using BySize = std::set<std::pair<size_t, Address>>;
+  struct Free {
+    Address end;
+    BySize::iterator by_size;
+  };
+  using ByAddress = std::map<Address, Free>;
+
+  void insert(ByAddress::iterator next, Range range) {
     if (range.size() == 0) return;
-    by_address_.emplace(range.begin, range);
-    by_size_.emplace(range.size(), range.begin);
+    auto by_size = by_size_.emplace(range.size(), range.begin).first;
+    by_address_.emplace_hint(next, range.begin, Free{range.end, by_size});
     bytes_ += range.size();
   }
 
-  void erase(Range range) {
-    by_address_.erase(range.begin);
-    by_size_.erase({range.size(), range.begin});
-    bytes_ -= range.size();
+  ByAddress::iterator erase(ByAddress::iterator free) {
+    bytes_ -= free->second.end - free->first;
+    by_size_.erase(free->second.by_size);
+    return by_address_.erase(free);
   }
 
-  std::map<Address, Range> by_address_;
-  std::set<std::pair<size_t, Address>> by_size_;
+  ByAddress by_address_;
+  BySize by_size_;
   size_t bytes_ = 0;
 };
 

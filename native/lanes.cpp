@@ -75,6 +75,10 @@ std::optional<Step> Lanes::pop_at(int priority) {
   return {};
 }
 
+bool Lanes::idle() const {
+  return std::ranges::all_of(busy_, [](auto& turns) { return turns.empty(); });
+}
+
 void Lanes::clear() {
   for (auto& [link, lane] : lanes_) lane = {};
   busy_ = {};

@@ -33,6 +33,7 @@ class Lanes {
   void push(Step step);
   // The most urgent step that can run, with its staging slot. Lanes of equal urgency take turns.
   std::optional<Step> pop();
+  bool idle() const;
   void clear();
 
  private:

@@ -27,8 +27,9 @@ namespace {
 // A job that is yet to be reaped.
 struct Entry {
   JobPtr job;
-  nb::object submitter, parts;
-  bool managed;  // every target is, so the ledger may remember a failure
+  nb::object submitter;
+  std::vector<nb::object> pins;  // the routes, and the owners of the memory
+  bool managed;                  // every target is, so the ledger may remember a failure
 };
 
 auto& entries = *new std::map<uint64_t, Entry>;
@@ -42,7 +43,7 @@ void reap() {
     Entry& entry = reaped.emplace_back(std::move(entries.extract(job->serial).mapped()));
     ledger().erase(job, job->spoiled && entry.managed);
   }
-  for (Entry& entry : reaped) drop(entry.parts);
+  for (Entry& entry : reaped) std::ranges::for_each(entry.pins, drop);
 }
 
 std::optional<JobHandle> submit(Pinned<Submitter> submitter, nb::list parts, int priority,
@@ -50,18 +51,20 @@ std::optional<JobHandle> submit(Pinned<Submitter> submitter, nb::list parts, int
   if (submitter.p->closed) return {};
   JobPtr job = new_job();
   job->account = submitter.p, job->priority = priority, job->fills = fills;
-  bool managed = true;
+  Entry entry{job, nb::borrow(submitter.h), {}, true};
+  entry.pins.reserve(3 * parts.size());
+  job->parts.reserve(parts.size());
   for (nb::handle item : parts) {
     auto& pinned = nb::cast<PinnedPart&>(item);
     if (pinned.part.size == 0) continue;
-    managed &= pinned.managed;
+    entry.managed &= pinned.managed;
+    entry.pins.insert(entry.pins.end(), {pinned.route, pinned.source_owner, pinned.target_owner});
     job->size += pinned.part.size;
     if (pinned.part.delivers) job->delivered_size += pinned.part.size;
     job->streams |= pinned.part.route->streams;
     job->parts.push_back(pinned.part);
   }
-  entries.emplace_hint(entries.end(), job->serial,
-                       Entry{job, nb::borrow(submitter.h), std::move(parts), managed});
+  entries.emplace_hint(entries.end(), job->serial, std::move(entry));
   auto blockers = ledger().record(job);
   for (const JobHandle& earlier : after) blockers.push_back({earlier.job, Tie::after});
   if (engine().submit(job, blockers)) {
@@ -157,8 +160,8 @@ void bind_job_and_account(nb::module_& module) {
              return job->has_landed(view.layout().hull(view.nbytes()));
            })
       .def("wait",
-           [](JobHandle& job, uint32_t seen, double seconds) {
-             without_gil([&] { engine().wait(*job.job, seen, seconds); });
+           [](JobHandle& job, uint32_t seen, double seconds, bool may_help) {
+             without_gil([&] { engine().wait(job.job, seen, seconds, may_help); });
              reap();
            })
       .def("watch", [](JobHandle& job, uint32_t seen) { return engine().watch(*job.job, seen); })

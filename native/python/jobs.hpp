@@ -26,7 +26,7 @@ struct Submitter : Account {
 struct PinnedPart {
   Part part;
   bool managed;
-  nb::object route, source, target;
+  nb::object route, source_owner, target_owner;
 };
 
 struct JobHandle {

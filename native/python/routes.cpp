@@ -12,26 +12,25 @@ struct Blocks {
   BlockList list;
 };
 
-PinnedPart pin(Part part, Pinned<Route> route, Pinned<View> source, Pinned<View> target) {
-  return {std::move(part), target.p->managed, nb::borrow(route.h), nb::borrow(source.h),
-          nb::borrow(target.h)};
+PinnedPart pin(Part part, Pinned<Route> route, const View& source, const View& target) {
+  return {std::move(part), target.managed, nb::borrow(route.h), source.owner, target.owner};
 }
 
-PinnedPart range_part(Pinned<Route> route, Pinned<View> source, Pinned<View> target,
+PinnedPart range_part(Pinned<Route> route, const View& source, const View& target,
                       size_t source_offset, size_t target_offset, size_t count) {
-  Part part{route.p, source.p->layout(source_offset), target.p->layout(target_offset),
-            count * source.p->itemsize};
+  Part part{route.p, source.layout(source_offset), target.layout(target_offset),
+            count * source.itemsize};
   return pin(std::move(part), route, source, target);
 }
 
-PinnedPart block_part(Pinned<Route> route, Pinned<View> source, Pinned<View> target,
+PinnedPart block_part(Pinned<Route> route, const View& source, const View& target,
                       size_t source_axis, size_t target_axis, const Blocks& source_blocks,
                       const Blocks& target_blocks, size_t count) {
   auto layout = [](const View& view, size_t axis, const Blocks& blocks) {
     return Layout(view.address, view.itemsize, view.axes, view.file, axis, blocks.list);
   };
-  Part part{route.p, layout(*source.p, source_axis, source_blocks),
-            layout(*target.p, target_axis, target_blocks), count * source.p->itemsize};
+  Part part{route.p, layout(source, source_axis, source_blocks),
+            layout(target, target_axis, target_blocks), count * source.itemsize};
   return pin(std::move(part), route, source, target);
 }
 

@@ -183,7 +183,7 @@ class Job:
     def settle(self) -> bool:
         """Whether it has succeeded. Also reaps, so that a finished job holds no array."""
     def has_landed(self, view: View, /) -> bool: ...
-    def wait(self, seen: int, seconds: float, /) -> None: ...
+    def wait(self, seen: int, seconds: float, may_help: bool, /) -> None: ...
     def watch(self, seen: int, /) -> bool: ...
     def cancel(self) -> bool: ...
     def acknowledge(self) -> None:
@@ -213,7 +213,7 @@ class Shortcuts:
     """Makes tiny copies at once, over the routes that it has been given."""
 
     def __init__(self, account: Account, host: Device, /) -> None: ...
-    def add(self, source: Device, target: Device, route: Route, tag: list[Plan], /) -> None: ...
+    def add(self, source: Device, target: Device, route: Route, tag: tuple[Plan], /) -> None: ...
     def copy(
         self,
         source: View | NDArray[Any],
@@ -221,7 +221,7 @@ class Shortcuts:
         source_offset: object,
         target_offset: object,
         count: object,
-    ) -> tuple[Job, list[Plan]] | None:
+    ) -> tuple[Job, tuple[Plan]] | None:
         """The finished job and its route's tag, or None if nothing was copied."""
 
 def pending(

@@ -19,6 +19,7 @@ Wait: TypeAlias = Iterator[tuple[Job, int]]
 # A signal normally ends a sleep at once. This bounds the delay when it lands on another thread,
 # or just before the sleep.
 _SIGNAL_SECONDS = 0.1
+_HELPING_SECONDS = 1.0
 
 
 def until(job: Job, ready: Callable[[], bool]) -> Wait:
@@ -38,7 +39,9 @@ def until_done(jobs: Iterable[Job]) -> Wait:
 def block(wait: Wait, timeout: float | None = None) -> None:
     deadline = _deadline(timeout)
     for job, seen in wait:
-        job.wait(seen, min(_time_left(deadline, timeout), _SIGNAL_SECONDS))
+        seconds = _time_left(deadline, timeout)
+        # A thread that is short of time does not help with the copying, lest it overrun.
+        job.wait(seen, min(seconds, _SIGNAL_SECONDS), seconds > _HELPING_SECONDS)
 
 
 async def suspend(wait: Wait, timeout: float | None = None) -> None:

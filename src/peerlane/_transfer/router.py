@@ -30,7 +30,7 @@ _MOST_CACHED_ROUTES = 4096
 
 
 class PlannedRoute(_native.Route):
-    plan: Plan
+    plans: tuple[Plan]  # as a Transfer keeps them, so that most can share this tuple
     can_fail: bool
 
 
@@ -138,11 +138,11 @@ class Router:
         )
         path = self._describe(links)
         bound = max(link.gb_per_s, path.gb_per_s) if link.direct else path.gb_per_s
-        route.plan = Plan(kind, (path,), path.gb_per_s, bound, chunk_size, reason)
+        route.plans = (Plan(kind, (path,), path.gb_per_s, bound, chunk_size, reason),)
         route.can_fail = strategy.verify or has_file
         if strategy == TransferStrategy() and kind is TransferKind.DIRECT:
-            self._shortcuts.add(source, target, route, [route.plan])
-        self._log.debug("%s to %s: %s", source, target, route.plan)
+            self._shortcuts.add(source, target, route, route.plans)
+        self._log.debug("%s to %s: %s", source, target, *route.plans)
         return route
 
     def _describe(self, links: list[tuple[Device, Device]]) -> Route:

@@ -19,6 +19,7 @@ from peerlane._memory.ledger import explain
 from peerlane._memory.pool import DeviceBufferPool
 from peerlane._memory.waiting import Wait, block, suspend, until_done
 from peerlane._native import Job, Part
+from peerlane._planning.plan import Plan
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import runtime
 from peerlane._transfer.blocks import BlockRequest
@@ -30,8 +31,6 @@ from peerlane._transfer.transfer import Transfer
 
 Prerequisite: TypeAlias = Transfer | Future[Any]
 After: TypeAlias = Prerequisite | Iterable[Prerequisite] | None
-
-_LEVELS = {priority.name.lower(): priority.value for priority in Priority}
 
 
 class P2PTransferScheduler(Component):
@@ -187,19 +186,17 @@ class P2PTransferScheduler(Component):
     def _submit(
         self, parts: list[Part], priority: Priority | str, after: After, stream: object, fills: bool
     ) -> Transfer:
-        level = _LEVELS.get(priority) if type(priority) is str else None
-        if level is None:
-            level = member(Priority, "priority", priority).value
+        level = Priority.NORMAL if priority == "normal" else member(Priority, "priority", priority)
         if stream is not None:
             raise ValueError(f"stream={stream!r} needs a CUDA device; on host devices leave it out")
         prerequisites = () if after == () else self._prerequisites(after)
         job = self._account.submit(parts, level, prerequisites, fills)
         if job is None:
             raise self._closed_error()
-        plans, can_fail = [], False
-        for part in parts:
-            route = part.route
-            plans.append(route.plan)
+        plans: tuple[Plan, ...] = ()
+        can_fail = False
+        for route in {part.route: None for part in parts}:
+            plans += route.plans
             can_fail |= route.can_fail
         transfer = Transfer(job, plans, self._log)
         if can_fail:
@@ -207,11 +204,13 @@ class P2PTransferScheduler(Component):
         return transfer
 
     def _prerequisites(self, after: After) -> list[Job]:
-        given = list(after) if isinstance(after, Iterable) else [] if after is None else [after]
-        for each in given:
-            if not isinstance(each, Transfer | Future):
-                raise TypeError(f"after= takes Transfers and concurrent Futures, not {each!r}")
-        return [each._job if isinstance(each, Transfer) else self._gate(each) for each in given]
+        if isinstance(after, Transfer):
+            return [after._job]
+        if isinstance(after, Future):
+            return [self._gate(after)]
+        if isinstance(after, str) or not isinstance(after, Iterable | None):
+            raise TypeError(f"after= takes Transfers and concurrent.futures.Futures, not {after!r}")
+        return [job for each in after or () for job in self._prerequisites(each)]
 
     def _gate(self, future: Future[Any]) -> Job:
         """A job that ends as `future` does."""

@@ -20,7 +20,7 @@ class Transfer:
 
     __slots__ = ("__weakref__", "_job", "_log", "_plans")
 
-    def __init__(self, job: Job, plans: list[Plan], log: logging.Logger) -> None:
+    def __init__(self, job: Job, plans: tuple[Plan, ...], log: logging.Logger) -> None:
         self._job, self._plans, self._log = job, plans, log
 
     def __repr__(self) -> str:
