@@ -1,5 +1,6 @@
 """The scheduler under load, against itself at rest."""
 
+import functools
 import statistics
 import time
 from collections.abc import Iterator
@@ -63,17 +64,21 @@ def pending(fabric: pl.Fabric) -> Iterator[Row]:
 
 
 def live_buffers(fabric: pl.Fabric) -> Iterator[Row]:
-    """Buffers of mixed sizes are allocated, then closed in random order."""
+    """Buffers of mixed sizes are allocated, and then closed."""
     allocate = fabric.pool("cpu:0").allocate
 
-    def seconds_each(count: int) -> float:
+    def seconds_each(shuffled: bool, count: int) -> float:
         rng = np.random.default_rng(0)
-        sizes, order = rng.integers(1, 4096, count).tolist(), rng.permutation(count).tolist()
+        sizes = rng.integers(1, 4096, count).tolist()
+        order = rng.permutation(count).tolist() if shuffled else range(count)
         start = time.perf_counter()
         buffers = list(map(allocate, sizes))
         for index in order:
             buffers[index].close()
+        allocate(1)  # the pool merges freed blocks on its next allocation
         return (time.perf_counter() - start) / count
 
-    seconds_each(100_000)
-    yield _scaling("each of 100,000 live buffers", seconds_each)
+    seconds_each(False, 100_000)
+    for shuffled, order in ((False, "in order"), (True, "in random order")):
+        work = f"each of 100,000 live buffers, closed {order}"
+        yield _scaling(work, functools.partial(seconds_each, shuffled))

@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <vector>
 
 #include "layout.hpp"
 
@@ -21,17 +22,8 @@ class FreeList {
 
   void add(Range range) {
     if (range.size() == 0) return;
-    auto next = by_address_.lower_bound(range.begin);
-    if (next != by_address_.begin())
-      if (auto before = std::prev(next); before->second.end == range.begin) {
-        range.begin = before->first;
-        erase(before);
-      }
-    if (next != by_address_.end() && next->first == range.end) {
-      range.end = next->second.end;
-      next = erase(next);
-    }
-    insert(next, range);
+    unmerged_.push_back(range);
+    bytes_ += range.size();
   }
 
   std::optional<Address> take(size_t size, size_t alignment) {
@@ -41,6 +33,7 @@ class FreeList {
 
   // At least `least` and at most `most` bytes, both multiples of `alignment`.
   std::optional<Range> take_between(size_t least, size_t most, size_t alignment) {
+    merge_added();
     for (auto it = by_size_.lower_bound({least, 0}); it != by_size_.end(); ++it) {
       Range free{it->second, it->second + it->first};
       Address begin = align_up(free.begin, alignment), end = free.end & ~(alignment - 1);
@@ -49,6 +42,7 @@ class FreeList {
       auto next = erase(by_address_.find(free.begin));
       insert(next, {free.begin, taken.begin});
       insert(next, {taken.end, free.end});
+      bytes_ -= taken.size();
       return taken;
     }
     return {};
@@ -63,21 +57,41 @@ class FreeList {
   };
   using ByAddress = std::map<Address, Free>;
 
+  // In address order, which is much kinder to the cache than the order in which blocks are freed.
+  void merge_added() {
+    std::ranges::sort(unmerged_, {}, &Range::begin);
+    for (Range range : unmerged_) merge(range);
+    unmerged_.clear();
+  }
+
+  void merge(Range range) {
+    auto next = by_address_.lower_bound(range.begin);
+    if (next != by_address_.begin())
+      if (auto before = std::prev(next); before->second.end == range.begin) {
+        range.begin = before->first;
+        erase(before);
+      }
+    if (next != by_address_.end() && next->first == range.end) {
+      range.end = next->second.end;
+      next = erase(next);
+    }
+    insert(next, range);
+  }
+
   void insert(ByAddress::iterator next, Range range) {
     if (range.size() == 0) return;
     auto by_size = by_size_.emplace(range.size(), range.begin).first;
     by_address_.emplace_hint(next, range.begin, Free{range.end, by_size});
-    bytes_ += range.size();
   }
 
   ByAddress::iterator erase(ByAddress::iterator free) {
-    bytes_ -= free->second.end - free->first;
     by_size_.erase(free->second.by_size);
     return by_address_.erase(free);
   }
 
   ByAddress by_address_;
   BySize by_size_;
+  std::vector<Range> unmerged_;
   size_t bytes_ = 0;
 };
 

@@ -39,6 +39,21 @@ auto without_gil(Action action) {
   return action();
 }
 
+// A Python object that does nothing but own `object`. Unlike an instance of a bound class, it has
+// no entry in nanobind's table, which would miss the cache once there are many.
+template <class T>
+nb::object owning(T* object) {
+  auto destroy = [](PyObject* capsule) {
+    delete static_cast<T*>(PyCapsule_GetPointer(capsule, nullptr));
+  };
+  PyObject* capsule = PyCapsule_New(object, nullptr, destroy);
+  if (!capsule) {
+    delete object;
+    throw nb::python_error();
+  }
+  return nb::steal(capsule);
+}
+
 template <class T>
 using Pinned = nb::pointer_and_handle<T>;
 

@@ -24,10 +24,10 @@ class Block {
  public:
   Block(nb::handle heap, Range range, size_t nbytes, bool pooled)
       : heap_(nb::borrow(heap)), range_(range), nbytes_(nbytes), pooled_(pooled) {}
-  Block(Block&&) = default;
+  Block(const Block&) = delete;
 
   ~Block() {
-    if (!heap_ || !Py_IsInitialized()) return;
+    if (!Py_IsInitialized()) return;
     Heap& heap = *nb::inst_ptr<Heap>(heap_);
     ledger().forget(range_);
     heap.allocated_bytes -= nbytes_, ++heap.deallocations;
@@ -58,7 +58,7 @@ View adopt(Pinned<Heap> self, Address address, size_t size, size_t nbytes, bool 
   Heap& heap = *self.p;
   heap.allocated_bytes += nbytes, ++heap.allocations;
   heap.peak_bytes = std::max(heap.peak_bytes, heap.allocated_bytes);
-  nb::object block = nb::cast(Block(self.h, {address, address + size}, nbytes, pooled));
+  nb::object block = owning(new Block(self.h, {address, address + size}, nbytes, pooled));
   Axis bytes{static_cast<int64_t>(nbytes), 1};
   return {std::move(block), heap.device, heap.dtype, address, 1, {bytes}, true, true};
 }
@@ -90,7 +90,6 @@ void bind_heap(nb::module_& module) {
         return taken ? std::optional(std::pair(taken->begin, taken->size())) : std::nullopt;
       });
 
-  nb::class_<Block>(module, "Block");
   nb::class_<Heap>(module, "Heap")
       .def(nb::init<FreeList&, nb::object, nb::object, nb::object, size_t, size_t>(),
            nb::keep_alive<1, 2>())

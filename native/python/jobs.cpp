@@ -131,7 +131,7 @@ void restart_after_fork() {
 }
 
 void bind_job_and_account(nb::module_& module) {
-  nb::class_<JobHandle>(module, "Job")
+  nb::class_<JobHandle>(module, "Job", nb::pooled())
       .def_prop_ro("serial", [](JobHandle& job) { return job->serial; })
       .def_prop_ro("changes", [](JobHandle& job) { return job->changes.load(); })
       .def_prop_ro("size", [](JobHandle& job) { return job->size; })

@@ -40,7 +40,7 @@ void bind_parts(nb::module_& module) {
     const int64_t* first = indices.data();
     new (blocks) Blocks{std::make_shared<std::vector<int64_t>>(first, first + indices.size())};
   });
-  nb::class_<PinnedPart>(module, "Part")
+  nb::class_<PinnedPart>(module, "Part", nb::pooled())
       .def_ro("route", &PinnedPart::route)
       .def("sequence", [](PinnedPart& pinned, int phase, bool delivers) {
         pinned.part.phase = phase, pinned.part.delivers = delivers;

@@ -47,13 +47,12 @@ nb::tuple column(const View& view, int64_t Axis::* field) {
 template <class... Access>
 nb::tuple unpack_dlpack(nb::ndarray<Access...> array) {
   using Array = decltype(array);
-  nb::capsule owner(new Array(array),
-                    [](void* held) noexcept { delete static_cast<Array*>(held); });
   auto [code, bits, lanes] = array.dtype();
-  return nb::make_tuple(
-      owner, nb::make_tuple(code, bits, lanes), reinterpret_cast<Address>(array.data()),
-      Numbers(array.shape_ptr(), array.shape_ptr() + array.ndim()),
-      Numbers(array.stride_ptr(), array.stride_ptr() + array.ndim()), !Array::ReadOnly);
+  return nb::make_tuple(owning(new Array(array)), nb::make_tuple(code, bits, lanes),
+                        reinterpret_cast<Address>(array.data()),
+                        Numbers(array.shape_ptr(), array.shape_ptr() + array.ndim()),
+                        Numbers(array.stride_ptr(), array.stride_ptr() + array.ndim()),
+                        !Array::ReadOnly);
 }
 
 template <class... Access>
@@ -71,14 +70,19 @@ nb::object pack_dlpack(const View& view, nb::handle owner, uint8_t code) {
 }
 
 // Python 3.11 lets no class written in Python export a buffer; this base class asks its subclass.
-struct BufferExporter {};
-
 int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
-  PyObject* exporter = PyObject_CallMethod(self, "_buffer_exporter", nullptr);
+  PyObject* exporter = PyObject_CallMethod(self, "_buffer_exporter", "i", flags & PyBUF_FORMAT);
   buffer->obj = nullptr;
   int status = exporter ? PyObject_GetBuffer(exporter, buffer, flags) : -1;
   Py_XDECREF(exporter);
   return status;
+}
+
+// A buffer is in no reference cycle. Untracked, 100,000 of them add nothing to a collection.
+PyObject* new_untracked(PyTypeObject* type, PyObject*, PyObject*) {
+  PyObject* self = PyType_GenericAlloc(type, 0);
+  if (self && PyType_IS_GC(type)) PyObject_GC_UnTrack(self);
+  return self;
 }
 
 }  // namespace
@@ -99,7 +103,7 @@ View from_numpy(nb::object array, nb::object device, nb::object dtype) {
 }
 
 void bind_view(nb::module_& module) {
-  nb::class_<View>(module, "View")
+  nb::class_<View>(module, "View", nb::pooled())
       .def_ro("owner", &View::owner)
       .def_ro("device", &View::device)
       .def_ro("dtype", &View::dtype)
@@ -130,8 +134,12 @@ void bind_view(nb::module_& module) {
   module.def("unpack_dlpack", unpack_dlpack<>);
   module.def("unpack_dlpack", unpack_dlpack<nb::ro>);
 
-  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {}};
-  nb::class_<BufferExporter>(module, "BufferExporter", nb::type_slots(slots));
+  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)},
+                                {Py_tp_new, reinterpret_cast<void*>(new_untracked)},
+                                {}};
+  static PyType_Spec exporter{"peerlane._native.BufferExporter", sizeof(PyObject), 0,
+                              Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+  module.attr("BufferExporter") = nb::steal(PyType_FromSpec(&exporter));
 }
 
 }  // namespace peerlane

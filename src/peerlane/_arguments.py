@@ -1,10 +1,12 @@
 """Checks and wording that every layer shares."""
 
 import enum
+import math
 import operator
 from typing import Any, TypeVar
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+_MOST_EMPTY_ELEMENTS = 1 << 48  # strides have to fit in 64 bits
 
 _Member = TypeVar("_Member", bound=enum.Enum)
 
@@ -26,7 +28,10 @@ def at_least(minimum: int, name: str, value: Any) -> int:
 def extents(shape: Any) -> tuple[int, ...]:
     """A shape, from one integer or several."""
     values = shape if hasattr(shape, "__iter__") else (shape,)
-    return tuple(integer("each extent of a shape", value) for value in values)
+    numbers = tuple(integer("each extent of a shape", value) for value in values)
+    if 0 in numbers and math.prod(filter(None, numbers)) > _MOST_EMPTY_ELEMENTS:
+        raise ValueError(f"the extents of shape {numbers} are too large, even for an empty array")
+    return numbers
 
 
 def member(kind: type[_Member], name: str, value: object) -> _Member:

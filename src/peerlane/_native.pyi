@@ -68,7 +68,10 @@ def unpack_dlpack(
     """Its owner, type, address, shape, strides in elements, and whether it is writable."""
 
 class BufferExporter:
-    """Answers the buffer protocol with whatever the subclass's `_buffer_exporter()` returns."""
+    """Answers the buffer protocol with the subclass's `_buffer_exporter(with_format)`.
+
+    The garbage collector does not see its instances, so they must stay out of reference cycles.
+    """
 
     def __buffer__(self, flags: int, /) -> memoryview: ...
 

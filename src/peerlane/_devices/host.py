@@ -12,7 +12,7 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
-from peerlane import _native
+import peerlane._native as _native
 from peerlane._arguments import MIB, at_least, round_up
 from peerlane._devices import system
 from peerlane._devices.device import Device, DeviceCapabilities, Probe
@@ -108,5 +108,5 @@ class HostBackend:
 
 
 def _bytes_at(address: int, size: int) -> NDArray[np.uint8]:
-    anchor = np.frombuffer((ctypes.c_char * 1).from_address(address), np.uint8)
+    anchor = np.ctypeslib.as_array((ctypes.c_uint8 * 1).from_address(address))
     return np.lib.stride_tricks.as_strided(anchor, (size,), (1,))

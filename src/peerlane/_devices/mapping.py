@@ -26,7 +26,7 @@ _libc.madvise.argtypes = (_word, _word, _int)
 
 
 class Mapping:
-    """Maps the first `size` bytes of `fd` on a huge-page boundary, and takes over the descriptor."""
+    """Maps the first `size` bytes of `fd` on a huge-page boundary, and takes `fd` over."""
 
     def __init__(self, fd: int, size: int, *, writable: bool = True) -> None:
         self.fd, self.size, self.writable = fd, size, writable

@@ -17,28 +17,23 @@ _MEMORY_FILES = (
 
 def memory_limit(root: Path = ROOT) -> int:
     """The machine's memory, or the tightest cgroup's limit if that is less."""
-    limits = [
-        limit
-        for group in _cgroups("memory", root)
-        for name, _, _ in _MEMORY_FILES
-        if (limit := _number(group / name)) is not None
-    ]
-    return min([_counts(root / "proc/meminfo")["MemTotal"] * 1024, *limits])
+    limits = [_number(limit) for limit, _, _ in _memory_limits(root)]
+    total = _counts(root / "proc/meminfo")["MemTotal"] * 1024
+    return min([total, *(limit for limit in limits if limit is not None)])
 
 
 def memory_headroom(root: Path = ROOT) -> tuple[int, str]:
     """The bytes that can be taken before something gets killed, and what sets that bound."""
     meminfo = _counts(root / "proc/meminfo")
     bounds = [(meminfo["MemAvailable"] * 1024, "the machine's available memory")]
-    for group in _cgroups("memory", root):
-        for limit_name, usage_name, prefix in _MEMORY_FILES:
-            limit = _number(group / limit_name)
-            if limit is None or limit >= meminfo["MemTotal"] * 1024:
-                continue
-            stat = _counts(group / "memory.stat")
-            page_cache = sum(stat.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
-            used = (_number(group / usage_name) or 0) - page_cache
-            bounds.append((max(0, limit - used), f"the cgroup's limit of {limit} bytes"))
+    for limit_file, usage_file, prefix in _memory_limits(root):
+        limit = _number(limit_file)
+        if limit is None or limit >= meminfo["MemTotal"] * 1024:
+            continue
+        stat = _counts(limit_file.with_name("memory.stat"))
+        page_cache = sum(stat.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
+        used = (_number(usage_file) or 0) - page_cache
+        bounds.append((max(0, limit - used), f"the cgroup's limit of {limit} bytes"))
     return min(bounds)
 
 
@@ -63,13 +58,20 @@ def numa_nodes(root: Path = ROOT) -> list[int]:
     return sorted(nodes & _number_set(allowed[1]) if allowed else nodes)
 
 
-def _cgroups(controller: str, root: Path) -> tuple[Path, ...]:
-    return _cgroup_folders(controller, root, _text(root / "proc/self/cgroup"))
+@functools.cache
+def _memory_limits(root: Path) -> list[tuple[Path, Path, str]]:
+    return [
+        (group / limit, group / usage, prefix)
+        for group in _cgroups("memory", root)
+        for limit, usage, prefix in _MEMORY_FILES
+        if _text(group / limit)
+    ]
 
 
 @functools.cache
-def _cgroup_folders(controller: str, root: Path, membership: str) -> tuple[Path, ...]:
+def _cgroups(controller: str, root: Path) -> tuple[Path, ...]:
     """This process's cgroups and their ancestors, in version 1 and version 2 hierarchies."""
+    membership = _text(root / "proc/self/cgroup")
     paths = {
         name: Path(path)
         for _, names, path in (line.split(":", 2) for line in membership.splitlines())
@@ -91,10 +93,15 @@ def _cgroup_folders(controller: str, root: Path, membership: str) -> tuple[Path,
 
 
 def _text(path: Path) -> str:
+    # As few system calls as can be: in a busy program, each costs 5 ms to get the GIL back.
     try:
-        return os.fsdecode(path.read_bytes()).strip()
+        fd = os.open(path, os.O_RDONLY)
     except (FileNotFoundError, PermissionError):
         return ""
+    try:
+        return os.fsdecode(b"".join(iter(lambda: os.read(fd, 1 << 16), b""))).strip()
+    finally:
+        os.close(fd)
 
 
 def _number(path: Path) -> int | None:

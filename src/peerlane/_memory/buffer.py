@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from peerlane._transfer.transfer import Transfer
 
 
+@final
 class P2PBuffer(BufferExporter):
     """An array on a device. It comes from a pool, a factory or `peerlane.wrap`.
 
@@ -34,12 +35,12 @@ class P2PBuffer(BufferExporter):
         "_chunk_size",
         "_closed",
         "_exports",
-        "_interrupt",
+        "_interrupted",
         "_root",
         "_transfer",
         "_view",
     )
-    _interrupt: BaseException | None
+    _interrupted: bool
 
     def __init__(self, view: View, root: P2PBuffer | None = None) -> None:
         self._view = view
@@ -156,19 +157,26 @@ class P2PBuffer(BufferExporter):
     async def anumpy(self) -> NDArray[Any]:
         return interchange.to_numpy(view_of(await self), _Export(self))
 
-    def _buffer_exporter(self) -> NDArray[Any]:
-        self._interrupt = None
+    def __bytes__(self) -> bytes:
+        return self.view(f"V{self.dtype.itemsize}").numpy().tobytes()  # with any padding
+
+    def _buffer_exporter(self, with_format: bool) -> NDArray[Any]:
+        self._interrupted = False
+        if with_format and not dtypes.has_buffer_format(self.dtype):
+            raise BufferError(
+                f"the buffer protocol cannot express {self.dtype}; use .numpy() or .view('uint8')"
+            )
         try:
             return self.numpy()
-        except KeyboardInterrupt as interrupt:
+        except KeyboardInterrupt:
             # NumPy swallows every error of the buffer protocol, and calls __array__ next.
-            self._interrupt = interrupt
+            self._interrupted = True
             raise
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        if interrupt := getattr(self, "_interrupt", None):
-            self._interrupt = None
-            raise interrupt
+        if getattr(self, "_interrupted", False):
+            self._interrupted = False
+            raise KeyboardInterrupt
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
     def __dlpack__(

@@ -62,6 +62,15 @@ def dlpack_code(dtype: DType) -> int:
 
 
 @functools.lru_cache(maxsize=256)
+def has_buffer_format(dtype: DType) -> bool:
+    """Whether a consumer of the buffer protocol would see this very type."""
+    try:
+        return bool(np.asarray(np.zeros(1, dtype).data).dtype == dtype)
+    except (ValueError, RuntimeError):
+        return False
+
+
+@functools.lru_cache(maxsize=256)
 def _by_name(name: str) -> DType:
     try:
         return np.dtype(name)

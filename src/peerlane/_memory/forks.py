@@ -13,7 +13,7 @@ import os
 import threading
 import weakref
 
-from peerlane import _native
+import peerlane._native as _native
 
 _EVERY_BLOCK = 2**64 - 1
 

@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable
 
-from peerlane import _native
+import peerlane._native as _native
 from peerlane._native import Job
 
 _lock = threading.RLock()

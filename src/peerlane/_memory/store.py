@@ -88,7 +88,7 @@ class Store:
         held = self._held.copy()  # first, so that none of them is newer than the list of children
         living = forks.living_children()
         for serial, block in held.items():
-            if living.isdisjoint(block.children) and self._held.pop(serial, None):
+            if living.isdisjoint(block.children) and self._held.pop(serial, None) is not None:
                 self._free(block.address, block.size, block.pooled)
 
     def close(self) -> None:

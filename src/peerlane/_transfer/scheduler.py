@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from numpy import ndarray
 
-from peerlane import _native
+import peerlane._native as _native
 from peerlane._arguments import member
 from peerlane._component import Component
 from peerlane._devices import registry
@@ -31,6 +31,8 @@ from peerlane._transfer.transfer import Transfer
 
 Prerequisite: TypeAlias = Transfer | Future[Any]
 After: TypeAlias = Prerequisite | Iterable[Prerequisite] | None
+
+_NOTHING: After = ()
 
 
 class P2PTransferScheduler(Component):
@@ -64,7 +66,7 @@ class P2PTransferScheduler(Component):
         strategy: StrategyLike = None,
         *,
         priority: Priority | str = "normal",
-        after: After = (),
+        after: After = _NOTHING,
         stream: object = None,
     ) -> Transfer:
         """Copies `count` elements (default: the rest of the source) between flattened arrays.
@@ -72,7 +74,9 @@ class P2PTransferScheduler(Component):
         It starts once everything in `after`, transfers or `concurrent.futures.Future`s, has
         succeeded. Other code must leave both ranges alone until it is done.
         """
-        ordinary = strategy is None and stream is None and after == () and priority == "normal"
+        ordinary = (
+            strategy is None and stream is None and after is _NOTHING and priority == "normal"
+        )
         if ordinary and (
             done := self._copy_at_once(source, target, source_offset, target_offset, count)
         ):
@@ -92,7 +96,7 @@ class P2PTransferScheduler(Component):
         axis: int | tuple[int, int] = 0,
         strategy: StrategyLike = None,
         priority: Priority | str = "normal",
-        after: After = (),
+        after: After = _NOTHING,
         stream: object = None,
     ) -> Transfer:
         """Does `target[target_blocks] = source[source_blocks]` along `axis`, as one transfer.
@@ -113,7 +117,7 @@ class P2PTransferScheduler(Component):
         *,
         strategy: StrategyLike = None,
         priority: Priority | str = "normal",
-        after: After = (),
+        after: After = _NOTHING,
         stream: object = None,
     ) -> Transfer:
         """Copies all of `source` to the start of each target, as one transfer."""
@@ -124,7 +128,7 @@ class P2PTransferScheduler(Component):
         return _filling(listed, self._submit(parts, priority, after, stream, False))
 
     def wait_for_device(self, device: DeviceLike, timeout: float | None = None) -> None:
-        """Blocks until every transfer so far, to or from `device` and by any scheduler, has ended."""
+        """Blocks until all schedulers' transfers so far, to or from `device`, have ended."""
         block(self._until_idle(device), timeout)
 
     async def await_for_device(self, device: DeviceLike, timeout: float | None = None) -> None:
@@ -160,7 +164,7 @@ class P2PTransferScheduler(Component):
         if strategy is None and (done := self._copy_at_once(source, target, start, 0, count)):
             return done
         parts = self._builder.for_range(source, target, start, 0, count, strategy)
-        return _filling([target], self._submit(parts, "normal", (), None, True))
+        return _filling([target], self._submit(parts, "normal", _NOTHING, None, True))
 
     def _copy_at_once(
         self, source: Any, target: Any, source_offset: int, target_offset: int, count: int | None
@@ -189,7 +193,7 @@ class P2PTransferScheduler(Component):
         level = Priority.NORMAL if priority == "normal" else member(Priority, "priority", priority)
         if stream is not None:
             raise ValueError(f"stream={stream!r} needs a CUDA device; on host devices leave it out")
-        prerequisites = () if after == () else self._prerequisites(after)
+        prerequisites = () if after is _NOTHING else self._prerequisites(after)
         job = self._account.submit(parts, level, prerequisites, fills)
         if job is None:
             raise self._closed_error()
@@ -204,13 +208,15 @@ class P2PTransferScheduler(Component):
         return transfer
 
     def _prerequisites(self, after: After) -> list[Job]:
+        if after is None:
+            return []
         if isinstance(after, Transfer):
             return [after._job]
         if isinstance(after, Future):
             return [self._gate(after)]
-        if isinstance(after, str) or not isinstance(after, Iterable | None):
+        if isinstance(after, str) or not isinstance(after, Iterable):
             raise TypeError(f"after= takes Transfers and concurrent.futures.Futures, not {after!r}")
-        return [job for each in after or () for job in self._prerequisites(each)]
+        return [job for each in after for job in self._prerequisites(each)]
 
     def _gate(self, future: Future[Any]) -> Job:
         """A job that ends as `future` does."""

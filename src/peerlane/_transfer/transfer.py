@@ -102,7 +102,7 @@ class Transfer:
         return self.cancelled()
 
     def add_done_callback(self, callback: Callable[["Transfer"], object]) -> None:
-        """Calls `callback(transfer)` when it is done: now, or else on Peerlane's notifier thread."""
+        """Calls `callback(transfer)` when it is done: now, or else on the notifier thread."""
         if not callable(callback):
             raise TypeError(f"a callback must be callable, not {callback!r}")
         for job, seen in until_done([self._job]):

@@ -1,0 +1,193 @@
+"""Cancellation, failed verification, and what they do to other transfers."""
+
+import concurrent.futures
+import logging.handlers
+import queue
+
+import numpy as np
+import pytest
+from helpers import LIMIT, MIB, leaky_array, pattern, same, wait_until
+
+import peerlane as pl
+
+
+def zeros(size=8):
+    return np.zeros(size, np.uint8)
+
+
+def ones(size=8):
+    return np.ones(size, np.uint8)
+
+
+def test_a_transfer_cancelled_in_time_leaves_its_target_alone(fabric, scheduler, gate):
+    target = fabric.buffers.create(zeros(), "cpu:1")
+    transfer = scheduler.schedule(ones(), target, after=gate)
+    assert (transfer.cancel(), transfer.cancel()) == (True, True)
+    assert (transfer.done(), transfer.cancelled(), transfer.progress) == (True, True, 0)
+    assert not target.wait(0).numpy().any()
+    with pytest.raises(concurrent.futures.CancelledError):
+        transfer.result()
+
+
+def test_a_finished_transfer_cannot_be_cancelled(scheduler):
+    transfer = scheduler.schedule(ones(), zeros())
+    assert not transfer.cancel()
+    assert transfer.exception() is None
+
+
+@pytest.mark.parametrize("kind", ["direct", "host_staged"])
+def test_no_byte_lands_after_cancel_returns(pool, scheduler, kind):
+    source = np.broadcast_to(np.uint8(1), 64 * MIB)
+    target = pool.allocate(source.size)
+    contents = target.numpy()
+    contents[:] = 0
+    transfer = scheduler.schedule(source, target, strategy=pl.TransferStrategy(kind, chunk_size=1))
+    wait_until(lambda: transfer.progress > 0)
+    assert transfer.cancel()
+    assert (
+        np.count_nonzero(contents)
+        == scheduler.statistics().bytes
+        == transfer.progress * source.size
+    )
+    target.close()
+    del contents
+    assert pool.statistics().active_buffers == 0
+    assert pool.allocate(source.size).numpy().any()  # the same block, without its error
+
+
+def test_half_written_bytes_are_not_shown_unwarned(pool, scheduler):
+    source, target = np.broadcast_to(np.uint8(1), 64 * MIB), pool.allocate(64 * MIB)
+    transfer = scheduler.schedule(source, target, strategy=pl.TransferStrategy(chunk_size=1))
+    wait_until(lambda: transfer.progress > 0)
+    transfer.cancel()
+    for look in (
+        target.numpy,
+        lambda: np.asarray(target),
+        scheduler.schedule(target[:8], zeros()).result,
+    ):
+        with pytest.raises(pl.TransferError, match="cancelled"):
+            look()
+    scheduler.schedule(zeros(), target)
+    assert not target[:8].numpy().any()
+    with pytest.raises(pl.TransferError):
+        target[:9].numpy()
+    assert transfer.exception() is not None
+    assert target.numpy().size == source.size
+
+
+def test_a_created_buffer_is_unreadable_until_something_fills_it(fabric, scheduler, gate):
+    source = fabric.buffers.create_empty("cpu:0", 8)
+    scheduler.schedule(ones(), source, after=gate)
+    copy = fabric.buffers.create(source, "cpu:1")
+    assert copy.transfer.cancel()
+    assert copy.transfer.exception() is not None
+    with pytest.raises(pl.TransferError, match="not completely written"):
+        copy.numpy()
+    scheduler.schedule(ones(), copy)
+    assert copy.numpy().all()
+
+
+def test_a_cancellation_fails_just_those_that_needed_its_bytes(scheduler, gate):
+    source, middle, end, beyond = ones(), zeros(), zeros(), zeros()
+    first = scheduler.schedule(source, middle, after=gate)
+    failing = [
+        scheduler.schedule(middle, end),
+        scheduler.schedule(end, beyond),
+        scheduler.schedule(ones(), zeros(), after=first),
+    ]
+    rewritten = zeros()
+    unharmed = [
+        scheduler.schedule(zeros(), source),
+        scheduler.schedule(pattern(8)[:4], middle),
+        scheduler.schedule(pattern(8)[4:], middle, 0, 4),
+        scheduler.schedule(middle, rewritten),
+    ]
+    first.cancel()
+    failing.append(scheduler.schedule(ones(), zeros(), after=first))
+    for transfer in failing:
+        with pytest.raises(pl.TransferError, match="needed a transfer that was cancelled"):
+            transfer.result(LIMIT)
+        assert not transfer.cancelled()
+    assert [transfer.exception(LIMIT) for transfer in unharmed] == [None] * 4
+    assert same(rewritten, pattern(8))
+    counts = scheduler.statistics()
+    assert (counts.transfers, counts.failed, counts.cancelled, counts.queued) == (4, 4, 1, 0)
+
+
+def test_cancelling_the_middle_of_a_chain_keeps_the_rest_in_order(scheduler, gate):
+    target, seen = zeros(), zeros()
+    scheduler.schedule(ones(), target, after=gate)
+    assert scheduler.schedule(pattern(8), target).cancel()
+    read = scheduler.schedule(target, seen)
+    assert not read.done()
+    gate.set_result(None)
+    read.result(LIMIT)
+    assert seen.all()
+
+
+def test_a_failure_is_not_hidden_by_a_cancelled_overwrite(pool, scheduler, gate):
+    target = pool.allocate(8)
+    scheduler.schedule(ones(), target, after=gate)
+    scheduler.schedule(ones(), target).cancel()
+    read = scheduler.schedule(target, zeros())
+    gate.set_exception(RuntimeError())
+    with pytest.raises(pl.TransferError):
+        read.result(LIMIT)
+
+
+@pytest.mark.parametrize("end", [lambda f: f.cancel(), lambda f: f.set_exception(OSError())])
+def test_a_future_that_does_not_succeed_fails_its_transfers(scheduler, gate, end):
+    target = zeros()
+    transfer = scheduler.schedule(ones(), target, after=gate)
+    end(gate)
+    with pytest.raises(pl.TransferError, match="needed a future"):
+        transfer.result(LIMIT)
+    assert not target.any()
+
+
+@pytest.mark.parametrize("kind", ["direct", "host_staged", "streaming", "memory_mapped"])
+def test_verify_catches_bytes_that_do_not_stay(kind, gate):
+    records, logger = queue.Queue(), logging.Logger("own")
+    logger.addHandler(logging.handlers.QueueHandler(records))
+    logger.setLevel(logging.ERROR)
+    target = leaky_array()
+    source = zeros(target.size)
+    source[5] = 1
+    with pl.P2PTransferScheduler(logger=logger) as scheduler:
+        scheduler.schedule(source, target, strategy=kind).result(LIMIT)
+        checked = pl.TransferStrategy(kind, verify=True)
+        transfer = scheduler.schedule(source, target, strategy=checked, after=gate)
+        reader = scheduler.schedule(target, zeros(target.size))
+        gate.set_result(None)
+        for failed in (transfer, reader):
+            with pytest.raises(pl.TransferError, match=f"at byte (5|{target.size // 2 + 5}):"):
+                failed.result(LIMIT)
+    assert "verification" in records.get(timeout=LIMIT).getMessage()
+
+
+def test_callbacks_run_once_whatever_the_outcome(scheduler, gate, caplog):
+    ended = queue.Queue()
+    transfers = [scheduler.schedule(ones(), zeros(), after=gate) for _ in range(2)]
+    for transfer in transfers:
+        transfer.add_done_callback(lambda _: 1 / 0)
+        transfer.add_done_callback(ended.put)
+    transfers[0].cancel()
+    gate.set_result(None)
+    assert [ended.get(timeout=LIMIT) for _ in transfers] == transfers
+    transfers[1].add_done_callback(ended.put)
+    assert ended.get_nowait() is transfers[1]
+    assert ended.empty()
+    assert caplog.text.count("ZeroDivisionError") == 2
+
+
+def test_a_callback_may_schedule_wait_and_close(gate):
+    fabric, copies = pl.Fabric(), queue.Queue()
+
+    def go_on(_):
+        copy = fabric.buffers.create(pattern(4 * MIB), "cpu:1")
+        fabric.close()
+        copies.put(copy)
+
+    fabric.scheduler.schedule(ones(), zeros(), after=gate).add_done_callback(go_on)
+    gate.set_result(None)
+    assert same(copies.get(timeout=LIMIT), pattern(4 * MIB))

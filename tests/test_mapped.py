@@ -1,0 +1,105 @@
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from helpers import LIMIT, MIB, pattern, same
+
+import peerlane as pl
+
+
+def test_a_file_keeps_its_contents_and_receives_writes(pool, scheduler, tmp_path):
+    path = tmp_path / "weights"
+    path.write_bytes(b"abcdef")
+    with pool.allocate_memory_mapped(3, path) as shorter:
+        assert bytes(shorter) == b"abc"
+    with pool.allocate_memory_mapped(9, str(path)) as longer:
+        transfer = scheduler.schedule(b"XY", longer, target_offset=5)
+        longer.numpy()[0] = ord("Z")
+        longer.flush()
+    assert path.read_bytes() == b"ZbcdeXY\0\0"
+    assert transfer.plan.kind == "memory_mapped"
+
+
+def test_a_sparse_file_may_exceed_the_device(scheduler, tmp_path):
+    size = pl.device("cpu").capabilities.memory_bytes + MIB
+    if shutil.disk_usage(tmp_path).free < size + MIB:
+        pytest.skip("the disk is smaller than memory")
+    with pl.DeviceBufferPool("cpu:0", limit=MIB) as pool:
+        buffer = pool.allocate_memory_mapped(size, tmp_path / "large")
+        scheduler.schedule(pattern(MIB), buffer, target_offset=size - MIB)
+        assert same(buffer[-MIB:], pattern(MIB))
+    assert (tmp_path / "large").stat().st_blocks * 512 < 8 * MIB
+    (tmp_path / "large").unlink()
+
+
+def test_nothing_becomes_resident_while_transfers_stream_through(run_program):
+    code = """
+        def peak():
+            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
+        with pl.Fabric() as fabric:
+            first, second = (fabric.pool("cpu:0").allocate_memory_mapped(512 * MIB) for _ in "12")
+            before, checked = peak(), pl.TransferStrategy(verify=True)
+            ramps = np.broadcast_to(np.arange(256, dtype="u1"), (2 * MIB, 256))
+            fabric.scheduler.schedule(ramps, first)
+            fabric.scheduler.schedule(first, second, strategy=checked)
+            fabric.scheduler.schedule(second, second, 0, 1, second.size - 1).result()
+            print(peak() - before < 48 * MIB, second[-2:].numpy())
+    """
+    assert run_program(code) == "True [253 254]"
+
+
+def test_two_buffers_over_one_file_are_ordered(pool, scheduler, gate, tmp_path):
+    first, second = (pool.allocate_memory_mapped(MIB, tmp_path / "one") for _ in range(2))
+    target = np.zeros(MIB, np.uint8)
+    scheduler.schedule(pattern(MIB), first, after=gate)
+    read = scheduler.schedule(second, target)
+    gate.set_result(None)
+    read.result(LIMIT)
+    assert same(target, pattern(MIB))
+    with pytest.raises(ValueError, match="close them first"):
+        pool.allocate_memory_mapped(2 * MIB, tmp_path / "one")
+
+
+def test_more_than_the_disk_is_refused_and_leaves_no_file(pool, tmp_path):
+    size = 2 * shutil.disk_usage(tmp_path).total
+    with pytest.raises(pl.OutOfMemoryError, match=rf"{size} bytes.* free"):
+        pool.allocate_memory_mapped(size, tmp_path / "huge")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_disk_that_fills_up_fails_the_transfer(run_program, tmp_path):
+    private = ["unshare", "--map-root-user", "--mount"]
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*private, "true"], capture_output=True).returncode
+    ):
+        pytest.skip("a small disk needs a mount namespace")
+    code = f"""
+        assert os.system("mount -t tmpfs -o size=8m small {tmp_path}") == 0
+        with pl.Fabric() as fabric:
+            buffer = fabric.pool("cpu:0").allocate_memory_mapped(6 * MIB, "{tmp_path}/buffer")
+            np.ones(6 * MIB, "u1").tofile("{tmp_path}/rival")
+            print(fabric.scheduler.schedule(np.ones(6 * MIB, "u1"), buffer).exception())
+    """
+    message = run_program(code, launcher=private)
+    assert f"{6 * MIB} bytes" in message
+    assert "No space left" in message
+
+
+def test_a_file_that_is_truncated_fails_the_transfer(pool, scheduler, tmp_path):
+    buffer = pool.allocate_memory_mapped(MIB, tmp_path / "file")
+    os.truncate(tmp_path / "file", 10)
+    with pytest.raises(pl.TransferError, match="truncated"):
+        scheduler.schedule(buffer, np.zeros(MIB, np.uint8)).result(LIMIT)
+
+
+def test_what_is_not_a_file_is_refused(pool, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path, tmp_path / "pipe"):
+        with pytest.raises(ValueError, match="not a regular file"):
+            pool.allocate_memory_mapped(1, path)
+    with pytest.raises(FileNotFoundError):
+        pool.allocate_memory_mapped(1, tmp_path / "no" / "folder")
+    assert pool.allocate_memory_mapped(0).numpy().size == 0
