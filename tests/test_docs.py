@@ -1,0 +1,14 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/buffers.md", "docs/transfers.md"])
+def test_a_pages_examples_run_in_order(page, run_program, tmp_path, monkeypatch):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    assert examples
+    monkeypatch.chdir(tmp_path)
+    assert run_program("\n".join([*examples, "print('ran')"])).endswith("ran")
