@@ -12,7 +12,7 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
-import peerlane._native as _native
+from peerlane import _native
 from peerlane._arguments import MIB, at_least, round_up
 from peerlane._devices import system
 from peerlane._devices.device import Device, DeviceCapabilities, Probe

@@ -13,7 +13,7 @@ import os
 import threading
 import weakref
 
-import peerlane._native as _native
+from peerlane import _native
 
 _EVERY_BLOCK = 2**64 - 1
 

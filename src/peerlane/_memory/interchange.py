@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-import peerlane._native as _native
+from peerlane import _native
 from peerlane._devices.host import host_device
 from peerlane._devices.registry import device
 from peerlane._memory import dtypes

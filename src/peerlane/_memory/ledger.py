@@ -3,7 +3,7 @@
 import errno
 import os
 
-import peerlane._native as _native
+from peerlane import _native
 from peerlane._arguments import size_text
 from peerlane._errors import TransferCancelledError, TransferError
 from peerlane._memory.waiting import Wait, until

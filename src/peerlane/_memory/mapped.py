@@ -8,7 +8,7 @@ import threading
 import weakref
 from pathlib import Path
 
-import peerlane._native as _native
+from peerlane import _native
 from peerlane._arguments import size_text
 from peerlane._devices.mapping import Mapping
 from peerlane._errors import OutOfMemoryError

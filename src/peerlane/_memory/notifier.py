@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable
 
-import peerlane._native as _native
+from peerlane import _native
 from peerlane._native import Job
 
 _lock = threading.RLock()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-import peerlane._native as _native
+from peerlane import _native
 from peerlane._arguments import KIB, at_least, round_up, size_text
 from peerlane._component import Component, in_thread, live_components
 from peerlane._devices import registry

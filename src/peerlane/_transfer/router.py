@@ -7,7 +7,7 @@ import threading
 import time
 from collections import defaultdict
 
-import peerlane._native as _native
+from peerlane import _native
 from peerlane._arguments import KIB, MIB, size_text
 from peerlane._devices.device import Device
 from peerlane._devices.registry import device

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 
-import peerlane._native as _native
+from peerlane import _native
 from peerlane._devices.host import copy_threads
 from peerlane._errors import DeviceError
 from peerlane._memory.notifier import Notifier

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from numpy import ndarray
 
-import peerlane._native as _native
+from peerlane import _native
 from peerlane._arguments import member
 from peerlane._component import Component
 from peerlane._devices import registry
