@@ -44,7 +44,10 @@ void inherit_failure(Job& job, const Job& blocker) {
 // What a retired blocker hands on.
 void hand_on(const Job& blocker, Job& job, Tie tie) {
   if (tie == Tie::reads && blocker.spoiled) inherit_failure(job, blocker);
-  if (tie == Tie::overwrites && blocker.spoiled) job.covers_spoiled = true;
+  if (tie == Tie::overwrites && blocker.spoiled) {
+    job.covers_spoiled = true;
+    if (blocker.fills) job.fills = true;
+  }
 }
 
 Failure copy_step(const Step& step) {
@@ -120,19 +123,23 @@ void Engine::run_in_caller(const JobPtr& job) {
 }
 
 // Waking a worker and being woken by it costs as much as copying a megabyte. So a thread that is
-// about to sleep on a short job takes the place of a worker that has not arrived yet.
+// about to sleep on a job takes, for a moment, the place of a worker that has not arrived yet.
 void Engine::help(Lock& lock, const JobPtr& job) {
   constexpr size_t kShortJob = 32 << 20;
+  constexpr auto kMoment = std::chrono::milliseconds(2);
   constexpr auto kLastChunk = std::chrono::microseconds(100);
   if (copiers_ == most_copiers_ || job->stage != Stage::released || job->size > kShortJob) return;
   auto suits_caller = [](const Part& part) { return part.route->caller_limit > 0; };
   if (!std::ranges::all_of(job->parts, suits_caller)) return;
+  auto welcome = [&, until = Clock::now() + kMoment] {
+    return !job->failure && !lanes_.has_work_from(job->priority + 1) && Clock::now() < until;
+  };
   ++copiers_;
   for (size_t i = 0; i < job->released_parts; ++i)
-    for (Part& part = job->parts[i]; !job->failure && part.next < part.size;)
+    for (Part& part = job->parts[i]; part.next < part.size && welcome();)
       run(lock, cut_chunk(job, part));
   --copiers_;
-  if (!lanes_.idle()) work_posted_.notify_one();
+  if (lanes_.has_work_from(0)) work_posted_.notify_one();
   lock.unlock();
   for (auto until = Clock::now() + kLastChunk; job->stage < Stage::done && Clock::now() < until;)
     std::this_thread::yield();

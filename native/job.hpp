@@ -20,7 +20,8 @@ struct Part {
   const Route* route;
   Layout source, target;
   size_t size;
-  int phase = 0;         // a phase starts when the one before it has landed
+  bool managed;   // the ledger is told when the target is freed, so it may remember a failure
+  int phase = 0;  // a phase starts when the one before it has landed
   bool delivers = true;  // false where the target is scratch memory
 
   size_t next = 0;  // the first byte that no chunk has taken
@@ -60,13 +61,13 @@ struct Job {
   std::vector<Part> parts;
   size_t size = 0, delivered_size = 0;  // of all parts, and of those that deliver
   int priority = 0;
-  bool fills = false;    // the target has no meaningful contents before it
   bool streams = false;  // some part does
 
   // Written under the engine's mutex. `failure` stands once `stage` says done.
   std::atomic<Stage> stage = Stage::waiting;
   std::atomic<size_t> moved = 0;
   std::atomic<bool> spoiled = false;  // its target holds bytes that nobody should read unwarned
+  std::atomic<bool> fills = false;    // the target was never readable, so a warning does not do
   Failure failure;
   bool in_caller = false, started = false, covers_spoiled = false;
   size_t needs = 0, follows = 0;  // unretired blockers for which `is_need` is true, and false
@@ -81,6 +82,7 @@ struct Job {
   // Owned by the ledger.
   std::vector<Range> reads, writes;
   bool folded = false;
+  bool straddles = false;  // it claims gaps that hold other jobs' bytes
 
   bool succeeded() const { return stage >= Stage::done && !failure; }
 

@@ -75,8 +75,9 @@ std::optional<Step> Lanes::pop_at(int priority) {
   return {};
 }
 
-bool Lanes::idle() const {
-  return std::ranges::all_of(busy_, [](auto& turns) { return turns.empty(); });
+bool Lanes::has_work_from(int priority) const {
+  return std::any_of(busy_.begin() + priority, busy_.end(),
+                     [](auto& turns) { return !turns.empty(); });
 }
 
 void Lanes::clear() {

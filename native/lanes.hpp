@@ -33,7 +33,7 @@ class Lanes {
   void push(Step step);
   // The most urgent step that can run, with its staging slot. Lanes of equal urgency take turns.
   std::optional<Step> pop();
-  bool idle() const;
+  bool has_work_from(int priority) const;
   void clear();
 
  private:

@@ -14,12 +14,14 @@ using Address = std::uintptr_t;
 struct Range {
   Address begin = 0, end = 0;
   size_t size() const { return end - begin; }
+  bool operator==(const Range&) const = default;
 };
 
 inline bool overlap(Range a, Range b) { return a.begin < b.end && b.begin < a.end; }
 
 struct Axis {
   int64_t extent, stride;  // the stride is in bytes
+  bool operator==(const Axis&) const = default;
 };
 
 // The file behind a mapping: its first byte is mapped at `base`.
@@ -27,6 +29,7 @@ struct File {
   int fd = -1;
   Address base = 0;
   explicit operator bool() const { return fd >= 0; }
+  bool operator==(const File&) const = default;
 };
 
 // `count` runs of `width` bytes, `stride` apart.
@@ -49,6 +52,7 @@ class Layout {
   Layout(Address address, size_t itemsize, std::span<const Axis> axes, File file, size_t axis,
          BlockList blocks);
 
+  bool operator==(const Layout&) const = default;
   bool contiguous() const { return axes_.empty() && !blocks_; }
   const File& file() const { return file_; }
   // The bytes from `offset` on, as far as one row describes them.

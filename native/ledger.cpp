@@ -33,6 +33,19 @@ void tie_to(const Claims& claims, Range range, Tie tie, std::vector<Edge>& edges
   });
 }
 
+// A write that is known only by its hull takes over the claims in its gaps without writing them,
+// so it needs those jobs to succeed; but not one that wrote just the same bytes. True if any.
+bool tie_to_gaps(const Claims& writes, const Part& part, std::vector<Edge>& edges) {
+  size_t before = edges.size();
+  writes.find(part.target.hull(part.size), [&](Range, const JobPtr& job) {
+    bool rewritten = job->parts.size() == 1 && !job->straddles && job->size == part.size &&
+                     job->parts[0].target == part.target;
+    if (!rewritten) edges.push_back({job, Tie::reads});
+    return false;
+  });
+  return edges.size() > before;
+}
+
 // Takes `range` out of every claim. What remains of one is noted in its job's `list`.
 void cut(Claims& claims, ClaimList list, Range range) {
   for (auto& [claimed, job] : claims.overlapping(range)) {
@@ -68,10 +81,8 @@ std::vector<Edge> Ledger::record(const JobPtr& job) {
   list_ranges(*job);
   std::vector<Edge> edges;
   for (Range range : job->reads) tie_to(writes_, range, Tie::reads, edges);
-  // A write known only by its hull leaves the bytes in its gaps as it found them.
   for (const Part& part : job->parts)
-    if (!part.target.exact(part.size))
-      tie_to(writes_, part.target.hull(part.size), Tie::reads, edges);
+    if (!part.target.exact(part.size)) job->straddles |= tie_to_gaps(writes_, part, edges);
   for (Range range : job->writes) {
     tie_to(writes_, range, Tie::overwrites, edges);
     tie_to(reads_, range, Tie::clobbers, edges);
@@ -102,13 +113,19 @@ bool Ledger::is_unclaimed(Range source, Range target) const {
          !folded_.touches(source) && !folded_.touches(target);
 }
 
-void Ledger::erase(const JobPtr& job, bool keep_writes) {
-  if (job->folded && keep_writes) unfold(job);
+void Ledger::erase(const JobPtr& job, bool spoiled) {
+  if (job->folded && spoiled) unfold(job);
   for (Range range : std::exchange(job->reads, {}))
     (job->folded ? folded_ : reads_).remove(range, *job);
-  if (keep_writes) return;
-  for (Range range : std::exchange(job->writes, {}))
-    (job->folded ? folded_ : writes_).remove(range, *job);
+  for (Range range : std::exchange(job->writes, {})) {
+    auto keeps = [&](const Part& part) {
+      return part.managed && overlap(part.target.hull(part.size), range);
+    };
+    if (spoiled && std::ranges::any_of(job->parts, keeps))
+      job->writes.push_back(range);
+    else
+      (job->folded ? folded_ : writes_).remove(range, *job);
+  }
 }
 
 void Ledger::forget(Range range) { cut(writes_, &Job::writes, range); }

@@ -14,8 +14,8 @@ class Ledger {
   std::vector<Edge> blockers(const Layout& layout, size_t size);
   // True if a copy between these ranges would wait for nothing.
   bool is_unclaimed(Range source, Range target) const;
-  // Drops a retired job's claims. With `keep_writes`, later readers still meet it.
-  void erase(const JobPtr& job, bool keep_writes);
+  // Drops a retired job's claims. If it is `spoiled`, readers of managed memory still meet it.
+  void erase(const JobPtr& job, bool spoiled);
   // Drops what failed jobs left in memory that is being freed.
   void forget(Range range);
 

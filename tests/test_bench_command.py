@@ -88,3 +88,10 @@ def test_a_bad_file_gets_one_line_and_status_2(model, fault):
     ended = bench(model)
     assert (ended.returncode, ended.stdout, ended.stderr.count("\n")) == (2, "", 1)
     assert str(model) in ended.stderr
+
+
+@pytest.mark.parametrize(("arguments", "threads"), [(["--fast"], ""), ([], "0")])
+def test_a_wrong_option_or_setting_gets_one_line_and_status_2(monkeypatch, arguments, threads):
+    monkeypatch.setenv("PEERLANE_THREADS", threads)
+    ended = bench(*arguments)
+    assert (ended.returncode, ended.stdout, ended.stderr.count("\n")) == (2, "", 1)

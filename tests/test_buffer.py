@@ -115,6 +115,7 @@ def freed_tensor():
         (lambda: np.zeros(1, [("a", "O")]), "plain bytes"),
         (lambda: torch.ones(2).to_sparse(), "to_dense"),
         (lambda: torch.ones(2, dtype=torch.complex64).conj(), "resolve_conj"),
+        (lambda: np.ma.array([1], mask=[True]), "mask"),
         (freed_tensor, "no memory"),
     ],
 )
@@ -257,3 +258,11 @@ def test_sizes_and_offsets_go_past_4_gib(fabric, scheduler):
     rows = buffer.reshape(-1, MIB)
     scheduler.schedule_blocks(rows, rows, [0], [len(rows) - 2])
     assert same(rows[-2], source[:MIB])
+
+
+def test_a_wrapped_tensor_that_has_moved_its_memory_is_refused(fabric):
+    tensor = torch.ones(MIB)
+    view = pl.wrap(tensor)[1:]
+    tensor.resize_(8 * MIB)
+    with pytest.raises(ValueError, match="wrap it again"):
+        fabric.buffers.create(view, "cpu:1")

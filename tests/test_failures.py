@@ -3,12 +3,20 @@
 import concurrent.futures
 import logging.handlers
 import queue
+import threading
 
 import numpy as np
 import pytest
 from helpers import LIMIT, MIB, leaky_array, pattern, same, wait_until
 
 import peerlane as pl
+
+SLOWLY = pl.TransferStrategy(chunk_size=1)
+
+
+def cancel_half_way(transfer):
+    wait_until(lambda: transfer.progress > 0)
+    assert transfer.cancel()
 
 
 def zeros(size=8):
@@ -81,6 +89,9 @@ def test_a_created_buffer_is_unreadable_until_something_fills_it(fabric, schedul
     copy = fabric.buffers.create(source, "cpu:1")
     assert copy.transfer.cancel()
     assert copy.transfer.exception() is not None
+    second_try = scheduler.schedule(ones(), copy, after=gate)
+    assert second_try.cancel()
+    assert second_try.exception() is not None
     with pytest.raises(pl.TransferError, match="not completely written"):
         copy.numpy()
     scheduler.schedule(ones(), copy)
@@ -191,3 +202,39 @@ def test_a_callback_may_schedule_wait_and_close(gate):
     fabric.scheduler.schedule(ones(), zeros(), after=gate).add_done_callback(go_on)
     gate.set_result(None)
     assert same(copies.get(timeout=LIMIT), pattern(4 * MIB))
+
+
+def test_a_foreign_target_does_not_unguard_a_pools_buffer(pool, scheduler):
+    buffer, array = pool.allocate(64 * MIB), zeros(64 * MIB)
+    cancel_half_way(scheduler.broadcast(zeros(64 * MIB), [buffer, array], strategy=SLOWLY))
+    with pytest.raises(pl.TransferError):
+        buffer.numpy()
+    assert pl.wrap(array).wait(0).size == array.size
+
+
+def test_a_strided_view_can_be_written_again(pool, scheduler):
+    source, target = ones(32 * MIB), pool.allocate(64 * MIB)[::2]
+    cancel_half_way(scheduler.schedule(source, target, strategy=SLOWLY))
+    scheduler.schedule(source, target)
+    assert target.numpy().all()
+
+
+def test_writing_between_failed_bytes_does_not_hide_them(pool, scheduler, gate):
+    target = pool.allocate(10_000)
+    scheduler.schedule(ones(5000), target[1::2], after=gate)
+    for _ in range(2):
+        scheduler.schedule(ones(5000), target[::2])
+    read = scheduler.schedule(target[1:2], zeros())
+    gate.cancel()
+    with pytest.raises(pl.TransferError):
+        read.result(LIMIT)
+
+
+def test_closing_does_not_hang_on_a_callback_that_waits_for_it(fabric, gate):
+    closed = threading.Event()
+    transfer = fabric.scheduler.schedule(ones(), zeros(), after=gate)
+    outcomes = queue.Queue()
+    transfer.add_done_callback(lambda _: outcomes.put(closed.wait(LIMIT)))
+    fabric.close()
+    closed.set()
+    assert outcomes.get(timeout=LIMIT)

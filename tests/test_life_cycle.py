@@ -177,3 +177,39 @@ def test_transfers_need_no_gil(run_program):
         print(last.progress, arrays[-1].all())
     """
     assert run_program(code) == "1.0 True"
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "multiprocessing.get_context('fork').Process(target=write).start()",
+        "scheduler.schedule(source, source.copy()).add_done_callback(write)",
+    ],
+    ids=["in a worker process", "from a callback"],
+)
+def test_a_last_write_lands(run_program, tmp_path, ending):
+    code = f"""
+        import multiprocessing
+        scheduler, source = pl.P2PTransferScheduler(), np.ones(64 * MIB, "u1")
+        file = pl.DeviceBufferPool("cpu").allocate_memory_mapped(64 * MIB, "{tmp_path}/file")
+        write = lambda *_: scheduler.schedule(source, file)
+        {ending}
+    """
+    run_program(code)
+    assert np.fromfile(tmp_path / "file", np.uint8).all()
+
+
+def test_numpy_does_not_swallow_what_a_signal_handler_raises(run_program):
+    code = """
+        buffer = pl.wrap(np.zeros(1))
+        pl.P2PTransferScheduler().schedule(np.ones(1), buffer, after=Future())
+        def leave_once_waiting(_, frame):
+            if frame.f_code.co_name == "block":
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                print("leaving")
+                sys.exit()
+        signal.signal(signal.SIGALRM, leave_once_waiting)
+        signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+        np.asarray(buffer)
+    """
+    assert run_program(code) == "leaving"

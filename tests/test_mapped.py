@@ -103,3 +103,15 @@ def test_what_is_not_a_file_is_refused(pool, tmp_path):
     with pytest.raises(FileNotFoundError):
         pool.allocate_memory_mapped(1, tmp_path / "no" / "folder")
     assert pool.allocate_memory_mapped(0).numpy().size == 0
+
+
+def test_the_file_may_change_as_soon_as_create_returns(fabric, pool, tmp_path):
+    source = pool.allocate_memory_mapped(64 * MIB, tmp_path / "file")
+    assert fabric.buffers.create(source, "cpu:1").transfer.done()
+
+
+def test_a_closed_buffers_transfer_does_not_keep_a_file_from_growing(pool, scheduler, tmp_path):
+    with pool.allocate_memory_mapped(64 * MIB, tmp_path / "file") as shorter:
+        scheduler.schedule(np.ones(64 * MIB, np.uint8), shorter)
+    longer = pool.allocate_memory_mapped(64 * MIB + 1, tmp_path / "file")
+    assert bytes(longer[-2:]) == b"\1\0"

@@ -211,3 +211,28 @@ def test_buffers_outlive_a_pool_that_is_dropped(scheduler):
     buffer = pl.DeviceBufferPool("cpu:0").allocate(MIB)
     scheduler.schedule(pattern(MIB), buffer)
     assert same(buffer, pattern(MIB))
+
+
+def test_a_full_pool_waits_for_the_transfers_that_hold_closed_buffers():
+    with pl.Fabric(memory_limit=32 * MIB) as fabric:
+        source = fabric.buffers.create(pattern(16 * MIB), "cpu:0")
+        for _ in range(30):
+            fabric.buffers.create(source, "cpu:1").close()
+        assert fabric.pool("cpu:1").statistics().allocations == 30
+
+
+def test_closing_the_only_view_frees_the_block(pool):
+    with pool.allocate(MIB).view("float32") as typed:
+        assert pool.statistics().allocated_bytes == typed.nbytes
+    assert pool.statistics().allocated_bytes == 0
+
+
+def test_scratch_memory_goes_back_to_the_system(run_program):
+    code = """
+        scheduler, gate, array = pl.P2PTransferScheduler(), Future(), np.ones(8 * MIB, "u1")
+        shifts = [scheduler.schedule(array[1:], array, after=gate) for _ in range(40)]
+        gate.set_result(None)
+        shifts[-1].result()
+        print(int(open("/proc/self/status").read().split("RssShmem:")[1].split()[0]) // 1024)
+    """
+    assert int(run_program(code)) <= 40

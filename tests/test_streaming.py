@@ -61,13 +61,14 @@ def test_a_chunk_waits_for_whichever_transfer_fills_it(pool, scheduler, gate):
     buffer = pool.allocate_streaming(16, 8).view("int32")
     scheduler.schedule(np.int32([1, 2]), buffer)
     scheduler.schedule(np.int32([3, 4]), buffer[2:], after=gate)
+    scheduler.schedule(buffer, np.zeros(4, np.int32))  # a pending reader holds up no chunk
     chunks = buffer.chunks(timeout=0.01)
-    assert next(chunks).numpy().tolist() == [1, 2]
+    first = next(chunks)
     with pytest.raises(TimeoutError):
         next(chunks)
     gate.set_result(None)
     buffer.wait(LIMIT)
-    assert [chunk.numpy().tolist() for chunk in chunks] == [[3, 4]]
+    assert [chunk.numpy().tolist() for chunk in (first, *chunks)] == [[1, 2], [3, 4]]
 
 
 def test_create_makes_a_streaming_buffer_from_a_chunk_size(fabric):

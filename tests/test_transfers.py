@@ -159,6 +159,7 @@ REFUSALS = [
     (lambda s, t: s.schedule(ONES, t, strategy="multipath"), ValueError, "several routes"),
     (lambda s, t: s.schedule(ONES, t, after=[3]), TypeError, "after=.*3"),
     (lambda s, t: s.schedule(ONES, t, after=ONES), TypeError, "after="),
+    (lambda s, t: s.schedule(ONES, t, after=pl.wrap(t)), TypeError, "after=.*P2PBuffer"),
     (lambda s, t: s.schedule(ONES, t, stream=1), ValueError, "CUDA"),
     (lambda s, t: s.schedule_blocks(ONES, t, [0, 1], [2, 2]), ValueError, "block 2 is repeated"),
     (lambda s, t: s.schedule_blocks(ONES, t, [0, 4], [0, 1]), IndexError, "source block 4"),

@@ -29,7 +29,6 @@ struct Entry {
   JobPtr job;
   nb::object submitter;
   std::vector<nb::object> pins;  // the routes, and the owners of the memory
-  bool managed;                  // every target is, so the ledger may remember a failure
 };
 
 auto& entries = *new std::map<uint64_t, Entry>;
@@ -40,8 +39,8 @@ void reap() {
   // Dropping a reference can run any code, so the books are put in order first.
   std::vector<Entry> reaped;
   for (const JobPtr& job : retired) {
-    Entry& entry = reaped.emplace_back(std::move(entries.extract(job->serial).mapped()));
-    ledger().erase(job, job->spoiled && entry.managed);
+    reaped.push_back(std::move(entries.extract(job->serial).mapped()));
+    ledger().erase(job, job->spoiled);
   }
   for (Entry& entry : reaped) std::ranges::for_each(entry.pins, drop);
 }
@@ -51,13 +50,12 @@ std::optional<JobHandle> submit(Pinned<Submitter> submitter, nb::list parts, int
   if (submitter.p->closed) return {};
   JobPtr job = new_job();
   job->account = submitter.p, job->priority = priority, job->fills = fills;
-  Entry entry{job, nb::borrow(submitter.h), {}, true};
+  Entry entry{job, nb::borrow(submitter.h), {}};
   entry.pins.reserve(3 * parts.size());
   job->parts.reserve(parts.size());
   for (nb::handle item : parts) {
     auto& pinned = nb::cast<PinnedPart&>(item);
     if (pinned.part.size == 0) continue;
-    entry.managed &= pinned.managed;
     entry.pins.insert(entry.pins.end(), {pinned.route, pinned.source_owner, pinned.target_owner});
     job->size += pinned.part.size;
     if (pinned.part.delivers) job->delivered_size += pinned.part.size;
@@ -81,7 +79,7 @@ std::optional<JobHandle> new_gate(Pinned<Submitter> submitter) {
   if (submitter.p->closed) return {};
   JobPtr gate = new_job();
   gate->needs = 1;
-  entries.emplace(gate->serial, Entry{gate, nb::borrow(submitter.h), {}, false});
+  entries.emplace(gate->serial, Entry{gate, nb::borrow(submitter.h), {}});
   return JobHandle{gate};
 }
 
@@ -131,6 +129,12 @@ void restart_after_fork() {
 }
 
 void bind_job_and_account(nb::module_& module) {
+  nb::enum_<Cause>(module, "Cause")
+      .value("CANCELLED", Cause::cancelled)
+      .value("MISMATCH", Cause::mismatch)
+      .value("IO", Cause::io)
+      .value("REFUSED", Cause::refused)
+      .value("FORKED", Cause::forked);
   nb::class_<JobHandle>(module, "Job", nb::pooled())
       .def_prop_ro("serial", [](JobHandle& job) { return job->serial; })
       .def_prop_ro("changes", [](JobHandle& job) { return job->changes.load(); })
@@ -142,12 +146,9 @@ void bind_job_and_account(nb::module_& module) {
       .def_prop_ro("spoiled", [](JobHandle& job) { return job->spoiled.load(); })
       .def_prop_ro("failure",
                    [](JobHandle& job) -> nb::object {
-                     constexpr const char* kNames[] = {"",   "cancelled", "mismatch",
-                                                       "io", "refused",   "forked"};
                      if (job->stage < Stage::done || !job->failure) return nb::none();
                      auto [cause, error_number, offset, upstream] = job->failure;
-                     return nb::make_tuple(kNames[static_cast<int>(cause)], error_number, offset,
-                                           upstream);
+                     return nb::make_tuple(cause, error_number, offset, upstream);
                    })
       .def("settle",
            [](JobHandle& job) {

@@ -25,7 +25,6 @@ struct Submitter : Account {
 // A part, with the Python objects behind its pointers.
 struct PinnedPart {
   Part part;
-  bool managed;
   nb::object route, source_owner, target_owner;
 };
 

@@ -13,13 +13,13 @@ struct Blocks {
 };
 
 PinnedPart pin(Part part, Pinned<Route> route, const View& source, const View& target) {
-  return {std::move(part), target.managed, nb::borrow(route.h), source.owner, target.owner};
+  return {std::move(part), nb::borrow(route.h), source.owner, target.owner};
 }
 
 PinnedPart range_part(Pinned<Route> route, const View& source, const View& target,
                       size_t source_offset, size_t target_offset, size_t count) {
   Part part{route.p, source.layout(source_offset), target.layout(target_offset),
-            count * source.itemsize};
+            count * source.itemsize, target.managed};
   return pin(std::move(part), route, source, target);
 }
 
@@ -30,7 +30,7 @@ PinnedPart block_part(Pinned<Route> route, const View& source, const View& targe
     return Layout(view.address, view.itemsize, view.axes, view.file, axis, blocks.list);
   };
   Part part{route.p, layout(source, source_axis, source_blocks),
-            layout(target, target_axis, target_blocks), count * source.itemsize};
+            layout(target, target_axis, target_blocks), count * source.itemsize, target.managed};
   return pin(std::move(part), route, source, target);
 }
 

@@ -78,7 +78,7 @@ int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
   return status;
 }
 
-// A buffer is in no reference cycle. Untracked, 100,000 of them add nothing to a collection.
+// The collector could not see through a View anyway. Untracked, buffers add nothing to its work.
 PyObject* new_untracked(PyTypeObject* type, PyObject*, PyObject*) {
   PyObject* self = PyType_GenericAlloc(type, 0);
   if (self && PyType_IS_GC(type)) PyObject_GC_UnTrack(self);

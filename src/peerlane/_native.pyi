@@ -1,7 +1,8 @@
 """The C++ core. It trusts its arguments: the Python layers check them."""
 
+import enum
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -169,7 +170,12 @@ def block_part(
     /,
 ) -> Part: ...
 
-_Cause: TypeAlias = Literal["cancelled", "mismatch", "io", "refused", "forked"]
+class Cause(enum.Enum):
+    CANCELLED = 1
+    MISMATCH = 2
+    IO = 3
+    REFUSED = 4
+    FORKED = 5
 
 class Job:
     serial: int
@@ -181,7 +187,7 @@ class Job:
     done: bool
     retired: bool
     spoiled: bool
-    failure: tuple[_Cause, int, int, bool] | None
+    failure: tuple[Cause, int, int, bool] | None
     """The cause, errno, the first wrong byte, and whether it befell a job that this one needed."""
     def settle(self) -> bool:
         """Whether it has succeeded. Also reaps, so that a finished job holds no array."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from peerlane._arguments import at_least, extents
+from peerlane._arguments import at_least, extents, integer
 from peerlane._buffers.options import P2PBufferOptions
 from peerlane._component import Component, in_thread
 from peerlane._devices import registry
@@ -168,7 +168,7 @@ class P2PBufferFactory(Component):
     ) -> P2PBuffer:
         """Like `create`, for `count` elements of the flattened source."""
         view = view_of(source)
-        start, count = checked_range("source", view.size, start, count)
+        start, count = checked_range("source", view.size, start, integer("count", count))
         return self._copy(source, start, self._order(device, count, view.dtype, options, overrides))
 
     async def acreate_slice(
@@ -181,7 +181,7 @@ class P2PBufferFactory(Component):
         **overrides: Any,
     ) -> P2PBuffer:
         view = view_of(source)
-        start, count = checked_range("source", view.size, start, count)
+        start, count = checked_range("source", view.size, start, integer("count", count))
         order = self._order(device, count, view.dtype, options, overrides)
         return await self._acopy(source, start, order)
 

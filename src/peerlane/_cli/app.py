@@ -18,7 +18,7 @@ from peerlane._fabric import Fabric
 
 _FAILED_CHECK, _BAD_INPUT = 1, 2
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.callback()
@@ -48,7 +48,7 @@ def bench(
             origin = "generated in a transformer's shapes" if file is None else f"from {file.name}"
             console.print(f"{len(tensors)} tensors, {filesize.decimal(run.nbytes)}, {origin}")
             rates = _with_progress(run, console)
-    except (weights.BadFileError, PeerlaneError, MemoryError) as error:
+    except (weights.BadFileError, PeerlaneError, MemoryError, ValueError) as error:
         _fail(str(error), _BAD_INPUT)
     if as_json:
         results = [{"name": rate.name, "value": rate.gb_per_s, "unit": "GB/s"} for rate in rates]
@@ -60,7 +60,10 @@ def bench(
 
 
 def main() -> None:
-    app(prog_name="peerlane")
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="peerlane", standalone_mode=False))
+    except typer.TyperException as error:
+        _fail(f"{error} (see peerlane --help)", _BAD_INPUT)
 
 
 def _with_progress(run: Bench, console: Console) -> list[Rate]:
@@ -114,4 +117,4 @@ def _rate_table(rates: list[Rate]) -> Table:
 def _fail(cause: str, status: int) -> NoReturn:
     printable = "".join(letter if letter.isprintable() else " " for letter in cause)
     print(f"peerlane: {printable}", file=sys.stderr)
-    raise typer.Exit(status)
+    sys.exit(status)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane import _native
-from peerlane._arguments import MIB, at_least, round_up
+from peerlane._arguments import MIB, round_up
 from peerlane._devices import system
 from peerlane._devices.device import Device, DeviceCapabilities, Probe
 from peerlane._devices.mapping import (
@@ -34,7 +34,9 @@ def copy_threads() -> int:
     setting = os.environ.get("PEERLANE_THREADS")
     if not setting:
         return min(system.processors(), _MOST_THREADS)
-    return at_least(1, "PEERLANE_THREADS", int(setting) if setting.isdecimal() else setting)
+    if not setting.isdecimal() or int(setting) < 1:
+        raise ValueError(f"PEERLANE_THREADS must be a whole number from 1 up, not {setting!r}")
+    return int(setting)
 
 
 @functools.cache

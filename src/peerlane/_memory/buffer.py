@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Iterator
+import threading
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self, final
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from peerlane._arguments import extents
 from peerlane._component import in_thread
 from peerlane._devices.device import Device
-from peerlane._errors import ClosedError
+from peerlane._errors import ClosedError, PeerlaneError
 from peerlane._memory import dtypes, interchange, views
 from peerlane._memory.ledger import until_unclaimed
 from peerlane._memory.waiting import block, suspend
@@ -20,6 +21,19 @@ from peerlane._native import BufferExporter, View
 
 if TYPE_CHECKING:
     from peerlane._transfer.transfer import Transfer
+
+
+class Family:
+    """What a buffer and all of its views have in common. It keeps no memory alive."""
+
+    transfer: Transfer | None = None
+    chunk_size = 0  # not streaming
+    exports = 0
+    still_there: Callable[[], bool] | None = None  # for a wrapped array that can move its memory
+
+
+# NumPy swallows every error of the buffer protocol, even Ctrl-C, and calls __array__ next.
+_swallowed = threading.local()
 
 
 @final
@@ -30,26 +44,12 @@ class P2PBuffer(BufferExporter):
     all gone. Whatever shows its contents first waits for the transfers that concern them.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "_chunk_size",
-        "_closed",
-        "_exports",
-        "_interrupted",
-        "_root",
-        "_transfer",
-        "_view",
-    )
-    _interrupted: bool
+    __slots__ = ("__weakref__", "_closed", "_family", "_view")
 
-    def __init__(self, view: View, root: P2PBuffer | None = None) -> None:
+    def __init__(self, view: View, family: Family | None = None) -> None:
         self._view = view
         self._closed = False
-        # A view keeps what follows on its root, the buffer that it was first taken from.
-        self._root = root
-        self._transfer: Transfer | None = None
-        self._chunk_size = 0  # not streaming
-        self._exports = 0
+        self._family = family  # made on first need, which keeps allocation cheap
 
     @property
     def device(self) -> Device:
@@ -82,7 +82,7 @@ class P2PBuffer(BufferExporter):
     @property
     def transfer(self) -> Transfer | None:
         """The latest transfer into this buffer, or into another view of its memory."""
-        return root_of(self)._transfer
+        return family_of(self).transfer
 
     def __len__(self) -> int:
         if not self.shape:
@@ -100,19 +100,19 @@ class P2PBuffer(BufferExporter):
 
     def __getitem__(self, key: slice | int) -> P2PBuffer:
         """A view along the first axis."""
-        return P2PBuffer(views.indexed(view_of(self), key), root_of(self))
+        return P2PBuffer(views.indexed(view_of(self), key), family_of(self))
 
     def __iter__(self) -> Iterator[P2PBuffer]:
         return map(self.__getitem__, range(len(self)))
 
     def view(self, dtype: Any) -> P2PBuffer:
         """The same bytes as another type."""
-        return P2PBuffer(views.retyped(view_of(self), dtypes.resolve(dtype)), root_of(self))
+        return P2PBuffer(views.retyped(view_of(self), dtypes.resolve(dtype)), family_of(self))
 
     def reshape(self, shape: Any, *more: int) -> P2PBuffer:
         """The same elements in another shape, of which one extent may be -1."""
         wanted = extents((shape, *more) if more else shape)
-        return P2PBuffer(views.reshaped(view_of(self), wanted), root_of(self))
+        return P2PBuffer(views.reshaped(view_of(self), wanted), family_of(self))
 
     # Waiting
 
@@ -130,7 +130,7 @@ class P2PBuffer(BufferExporter):
 
         Use it with `for` or `async for`. `timeout` applies to each chunk.
         """
-        chunk_size = root_of(self)._chunk_size
+        chunk_size = family_of(self).chunk_size
         if not chunk_size:
             raise ValueError(
                 "only a streaming buffer has chunks; "
@@ -161,22 +161,22 @@ class P2PBuffer(BufferExporter):
         return self.view(f"V{self.dtype.itemsize}").numpy().tobytes()  # with any padding
 
     def _buffer_exporter(self, with_format: bool) -> NDArray[Any]:
-        self._interrupted = False
+        _swallowed.error = None
         if with_format and not dtypes.has_buffer_format(self.dtype):
             raise BufferError(
                 f"the buffer protocol cannot express {self.dtype}; use .numpy() or .view('uint8')"
             )
         try:
             return self.numpy()
-        except KeyboardInterrupt:
-            # NumPy swallows every error of the buffer protocol, and calls __array__ next.
-            self._interrupted = True
+        except PeerlaneError:  # it will come again
+            raise
+        except BaseException as error:
+            _swallowed.error = error
             raise
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        if getattr(self, "_interrupted", False):
-            self._interrupted = False
-            raise KeyboardInterrupt
+        if (error := vars(_swallowed).pop("error", None)) is not None:
+            raise error
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
     def __dlpack__(
@@ -236,13 +236,14 @@ class Chunks:
         return self
 
     def __next__(self) -> P2PBuffer:
-        chunk = self._upcoming(StopIteration).wait(self._timeout)
+        chunk = self._upcoming(StopIteration)
+        block(until_unclaimed(view_of(chunk), readers=False), self._timeout)
         self._start += self._count
         return chunk
 
     async def __anext__(self) -> P2PBuffer:
         chunk = self._upcoming(StopAsyncIteration)
-        await suspend(until_unclaimed(view_of(chunk)), self._timeout)
+        await suspend(until_unclaimed(view_of(chunk), readers=False), self._timeout)
         self._start += self._count
         return chunk
 
@@ -262,20 +263,21 @@ class _Export:
     """Counts, for as long as it lives, as foreign code that can change a buffer's memory."""
 
     def __init__(self, buffer: P2PBuffer) -> None:
-        self._root = root_of(buffer)
-        self._root._exports += 1
+        self._family = family_of(buffer)
+        self._family.exports += 1
 
     def __del__(self) -> None:
-        self._root._exports -= 1
+        self._family.exports -= 1
 
 
 def wrap(array: Any, *, pin: bool = False) -> P2PBuffer:
     """Views an array as a `P2PBuffer`, without a copy. `pin` does nothing without a GPU."""
     if isinstance(array, P2PBuffer):
-        return P2PBuffer(view_of(array), root_of(array))
-    buffer = P2PBuffer(interchange.import_array(array))
-    buffer._exports = 1  # the array itself
-    return buffer
+        return P2PBuffer(view_of(array), family_of(array))
+    view, family = interchange.import_array(array), Family()
+    family.exports = 1  # the array itself
+    family.still_there = interchange.watch_storage(view)
+    return P2PBuffer(view, family)
 
 
 # What the layers above need of a buffer, and users do not.
@@ -288,28 +290,34 @@ def view_of(buffer: Any) -> View:
     view = buffer._view  # before the check, since another thread may be closing it
     if buffer._closed:
         raise ClosedError("the P2PBuffer is closed")
+    family = buffer._family
+    if family is not None and family.still_there is not None and not family.still_there():
+        raise ValueError("the wrapped tensor has been resized or moved since; wrap it again")
     return view
 
 
-def root_of(buffer: P2PBuffer) -> P2PBuffer:
-    return buffer if buffer._root is None else buffer._root
+def family_of(buffer: P2PBuffer) -> Family:
+    if buffer._family is None:
+        family = Family()
+        buffer._family = buffer._family or family  # in one step, as another thread may do the same
+    return buffer._family
 
 
 def streaming(view: View, chunk_size: int) -> P2PBuffer:
-    buffer = P2PBuffer(view)
-    buffer._chunk_size = chunk_size
-    return buffer
+    family = Family()
+    family.chunk_size = chunk_size
+    return P2PBuffer(view, family)
 
 
 def is_streaming(buffer: Any) -> bool:
-    return type(buffer) is P2PBuffer and root_of(buffer)._chunk_size > 0
+    return type(buffer) is P2PBuffer and family_of(buffer).chunk_size > 0
 
 
 def is_exposed(buffer: Any) -> bool:
     """Whether foreign code can change this memory without asking Peerlane first."""
-    return type(buffer) is not P2PBuffer or root_of(buffer)._exports > 0
+    return type(buffer) is not P2PBuffer or family_of(buffer).exports > 0 or buffer._view.fd >= 0
 
 
 def note_transfer(target: Any, transfer: Transfer) -> None:
     if type(target) is P2PBuffer:
-        root_of(target)._transfer = transfer
+        family_of(target).transfer = transfer

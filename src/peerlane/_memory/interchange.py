@@ -1,6 +1,7 @@
 """Views of other libraries' arrays, and arrays for other libraries, all without a copy."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ DLPACK_HOST = (1, 0)
 def import_array(array: Any) -> View:
     """A view that keeps `array`'s memory alive."""
     if isinstance(array, np.ndarray):
+        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+            raise TypeError("a masked array would lose its mask; pass its .data, or .filled()")
         dtype = array.dtype
         dtypes.check_plain(dtype)
         return _native.from_numpy(array, host_device(0), dtype)
@@ -45,6 +48,8 @@ def _import_tensor(tensor: Any, torch: Any) -> View:
         raise TypeError("a DTensor is spread over processes; pass this one's shard, to_local()")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError("only dense tensors can be moved; pass to_dense() or the tensor's parts")
+    if tensor.is_quantized:
+        raise TypeError("a quantized tensor would lose its scale; pass int_repr() or dequantize()")
     if tensor.is_conj() or tensor.is_neg():
         raise TypeError(
             "the tensor's memory does not hold its values; pass resolve_conj().resolve_neg()"
@@ -59,6 +64,15 @@ def _import_tensor(tensor: Any, torch: Any) -> View:
         )
     strides = [stride * dtype.itemsize for stride in tensor.stride()]
     return _native.make_view(storage, place, dtype, address, tensor.shape, strides, True, -1)
+
+
+def watch_storage(view: View) -> Callable[[], bool] | None:
+    """For a view of a tensor: tells whether its storage still has the memory that it has now."""
+    storage: Any = view.owner
+    if not type(storage).__module__.startswith("torch."):
+        return None
+    seen = storage.data_ptr(), storage.nbytes()
+    return lambda: (storage.data_ptr(), storage.nbytes()) == seen
 
 
 def _import_dlpack(array: Any) -> View:

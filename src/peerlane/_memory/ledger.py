@@ -6,14 +6,21 @@ import os
 from peerlane import _native
 from peerlane._arguments import size_text
 from peerlane._errors import TransferCancelledError, TransferError
-from peerlane._memory.waiting import Wait, until
-from peerlane._native import Job, View
+from peerlane._memory.waiting import Wait, block, until, until_done
+from peerlane._native import Cause, Job, View
 
 
-def until_unclaimed(view: View) -> Wait:
-    """Waits for the transfers, scheduled so far, that read or write these bytes."""
+def until_unclaimed(view: View, *, readers: bool = True) -> Wait:
+    """Waits for the transfers, scheduled so far, that write these bytes, and their `readers`."""
     for job, writes in _native.blockers(view):
-        yield from _until_finished_with(view, job, writes)
+        if writes or readers:
+            yield from _until_finished_with(view, job, writes)
+    _native.reap()
+
+
+def finish_transfers(device: str | None = None) -> None:
+    """Blocks for each transfer that waits for no future, and so is sure to end."""
+    block(until_done(_native.pending(device=device, gated=False)))
     _native.reap()
 
 
@@ -29,18 +36,18 @@ def explain(job: Job) -> TransferError:
     assert job.failure is not None
     cause, error_number, offset, upstream = job.failure
     what = {
-        "cancelled": "was cancelled",
-        "refused": "was cancelled or raised",
-        "mismatch": f"failed verification at byte {offset}: the target differs from the source. "
-        "Other code must leave both alone until the transfer is done",
-        "io": f"could not use its mapped file: {os.strerror(error_number)}",
-        "forked": "was pending when this process was forked, and belongs to the parent",
+        Cause.CANCELLED: "was cancelled",
+        Cause.REFUSED: "was cancelled or raised",
+        Cause.MISMATCH: f"failed verification at byte {offset}: the target differs from the "
+        "source. Other code must leave both alone until the transfer is done",
+        Cause.IO: f"could not use its mapped file: {os.strerror(error_number)}",
+        Cause.FORKED: "was pending when this process was forked, and belongs to the parent",
     }[cause]
     if error_number == errno.ENODATA:
         what += "; the file has been truncated"
     subject = f"the transfer of {size_text(job.nbytes)}"
     if upstream:
-        needed = "a future" if cause == "refused" else "a transfer"
+        needed = "a future" if cause == Cause.REFUSED else "a transfer"
         return TransferError(f"{subject} did not run, because it needed {needed} that {what}")
-    kind = TransferCancelledError if cause == "cancelled" else TransferError
+    kind = TransferCancelledError if cause == Cause.CANCELLED else TransferError
     return kind(f"{subject}, {job.moved / (job.size or 1):.0%} complete, {what}")

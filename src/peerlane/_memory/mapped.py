@@ -12,6 +12,7 @@ from peerlane import _native
 from peerlane._arguments import size_text
 from peerlane._devices.mapping import Mapping
 from peerlane._errors import OutOfMemoryError
+from peerlane._memory.ledger import finish_transfers
 
 # The ledger orders by address, so a file must have only one.
 _by_inode: "weakref.WeakValueDictionary[tuple[int, int], Mapping]" = weakref.WeakValueDictionary()
@@ -42,6 +43,8 @@ def _map_existing(file: Path, nbytes: int) -> Mapping:
     if not file.is_file():
         raise ValueError(f"cannot map {file}: it is not a regular file")
     status = file.stat()
+    if nbytes > getattr(_by_inode.get(_inode(status)), "size", nbytes):
+        finish_transfers()  # they may be all that holds the shorter mapping
     mapping = _by_inode.get(_inode(status))
     if mapping is None:
         writable = os.access(file, os.W_OK) or status.st_size < nbytes

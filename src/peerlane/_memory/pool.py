@@ -16,6 +16,7 @@ from peerlane._devices.mapping import Mapping
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import OutOfMemoryError
 from peerlane._memory.buffer import P2PBuffer, streaming, view_of
+from peerlane._memory.ledger import finish_transfers
 from peerlane._memory.mapped import map_file
 from peerlane._memory.store import Store
 from peerlane._native import View
@@ -193,6 +194,15 @@ class DeviceBufferPool(Component):
 
     def _allocate_slowly(self, nbytes: int, pooled: bool) -> View:
         nbytes = at_least(0, "nbytes", nbytes)
+        try:
+            return self._try_to_allocate(nbytes, pooled)
+        except OutOfMemoryError:
+            if nbytes > self._limit:
+                raise
+        finish_transfers(self._device.id)  # they may be all that holds some closed buffers
+        return self._try_to_allocate(nbytes, pooled)
+
+    def _try_to_allocate(self, nbytes: int, pooled: bool) -> View:
         self._collect()
         with self._lock:
             self._check_open()

@@ -17,12 +17,11 @@ from peerlane._memory.pool import DeviceBufferPool
 from peerlane._native import Blocks, Part, View, block_part, range_part
 from peerlane._transfer import checks
 from peerlane._transfer.blocks import BlockRequest
-from peerlane._transfer.router import Router
+from peerlane._transfer.router import PlannedRoute, Router
 from peerlane._transfer.strategy import StrategyLike, TransferStrategy
 
-_WINDOW = (
-    4 * MIB
-)  # the scratch memory of a contiguous copy onto itself, and the most that is cached
+_WINDOW = 4 * MIB  # the scratch memory of a contiguous copy onto itself
+_MOST_CACHED = 32 * MIB  # beyond this, scratch memory goes back to the system after its transfer
 
 
 class PartBuilder:
@@ -48,7 +47,7 @@ class PartBuilder:
             shift += (target_offset - source_offset) * source.dtype.itemsize
             if window := _scratch_elements(source, target, shift, count):
                 scratch = self._scratch(source, (window,))
-                inward = self._router.route(source, scratch, _gathering(strategy), False)
+                inward = self._inward(source, scratch, strategy)
                 outward = self._router.route(scratch, target, strategy, streams)
                 parts: list[Part] = []
                 # As memmove does, start at the end that is moving away.
@@ -72,7 +71,7 @@ class PartBuilder:
         gathers = []
         if any(source.near(target) and checks.share_bytes(source, target) for target in targets):
             scratch = self._scratch(source, source.shape)
-            route = self._router.route(source, scratch, _gathering(strategy), False)
+            route = self._inward(source, scratch, strategy)
             gathers.append(range_part(route, source, scratch, 0, 0, source.size))
             source = scratch
         deliveries = []
@@ -90,7 +89,7 @@ class PartBuilder:
             count, blocks = length * math.prod(block_shape), taken
             if in_order is not None:
                 scratch = self._scratch(source, (length, *block_shape))
-                route = self._router.route(source, scratch, _gathering(strategy), False)
+                route = self._inward(source, scratch, strategy)
                 gathers.append(
                     block_part(route, source, scratch, source_axis, 0, taken, in_order, count)
                 )
@@ -101,9 +100,15 @@ class PartBuilder:
             )
         return _in_sequence(gathers, deliveries)
 
+    def _inward(self, source: View, scratch: View, strategy: StrategyLike) -> PlannedRoute:
+        """The way into scratch memory: the quickest, but verified if the transfer is."""
+        verify = isinstance(strategy, TransferStrategy) and strategy.verify
+        return self._router.route(source, scratch, TransferStrategy(verify=verify), False)
+
     def _scratch(self, like: View, shape: tuple[int, ...]) -> View:
         nbytes = math.prod(shape) * like.dtype.itemsize
-        memory = view_of(self._scratch_pool.allocate(nbytes, pooled=nbytes <= _WINDOW))
+        pooled = self._scratch_pool.statistics().allocated_bytes + nbytes <= _MOST_CACHED
+        memory = view_of(self._scratch_pool.allocate(nbytes, pooled=pooled))
         return views.dense(memory, like.dtype, shape)
 
 
@@ -113,12 +118,6 @@ def _scratch_elements(source: View, target: View, shift: int, count: int) -> int
     if not (source.contiguous and target.contiguous):
         return count if checks.share_bytes(source, target) else 0
     return min(count, _WINDOW // itemsize or 1) if abs(shift) < count * itemsize else 0
-
-
-def _gathering(strategy: StrategyLike) -> StrategyLike:
-    """The way into scratch memory: the quickest, but verified if the transfer is."""
-    verify = isinstance(strategy, TransferStrategy) and strategy.verify
-    return TransferStrategy(verify=True) if verify else None
 
 
 def _in_sequence(gathers: list[Part], deliveries: list[Part], first_phase: int = 0) -> list[Part]:

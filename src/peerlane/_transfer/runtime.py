@@ -3,19 +3,23 @@
 import atexit
 import contextlib
 import os
+import sys
 import threading
 import weakref
 
 from peerlane import _native
 from peerlane._devices.host import copy_threads
 from peerlane._errors import DeviceError
+from peerlane._memory.ledger import finish_transfers
 from peerlane._memory.notifier import Notifier
-from peerlane._memory.waiting import block, until_done
+
+_CALLBACK_SECONDS = 2  # a user's callback may wait for the very thread that waits for it
 
 _lock = threading.RLock()
 _users: "weakref.WeakSet[object]" = weakref.WeakSet()
 _notifier: Notifier | None = None
 _exiting = False
+_hooked_process = 0
 
 
 def acquire(user: object) -> None:
@@ -32,6 +36,7 @@ def acquire(user: object) -> None:
                 f"cannot start a thread ({error}); raise the limit on processes (ulimit -u)"
             ) from error
         _users.add(user)
+        _finish_when_worker_process_ends()
 
 
 def release(user: object) -> None:
@@ -43,7 +48,7 @@ def release(user: object) -> None:
         notifier = _dismiss_notifier()
     # Outside the lock, which a callback may need.
     if notifier is not None and notifier is not threading.current_thread():
-        notifier.join()
+        notifier.join(_CALLBACK_SECONDS)
 
 
 def _dismiss_notifier() -> Notifier | None:
@@ -54,9 +59,12 @@ def _dismiss_notifier() -> Notifier | None:
     return notifier
 
 
-def _finish_transfers() -> None:
-    """Waits for every transfer that does not wait for a future."""
-    block(until_done(_native.pending(gated=False)))
+def _finish_when_worker_process_ends() -> None:
+    """A process of `multiprocessing` leaves by `os._exit`, past every `atexit` handler."""
+    global _hooked_process
+    if (util := sys.modules.get("multiprocessing.util")) and _hooked_process != os.getpid():
+        _hooked_process = os.getpid()
+        util.Finalize(None, finish_transfers, exitpriority=0)
 
 
 def _restart_in_child() -> None:
@@ -71,13 +79,14 @@ def _finish_at_exit() -> None:
     """Writes to files must land, and no thread may be inside a callback when Python ends it."""
     global _exiting
     with contextlib.suppress(KeyboardInterrupt):
-        _finish_transfers()
+        finish_transfers()
         with _lock:
             _exiting = True
             notifier = _dismiss_notifier()
         if notifier is not None:
-            notifier.join(timeout=5)  # a user's callback may never return
+            notifier.join(_CALLBACK_SECONDS)
+        finish_transfers()  # those that the last callbacks have scheduled
 
 
 # A child has no way to wait for its parent's transfers, so they end before it begins.
-os.register_at_fork(before=_finish_transfers, after_in_child=_restart_in_child)
+os.register_at_fork(before=finish_transfers, after_in_child=_restart_in_child)

@@ -3,7 +3,8 @@
 import functools
 import logging
 import weakref
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence, Set, ValuesView
 from concurrent.futures import Future
 from typing import Any, TypeAlias
 
@@ -14,11 +15,11 @@ from peerlane._arguments import member
 from peerlane._component import Component
 from peerlane._devices import registry
 from peerlane._devices.registry import DeviceLike
-from peerlane._memory.buffer import P2PBuffer, note_transfer, root_of, view_of
+from peerlane._memory.buffer import P2PBuffer, family_of, note_transfer, view_of
 from peerlane._memory.ledger import explain
 from peerlane._memory.pool import DeviceBufferPool
 from peerlane._memory.waiting import Wait, block, suspend, until_done
-from peerlane._native import Job, Part
+from peerlane._native import Cause, Job, Part
 from peerlane._planning.plan import Plan
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import runtime
@@ -170,8 +171,8 @@ class P2PTransferScheduler(Component):
         self, source: Any, target: Any, source_offset: int, target_offset: int, count: int | None
     ) -> Transfer | None:
         """The short way for a tiny copy, where every call counts. None if it does not apply."""
-        root = root_of(target) if type(target) is P2PBuffer else None
-        if root is not None and root._chunk_size:
+        family = family_of(target) if type(target) is P2PBuffer else None
+        if family is not None and family.chunk_size:
             return None
         copied = self._shortcuts.copy(
             source if type(source) is ndarray else view_of(source),
@@ -183,8 +184,8 @@ class P2PTransferScheduler(Component):
         if copied is None:
             return None
         transfer = Transfer(copied[0], copied[1], self._log)
-        if root is not None:
-            root._transfer = transfer
+        if family is not None:
+            family.transfer = transfer
         return transfer
 
     def _submit(
@@ -214,7 +215,7 @@ class P2PTransferScheduler(Component):
             return [after._job]
         if isinstance(after, Future):
             return [self._gate(after)]
-        if isinstance(after, str) or not isinstance(after, Iterable):
+        if not isinstance(after, Iterator | list | tuple | Set | ValuesView | deque):
             raise TypeError(f"after= takes Transfers and concurrent.futures.Futures, not {after!r}")
         return [job for each in after for job in self._prerequisites(each)]
 
@@ -286,5 +287,5 @@ def _end_gate(gate: Job, future: Future[Any]) -> None:
 def _log_failure(transfer: Transfer) -> None:
     """Nobody may ever ask this transfer for its result."""
     failure = transfer._job.failure
-    if failure is not None and failure[0] in ("mismatch", "io") and not failure[3]:
+    if failure is not None and failure[0] in (Cause.MISMATCH, Cause.IO) and not failure[3]:
         transfer._log.error("%s", explain(transfer._job))
