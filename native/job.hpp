@@ -38,7 +38,7 @@ enum class Tie {
   clobbers,    // it writes what the earlier job reads
 };
 
-// A job that has failed no longer needs its inputs. It must still outlast the jobs whose claims
+// A job that has failed has no use for its inputs. It must still outlast the jobs whose claims
 // it took over in the ledger, since later jobs wait for it in their stead.
 inline bool is_need(Tie tie) { return tie == Tie::after || tie == Tie::reads; }
 

@@ -78,11 +78,17 @@ int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
   return status;
 }
 
-// The collector could not see through a View anyway. Untracked, buffers add nothing to its work.
+// For classes with instances by the hundred thousand, which would slow every collection.
 PyObject* new_untracked(PyTypeObject* type, PyObject*, PyObject*) {
   PyObject* self = PyType_GenericAlloc(type, 0);
   if (self && PyType_IS_GC(type)) PyObject_GC_UnTrack(self);
   return self;
+}
+
+nb::object base_class(const char* name, nb::handle parent, int slot, auto* function) {
+  PyType_Slot slots[] = {{slot, reinterpret_cast<void*>(function)}, {}};
+  PyType_Spec spec{name, sizeof(PyObject), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+  return nb::steal(PyType_FromSpecWithBases(&spec, parent.ptr()));
 }
 
 }  // namespace
@@ -134,12 +140,10 @@ void bind_view(nb::module_& module) {
   module.def("unpack_dlpack", unpack_dlpack<>);
   module.def("unpack_dlpack", unpack_dlpack<nb::ro>);
 
-  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)},
-                                {Py_tp_new, reinterpret_cast<void*>(new_untracked)},
-                                {}};
-  static PyType_Spec exporter{"peerlane._native.BufferExporter", sizeof(PyObject), 0,
-                              Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
-  module.attr("BufferExporter") = nb::steal(PyType_FromSpec(&exporter));
+  nb::object untracked = base_class("peerlane._native.Untracked", {}, Py_tp_new, new_untracked);
+  module.attr("Untracked") = untracked;
+  module.attr("BufferExporter") =
+      base_class("peerlane._native.BufferExporter", untracked, Py_bf_getbuffer, get_buffer);
 }
 
 }  // namespace peerlane

@@ -68,11 +68,11 @@ def unpack_dlpack(
 ) -> tuple[object, tuple[int, int, int], int, list[int], list[int], bool]:
     """Its owner, type, address, shape, strides in elements, and whether it is writable."""
 
-class BufferExporter:
-    """Answers the buffer protocol with the subclass's `_buffer_exporter(with_format)`.
+class Untracked:
+    """The garbage collector does not see its instances, so they must stay out of cycles."""
 
-    The garbage collector does not see its instances, so they must stay out of reference cycles.
-    """
+class BufferExporter(Untracked):
+    """Answers the buffer protocol with the subclass's `_buffer_exporter(with_format)`."""
 
     def __buffer__(self, flags: int, /) -> memoryview: ...
 

@@ -3,19 +3,20 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, final
 
 from peerlane._errors import TransferCancelledError, TransferError
 from peerlane._memory import notifier
 from peerlane._memory.ledger import explain
 from peerlane._memory.waiting import block, suspend, until_done
-from peerlane._native import Job
+from peerlane._native import Job, Untracked
 from peerlane._planning.plan import Plan, TransferKind
 
 _NOTHING_TO_MOVE = Plan(TransferKind.DIRECT, (), 0.0, 0.0, 0, "there is nothing to move")
 
 
-class Transfer:
+@final
+class Transfer(Untracked):
     """A copy that runs whether or not anyone waits for it. Done means that no byte is in flight."""
 
     __slots__ = ("__weakref__", "_job", "_log", "_plans")
