@@ -17,7 +17,7 @@ from benchmarks.timing import KIB, MIB, ROUNDS, Row, against_fastest, duration, 
 _TIME_IMPORT = """
 import time, numpy
 start = time.perf_counter()
-import peerlane
+{}
 print(time.perf_counter() - start)
 """
 
@@ -55,10 +55,13 @@ def churn(fabric: pl.Fabric) -> Iterator[Row]:
 
 def importing(_: pl.Fabric) -> Iterator[Row]:
     compileall.compile_dir(Path(pl.__file__).parent, quiet=1)  # as an installation does
-    command = [sys.executable, "-c", _TIME_IMPORT]
-    seconds = statistics.median(float(subprocess.check_output(command)) for _ in range(ROUNDS))
-    work = "`import peerlane` after NumPy"
-    yield Row(work, duration(seconds), "its budget", "50 ms", seconds / 0.05, at_most=1)
+    for statement, at_most in (("import peerlane", 1), ("from peerlane import Fabric", None)):
+        command = [sys.executable, "-c", _TIME_IMPORT.format(statement)]
+        seconds = statistics.median(float(subprocess.check_output(command)) for _ in range(ROUNDS))
+        work = f"`{statement}` after NumPy"
+        yield Row(
+            work, duration(seconds), "the import budget", "50 ms", seconds / 0.05, at_most=at_most
+        )
 
 
 def idle(fabric: pl.Fabric) -> Iterator[Row]:

@@ -65,6 +65,8 @@ def test_a_transfer_outlives_a_scheduler_that_is_dropped(gate):
 
 def test_importing_starts_nothing_and_loads_nothing_heavy(run_program):
     code = """
+        from peerlane import *
+        assert "Fabric" in dir(pl) and Fabric is pl.Fabric and not hasattr(pl, "Fabrik")
         heavy = {"torch", "asyncio", "ml_dtypes", "rich"}
         print(threading.active_count(), *heavy & set(sys.modules))
     """

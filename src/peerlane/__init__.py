@@ -1,62 +1,22 @@
 """Move arrays between devices at memory speed."""
 
-from peerlane._buffers.factory import ConnectionStatistics, P2PBufferFactory, P2PConnection
-from peerlane._buffers.options import P2PBufferOptions
-from peerlane._devices.device import Device, DeviceCapabilities
-from peerlane._devices.registry import device, devices
-from peerlane._errors import (
-    ClosedError,
-    DeviceError,
-    OutOfMemoryError,
-    PeerlaneError,
-    TransferCancelledError,
-    TransferError,
-    UnknownDeviceError,
-)
-from peerlane._fabric import Fabric
-from peerlane._memory.buffer import Chunks, P2PBuffer, wrap
-from peerlane._memory.pool import DeviceBufferPool, PoolStatistics
-from peerlane._planning.plan import Plan, Route, TransferKind
-from peerlane._topology.detector import P2PCapabilityDetector, P2PConnectionCapability
-from peerlane._transfer.scheduler import P2PTransferScheduler
-from peerlane._transfer.statistics import LinkStatistics, PairStatistics, TransferStatistics
-from peerlane._transfer.strategy import Priority, TransferStrategy
-from peerlane._transfer.transfer import Transfer
+import importlib
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Chunks",
-    "ClosedError",
-    "ConnectionStatistics",
-    "Device",
-    "DeviceBufferPool",
-    "DeviceCapabilities",
-    "DeviceError",
-    "Fabric",
-    "LinkStatistics",
-    "OutOfMemoryError",
-    "P2PBuffer",
-    "P2PBufferFactory",
-    "P2PBufferOptions",
-    "P2PCapabilityDetector",
-    "P2PConnection",
-    "P2PConnectionCapability",
-    "P2PTransferScheduler",
-    "PairStatistics",
-    "PeerlaneError",
-    "Plan",
-    "PoolStatistics",
-    "Priority",
-    "Route",
-    "Transfer",
-    "TransferCancelledError",
-    "TransferError",
-    "TransferKind",
-    "TransferStatistics",
-    "TransferStrategy",
-    "UnknownDeviceError",
-    "device",
-    "devices",
-    "wrap",
-]
+if TYPE_CHECKING:
+    from peerlane._public import *  # noqa: F403
+else:
+    # Only a program that uses Peerlane pays for loading it.
+
+    def __getattr__(name: str) -> object:
+        if name == "__all__" or not name.startswith("_"):
+            public = importlib.import_module("peerlane._public")
+            globals().update({each: getattr(public, each) for each in ["__all__", *public.__all__]})
+        if name not in globals():
+            raise AttributeError(f"module 'peerlane' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__getattr__("__all__"), "__version__"]

@@ -1,0 +1,60 @@
+"""The public names, which `peerlane` loads on first use."""
+
+from peerlane._buffers.factory import ConnectionStatistics, P2PBufferFactory, P2PConnection
+from peerlane._buffers.options import P2PBufferOptions
+from peerlane._devices.device import Device, DeviceCapabilities
+from peerlane._devices.registry import device, devices
+from peerlane._errors import (
+    ClosedError,
+    DeviceError,
+    OutOfMemoryError,
+    PeerlaneError,
+    TransferCancelledError,
+    TransferError,
+    UnknownDeviceError,
+)
+from peerlane._fabric import Fabric
+from peerlane._memory.buffer import Chunks, P2PBuffer, wrap
+from peerlane._memory.pool import DeviceBufferPool, PoolStatistics
+from peerlane._planning.plan import Plan, Route, TransferKind
+from peerlane._topology.detector import P2PCapabilityDetector, P2PConnectionCapability
+from peerlane._transfer.scheduler import P2PTransferScheduler
+from peerlane._transfer.statistics import LinkStatistics, PairStatistics, TransferStatistics
+from peerlane._transfer.strategy import Priority, TransferStrategy
+from peerlane._transfer.transfer import Transfer
+
+__all__ = [
+    "Chunks",
+    "ClosedError",
+    "ConnectionStatistics",
+    "Device",
+    "DeviceBufferPool",
+    "DeviceCapabilities",
+    "DeviceError",
+    "Fabric",
+    "LinkStatistics",
+    "OutOfMemoryError",
+    "P2PBuffer",
+    "P2PBufferFactory",
+    "P2PBufferOptions",
+    "P2PCapabilityDetector",
+    "P2PConnection",
+    "P2PConnectionCapability",
+    "P2PTransferScheduler",
+    "PairStatistics",
+    "PeerlaneError",
+    "Plan",
+    "PoolStatistics",
+    "Priority",
+    "Route",
+    "Transfer",
+    "TransferCancelledError",
+    "TransferError",
+    "TransferKind",
+    "TransferStatistics",
+    "TransferStrategy",
+    "UnknownDeviceError",
+    "device",
+    "devices",
+    "wrap",
+]
