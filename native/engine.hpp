@@ -36,13 +36,14 @@ class Engine {
   bool abort(const JobPtr& job, Failure failure);
 
   // Sleeps until `job.changes` differs from `seen`, a signal arrives or the time is up.
-  // The caller must then call `take_retired`.
+  // With `may_help` it may first copy some of the job itself. The caller must then `take_retired`.
   void wait(const JobPtr& job, uint32_t seen, double seconds, bool may_help);
   // Has the job's next change reported by `wait_for_news`; false if it has changed already.
   bool watch(Job& job, uint32_t seen);
   // Sleeps until `turn` is over, a watched job changes, or one retires that nobody waits for.
   // Returns the watched ones, and whether the turn lasts. The caller must then `take_retired`.
   std::pair<std::vector<JobPtr>, bool> wait_for_news(uint64_t turn);
+  // Ends the present turn, and returns the next.
   uint64_t next_listener();
   std::vector<JobPtr> take_retired();
 
