@@ -1,0 +1,218 @@
+// The driver's state, all of it under one mutex, and what its parts ask of each other.
+#pragma once
+
+#include <bitset>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "abi.hpp"
+#include "machine.hpp"
+
+namespace stand_in {
+
+// Ends the driver call with `error` unless the condition holds.
+inline void require(bool condition, Result error = INVALID_VALUE) {
+  if (!condition) throw error;
+}
+
+template <class T>
+T& required(T* pointer) {
+  require(pointer);
+  return *pointer;
+}
+
+// --- Memory ---
+
+constexpr size_t kMaxPitch = INT32_MAX;
+
+// Device memory is stored XORed with this, so untouched pages read as junk and cost nothing.
+constexpr uint8_t kDeviceMask = 0xA5;
+
+// The bytes of one device allocation.
+struct Backing {
+  Backing(int device, size_t size);
+  Backing(const Backing&) = delete;
+  ~Backing();
+
+  int device;
+  size_t size;
+  void* bytes;
+};
+
+// Device addresses, which always fault, and the shadow where the bytes behind them are mapped.
+struct Reservation {
+  enum class Use { allocation, address_range, freed };
+
+  char* shadow_of(Address address) const { return shadow + (address - begin); }
+
+  Use use;
+  Address begin, end;
+  char* shadow;
+  size_t footprint;  // of the shadow, the addresses and the gaps around them, all in one piece
+};
+
+// Memory that the driver knows.
+struct Region {
+  enum class Kind { allocation, mapping, host_allocation, registration };
+
+  bool on_device() const { return kind == Kind::allocation || kind == Kind::mapping; }
+
+  Kind kind;
+  Address begin, end;
+  int device;
+  Context* context = nullptr;  // a mapping belongs to none
+  std::shared_ptr<Backing> backing{};
+  std::array<Access, kMostGpus> grants{};   // of a mapping
+  bool portable = true, read_only = false;  // of a registration
+  int users = 0;                            // queued work
+};
+
+// --- Streams ---
+
+struct Work;
+using WorkPtr = std::shared_ptr<Work>;
+
+struct Work {
+  std::function<void()> action{};     // runs without the mutex
+  std::function<bool()> condition{};  // polled until it lets the work start
+  std::vector<WorkPtr> after{};
+  std::vector<Region*> regions{};
+  size_t bytes = 0;
+  bool calls_host = false, hangs = false;
+  bool started = false, done = false;
+  std::chrono::steady_clock::time_point done_at{};
+};
+
+struct Stream {
+  enum class Kind { legacy, blocking, non_blocking };
+
+  Context* context;
+  Kind kind;
+  bool capturing = false;
+  std::deque<WorkPtr> queue{};
+};
+using StreamPtr = std::shared_ptr<Stream>;
+
+struct Event {
+  Context* context;
+  bool timed;
+  WorkPtr record{};
+};
+
+// The streams or events that a program holds. Destroyed ones linger, so that a stale handle is not
+// mistaken for a new one at the same address.
+template <class T>
+struct Handles {
+  T* add(T object) {
+    auto shared = std::make_shared<T>(std::move(object));
+    return live.emplace(shared.get(), shared).first->first;
+  }
+
+  std::shared_ptr<T> at(T* handle) const {
+    auto found = live.find(handle);
+    if (found == live.end()) die(std::string("use of a destroyed or unknown ") + noun);
+    return found->second;
+  }
+
+  void destroy(T* handle) {
+    destroyed.push_back(at(handle));
+    live.erase(handle);
+    if (destroyed.size() > 1024) destroyed.pop_front();
+  }
+
+  const char* noun;
+  std::map<T*, std::shared_ptr<T>> live{};
+  std::deque<std::shared_ptr<T>> destroyed{};
+};
+
+// --- Contexts ---
+
+// A visible GPU and its primary context, the only kind there is here.
+struct Context {
+  int device;
+  Gpu gpu;
+  int retained = 0;
+  Result sticky_error = SUCCESS;
+  size_t memory_used = 0;
+  std::bitset<kMostGpus> peers{};  // whose allocations it may reach
+  StreamPtr legacy_stream{};
+  std::map<std::thread::id, StreamPtr> thread_streams{};
+};
+
+// --- The whole ---
+
+using Counts = std::map<std::string, uint64_t>;
+
+struct Driver {
+  enum class Phase { loaded, initialized, forked, exiting };
+
+  std::mutex mutex;
+  Machine machine;
+  Phase phase = Phase::loaded;
+  std::vector<Context> contexts;  // by ordinal; fixed by cuInit
+
+  std::map<Address, Region> regions;
+  std::map<Address, Reservation> reservations;  // by the start of the footprint
+  std::deque<Address> freed_reservations;
+  std::map<Backing*, std::shared_ptr<Backing>> memory_handles;
+  Handles<Stream> streams{"stream"};
+  Handles<Event> events{"event"};
+  Counts abandoned;  // what was still live when its context was released
+
+  std::vector<StreamPtr> busy_streams;
+  std::condition_variable_any work_arrived, work_done;
+  bool worker_started = false, worker_acting = false, paused = false;
+  std::minstd_rand random{static_cast<uint32_t>(number_setting(
+      "STAND_IN_SEED", std::chrono::steady_clock::now().time_since_epoch().count()))};
+
+  Counts calls;
+  uint64_t all_calls = 0, pageable_copies = 0, peer_copies = 0;
+  uint64_t failing_call = number_setting("STAND_IN_FAIL", 0);
+  uint64_t bad_copy = number_setting("STAND_IN_BAD_COPY", 0);
+  std::string ignored_function = text_setting("STAND_IN_IGNORE", "");
+  const char* failed_function = nullptr;
+};
+
+// Never destroyed: threads may still be inside it at exit.
+inline Driver* driver = new Driver;
+
+inline thread_local bool in_host_function = false;
+inline thread_local bool stream_zero_is_per_thread = false;
+
+// devices.cpp
+Context& device_context(int device);
+Context& usable(Context* context);
+Context& current_context();
+bool can_access_peer(int device, int peer);
+
+// memory.cpp
+Region* region_at(Address address);
+std::vector<Region*> regions_in(Address begin, Address end);
+Reservation* reservation_around(Address address);
+void check_still_mapped(const Region& region);
+void free_memory_of(const Context& context);
+
+// streams.cpp
+StreamPtr stream_for(Stream* handle);
+void destroy_streams_and_events_of(const Context& context);
+
+// worker.cpp
+WorkPtr enqueue(const StreamPtr& stream, Work work);
+std::vector<WorkPtr> last_work_of(const Context& context);
+std::vector<WorkPtr> last_work_of(const Stream& stream);
+bool all_done(const std::vector<WorkPtr>& works);
+void wait_for(const std::vector<WorkPtr>& works, Context& context);
+void wait_for_worker_to_rest();
+void drop_work_of(const Context& context);
+
+// controls.cpp
+Counts live_objects(const Context* only = nullptr);
+
+}  // namespace stand_in

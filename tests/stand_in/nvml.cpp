@@ -1,0 +1,176 @@
+// libnvidia-ml.so.1: who the simulated GPUs are, and how they are wired.
+#include <atomic>
+
+#include "machine.hpp"
+
+namespace stand_in {
+namespace {
+
+enum Status { kOk, kUninitialized, kBadArgument, kUnsupported, kNotFound = 6, kTooSmall };
+
+struct PciInfo {
+  char short_bus_id[16];
+  unsigned domain, bus, device, device_id, subsystem_id;
+  char bus_id[32];
+};
+
+const Machine machine;
+std::atomic<int> users;
+
+// Handles point into this.
+const auto gpus = [] {
+  std::array<Gpu, kMostGpus> all;
+  for (int index = 0; index < kMostGpus; ++index) all[index] = {index};
+  return all;
+}();
+
+Status check(const Gpu* gpu) {
+  if (users == 0) return kUninitialized;
+  return gpu >= gpus.data() && gpu < gpus.data() + machine.gpus ? kOk : kBadArgument;
+}
+
+Status check(const Gpu* gpu, const Gpu* other) { return check(gpu) ? check(gpu) : check(other); }
+
+Status check_link(const Gpu* gpu, unsigned link) {
+  if (Status status = check(gpu)) return status;
+  return machine.nvlinks == 0 ? kUnsupported : link < machine.nvlinks ? kOk : kBadArgument;
+}
+
+template <class T, class Value>
+Status answer(Status status, T* result, Value value) {
+  if (status != kOk) return status;
+  if (!result) return kBadArgument;
+  *result = value;
+  return kOk;
+}
+
+Status answer_text(const std::string& text, char* result, unsigned size) {
+  if (!result) return kBadArgument;
+  return std::snprintf(result, size, "%s", text.c_str()) < int64_t{size} ? kOk : kTooSmall;
+}
+
+template <class Accept>
+Status find_gpu(const Gpu** result, Accept accept) {
+  if (users == 0) return kUninitialized;
+  for (int index = 0; index < machine.gpus; ++index)
+    if (accept(gpus[index])) return answer(kOk, result, &gpus[index]);
+  return kNotFound;
+}
+
+PciInfo pci_info(unsigned bus, unsigned product) {
+  constexpr unsigned kNvidia = 0x10DE;
+  PciInfo info{{}, Gpu::kPciDomain, bus, 0, product << 16 | kNvidia, 0, {}};
+  std::snprintf(info.short_bus_id, sizeof info.short_bus_id, "%04X:%02X:00.0", info.domain,
+                bus & 0xFF);
+  std::snprintf(info.bus_id, sizeof info.bus_id, "%08X:%02X:00.0", info.domain, bus);
+  return info;
+}
+
+}  // namespace
+
+EXPORTED Status nvmlInitWithFlags(unsigned) { return ++users, kOk; }
+EXPORTED Status nvmlInit_v2() { return nvmlInitWithFlags(0); }
+EXPORTED Status nvmlShutdown() { return users == 0 ? kUninitialized : (--users, kOk); }
+
+EXPORTED const char* nvmlErrorString(unsigned status) {
+  const char* texts[] = {"Success",       "Uninitialized", "Invalid Argument", "Not Supported",
+                         "No Permission", "Initialized",   "Not Found",        "Insufficient Size"};
+  return status < std::size(texts) ? texts[status] : "Unknown Error";
+}
+
+// --- Identity ---
+
+EXPORTED Status nvmlDeviceGetCount_v2(unsigned* count) {
+  return answer(users == 0 ? kUninitialized : kOk, count, machine.gpus);
+}
+
+EXPORTED Status nvmlDeviceGetHandleByIndex_v2(int index, const Gpu** gpu) {
+  Status status = find_gpu(gpu, [&](Gpu candidate) { return candidate.index == index; });
+  return status == kNotFound ? kBadArgument : status;
+}
+
+EXPORTED Status nvmlDeviceGetHandleByUUID(const char* uuid, const Gpu** gpu) {
+  if (!uuid) return kBadArgument;
+  return find_gpu(gpu, [&](Gpu candidate) { return candidate.uuid_text() == uuid; });
+}
+
+EXPORTED Status nvmlDeviceGetHandleByPciBusId_v2(const char* id, const Gpu** gpu) {
+  unsigned domain, bus, device;
+  if (!id || std::sscanf(id, "%x:%x:%x", &domain, &bus, &device) != 3) return kBadArgument;
+  return find_gpu(gpu, [&](Gpu candidate) {
+    return domain == Gpu::kPciDomain && bus == candidate.pci_bus() && device == 0;
+  });
+}
+
+EXPORTED Status nvmlDeviceGetIndex(const Gpu* gpu, unsigned* index) {
+  return check(gpu) ? check(gpu) : answer(kOk, index, gpu->index);
+}
+
+EXPORTED Status nvmlDeviceGetUUID(const Gpu* gpu, char* uuid, unsigned size) {
+  return check(gpu) ? check(gpu) : answer_text(gpu->uuid_text(), uuid, size);
+}
+
+EXPORTED Status nvmlDeviceGetName(const Gpu* gpu, char* name, unsigned size) {
+  return check(gpu) ? check(gpu) : answer_text(kGpuName, name, size);
+}
+
+EXPORTED Status nvmlDeviceGetPciInfo_v3(const Gpu* gpu, PciInfo* info) {
+  return check(gpu) ? check(gpu) : answer(kOk, info, pci_info(gpu->pci_bus(), 0xFFFE));
+}
+
+// --- NVLink: every link leads to the one switch ---
+
+EXPORTED Status nvmlDeviceGetNvLinkState(const Gpu* gpu, unsigned link, unsigned* active) {
+  return answer(check_link(gpu, link), active, true);
+}
+
+EXPORTED Status nvmlDeviceGetNvLinkRemoteDeviceType(const Gpu* gpu, unsigned link, unsigned* type) {
+  constexpr unsigned kSwitch = 2;
+  return answer(check_link(gpu, link), type, kSwitch);
+}
+
+EXPORTED Status nvmlDeviceGetNvLinkRemotePciInfo_v2(const Gpu* gpu, unsigned link, PciInfo* info) {
+  return answer(check_link(gpu, link), info, pci_info(0xF0, 0xFFFD));
+}
+
+// --- PCIe: two GPUs to a switch, and four to a socket ---
+
+EXPORTED Status nvmlDeviceGetTopologyCommonAncestor(const Gpu* one, const Gpu* other, int* level) {
+  enum { kSameBoard = 0, kOneSwitch = 10, kHostBridge = 30, kSystem = 50 };
+  if (Status status = check(one, other)) return status;
+  auto share = [&](int group) { return one->index / group == other->index / group; };
+  return answer(kOk, level,
+                share(1)   ? kSameBoard
+                : share(2) ? kOneSwitch
+                : share(4) ? kHostBridge
+                           : kSystem);
+}
+
+EXPORTED Status nvmlDeviceGetP2PStatus(const Gpu* one, const Gpu* other, int ability, int* status) {
+  enum { kNvLink = 2, kAtomics };
+  enum { kWorks, kChipsetCannot, kCannot = 5 };
+  bool lacks_nvlink = (ability == kNvLink || ability == kAtomics) && machine.nvlinks == 0;
+  return answer(check(one, other), status,
+                lacks_nvlink               ? kCannot
+                : machine.p2p == P2p::none ? kChipsetCannot
+                                           : kWorks);
+}
+
+// An idle GPU slows its link down, so the current generation says little about speed.
+EXPORTED Status nvmlDeviceGetCurrPcieLinkGeneration(const Gpu* gpu, unsigned* generation) {
+  return answer(check(gpu), generation, 1);
+}
+
+EXPORTED Status nvmlDeviceGetMaxPcieLinkGeneration(const Gpu* gpu, unsigned* generation) {
+  return answer(check(gpu), generation, 4);
+}
+
+EXPORTED Status nvmlDeviceGetCurrPcieLinkWidth(const Gpu* gpu, unsigned* lanes) {
+  return answer(check(gpu), lanes, 16);
+}
+
+EXPORTED Status nvmlDeviceGetMaxPcieLinkWidth(const Gpu* gpu, unsigned* lanes) {
+  return answer(check(gpu), lanes, 16);
+}
+
+}  // namespace stand_in
