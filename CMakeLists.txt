@@ -14,11 +14,16 @@ find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   native/copy.cpp
+  native/cuda/dma.cpp
+  native/cuda/driver.cpp
+  native/cuda/gpu.cpp
   native/engine.cpp
   native/lanes.cpp
   native/layout.cpp
   native/ledger.cpp
+  native/pump.cpp
   native/stream_copy.cpp
+  native/python/gpus.cpp
   native/python/heap.cpp
   native/python/jobs.cpp
   native/python/module.cpp

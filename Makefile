@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard native/*.?pp native/*/*.?pp)
-CPP := $(NATIVE) $(wildcard benchmarks/*.cpp)
+CPP := $(NATIVE) $(wildcard benchmarks/*.cpp tests/stand_in/*.?pp)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: run test lint format bench clean

@@ -13,12 +13,6 @@ namespace {
 
 char* pointer(Address address) { return reinterpret_cast<char*>(address); }
 
-// The same bytes as runs of `width`, which is at most the row's own.
-Row narrowed(Row row, size_t width) {
-  if (row.width == width) return row;
-  return {row.address, width, row.width / width, static_cast<int64_t>(width)};
-}
-
 // A width known at compile time turns each memcpy into one load and one store.
 template <size_t kWidth>
 void copy_narrow(Row to, Row from, size_t count) {
@@ -99,36 +93,36 @@ class RunCopier {
 Failure copy(Place target, Place source, size_t size, bool bypass_cache) {
   bool in_memory = !target.layout.file() && !source.layout.file();
   RunCopier runs(target.layout.file(), source.layout.file(), bypass_cache);
-  for (size_t done = 0; done < size;) {
-    Row to = target.layout.at(target.offset + done), from = source.layout.at(source.offset + done);
-    size_t width = std::min({to.width, from.width, size - done});
-    to = narrowed(to, width), from = narrowed(from, width);
-    size_t count = std::min({to.count, from.count, (size - done) / width});
-    if (auto kernel = in_memory ? narrow_kernel(width) : nullptr)
-      kernel(to, from, count);
-    else
-      for (size_t i = 0; i < count; ++i)
-        runs.add(to.address + i * to.stride, from.address + i * from.stride, width);
-    done += count * width;
-  }
+  for_each_row(target, source, size, [&](Row to, Row from, size_t count) {
+    if (auto kernel = in_memory ? narrow_kernel(to.width) : nullptr) return kernel(to, from, count);
+    for (size_t i = 0; i < count; ++i)
+      runs.add(to.address + i * to.stride, from.address + i * from.stride, to.width);
+  });
   return runs.finish();
 }
 
-Failure compare(Place target, Place source, size_t size) {
-  constexpr size_t kStep = 16 << 10;
-  char landed[kStep], sent[kStep];
-  auto gather = [](char* into, Place place, size_t done, size_t step) {
-    Layout scratch(reinterpret_cast<Address>(into), step);
-    return copy({scratch, 0}, {place.layout, place.offset + done}, step, false);
-  };
-  for (size_t done = 0; done < size; done += kStep) {
-    size_t step = std::min(kStep, size - done);
-    if (Failure failure = gather(landed, target, done, step)) return failure;
-    if (Failure failure = gather(sent, source, done, step)) return failure;
+Failure compare(cuda::Link ends, Place target, Place source, size_t size) try {
+  // Each read from a GPU is a round trip; on the host, small steps stay in the cache.
+  size_t most = std::min<size_t>(size, ends ? 1 << 20 : 16 << 10);
+  auto memory = std::make_unique_for_overwrite<char[]>(2 * most);
+  char *landed = memory.get(), *sent = landed + most;
+  for (size_t done = 0; done < size; done += most) {
+    size_t step = std::min(most, size - done);
+    auto gather = [&](char* into, cuda::Gpu* gpu, Place place) {
+      auto address = reinterpret_cast<Address>(into);
+      place.offset += done;
+      if (!gpu) return copy({Layout(address, step), 0}, place, step, false);
+      cuda::copy_now({gpu}, address, place, step);
+      return Failure{};
+    };
+    if (Failure failure = gather(landed, ends.target, target)) return failure;
+    if (Failure failure = gather(sent, ends.source, source)) return failure;
     if (std::memcmp(landed, sent, step) != 0)
       return {Cause::mismatch, 0, done + (std::mismatch(sent, sent + step, landed).first - sent)};
   }
   return {};
+} catch (cuda::Error& error) {
+  return {Cause::driver, error.code};
 }
 
 }  // namespace peerlane

@@ -1,38 +1,41 @@
 #include "engine.hpp"
 
-#include <linux/futex.h>
-#include <pthread.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <climits>
-#include <csignal>
 #include <utility>
+
+#include "threads.hpp"
 
 namespace peerlane {
 namespace {
 
-void futex(std::atomic<uint32_t>& word, int operation, uint32_t value, timespec* timeout) {
-  syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
-}
-
-// Threads started within its scope take no signals, so Ctrl-C wakes a thread that can act on it.
-struct SignalsBlocked {
-  SignalsBlocked() {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, &before);
-  }
-  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
-  sigset_t before;
-};
+using namespace std::chrono_literals;
 
 bool has_outcome(const Job& job) { return job.failure || job.stage >= Stage::done; }
 
 bool fits_caller(const Job& job) {
   return std::ranges::all_of(
       job.parts, [&](const Part& part) { return job.size <= part.route->caller_limit; });
+}
+
+bool is_unattended(const Job& job) {
+  return !job.parts.empty() && job.parts.front().phase == job.parts.back().phase &&
+         std::ranges::all_of(job.parts, [](const Part& part) { return part.route->unattended; });
+}
+
+// True if streams can take all that is left of the job, and keep its order.
+bool can_commit(const Job& job) {
+  constexpr size_t kMostChunks = 512;  // more would fill the driver's queue, and block
+  size_t chunks = 0;
+  for (const Part& part : job.parts) chunks += (part.size - part.next) / part.chunk_size;
+  return is_unattended(job) && !job.failure && job.needs + job.follows == 0 &&
+         chunks <= kMostChunks;
+}
+
+void spin_until_change(Engine::Lock& lock, const Job& job, uint32_t seen, Clock::duration most) {
+  lock.unlock();
+  for (auto until = Clock::now() + most; job.changes == seen && Clock::now() < until;)
+    std::this_thread::yield();
+  lock.lock();
 }
 
 void inherit_failure(Job& job, const Job& blocker) {
@@ -50,14 +53,13 @@ void hand_on(const Job& blocker, Job& job, Tie tie) {
   }
 }
 
-Failure copy_step(const Step& step) {
-  const Part& part = *step.part;
-  Layout from_slot(step.from_slot, step.size), to_slot(step.to_slot, step.size);
-  Place source = step.from_slot ? Place{from_slot, 0} : Place{part.source, step.offset};
-  Place target = step.to_slot ? Place{to_slot, 0} : Place{part.target, step.offset};
-  bool bypass_cache = !step.to_slot && step.job->size >= part.route->bypass_cache_from;
-  Failure failure = copy(target, source, step.size, bypass_cache);
-  if (!failure && part.route->verify) failure = compare(target, source, step.size);
+Failure work_on(const Step& step) {
+  const Hop& hop = step.current_hop();
+  bool bypass_cache = !step.to_slot && step.job->size >= step.part->route->bypass_cache_from;
+  Failure failure = step.with_places([&](Place target, Place source) {
+    return hop.verifies ? compare(hop.link, target, source, step.size)
+                        : copy(target, source, step.size, bypass_cache);
+  });
   failure.offset += step.offset;
   return failure;
 }
@@ -75,17 +77,23 @@ Engine::Engine() {
   pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
 }
 
-Lane& Engine::lane(const std::string& link) {
+Lane& Engine::lane(const std::string& name) {
   Lock lock(mutex_);
-  return lanes_.named(link);
+  return lanes_.named(name);
+}
+
+Lane& Engine::lane(cuda::Link link) {
+  Lock lock(mutex_);
+  return pump_.lane(link);
 }
 
 // --- Workers ---
 
 void Engine::start_workers(size_t count) {
-  SignalsBlocked blocked;
+  workers_.reserve(count);
   try {
-    while (workers_.size() < count) workers_.emplace_back(&Engine::work, this);
+    while (workers_.size() < count)
+      workers_.push_back(start_thread("peerlane-copy", [this] { work(); }));
   } catch (const std::system_error&) {
     if (workers_.empty()) throw;
   }
@@ -93,8 +101,14 @@ void Engine::start_workers(size_t count) {
   most_copiers_ = workers_.size();
 }
 
+void Engine::start_pump() {
+  Lock lock(mutex_);
+  pump_.start();
+}
+
 void Engine::stop_workers() {
   Lock lock(mutex_);
+  pump_.stop(lock);
   stopping_ = true;
   lock.unlock();
   work_posted_.notify_all();
@@ -103,7 +117,6 @@ void Engine::stop_workers() {
 }
 
 void Engine::work() {
-  pthread_setname_np(pthread_self(), "peerlane-copy");
   Lock lock(mutex_);
   while (!stopping_) {
     if (auto step = copiers_ < most_copiers_ ? lanes_.pop() : std::nullopt) {
@@ -124,11 +137,14 @@ void Engine::run_in_caller(const JobPtr& job) {
 
 // Waking a worker and being woken by it costs as much as copying a megabyte. So a thread that is
 // about to sleep on a job takes, for a moment, the place of a worker that has not arrived yet.
-void Engine::help(Lock& lock, const JobPtr& job) {
+void Engine::help(Lock& lock, const JobPtr& job, uint32_t seen) {
   constexpr size_t kShortJob = 32 << 20;
-  constexpr auto kMoment = std::chrono::milliseconds(2);
-  constexpr auto kLastChunk = std::chrono::microseconds(100);
-  if (copiers_ == most_copiers_ || job->stage != Stage::released || job->size > kShortJob) return;
+  constexpr auto kMoment = 2ms;
+  constexpr auto kLastChunk = 100us;
+  if (job->stage != Stage::released) return;
+  // A GPU needs no help, but may copy a hundred megabytes while a sleeper wakes up.
+  if (is_unattended(*job)) return spin_until_change(lock, *job, seen, kMoment);
+  if (copiers_ == most_copiers_ || job->size > kShortJob) return;
   auto suits_caller = [](const Part& part) { return part.route->caller_limit > 0; };
   if (!std::ranges::all_of(job->parts, suits_caller)) return;
   auto welcome = [&, until = Clock::now() + kMoment] {
@@ -140,43 +156,64 @@ void Engine::help(Lock& lock, const JobPtr& job) {
       run(lock, cut_chunk(job, part));
   --copiers_;
   if (lanes_.has_work_from(0)) work_posted_.notify_one();
-  lock.unlock();
-  for (auto until = Clock::now() + kLastChunk; job->stage < Stage::done && Clock::now() < until;)
-    std::this_thread::yield();
-  lock.lock();
+  spin_until_change(lock, *job, seen, kLastChunk);
 }
 
 void Engine::run(Lock& lock, Step step) {
+  begin(step);
+  lock.unlock();
+  Failure failure = work_on(step);
+  lock.lock();
+  end(std::move(step), failure);
+}
+
+// --- The life of a chunk ---
+
+void Engine::begin(const Step& step) {
   Job& job = *step.job;
-  const auto& hops = step.part->route->hops;
-  Meter& link = *hops[step.hop].meter;
   auto now = Clock::now();
-  link.begin(now);
+  step.current_hop().meter->begin(now);
   if (!std::exchange(job.started, true)) {
     --job.account->queued, ++job.account->active;
     job.account->meter.begin(now);
   }
+}
 
-  lock.unlock();
-  Failure failure = copy_step(step);
-  lock.lock();
+void Engine::note_launch(const JobPtr& job, cuda::Lease event) {
+  job->launches.push_back(std::move(event));
+  if (job->committed) announce(job);
+}
 
-  now = Clock::now();
-  link.add(now, failure ? 0 : step.size);
-  link.end(now);
-  if (step.from_slot) hops[step.hop - 1].staging->free_slots.push_back(step.from_slot);
+void Engine::end(Step step, Failure failure) {
+  Job& job = *step.job;
+  const auto& hops = step.part->route->hops;
+  const Hop& hop = hops[step.hop];
+  auto now = Clock::now();
+  hop.meter->add(now, failure ? 0 : step.size);
+  hop.meter->end(now);
+  if (step.from_slot) free_slot(hops[step.hop - 1], step.from_slot);
   if (failure && !job.failure) job.failure = failure;
-  if (step.to_slot && !job.failure) {
+  bool is_last = step.hop + 1 == hops.size();
+  if (!is_last && !job.failure) {
     step.from_slot = std::exchange(step.to_slot, 0);
     ++step.hop;
-    return lanes_.push(std::move(step));
+    return queue(std::move(step));
   }
-  if (step.to_slot)
-    hops[step.hop].staging->free_slots.push_back(step.to_slot);
-  else if (!failure)
-    land(step, now);
+  if (step.to_slot) free_slot(hop, step.to_slot);
+  if (is_last && !failure) land(step, now);
   --job.chunks_in_flight;
   advance(step.job, now);
+}
+
+void Engine::queue(Step step) {
+  if (step.current_hop().on_stream()) return pump_.push(std::move(step));
+  lanes_.push(std::move(step));
+  work_posted_.notify_one();
+}
+
+void Engine::free_slot(const Hop& hop, Address slot) {
+  hop.staging->free_slots.push_back(slot);
+  hop.on_stream() ? pump_.ring() : work_posted_.notify_one();
 }
 
 void Engine::land(const Step& step, Clock::time_point now) {
@@ -198,7 +235,9 @@ bool Engine::submit(const JobPtr& job, const std::vector<Edge>& blockers) {
   Lock lock(mutex_);
   ++job->account->queued;
   for (const Edge& blocker : blockers) tie(job, blocker);
-  job->in_caller = !job->failure && job->blockers.empty() && fits_caller(*job);
+  job->in_caller =
+      !job->failure && job->blockers.empty() && job->fences.empty() && fits_caller(*job);
+  if (!job->fences.empty()) pump_.watch_fences(job);
   if (!job->failure && !job->blockers.empty()) promote(job);
   advance(job, {});
   return job->in_caller;
@@ -226,10 +265,43 @@ void Engine::open_gate(const JobPtr& gate) {
 
 bool Engine::abort(const JobPtr& job, Failure failure) {
   Lock lock(mutex_);
-  if (has_outcome(*job)) return false;
+  if (has_outcome(*job) || job->committed) return false;
   job->failure = failure;
   advance(job, Clock::now());
   return true;
+}
+
+// A stream can safely wait only for work that is on streams already. Holding it with a flag or a
+// callback can deadlock, since the driver may queue the very copies that it waits for behind it.
+bool Engine::order_before(const JobPtr& job, const cuda::Stream& stream) {
+  Lock lock(mutex_);
+  job->stream_waits = true;
+  if (job->stage < Stage::done && !job->committed && can_commit(*job))
+    commit(lock, job, stream.identity());
+  auto is_cut = [](const Part& part) { return part.next == part.size; };
+  // Another thread may be launching a chunk.
+  if (!job->committed || job->failure || !std::ranges::all_of(job->parts, is_cut) ||
+      job->launches.size() < job->chunks_in_flight)
+    return false;
+  std::vector<cuda::Lease> events = job->launches;
+  lock.unlock();
+  for (const cuda::Lease& event : events) stream.wait_for(event);
+  return true;
+}
+
+void Engine::commit(Lock& lock, const JobPtr& job, Address waiter) {
+  job->committed = true;
+  auto fences = std::exchange(job->fences, {});
+  advance(job, Clock::now());
+  for (Part& part : job->parts)
+    while (!job->failure && part.next < part.size)
+      pump_.launch_for(lock, waiter, cut_chunk(job, part), fences);
+}
+
+void Engine::pass_fence(const JobPtr& job, const cuda::Lease& event, Failure failure) {
+  if (!std::erase_if(job->fences, [&](auto& fence) { return fence.event == event; })) return;
+  if (!job->failure) job->failure = failure;
+  advance(job, Clock::now());
 }
 
 void Engine::tie(const JobPtr& job, const Edge& edge) {
@@ -266,9 +338,9 @@ void Engine::advance(const JobPtr& first, Clock::time_point now) {
   for (to_advance_.push_back(first); !to_advance_.empty();) {
     JobPtr job = std::move(to_advance_.back());
     to_advance_.pop_back();
-    if (!has_outcome(*job) && job->needs + job->follows == 0 && job->moved == job->released_bytes) {
-      job->stage = Stage::released;
-      release_phase(job);
+    if (!has_outcome(*job) && job->needs + job->follows == 0) {
+      if (job->stream_waits && job->stage == Stage::waiting) announce(job);
+      if (job->fences.empty() && job->moved == job->released_bytes) release_phase(job);
     }
     bool complete = job->stage == Stage::released && job->moved == job->size;
     if (job->stage < Stage::done && (complete || (job->failure && job->chunks_in_flight == 0)))
@@ -278,6 +350,7 @@ void Engine::advance(const JobPtr& first, Clock::time_point now) {
 }
 
 void Engine::release_phase(const JobPtr& job) {
+  job->stage = Stage::released;
   auto& parts = job->parts;
   size_t& i = job->released_parts;
   for (size_t first = i; i < parts.size() && parts[i].phase == parts[first].phase; ++i) {
@@ -287,9 +360,7 @@ void Engine::release_phase(const JobPtr& job) {
 }
 
 void Engine::enqueue(const JobPtr& job, Part& part) {
-  if (job->in_caller || part.next == part.size) return;
-  lanes_.push({job, &part});
-  work_posted_.notify_one();
+  if (!job->in_caller && !job->committed && part.next < part.size) queue({job, &part});
 }
 
 void Engine::finish(const JobPtr& job, Clock::time_point now) {
@@ -303,6 +374,7 @@ void Engine::finish(const JobPtr& job, Clock::time_point now) {
     if (job->started) account->meter.end(now);
   }
   job->stage = Stage::done;
+  if (!std::exchange(job->fences, {}).empty()) pump_.ring();
   if (failure) {
     for (auto& [dependent, tie] : job->dependents)
       if (is_need(tie)) {
@@ -340,7 +412,7 @@ void Engine::retire(const JobPtr& job) {
 
 void Engine::announce(const JobPtr& job) {
   ++job->changes;
-  if (job->waiters > 0) futex(job->changes, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr);
+  if (job->waiters > 0) wake_all(job->changes);
   if (std::exchange(job->watched, false)) {
     news_.push_back(job);
     post_news();
@@ -352,14 +424,12 @@ void Engine::post_news() {
 }
 
 void Engine::wait(const JobPtr& job, uint32_t seen, double seconds, bool may_help) {
-  auto nanoseconds = static_cast<int64_t>(seconds * 1e9);
-  timespec timeout{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
   Lock lock(mutex_);
   ++job->waiters;
-  if (may_help) help(lock, job);
+  if (may_help) help(lock, job, seen);
   if (job->changes == seen) {
     lock.unlock();
-    futex(job->changes, FUTEX_WAIT_PRIVATE, seen, &timeout);
+    sleep_on(job->changes, seen, std::chrono::nanoseconds(static_cast<int64_t>(seconds * 1e9)));
     lock.lock();
   }
   --job->waiters;
@@ -392,6 +462,7 @@ std::vector<JobPtr> Engine::take_retired() {
 void Engine::restart_after_fork(const std::vector<JobPtr>& pending) {
   // These describe the parent's threads, so their destructors must not run.
   new (&workers_) decltype(workers_);
+  new (&pump_) Pump(*this);
   new (&work_posted_) std::condition_variable;
   new (&news_posted_) std::condition_variable;
   Lock lock(mutex_);

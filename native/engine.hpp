@@ -1,12 +1,13 @@
-// Runs jobs: releases each when its blockers have retired, and moves its chunks on worker threads.
-// Nothing here knows Python, so no job needs the GIL to make progress.
+// Runs jobs: releases each when its blockers have retired, and has its chunks moved by worker
+// threads on the host, and by the pump on GPUs. Nothing here knows Python, so no job needs the GIL
+// to make progress.
 #pragma once
 
 #include <condition_variable>
 #include <mutex>
 #include <thread>
 
-#include "lanes.hpp"
+#include "pump.hpp"
 
 namespace peerlane {
 
@@ -19,11 +20,13 @@ class Engine {
 
   // For reading meters, counters and a job's edges.
   Lock lock() { return Lock(mutex_); }
-  Lane& lane(const std::string& link);
+  Lane& lane(const std::string& name);
+  Lane& lane(cuda::Link link);
 
   // Brings the number of workers up to `count`; throws if not even one can be started.
   void start_workers(size_t count);
-  // Requires that no job is pending.
+  void start_pump();
+  // Stops the pump too. Requires that no job is pending.
   void stop_workers();
 
   // True if the job is the caller's to run, with `run_in_caller`.
@@ -34,6 +37,8 @@ class Engine {
   void open_gate(const JobPtr& gate);
   // False if the job's outcome already stands.
   bool abort(const JobPtr& job, Failure failure);
+  // Makes `stream` wait for the job. False if it cannot yet: try again when the job has changed.
+  bool order_before(const JobPtr& job, const cuda::Stream& stream);
 
   // Sleeps until `job.changes` differs from `seen`, a signal arrives or the time is up.
   // With `may_help` it may first copy some of the job itself. The caller must then `take_retired`.
@@ -51,14 +56,24 @@ class Engine {
   void restart_after_fork(const std::vector<JobPtr>& pending);
 
  private:
+  friend Pump;
+
   Engine();
 
   void work();
-  void help(Lock& lock, const JobPtr& job);
+  void help(Lock& lock, const JobPtr& job, uint32_t seen);
   void run(Lock& lock, Step step);
+
+  void begin(const Step& step);
+  void note_launch(const JobPtr& job, cuda::Lease event);
+  void end(Step step, Failure failure);
+  void queue(Step step);
+  void free_slot(const Hop& hop, Address slot);
   void land(const Step& step, Clock::time_point now);
 
   void tie(const JobPtr& job, const Edge& blocker);
+  void pass_fence(const JobPtr& job, const cuda::Lease& event, Failure failure);
+  void commit(Lock& lock, const JobPtr& job, Address waiter);
   void promote(const JobPtr& job);
   void advance(const JobPtr& job, Clock::time_point now);
   void release_phase(const JobPtr& job);
@@ -70,6 +85,7 @@ class Engine {
 
   std::mutex mutex_;
   Lanes lanes_;
+  Pump pump_{*this};
   std::vector<std::thread> workers_;
   std::condition_variable work_posted_, news_posted_;
   bool stopping_ = false, has_news_ = false;

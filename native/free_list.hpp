@@ -39,13 +39,19 @@ class FreeList {
       Address begin = align_up(free.begin, alignment), end = free.end & ~(alignment - 1);
       if (begin + least > end) continue;
       Range taken{begin, begin + std::min(most, end - begin)};
-      auto next = erase(by_address_.find(free.begin));
-      insert(next, {free.begin, taken.begin});
-      insert(next, {taken.end, free.end});
-      bytes_ -= taken.size();
+      cut(by_address_.find(free.begin), taken);
       return taken;
     }
     return {};
+  }
+
+  // False, and nothing changes, unless all of `range` is free.
+  bool remove(Range range) {
+    merge_added();
+    auto next = by_address_.upper_bound(range.begin);
+    if (next == by_address_.begin() || std::prev(next)->second.end < range.end) return false;
+    cut(std::prev(next), range);
+    return true;
   }
 
  private:
@@ -76,6 +82,14 @@ class FreeList {
       next = erase(next);
     }
     insert(next, range);
+  }
+
+  void cut(ByAddress::iterator around, Range taken) {
+    Range free{around->first, around->second.end};
+    auto next = erase(around);
+    insert(next, {free.begin, taken.begin});
+    insert(next, {taken.end, free.end});
+    bytes_ -= taken.size();
   }
 
   void insert(ByAddress::iterator next, Range range) {

@@ -19,7 +19,7 @@ constexpr int kPriorities = 5;
 struct Part {
   const Route* route;
   Layout source, target;
-  size_t size;
+  size_t size, chunk_size;
   bool managed;   // the ledger is told when the target is freed, so it may remember a failure
   int phase = 0;  // a phase starts when the one before it has landed
   bool delivers = true;  // false where the target is scratch memory
@@ -70,7 +70,11 @@ struct Job {
   std::atomic<bool> fills = false;    // the target was never readable, so a warning does not do
   Failure failure;
   bool in_caller = false, started = false, covers_spoiled = false;
-  size_t needs = 0, follows = 0;  // unretired blockers for which `is_need` is true, and false
+  size_t needs = 0, follows = 0;        // unretired blockers for which `is_need` is true, and false
+  std::vector<cuda::Fence> fences;      // that it has yet to pass
+  std::vector<cuda::Lease> launches;    // the events of its chunks that are on streams
+  bool stream_waits = false;            // some stream is to be ordered behind it
+  std::atomic<bool> committed = false;  // all of it has gone to streams, so it cannot be cancelled
   size_t released_parts = 0, released_bytes = 0, chunks_in_flight = 0;
   std::vector<Edge> blockers, dependents;
 

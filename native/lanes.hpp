@@ -17,6 +17,16 @@ struct Step {
   Part* part;
   size_t hop = 0, offset = 0, size = 0;
   Address from_slot = 0, to_slot = 0;
+
+  const Hop& current_hop() const { return part->route->hops[hop]; }
+
+  // Calls `use(target, source)`.
+  template <class Use>
+  auto with_places(Use use) const {
+    Layout to(to_slot, size), from(from_slot, size);
+    return use(to_slot ? Place{to, 0} : Place{part->target, offset},
+               from_slot ? Place{from, 0} : Place{part->source, offset});
+  }
 };
 
 // The work waiting for one link, by priority.
@@ -27,6 +37,7 @@ struct Lane {
 // Takes the next chunk off `part`.
 Step cut_chunk(const JobPtr& job, Part& part);
 
+// Lanes that share their workers: all those of the host, or the one of a GPU's link.
 class Lanes {
  public:
   Lane& named(const std::string& link) { return lanes_[link]; }

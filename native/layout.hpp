@@ -1,6 +1,7 @@
 // Where the bytes of one end of a copy lie, in the order in which they are copied.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -54,6 +55,7 @@ class Layout {
 
   bool operator==(const Layout&) const = default;
   bool contiguous() const { return axes_.empty() && !blocks_; }
+  size_t run() const { return run_; }
   const File& file() const { return file_; }
   // The bytes from `offset` on, as far as one row describes them.
   Row at(size_t offset) const;
@@ -75,6 +77,28 @@ class Layout {
   size_t skipped_ = 0;
   File file_;
 };
+
+struct Place {
+  const Layout& layout;
+  size_t offset;
+};
+
+// Cuts a copy into pairs of rows of one width, and calls `visit(to, from, count)` for each.
+template <class Visit>
+void for_each_row(Place target, Place source, size_t size, Visit visit) {
+  auto narrowed = [](Row row, size_t width) {
+    if (row.width == width) return row;
+    return Row{row.address, width, row.width / width, static_cast<int64_t>(width)};
+  };
+  for (size_t done = 0; done < size;) {
+    Row to = target.layout.at(target.offset + done), from = source.layout.at(source.offset + done);
+    size_t width = std::min({to.width, from.width, size - done});
+    to = narrowed(to, width), from = narrowed(from, width);
+    size_t count = std::min({to.count, from.count, (size - done) / width});
+    visit(to, from, count);
+    done += count * width;
+  }
+}
 
 // The lowest to the highest byte of a strided array.
 Range hull_of(Address address, size_t itemsize, std::span<const Axis> axes);

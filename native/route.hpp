@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "layout.hpp"
+#include "cuda/dma.hpp"
 #include "meter.hpp"
 
 namespace peerlane {
@@ -20,7 +20,11 @@ struct Staging {
 struct Hop {
   Lane* lane;
   Meter* meter;
-  Staging* staging;  // where it puts a chunk; null for the last hop
+  Staging* staging;  // where it puts a chunk; null if that is the target
+  cuda::Link link;   // the GPUs at its ends
+  bool verifies;     // instead of copying, it compares the target with the source
+
+  bool on_stream() const { return link && !verifies; }
 };
 
 // The completed transfers between two devices.
@@ -36,8 +40,8 @@ struct Route {
   size_t chunk_size;
   size_t caller_limit;       // a job up to this size that need not wait runs in its caller
   size_t bypass_cache_from;  // a job from this size on does not store through the cache
-  bool verify;
-  bool streams;  // chunks may be used as they land
+  bool streams;              // chunks may be used as they land
+  bool unattended;           // once a chunk is on its stream, it needs nothing more of the host
 };
 
 // One scheduler's jobs.

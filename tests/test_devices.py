@@ -7,6 +7,7 @@ import torch
 from helpers import GIB, MIB, pattern, same
 
 import peerlane as pl
+from peerlane import _native
 from peerlane._devices import host, system
 
 
@@ -63,19 +64,17 @@ def test_direct_links_can_be_turned_off(monkeypatch, fabric):
         fabric.scheduler.schedule(pattern(MIB), buffer, strategy="direct")
 
 
-def test_a_link_that_drops_its_pattern_is_not_trusted(monkeypatch, caplog):
-    monkeypatch.setattr(host._native, "stream_copy", lambda *_: None)
-    with caplog.at_level(logging.WARNING, "peerlane"):
-        link = pl.P2PCapabilityDetector().capability("cpu:0", "cpu:1")
-    assert (link.direct, link.verified) == (False, False)
-    assert len(caplog.records) == 1
+def test_a_link_that_nothing_can_replace_is_an_error_if_it_drops_its_pattern(monkeypatch):
+    monkeypatch.setattr(_native, "stream_copy", lambda *_: None)
+    with pytest.raises(pl.DeviceError, match="arrived damaged"):
+        pl.P2PCapabilityDetector().capability("cpu:0", "cpu:0")
 
 
 @pytest.mark.skipif(not system.numa_nodes(), reason="the kernel has no NUMA support")
 def test_an_arena_is_bound_to_its_node(caplog):
     node = system.numa_nodes()[0]
     with caplog.at_level(logging.INFO, "peerlane"):
-        arena = host.HostBackend(node).reserve(MIB)
+        arena = host.HostMemory(node).reserve(MIB)
     if "not permitted" in caplog.text:
         pytest.skip("this container forbids mbind")
     assert f"{arena.address:x} prefer:{node} " in Path("/proc/self/numa_maps").read_text()

@@ -78,6 +78,8 @@ def test_a_disk_that_fills_up_fails_the_transfer(run_program, tmp_path):
         pytest.skip("a small disk needs a mount namespace")
     code = f"""
         assert os.system("mount -t tmpfs -o size=8m small {tmp_path}") == 0
+        import logging
+        logging.disable()
         with pl.Fabric() as fabric:
             buffer = fabric.pool("cpu:0").allocate_memory_mapped(6 * MIB, "{tmp_path}/buffer")
             np.ones(6 * MIB, "u1").tofile("{tmp_path}/rival")

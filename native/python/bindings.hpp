@@ -42,11 +42,11 @@ auto without_gil(Action action) {
 // A Python object that does nothing but own `object`. Unlike an instance of a bound class, it has
 // no entry in nanobind's table, which would miss the cache once there are many.
 template <class T>
-nb::object owning(T* object) {
+nb::object owning(T* object, const char* name = nullptr) {
   auto destroy = [](PyObject* capsule) {
-    delete static_cast<T*>(PyCapsule_GetPointer(capsule, nullptr));
+    delete static_cast<T*>(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule)));
   };
-  PyObject* capsule = PyCapsule_New(object, nullptr, destroy);
+  PyObject* capsule = PyCapsule_New(object, name, destroy);
   if (!capsule) {
     delete object;
     throw nb::python_error();
@@ -81,6 +81,7 @@ void bind_view(nb::module_& module);
 void bind_heap(nb::module_& module);
 void bind_routes(nb::module_& module);
 void bind_jobs(nb::module_& module);
+void bind_gpus(nb::module_& module);
 void bind_shortcuts(nb::module_& module);
 
 }  // namespace peerlane

@@ -12,16 +12,25 @@ namespace {
 // Blocks are numbered, so that those that were live at a fork can be told from later ones.
 uint64_t next_serial = 0, intercept_below = 0;
 
-struct Heap {
-  FreeList& free;
-  nb::object device, dtype, on_release;
-  size_t alignment, limit;
+// What a pool's heaps have in common.
+struct Books {
+  size_t limit;
   bool closed = false;
   size_t allocated_bytes = 0, peak_bytes = 0, allocations = 0, deallocations = 0, hits = 0;
 };
 
+struct Heap {
+  Books& books;
+  FreeList& free;
+  nb::object device, dtype, on_release;
+  size_t alignment;
+  bool streams_reach;  // so a block that has been lent may be in use after its release
+};
+
 class Block {
  public:
+  static constexpr const char* kName = "peerlane.Block";
+
   Block(nb::handle heap, Range range, size_t nbytes, bool pooled)
       : heap_(nb::borrow(heap)), range_(range), nbytes_(nbytes), pooled_(pooled) {}
   Block(const Block&) = delete;
@@ -30,21 +39,29 @@ class Block {
     if (!Py_IsInitialized()) return;
     Heap& heap = *nb::inst_ptr<Heap>(heap_);
     ledger().forget(range_);
-    heap.allocated_bytes -= nbytes_, ++heap.deallocations;
-    if (pooled_ && !heap.closed && serial_ >= intercept_below) {
+    heap.books.allocated_bytes -= nbytes_, ++heap.books.deallocations;
+    bool lent = loan != 0 && heap.streams_reach;
+    if (pooled_ && !lent && !heap.books.closed && serial_ >= intercept_below) {
       heap.free.add(range_);
       return;
     }
     nb::error_scope in_progress;
     surviving_shutdown([&] {
       try {
-        heap.on_release(range_.begin, range_.size(), serial_, pooled_);
+        heap.on_release(range_.begin, range_.size(), serial_, pooled_, lent);
       } catch (nb::python_error& error) {
         error.discard_as_unraisable(heap.on_release);
       }
     });
     drop(heap_);
   }
+
+  static Block* behind(nb::handle owner) {
+    if (!PyCapsule_IsValid(owner.ptr(), kName)) return nullptr;
+    return static_cast<Block*>(PyCapsule_GetPointer(owner.ptr(), kName));
+  }
+
+  int loan = 0;
 
  private:
   nb::object heap_;
@@ -56,23 +73,27 @@ class Block {
 
 View adopt(Pinned<Heap> self, Address address, size_t size, size_t nbytes, bool pooled) {
   Heap& heap = *self.p;
-  heap.allocated_bytes += nbytes, ++heap.allocations;
-  heap.peak_bytes = std::max(heap.peak_bytes, heap.allocated_bytes);
-  nb::object block = owning(new Block(self.h, {address, address + size}, nbytes, pooled));
+  Books& books = heap.books;
+  books.allocated_bytes += nbytes, ++books.allocations;
+  books.peak_bytes = std::max(books.peak_bytes, books.allocated_bytes);
+  nb::object block =
+      owning(new Block(self.h, {address, address + size}, nbytes, pooled), Block::kName);
   Axis bytes{static_cast<int64_t>(nbytes), 1};
   return {std::move(block), heap.device, heap.dtype, address, 1, {bytes}, true, true};
 }
 
 std::optional<View> take(Pinned<Heap> self, nb::handle request) {
   Heap& heap = *self.p;
+  Books& books = heap.books;
   if (!PyLong_CheckExact(request.ptr())) return {};
   size_t nbytes;
-  if (heap.closed || !nb::try_cast(request, nbytes) || nbytes > heap.limit - heap.allocated_bytes)
+  if (books.closed || !nb::try_cast(request, nbytes) ||
+      nbytes > books.limit - books.allocated_bytes)
     return {};
   size_t size = align_up(std::max<size_t>(nbytes, 1), heap.alignment);
   auto address = heap.free.take(size, heap.alignment);
   if (!address) return {};
-  ++heap.hits;
+  ++books.hits;
   return adopt(self, *address, size, nbytes, true);
 }
 
@@ -85,22 +106,33 @@ void bind_heap(nb::module_& module) {
       .def("add",
            [](FreeList& free, Address begin, size_t size) { free.add({begin, begin + size}); })
       .def("take", &FreeList::take)
+      .def("remove", [](FreeList& free, Address begin,
+                        size_t size) { return free.remove({begin, begin + size}); })
       .def("take_up_to", [](FreeList& free, size_t most, size_t unit) {
         auto taken = free.take_between(unit, align_up(most, unit), unit);
         return taken ? std::optional(std::pair(taken->begin, taken->size())) : std::nullopt;
       });
 
+  nb::class_<Books>(module, "Books")
+      .def(nb::init<size_t>())
+      .def_rw("closed", &Books::closed)
+      .def_ro("allocated_bytes", &Books::allocated_bytes)
+      .def_ro("peak_bytes", &Books::peak_bytes)
+      .def_ro("allocations", &Books::allocations)
+      .def_ro("deallocations", &Books::deallocations)
+      .def_ro("hits", &Books::hits);
   nb::class_<Heap>(module, "Heap")
-      .def(nb::init<FreeList&, nb::object, nb::object, nb::object, size_t, size_t>(),
-           nb::keep_alive<1, 2>())
+      .def(nb::init<Books&, FreeList&, nb::object, nb::object, nb::object, size_t, bool>(),
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("take", take, "nbytes"_a.none())
-      .def("adopt", adopt)
-      .def_rw("closed", &Heap::closed)
-      .def_ro("allocated_bytes", &Heap::allocated_bytes)
-      .def_ro("peak_bytes", &Heap::peak_bytes)
-      .def_ro("allocations", &Heap::allocations)
-      .def_ro("deallocations", &Heap::deallocations)
-      .def_ro("hits", &Heap::hits);
+      .def("adopt", adopt);
+  module.def("lend", [](nb::handle owner, int loan) {
+    if (Block* block = Block::behind(owner)) block->loan = std::max(block->loan, loan);
+  });
+  module.def("loan_of", [](nb::handle owner) {
+    Block* block = Block::behind(owner);
+    return block ? block->loan : 0;
+  });
   module.def("next_block_serial", [] { return next_serial; });
   module.def("intercept_blocks_below", [](uint64_t serial) { intercept_below = serial; });
 }

@@ -46,10 +46,12 @@ void reap() {
 }
 
 std::optional<JobHandle> submit(Pinned<Submitter> submitter, nb::list parts, int priority,
-                                const std::vector<JobHandle>& after, bool fills) {
+                                const std::vector<JobHandle>& after,
+                                std::vector<cuda::Fence> fences, bool fills) {
   if (submitter.p->closed) return {};
   JobPtr job = new_job();
   job->account = submitter.p, job->priority = priority, job->fills = fills;
+  job->fences = std::move(fences);
   Entry entry{job, nb::borrow(submitter.h), {}};
   entry.pins.reserve(3 * parts.size());
   job->parts.reserve(parts.size());
@@ -133,6 +135,7 @@ void bind_job_and_account(nb::module_& module) {
       .value("CANCELLED", Cause::cancelled)
       .value("MISMATCH", Cause::mismatch)
       .value("IO", Cause::io)
+      .value("DRIVER", Cause::driver)
       .value("REFUSED", Cause::refused)
       .value("FORKED", Cause::forked);
   nb::class_<JobHandle>(module, "Job", nb::pooled())
@@ -143,6 +146,7 @@ void bind_job_and_account(nb::module_& module) {
       .def_prop_ro("moved", [](JobHandle& job) { return job->moved.load(); })
       .def_prop_ro("done", [](JobHandle& job) { return job->stage >= Stage::done; })
       .def_prop_ro("retired", [](JobHandle& job) { return job->stage == Stage::retired; })
+      .def_prop_ro("committed", [](JobHandle& job) { return job->committed.load(); })
       .def_prop_ro("spoiled", [](JobHandle& job) { return job->spoiled.load(); })
       .def_prop_ro("failure",
                    [](JobHandle& job) -> nb::object {
@@ -195,6 +199,7 @@ void bind_jobs(nb::module_& module) {
   module.def("forget", [](Address begin, size_t size) { ledger().forget({begin, begin + size}); });
   module.def("reap", reap);
   module.def("start_workers", [](size_t count) { engine().start_workers(count); });
+  module.def("start_pump", [] { engine().start_pump(); });
   module.def("stop_workers", [] { engine().stop_workers(); });
   module.def("next_listener", [] { return engine().next_listener(); });
   module.def("wait_for_news", [](uint64_t turn) {

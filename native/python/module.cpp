@@ -5,6 +5,7 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);
   peerlane::bind_view(module);
   peerlane::bind_heap(module);
+  peerlane::bind_gpus(module);
   peerlane::bind_routes(module);
   peerlane::bind_jobs(module);
   peerlane::bind_shortcuts(module);

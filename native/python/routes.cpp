@@ -13,13 +13,26 @@ struct Blocks {
 };
 
 PinnedPart pin(Part part, Pinned<Route> route, const View& source, const View& target) {
+  // A GPU spends its time on runs as much as on bytes.
+  constexpr size_t kMostRuns = 4096;
+  for (const Hop& hop : route.p->hops) {
+    if (!hop.on_stream()) continue;
+    if (&hop == &route.p->hops.front() && !part.source.contiguous())
+      part.chunk_size = std::min(part.chunk_size, kMostRuns * part.source.run());
+    if (!hop.staging && !part.target.contiguous())
+      part.chunk_size = std::min(part.chunk_size, kMostRuns * part.target.run());
+  }
   return {std::move(part), nb::borrow(route.h), source.owner, target.owner};
 }
 
 PinnedPart range_part(Pinned<Route> route, const View& source, const View& target,
                       size_t source_offset, size_t target_offset, size_t count) {
-  Part part{route.p, source.layout(source_offset), target.layout(target_offset),
-            count * source.itemsize, target.managed};
+  Part part{route.p,
+            source.layout(source_offset),
+            target.layout(target_offset),
+            count * source.itemsize,
+            route.p->chunk_size,
+            target.managed};
   return pin(std::move(part), route, source, target);
 }
 
@@ -29,8 +42,12 @@ PinnedPart block_part(Pinned<Route> route, const View& source, const View& targe
   auto layout = [](const View& view, size_t axis, const Blocks& blocks) {
     return Layout(view.address, view.itemsize, view.axes, view.file, axis, blocks.list);
   };
-  Part part{route.p, layout(source, source_axis, source_blocks),
-            layout(target, target_axis, target_blocks), count * source.itemsize, target.managed};
+  Part part{route.p,
+            layout(source, source_axis, source_blocks),
+            layout(target, target_axis, target_blocks),
+            count * source.itemsize,
+            route.p->chunk_size,
+            target.managed};
   return pin(std::move(part), route, source, target);
 }
 
@@ -42,6 +59,8 @@ void bind_parts(nb::module_& module) {
   });
   nb::class_<PinnedPart>(module, "Part", nb::pooled())
       .def_ro("route", &PinnedPart::route)
+      .def_ro("source_owner", &PinnedPart::source_owner)
+      .def_ro("target_owner", &PinnedPart::target_owner)
       .def("sequence", [](PinnedPart& pinned, int phase, bool delivers) {
         pinned.part.phase = phase, pinned.part.delivers = delivers;
       });
@@ -75,14 +94,17 @@ void bind_routes(nb::module_& module) {
   nb::class_<Hop>(module, "Hop")
       .def(
           "__init__",
-          [](Hop* hop, const std::string& link, Meter* meter, Staging* staging) {
-            new (hop) Hop{&engine().lane(link), meter, staging};
+          [](Hop* hop, const std::string& name, Meter* meter, Staging* staging, cuda::Gpu* source,
+             cuda::Gpu* target, bool verifies) {
+            new (hop) Hop{nullptr, meter, staging, {source, target}, verifies};
+            hop->lane = hop->on_stream() ? &engine().lane(hop->link) : &engine().lane(name);
           },
-          "link"_a, "meter"_a, "staging"_a.none(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>());
+          "lane"_a, "meter"_a, "staging"_a.none(), "source"_a.none(), "target"_a.none(),
+          "verifies"_a = false, nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>());
   nb::class_<Route>(module, "Route")
       .def(nb::init<Connection*, std::vector<Hop>, size_t, size_t, size_t, bool, bool>(),
            "connection"_a, "hops"_a, "chunk_size"_a, "caller_limit"_a, "bypass_cache_from"_a,
-           "verify"_a, "streams"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
+           "streams"_a, "unattended"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
   bind_parts(module);
 }
 

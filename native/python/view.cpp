@@ -1,5 +1,6 @@
 // Views, and their way in and out by the buffer protocol and DLPack.
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
@@ -56,7 +57,8 @@ nb::tuple unpack_dlpack(nb::ndarray<Access...> array) {
 }
 
 template <class... Access>
-nb::object pack_dlpack(const View& view, nb::handle owner, uint8_t code) {
+nb::object pack_dlpack(const View& view, nb::handle owner, uint8_t code,
+                       std::pair<int, int> device) {
   std::vector<size_t> shape;
   Numbers strides;
   for (auto [extent, stride] : view.axes) {
@@ -65,7 +67,8 @@ nb::object pack_dlpack(const View& view, nb::handle owner, uint8_t code) {
   }
   nb::dlpack::dtype dtype{code, static_cast<uint8_t>(view.itemsize * 8), 1};
   return nb::ndarray<nb::array_api, Access...>(reinterpret_cast<void*>(view.address), shape.size(),
-                                               shape.data(), owner, strides.data(), dtype)
+                                               shape.data(), owner, strides.data(), dtype,
+                                               device.first, device.second)
       .cast();
 }
 
@@ -117,6 +120,7 @@ void bind_view(nb::module_& module) {
       .def_ro("writable", &View::writable)
       .def_prop_ro("size", &View::size)
       .def_prop_ro("nbytes", &View::nbytes)
+      .def_prop_ro("run", [](const View& view) { return view.layout().run(); })
       .def_prop_ro("fd", [](const View& view) { return view.file.fd; })
       .def_prop_ro("shape", [](const View& view) { return column(view, &Axis::extent); })
       .def_prop_ro("strides", [](const View& view) { return column(view, &Axis::stride); })
@@ -126,14 +130,17 @@ void bind_view(nb::module_& module) {
           "hull",
           [](const View& view) { return nb::make_tuple(view.hull().begin, view.hull().end); })
       .def("near", [](const View& a, const View& b) { return overlap(a.hull(), b.hull()); })
-      .def("without_memory",
-           [](View view) {
-             view.owner = nb::none();
-             return view;
-           })
+      .def(
+          "owned_by",
+          [](View view, nb::object owner) {
+            view.owner = std::move(owner);
+            return view;
+          },
+          "owner"_a.none())
       .def("derive", derive)
-      .def("to_dlpack", [](const View& view, nb::handle owner, uint8_t code) {
-        return (view.writable ? pack_dlpack<> : pack_dlpack<nb::ro>)(view, owner, code);
+      .def("to_dlpack", [](const View& view, nb::handle owner, uint8_t code,
+                           std::pair<int, int> device) {
+        return (view.writable ? pack_dlpack<> : pack_dlpack<nb::ro>)(view, owner, code, device);
       });
   module.def("make_view", make_view);
   module.def("from_numpy", from_numpy);

@@ -3,6 +3,7 @@
 import enum
 import math
 import operator
+import os
 from typing import Any, TypeVar
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -23,6 +24,14 @@ def at_least(minimum: int, name: str, value: Any) -> int:
     if number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}")
     return number
+
+
+def setting(name: str, minimum: int) -> int | None:
+    """A whole number from the environment, if it is set."""
+    text = os.environ.get(name)
+    if text and (not text.isdecimal() or int(text) < minimum):
+        raise ValueError(f"{name} must be a whole number from {minimum} up, not {text!r}")
+    return int(text) if text else None
 
 
 def extents(shape: Any) -> tuple[int, ...]:

@@ -12,8 +12,6 @@ from peerlane._errors import ClosedError
 _Result = TypeVar("_Result")
 _Part = TypeVar("_Part", bound="Component")
 
-logging.getLogger("peerlane").addHandler(logging.NullHandler())
-
 
 async def in_thread(call: Callable[..., _Result], *args: object) -> _Result:
     """Awaits a blocking call. If the task is cancelled, the call's result is dropped."""

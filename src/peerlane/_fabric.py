@@ -14,9 +14,10 @@ from peerlane._transfer.scheduler import P2PTransferScheduler
 
 
 class Fabric(Component):
-    """The components for a set of devices: by default `cpu:0` and `cpu:1`.
+    """The components for a set of devices: by default every GPU, or else `cpu:0` and `cpu:1`.
 
-    Any host device serves in every fabric, listed or not. `memory_limit` is bytes for each device.
+    Any device serves in every fabric, listed or not, and no GPU is touched until it is used.
+    `memory_limit` is bytes for each device.
     """
 
     devices: list[Device]

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from peerlane._devices.device import Device
 from peerlane._planning.plan import Plan
 from peerlane._transfer.router import PlannedRoute
+
+_Result = TypeVar("_Result")
 
 # Views
 
@@ -37,6 +39,9 @@ class View:
     @property
     def contiguous(self) -> bool: ...
     @property
+    def run(self) -> int:
+        """The bytes that are adjacent both in its order and in memory."""
+    @property
     def fd(self) -> int:
         """The descriptor of the file behind it, or -1."""
     @property
@@ -47,9 +52,8 @@ class View:
     def derive(
         self, dtype: np.dtype[Any], offset: int, shape: Sequence[int], strides: Sequence[int], /
     ) -> View: ...
-    def without_memory(self) -> View:
-        """The same description, which keeps nothing alive."""
-    def to_dlpack(self, owner: object, type_code: int, /) -> Any: ...
+    def owned_by(self, owner: object) -> View: ...
+    def to_dlpack(self, owner: object, type_code: int, device: tuple[int, int], /) -> Any: ...
 
 def make_view(
     owner: object,
@@ -83,11 +87,13 @@ class FreeList:
     def bytes(self) -> int: ...
     def add(self, address: int, size: int, /) -> None: ...
     def take(self, size: int, alignment: int, /) -> int | None: ...
+    def remove(self, address: int, size: int, /) -> bool:
+        """False, and nothing changes, unless all of it is free."""
     def take_up_to(self, most: int, unit: int, /) -> tuple[int, int] | None:
         """The address and size of whole units from the smallest range that has one."""
 
-class Heap:
-    """Hands out blocks. One that cannot go straight back to `free` is given to `on_release`."""
+class Books:
+    """What a pool's heaps have in common."""
 
     closed: bool
     allocated_bytes: int
@@ -95,23 +101,72 @@ class Heap:
     allocations: int
     deallocations: int
     hits: int
+    def __init__(self, limit: int, /) -> None: ...
+
+class Heap:
+    """Hands out blocks. One that cannot go straight back to `free` is given to `on_release`."""
+
     def __init__(
         self,
+        books: Books,
         free: FreeList,
         device: Device,
         dtype: np.dtype[Any],
-        on_release: Callable[[int, int, int, bool], None],
+        on_release: Callable[[int, int, int, bool, bool], None],
         alignment: int,
-        limit: int,
+        streams_reach: bool,
         /,
     ) -> None: ...
     def take(self, nbytes: object) -> View | None:
         """None unless `nbytes` is a valid size that the free list can serve."""
     def adopt(self, address: int, size: int, nbytes: int, pooled: bool, /) -> View: ...
 
+def lend(owner: object, loan: int, /) -> None:
+    """Raises the loan of a view's owner to `loan`, if that is a block."""
+
+def loan_of(owner: object, /) -> int: ...
 def next_block_serial() -> int: ...
 def intercept_blocks_below(serial: int, /) -> None:
     """Blocks with a lower number go to their heap's `on_release`."""
+
+# GPUs
+
+def load_driver(
+    find: Callable[[str, int], int], error_for_code: Callable[[int], Exception], /
+) -> None: ...
+def locate(address: int, /) -> tuple[int, int, int]:
+    """The driver's memory type, the GPU's index and the start of the allocation; or zeros."""
+
+def open_gpu(context: int, takes_batches: bool, /) -> Gpu: ...
+def copy_now(
+    source_gpu: Gpu | None,
+    target_gpu: Gpu | None,
+    target: int,
+    source: View,
+    offset: int,
+    size: int,
+) -> None:
+    """Copies bytes to an address, outside the engine and its order. `None` is the host."""
+
+class Gpu:
+    def run(self, call: Callable[..., _Result], /, *arguments: object) -> _Result:
+        """Calls it with this GPU's context current."""
+    def stream(self, handle: int, /) -> Stream: ...
+    def new_stream(self) -> Stream: ...
+    def mark_all_streams(self) -> Fence | None:
+        """`None` before CUDA 12.5."""
+
+class Fence:
+    def has_passed(self) -> bool: ...
+
+class Stream:
+    handle: int
+    identity: int
+    def mark(self) -> Fence | None:
+        """A fence behind its work so far, unless it has none."""
+    def wait_for(self, fence: Fence, /) -> None: ...
+    def follow(self, job: Job, /) -> bool:
+        """Makes it wait for the job. False if it cannot yet: try again when the job has changed."""
 
 # Routes
 
@@ -131,7 +186,15 @@ class Staging:
     def __init__(self, memory: View, slot_size: int, /) -> None: ...
 
 class Hop:
-    def __init__(self, link: str, meter: Meter, staging: Staging | None) -> None: ...
+    def __init__(
+        self,
+        lane: str,
+        meter: Meter,
+        staging: Staging | None,
+        source: Gpu | None,
+        target: Gpu | None,
+        verifies: bool = False,
+    ) -> None: ...
 
 class Route:
     def __init__(
@@ -141,8 +204,8 @@ class Route:
         chunk_size: int,
         caller_limit: int,
         bypass_cache_from: int,
-        verify: bool,
         streams: bool,
+        unattended: bool,
     ) -> None: ...
 
 # Jobs
@@ -151,6 +214,8 @@ class Blocks:
     def __init__(self, numbers: NDArray[np.int64], /) -> None: ...
 
 class Part:
+    source_owner: object
+    target_owner: object
     @property
     def route(self) -> PlannedRoute: ...
     def sequence(self, phase: int, delivers: bool, /) -> None: ...
@@ -174,8 +239,9 @@ class Cause(enum.Enum):
     CANCELLED = 1
     MISMATCH = 2
     IO = 3
-    REFUSED = 4
-    FORKED = 5
+    DRIVER = 4
+    REFUSED = 5
+    FORKED = 6
 
 class Job:
     serial: int
@@ -186,9 +252,11 @@ class Job:
     moved: int
     done: bool
     retired: bool
+    committed: bool
+    """A stream counts on it, so it cannot be cancelled."""
     spoiled: bool
     failure: tuple[Cause, int, int, bool] | None
-    """The cause, errno, the first wrong byte, and whether it befell a job that this one needed."""
+    """The cause, its code, the first wrong byte, and whether it befell a job that this needed."""
     def settle(self) -> bool:
         """Whether it has succeeded. Also reaps, so that a finished job holds no array."""
     def has_landed(self, view: View, /) -> bool: ...
@@ -214,7 +282,13 @@ class Account:
     meter: Meter
     def snapshot(self) -> Self: ...
     def submit(
-        self, parts: list[Part], priority: int, after: Sequence[Job], fills: bool, /
+        self,
+        parts: list[Part],
+        priority: int,
+        after: Sequence[Job],
+        fences: Sequence[Fence],
+        fills: bool,
+        /,
     ) -> Job | None: ...
     def new_gate(self) -> Job | None: ...
 
@@ -248,6 +322,7 @@ def reap() -> None:
     """Drops the arrays that retired jobs kept alive."""
 
 def start_workers(count: int, /) -> None: ...
+def start_pump() -> None: ...
 def stop_workers() -> None: ...
 def next_listener() -> int:
     """Dismisses the thread in `wait_for_news`, and returns the turn of the next."""

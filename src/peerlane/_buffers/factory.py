@@ -17,6 +17,10 @@ from peerlane._devices.registry import DeviceLike
 from peerlane._memory import dtypes, views
 from peerlane._memory.buffer import P2PBuffer, is_exposed, streaming, view_of
 from peerlane._memory.pool import DeviceBufferPool, PoolStatistics
+from peerlane._memory.pools import Pools
+from peerlane._memory.users import users_of
+from peerlane._memory.waiting import Wait, block, suspend, until_done
+from peerlane._native import View
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer.checks import checked_range
 from peerlane._transfer.scheduler import P2PTransferScheduler
@@ -60,11 +64,15 @@ class _Order:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def _memory(self) -> dict[str, bool]:
+        return {"pooled": self.options.pooled, "pinned": self.options.pinned}
+
     def allocate(self) -> P2PBuffer:
-        return self._shaped(self.pool.allocate(self.nbytes, pooled=self.options.pooled))
+        return self._shaped(self.pool.allocate(self.nbytes, **self._memory))
 
     async def aallocate(self) -> P2PBuffer:
-        return self._shaped(await self.pool.aallocate(self.nbytes, pooled=self.options.pooled))
+        return self._shaped(await self.pool.aallocate(self.nbytes, **self._memory))
 
     def _shaped(self, memory: P2PBuffer) -> P2PBuffer:
         view = views.dense(view_of(memory), self.dtype, self.shape)
@@ -88,26 +96,22 @@ class P2PBufferFactory(Component):
         logger: logging.Logger | None = None,
     ) -> None:
         super().__init__(logger, "buffers")
-        self._limit = None if memory_limit is None else at_least(0, "memory_limit", memory_limit)
+        limit = None if memory_limit is None else at_least(0, "memory_limit", memory_limit)
         self._detector = detector or self._own(P2PCapabilityDetector(logger=logger))
         self._scheduler = scheduler or self._own(
             P2PTransferScheduler(self._detector, logger=logger)
         )
-        self._pools: dict[str, DeviceBufferPool] = {}
+        self._pools = self._own(Pools(limit, logger))
         self._direct: dict[frozenset[Device], bool] = {}
 
     def __repr__(self) -> str:
-        return f"<P2PBufferFactory with pools on {', '.join(self._pools) or 'no device'}>"
+        devices = ", ".join(pool.device.id for pool in self._pools.all())
+        return f"<P2PBufferFactory with pools on {devices or 'no device'}>"
 
     def pool(self, device: DeviceLike) -> DeviceBufferPool:
         """The pool from which buffers on `device` come."""
-        id = registry.device(device).id
-        with self._lock:
-            self._check_open()
-            if id not in self._pools:
-                pool = DeviceBufferPool(id, limit=self._limit, logger=self._given_logger)
-                self._pools[id] = self._own(pool)
-            return self._pools[id]
+        self._check_open()
+        return self._pools.on(registry.device(device))
 
     def create_empty(
         self,
@@ -139,11 +143,12 @@ class P2PBufferFactory(Component):
     ) -> P2PBuffer:
         """A copy of `source` on `device`. Other code may change `source` once this returns.
 
-        So it waits for the copy if other code can reach the source's memory, and otherwise not.
+        So if other code can reach the source's memory, a GPU array's stream is made to wait for
+        the copy, and for any other array the call waits.
         """
         view = view_of(source)
         return self._copy(
-            source, 0, self._order(device, view.shape, view.dtype, options, overrides)
+            source, view, 0, self._order(device, view.shape, view.dtype, options, overrides)
         )
 
     async def acreate(
@@ -155,7 +160,7 @@ class P2PBufferFactory(Component):
     ) -> P2PBuffer:
         view = view_of(source)
         order = self._order(device, view.shape, view.dtype, options, overrides)
-        return await self._acopy(source, 0, order)
+        return await self._acopy(source, view, 0, order)
 
     def create_slice(
         self,
@@ -169,7 +174,9 @@ class P2PBufferFactory(Component):
         """Like `create`, for `count` elements of the flattened source."""
         view = view_of(source)
         start, count = checked_range("source", view.size, start, integer("count", count))
-        return self._copy(source, start, self._order(device, count, view.dtype, options, overrides))
+        return self._copy(
+            source, view, start, self._order(device, count, view.dtype, options, overrides)
+        )
 
     async def acreate_slice(
         self,
@@ -183,24 +190,24 @@ class P2PBufferFactory(Component):
         view = view_of(source)
         start, count = checked_range("source", view.size, start, integer("count", count))
         order = self._order(device, count, view.dtype, options, overrides)
-        return await self._acopy(source, start, order)
+        return await self._acopy(source, view, start, order)
 
     def connect(self, a: DeviceLike, b: DeviceLike) -> bool:
         """True where a direct link is now enabled both ways and verified."""
         self._check_open()
         ends = registry.device(a), registry.device(b)
-        links = self._detector.capability(*ends), self._detector.capability(*reversed(ends))
+        links = self._detector.connect(*ends), self._detector.connect(*reversed(ends))
         direct = all(link.direct and link.verified for link in links)
         if ends[0] != ends[1]:
             self._direct[frozenset(ends)] = direct
         return direct
 
     async def aconnect(self, a: DeviceLike, b: DeviceLike) -> bool:
-        return await in_thread(self.connect, a, b)
+        return await in_thread(self.connect, registry.device(a), registry.device(b))
 
     def pool_statistics(self) -> list[PoolStatistics]:
         """One entry for each device that has a pool."""
-        return [pool.statistics() for pool in list(self._pools.values())]
+        return [pool.statistics() for pool in self._pools.all()]
 
     def connection_statistics(self) -> ConnectionStatistics:
         """The traffic between different devices, of the scheduler that this factory uses."""
@@ -242,30 +249,42 @@ class P2PBufferFactory(Component):
             raise ValueError(f"a shape cannot have a negative extent: {full_shape}")
         return _Order(self.pool(device), full_shape, resolved.base, options)
 
-    def _copy(self, source: Any, start: int, order: _Order) -> P2PBuffer:
+    def _copy(self, source: Any, view: View, start: int, order: _Order) -> P2PBuffer:
         buffer = order.allocate()
-        with self._filling(buffer, source, start, order.options) as awaited:
-            if awaited:
-                awaited.result()
+        with self._filling(buffer, source, view, start, order.options) as until_safe:
+            block(until_safe)
         return buffer
 
-    async def _acopy(self, source: Any, start: int, order: _Order) -> P2PBuffer:
+    async def _acopy(self, source: Any, view: View, start: int, order: _Order) -> P2PBuffer:
+        await self._detector.aconnect(view.device, order.pool.device)
         buffer = await order.aallocate()
-        with self._filling(buffer, source, start, order.options) as awaited:
-            if awaited:
-                await awaited
+        with self._filling(buffer, source, view, start, order.options) as until_safe:
+            await suspend(until_safe)
         return buffer
 
     @contextlib.contextmanager
     def _filling(
-        self, buffer: P2PBuffer, source: Any, start: int, options: P2PBufferOptions
-    ) -> Iterator[Transfer | None]:
-        """Starts the copy, and gives it if it must be awaited. An error cancels it."""
+        self, buffer: P2PBuffer, source: Any, view: View, start: int, options: P2PBufferOptions
+    ) -> Iterator[Wait]:
+        """Starts the copy, and gives what the caller has to wait for. An error cancels it."""
         strategy = None if options.direct else "host_staged"
-        transfer = self._scheduler._fill(source, buffer, start, buffer.size, strategy)
+        transfer = self._scheduler._fill(P2PBuffer(view), buffer, start, buffer.size, strategy)
         try:
-            yield transfer if is_exposed(source) or not options.asynchronous else None
+            yield _until_safe(transfer, view, is_exposed(source), options.asynchronous)
         except BaseException:
             transfer.cancel()
             buffer.close()
             raise
+
+
+def _until_safe(transfer: Transfer, source: View, exposed: bool, asynchronous: bool) -> Wait:
+    """Until other code may change the source."""
+    if asynchronous and not exposed:
+        return
+    if asynchronous and not source.device.capabilities.host_accessible:
+        users = users_of([(source.device, source.owner)])
+        if users.streams and not users.unnamed:
+            yield from transfer._until_followed(users.streams)
+            return
+    yield from until_done([transfer._job])
+    transfer.result()

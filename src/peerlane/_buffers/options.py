@@ -12,7 +12,7 @@ class P2PBufferOptions:
     pooled: bool = True
     """Reuse the pool's memory. If not set, it is new, and goes back to the system afterwards."""
     pinned: bool = False
-    """Let GPUs copy to and from the buffer without staging. It does nothing without a GPU."""
+    """Let GPUs copy to and from a host buffer without staging. It does nothing without a GPU."""
     asynchronous: bool = True
     """Return before the copy has landed, where that is safe."""
     chunk_size: int | None = None

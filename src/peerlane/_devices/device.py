@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
+
+from peerlane._native import Gpu, Stream
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,26 +28,25 @@ class Arena(Protocol):
     size: int
 
 
-@dataclass(frozen=True)
-class Probe:
-    """What happened to a pattern that was sent over a link."""
+class Memory(Protocol):
+    """Where a pool gets its memory. A lack of it raises `OSError` or `OutOfMemoryError`."""
 
-    intact: bool
-    gb_per_s: float
-    link: str
-
-
-class Backend(Protocol):
     page_size: int
     """The unit of `commit` and `discard`."""
     large_page_size: int
     """The unit in which they are cheapest. Arenas are aligned to it."""
+    divisible: bool
+    """Whether a part of what one `commit` gave can be discarded."""
+    joinable: bool
+    """Whether a buffer may span what two of them gave."""
+    inherited: bool
+    """Whether a forked child can use it."""
 
     def reserve(self, size: int) -> Arena:
-        """Address space with no memory behind it. Raises `OSError`."""
+        """Address space with no memory behind it."""
 
     def commit(self, address: int, size: int) -> None:
-        """Puts memory behind part of an arena. Raises `OSError`."""
+        """Puts memory behind part of an arena. Discard it also if this fails."""
 
     def discard(self, address: int, size: int) -> None:
         """Gives that memory back to the system."""
@@ -52,8 +54,26 @@ class Backend(Protocol):
     def headroom(self) -> tuple[int, str]:
         """The bytes that may still be committed, and what sets that bound."""
 
-    def probe(self, target: Device) -> Probe:
-        """Sends a fresh pattern to `target` and compares what arrives."""
+    def watch_streams(self) -> Callable[[], bool]:
+        """A test of whether the work so far has ended, on every stream that can reach it."""
+
+
+class Backend(Protocol):
+    @property
+    def memory(self) -> Memory: ...
+
+    @property
+    def pinned_memory(self) -> Memory | None:
+        """For `pinned=True`, where that makes a difference."""
+
+    @property
+    def dlpack_device(self) -> tuple[int, int]: ...
+
+    def open(self) -> Gpu | None:
+        """What the core needs to have the device copy. `None` where processors do that."""
+
+    def current_streams(self) -> list[Stream]:
+        """Where the frameworks in this thread would now put their work for the device."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -65,6 +85,8 @@ class Device:
     kind: str
     capabilities: DeviceCapabilities
     backend: Backend = field(repr=False)
+    uuid: str | None = None
+    """A GPU's name in every process, as `nvidia-smi -L` prints it."""
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Device):
@@ -83,4 +105,4 @@ class Device:
     def __reduce__(self) -> tuple[object, tuple[str]]:
         from peerlane._devices.registry import device
 
-        return device, (self.id,)
+        return device, (self.uuid or self.id,)

@@ -1,21 +1,17 @@
 """Host devices: `cpu:0`, `cpu:1`, ... over shared memory that has no name in the file system."""
 
 import contextlib
-import ctypes
 import errno
 import functools
 import logging
 import mmap
 import os
-import time
+from collections.abc import Callable
 
-import numpy as np
-from numpy.typing import NDArray
-
-from peerlane import _native
-from peerlane._arguments import MIB, round_up
+from peerlane._arguments import MIB, round_up, setting
 from peerlane._devices import system
-from peerlane._devices.device import Device, DeviceCapabilities, Probe
+from peerlane._devices.cuda import driver
+from peerlane._devices.device import Device, DeviceCapabilities
 from peerlane._devices.mapping import (
     HUGE_PAGE,
     MADV_COLLAPSE,
@@ -23,7 +19,10 @@ from peerlane._devices.mapping import (
     PAGE,
     Mapping,
     advise,
+    bytes_at,
 )
+from peerlane._devices.pinning import PinnedMemory
+from peerlane._native import Stream
 
 _MOST_THREADS = 8  # more add little to a socket's memory bandwidth
 _SPARE_MEMORY = 64 * MIB  # left to the interpreter and to page tables
@@ -31,12 +30,7 @@ _SPARE_MEMORY = 64 * MIB  # left to the interpreter and to page tables
 
 def copy_threads() -> int:
     """How many threads copy between host devices."""
-    setting = os.environ.get("PEERLANE_THREADS")
-    if not setting:
-        return min(system.processors(), _MOST_THREADS)
-    if not setting.isdecimal() or int(setting) < 1:
-        raise ValueError(f"PEERLANE_THREADS must be a whole number from 1 up, not {setting!r}")
-    return int(setting)
+    return setting("PEERLANE_THREADS", 1) or min(system.processors(), _MOST_THREADS)
 
 
 @functools.cache
@@ -52,9 +46,35 @@ def host_device(index: int) -> Device:
     )
 
 
+def host_near(device: Device) -> Device:
+    """The device itself if it is a host device, or else the one on its NUMA node."""
+    if device.capabilities.host_accessible:
+        return device
+    nodes, node = system.numa_nodes(), device.capabilities.numa_node
+    return host_device(nodes.index(node) if node in nodes else 0)
+
+
 class HostBackend:
+    dlpack_device = 1, 0
+
+    def __init__(self, bound_node: int | None) -> None:
+        self.memory = HostMemory(bound_node)
+
+    @functools.cached_property
+    def pinned_memory(self) -> PinnedMemory | None:
+        return None if driver.missing() else PinnedMemory(self.memory)
+
+    def open(self) -> None:
+        return None
+
+    def current_streams(self) -> list[Stream]:
+        return []
+
+
+class HostMemory:
     page_size = PAGE
     large_page_size = HUGE_PAGE
+    divisible = joinable = inherited = True
 
     def __init__(self, bound_node: int | None) -> None:
         self._bound_node = bound_node
@@ -77,7 +97,7 @@ class HostBackend:
         first = round_up(address, HUGE_PAGE)
         whole = (address + size - first) // HUGE_PAGE * HUGE_PAGE
         if whole > 0:
-            _bytes_at(first, whole)[::HUGE_PAGE] = 0
+            bytes_at(first, whole)[::HUGE_PAGE] = 0
             with contextlib.suppress(OSError):
                 advise(first, whole, MADV_COLLAPSE)
         try:
@@ -85,7 +105,7 @@ class HostBackend:
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
-            _bytes_at(address, size)[::PAGE] = 0  # an older kernel
+            bytes_at(address, size)[::PAGE] = 0  # an older kernel
 
     def discard(self, address: int, size: int) -> None:
         advise(address, size, mmap.MADV_REMOVE)
@@ -94,21 +114,5 @@ class HostBackend:
         available, bound = system.memory_headroom()
         return max(0, available - _SPARE_MEMORY), bound
 
-    def probe(self, target: Device) -> Probe:
-        size = HUGE_PAGE
-        here, there = self.reserve(size), target.backend.reserve(size)
-        self.commit(here.address, size)
-        target.backend.commit(there.address, size)
-        sent, landed = _bytes_at(here.address, size), _bytes_at(there.address, size)
-        sent.reshape(-1, 4096)[:] = np.frombuffer(os.urandom(4096), np.uint8)
-        seconds = []
-        for _ in range(3):
-            start = time.perf_counter()
-            _native.stream_copy(there.address, here.address, size)
-            seconds.append(time.perf_counter() - start)
-        return Probe(np.array_equal(sent, landed), size / min(seconds) / 1e9, "host memory")
-
-
-def _bytes_at(address: int, size: int) -> NDArray[np.uint8]:
-    anchor = np.ctypeslib.as_array((ctypes.c_uint8 * 1).from_address(address))
-    return np.lib.stride_tricks.as_strided(anchor, (size,), (1,))
+    def watch_streams(self) -> Callable[[], bool]:
+        return lambda: True  # the driver has finished with pageable memory when its call returns

@@ -6,11 +6,15 @@ import os
 import weakref
 from typing import NoReturn
 
+import numpy as np
+from numpy.typing import NDArray
+
 from peerlane._arguments import MIB, round_up
 
 PAGE = mmap.PAGESIZE
 HUGE_PAGE = 2 * MIB
 
+MADV_DOFORK = 11
 MADV_POPULATE_WRITE = 23  # Linux 5.14
 MADV_COLLAPSE = 25  # Linux 6.1
 
@@ -54,6 +58,11 @@ class Mapping:
 def advise(address: int, size: int, advice: int) -> None:
     if _libc.madvise(address, size, advice) != 0:
         _raise_errno()
+
+
+def bytes_at(address: int, size: int) -> NDArray[np.uint8]:
+    anchor = np.ctypeslib.as_array((ctypes.c_uint8 * 1).from_address(address))
+    return np.lib.stride_tricks.as_strided(anchor, (size,), (1,))
 
 
 def _map(address: int, size: int, protection: int, flags: int, fd: int) -> int:

@@ -1,14 +1,19 @@
 """Finds devices by id."""
 
 import functools
+import logging
 import re
 from collections.abc import Iterable
 from typing import Protocol, TypeAlias
 
 from peerlane._devices import system
+from peerlane._devices.cuda import gpus
 from peerlane._devices.device import Device
 from peerlane._devices.host import host_device
-from peerlane._errors import UnknownDeviceError
+from peerlane._errors import DeviceError, UnknownDeviceError
+
+_DLPACK_HOST = 1, 3  # ordinary and pinned memory
+_DLPACK_CUDA = 2, 13  # ordinary and managed memory
 
 
 class _TorchDevice(Protocol):
@@ -20,14 +25,14 @@ DeviceLike: TypeAlias = Device | str | _TorchDevice
 
 
 def devices() -> list[Device]:
-    """The devices of this machine: one host device for each NUMA node, and at least two."""
-    return [host_device(index) for index in range(max(2, len(system.numa_nodes())))]
+    """The GPUs, and then one host device for each NUMA node, at least two. No GPU is touched."""
+    return _working_gpus() + _hosts()
 
 
 def select(ids: Iterable[DeviceLike] | None) -> list[Device]:
-    """The devices for a list of ids, or else all."""
+    """The devices for a list of ids, or else every GPU, or else the host devices."""
     if ids is None:
-        return devices()
+        return _working_gpus() or _hosts()
     if isinstance(ids, str) or not isinstance(ids, Iterable):
         raise TypeError(f"devices must be a list, such as ['cpu:0', 'cpu:1'], not {ids!r}")
     chosen = [device(id) for id in ids]
@@ -37,23 +42,50 @@ def select(ids: Iterable[DeviceLike] | None) -> list[Device]:
 
 
 def device(id: DeviceLike) -> Device:
-    """The device for an id such as `"cpu:1"`, or for a `torch.device`."""
+    """The device for a `torch.device`, or an id: `"cpu:1"`, `"cuda:0"` or `"GPU-<uuid>"`."""
     if isinstance(id, Device):
         return id
     if not isinstance(id, str) and type(id).__module__ != "torch":
         raise TypeError(
             f"a device is a Device, an id such as 'cpu:0' or a torch.device, not {id!r}"
         )
-    return _by_id(str(id))
+    name = str(id)
+    if host := _host_by_id(name):
+        return host
+    if re.fullmatch(r"cuda(:[0-9]+)?|(GPU|MIG)-.+", name):
+        return gpus.by_id(name)
+    raise UnknownDeviceError(f"unknown device {name!r}: ids are like 'cpu:0' and 'cuda:0'")
 
 
-@functools.cache
-def _by_id(id: str) -> Device:
-    if match := re.fullmatch(r"cpu(?::([0-9]+))?", id):
-        return host_device(int(match[1] or 0))
-    if re.fullmatch(r"cuda(:[0-9]+)?|GPU-.+", id):
-        raise UnknownDeviceError(
-            f"cannot use {id!r}: this version of Peerlane has no CUDA back end; "
-            "use a host device such as 'cpu:0'"
-        )
-    raise UnknownDeviceError(f"unknown device {id!r}: the ids are 'cpu:0', 'cpu:1' and so on")
+def from_dlpack(device_type: int, index: int) -> Device:
+    if device_type in _DLPACK_HOST:
+        return host_device(0)
+    if device_type in _DLPACK_CUDA:
+        return gpus.by_id(f"cuda:{index}")
+    raise TypeError(
+        f"the array is on DLPack device type {int(device_type)}; "
+        "only arrays on the host and on CUDA devices can be moved"
+    )
+
+
+def holding(address: int) -> Device:
+    """The device of an array with `__cuda_array_interface__`."""
+    return gpus.holding(address)
+
+
+@functools.lru_cache(maxsize=1024)
+def _host_by_id(id: str) -> Device | None:
+    match = re.fullmatch(r"cpu(?::([0-9]+))?", id)
+    return host_device(int(match[1] or 0)) if match else None
+
+
+def _hosts() -> list[Device]:
+    return [host_device(index) for index in range(max(2, len(system.numa_nodes())))]
+
+
+def _working_gpus() -> list[Device]:
+    try:
+        return list(gpus.visible())
+    except DeviceError as error:
+        logging.getLogger("peerlane.devices").warning("using no GPU, because %s", error)
+        return []

@@ -1,4 +1,4 @@
-"""What Linux lets this process use: memory, processors and NUMA nodes."""
+"""What Linux lets this process use: memory, processors, NUMA nodes and PCI devices."""
 
 import functools
 import math
@@ -56,6 +56,14 @@ def numa_nodes(root: Path = ROOT) -> list[int]:
     nodes = _number_set(_text(root / "sys/devices/system/node/has_cpu"))
     nodes &= _number_set(_text(root / "sys/devices/system/node/has_memory"))
     return sorted(nodes & _number_set(allowed[1]) if allowed else nodes)
+
+
+def numa_node_of(bus_id: str, root: Path = ROOT) -> int | None:
+    return _number(root / "sys/bus/pci/devices" / bus_id / "numa_node")
+
+
+def iommu_translates(bus_id: str, root: Path = ROOT) -> bool:
+    return _text(root / "sys/bus/pci/devices" / bus_id / "iommu_group/type").startswith("DMA")
 
 
 @functools.cache

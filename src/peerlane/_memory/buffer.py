@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from peerlane._arguments import extents
 from peerlane._component import in_thread
+from peerlane._devices import pinning, streams
 from peerlane._devices.device import Device
 from peerlane._errors import ClosedError, PeerlaneError
-from peerlane._memory import dtypes, interchange, views
+from peerlane._memory import dtypes, exports, imports, views
 from peerlane._memory.ledger import until_unclaimed
+from peerlane._memory.users import fences_for
 from peerlane._memory.waiting import block, suspend
 from peerlane._native import BufferExporter, View
 
@@ -32,6 +34,8 @@ class Family:
     still_there: Callable[[], bool] | None = None  # for a wrapped array that can move its memory
 
 
+_DLPACK_HOST = 1, 0
+
 # NumPy swallows every error of the buffer protocol, even Ctrl-C, and calls __array__ next.
 _swallowed = threading.local()
 
@@ -44,7 +48,7 @@ class P2PBuffer(BufferExporter):
     all gone. Whatever shows its contents first waits for the transfers that concern them.
     """
 
-    __slots__ = ("__weakref__", "_closed", "_family", "_view")
+    __slots__ = ("__weakref__", "_closed", "_family", "_interface_export", "_view")
 
     def __init__(self, view: View, family: Family | None = None) -> None:
         self._view = view
@@ -151,17 +155,23 @@ class P2PBuffer(BufferExporter):
     # Exports
 
     def numpy(self) -> NDArray[Any]:
-        """The contents, uncopied, once the buffer's transfers have ended."""
-        return interchange.to_numpy(view_of(self.wait()), _Export(self))
+        """The contents, once its transfers have ended: a view, or on a GPU a read-only copy."""
+        return exports.to_numpy(view_of(self.wait()), _Export(self))
 
     async def anumpy(self) -> NDArray[Any]:
-        return interchange.to_numpy(view_of(await self), _Export(self))
+        view = view_of(await self)
+        if self.device.capabilities.host_accessible:
+            return exports.to_numpy(view, _Export(self))
+        await in_thread(streams.wait, fences_for(view))
+        return await in_thread(exports.to_numpy, view, None)
 
     def __bytes__(self) -> bytes:
         return self.view(f"V{self.dtype.itemsize}").numpy().tobytes()  # with any padding
 
     def _buffer_exporter(self, with_format: bool) -> NDArray[Any]:
         _swallowed.error = None
+        if not self.device.capabilities.host_accessible:
+            raise BufferError(f"the host cannot address {self.device}; .numpy() makes a copy")
         if with_format and not dtypes.has_buffer_format(self.dtype):
             raise BufferError(
                 f"the buffer protocol cannot express {self.dtype}; use .numpy() or .view('uint8')"
@@ -177,6 +187,8 @@ class P2PBuffer(BufferExporter):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if (error := vars(_swallowed).pop("error", None)) is not None:
             raise error
+        if copy is False and not self.device.capabilities.host_accessible:
+            raise ValueError(f"NumPy can have a buffer on {self.device} only as a copy")
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
     def __dlpack__(
@@ -187,23 +199,42 @@ class P2PBuffer(BufferExporter):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        if stream not in (None, -1) or dl_device not in (None, self.__dlpack_device__()):
-            raise BufferError(
-                f"a buffer on {self.device} cannot be exported "
-                f"with stream={stream} and dl_device={dl_device}"
+        on_host = self.device.capabilities.host_accessible
+        wanted = dl_device or self.__dlpack_device__()
+        if wanted == self.__dlpack_device__() and not copy:
+            exported = self.wait()
+        elif wanted == _DLPACK_HOST and copy is not False:
+            exported = wrap(
+                self.numpy().copy() if on_host else exports.download(view_of(self.wait()))
             )
-        exported = wrap(self.numpy().copy()) if copy else self.wait()
-        return interchange.to_dlpack(view_of(exported), _Export(exported), max_version)
+        else:
+            raise BufferError(
+                f"a buffer on {self.device} cannot be exported with dl_device={dl_device} and "
+                f"copy={copy}; make the copy with create()"
+            )
+        return exports.to_dlpack(view_of(exported), _Export(exported), stream, max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return interchange.DLPACK_HOST
+        return self.device.backend.dlpack_device
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.device.capabilities.host_accessible or not dtypes.has_typestr(self.dtype):
+            raise AttributeError(
+                f"__cuda_array_interface__ cannot describe {self.dtype} on {self.device}; "
+                "use DLPack"
+            )
+        view = view_of(self.wait())
+        # A consumer just holds this object, so the memory has to outlast `close`.
+        self._interface_export = view, _Export(self)
+        return exports.cuda_array_interface(view)
 
     # Closing
 
     def close(self) -> None:
         """Lets go of the memory. It never waits: views, exports and transfers stay valid."""
         self._closed = True
-        self._view = self._view.without_memory()
+        self._view = self._view.owned_by(None)
 
     async def aclose(self) -> None:
         self.close()
@@ -271,13 +302,19 @@ class _Export:
 
 
 def wrap(array: Any, *, pin: bool = False) -> P2PBuffer:
-    """Views an array as a `P2PBuffer`, without a copy. `pin` does nothing without a GPU."""
+    """Views an array as a `P2PBuffer`, without a copy.
+
+    With `pin`, GPUs copy to and from this view of a host array without staging.
+    """
+    view = view_of(array)
     if isinstance(array, P2PBuffer):
-        return P2PBuffer(view_of(array), family_of(array))
-    view, family = interchange.import_array(array), Family()
-    family.exports = 1  # the array itself
-    family.still_there = interchange.watch_storage(view)
-    return P2PBuffer(view, family)
+        family = family_of(array)
+    else:
+        family = Family()
+        family.exports = 1  # the array itself
+        family.still_there = imports.watch_storage(view)
+    pins = pin and view.device.capabilities.host_accessible
+    return P2PBuffer(pinning.pin(view) if pins else view, family)
 
 
 # What the layers above need of a buffer, and users do not.
@@ -286,7 +323,7 @@ def wrap(array: Any, *, pin: bool = False) -> P2PBuffer:
 def view_of(buffer: Any) -> View:
     """The memory of any buffer argument."""
     if type(buffer) is not P2PBuffer:
-        return interchange.import_array(buffer)
+        return imports.import_array(buffer)
     view = buffer._view  # before the check, since another thread may be closing it
     if buffer._closed:
         raise ClosedError("the P2PBuffer is closed")

@@ -70,6 +70,13 @@ def has_buffer_format(dtype: DType) -> bool:
         return False
 
 
+def has_typestr(dtype: DType) -> bool:
+    """Whether the array interfaces can name it."""
+    if dtype.names:
+        return all(has_typestr(dtype[name].base) for name in dtype.names)
+    return dtype.type.__module__ == "numpy"
+
+
 @functools.lru_cache(maxsize=256)
 def _by_name(name: str) -> DType:
     try:

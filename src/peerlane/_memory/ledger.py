@@ -5,6 +5,7 @@ import os
 
 from peerlane import _native
 from peerlane._arguments import size_text
+from peerlane._devices.cuda import driver
 from peerlane._errors import TransferCancelledError, TransferError
 from peerlane._memory.waiting import Wait, block, until, until_done
 from peerlane._native import Cause, Job, View
@@ -35,19 +36,31 @@ def explain(job: Job) -> TransferError:
     """The error of a job that has not succeeded."""
     assert job.failure is not None
     cause, error_number, offset, upstream = job.failure
-    what = {
-        Cause.CANCELLED: "was cancelled",
-        Cause.REFUSED: "was cancelled or raised",
-        Cause.MISMATCH: f"failed verification at byte {offset}: the target differs from the "
-        "source. Other code must leave both alone until the transfer is done",
-        Cause.IO: f"could not use its mapped file: {os.strerror(error_number)}",
-        Cause.FORKED: "was pending when this process was forked, and belongs to the parent",
-    }[cause]
-    if error_number == errno.ENODATA:
-        what += "; the file has been truncated"
+    what = _what_happened(cause, error_number, offset)
     subject = f"the transfer of {size_text(job.nbytes)}"
     if upstream:
         needed = "a future" if cause == Cause.REFUSED else "a transfer"
         return TransferError(f"{subject} did not run, because it needed {needed} that {what}")
     kind = TransferCancelledError if cause == Cause.CANCELLED else TransferError
     return kind(f"{subject}, {job.moved / (job.size or 1):.0%} complete, {what}")
+
+
+def _what_happened(cause: Cause, error_number: int, offset: int) -> str:
+    match cause:
+        case Cause.CANCELLED:
+            return "was cancelled"
+        case Cause.REFUSED:
+            return "was cancelled or raised"
+        case Cause.MISMATCH:
+            return (
+                f"failed verification at byte {offset}: the target differs from the source. Other "
+                "code must leave both alone until the transfer is done; if it has, and they are on "
+                "two GPUs, set PEERLANE_P2P=0"
+            )
+        case Cause.IO:
+            truncated = "; the file has been truncated" * (error_number == errno.ENODATA)
+            return f"could not use its mapped file: {os.strerror(error_number)}{truncated}"
+        case Cause.DRIVER:
+            return f"failed with {driver.describe(error_number)}"
+        case Cause.FORKED:
+            return "was pending when this process was forked, and belongs to the parent"

@@ -1,9 +1,11 @@
 """`DeviceBufferPool`: one device's memory, handed out three ways."""
 
 import logging
+import math
 import os
 import weakref
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,14 +13,15 @@ from peerlane import _native
 from peerlane._arguments import KIB, at_least, round_up, size_text
 from peerlane._component import Component, in_thread, live_components
 from peerlane._devices import registry
-from peerlane._devices.device import Device, DeviceCapabilities
+from peerlane._devices.device import Device, DeviceCapabilities, Memory
+from peerlane._devices.host import host_near
 from peerlane._devices.mapping import Mapping
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import OutOfMemoryError
 from peerlane._memory.buffer import P2PBuffer, streaming, view_of
 from peerlane._memory.ledger import finish_transfers
 from peerlane._memory.mapped import map_file
-from peerlane._memory.store import Store
+from peerlane._memory.store import BRIEFLY, Store
 from peerlane._native import View
 
 _BYTE = np.dtype(np.uint8)
@@ -37,7 +40,7 @@ class PoolStatistics:
     cached_bytes: int
     """Free, and ready for reuse."""
     reserved_bytes: int
-    """Taken from the system: the two above, padding, and what forked children may still see."""
+    """Taken from the system: the two above, padding, and what children or streams may still use."""
     peak_bytes: int
     """The highest `allocated_bytes` so far."""
     mapped_bytes: int
@@ -47,6 +50,15 @@ class PoolStatistics:
     deallocations: int
     hit_rate: float
     """The share of allocations that were served from the cache, from 0 to 1."""
+    pinned_bytes: int = 0
+    """The part of `reserved_bytes` that is for pinned buffers."""
+
+
+class _Shelf(NamedTuple):
+    """One kind of a device's memory: ordinary or pinned."""
+
+    heap: _native.Heap
+    store: Store
 
 
 @dataclass
@@ -84,18 +96,18 @@ class DeviceBufferPool(Component):
         logger: logging.Logger | None = None,
     ) -> None:
         self._device = registry.device(device)
-        self._backend = self._device.backend
+        memory = self._device.backend.memory
+        self._large_page = memory.large_page_size
         if capabilities is None:
             capabilities = self._device.capabilities
         self._limit = at_least(0, "limit", capabilities.memory_bytes if limit is None else limit)
         alignment = at_least(1, "alignment", capabilities.alignment)
-        if alignment.bit_count() != 1 or alignment > self._backend.large_page_size:
+        if alignment.bit_count() != 1 or alignment > self._large_page:
             raise ValueError(
-                f"alignment must be a power of two up to {self._backend.large_page_size}, "
-                f"not {alignment}"
+                f"alignment must be a power of two up to {self._large_page}, not {alignment}"
             )
         self._alignment = max(alignment, _LEAST_ALIGNMENT)
-        self._page = max(self._alignment, self._backend.page_size)
+        self._page = max(self._alignment, memory.page_size)
         self._start_empty()
         super().__init__(logger, "memory")
 
@@ -108,17 +120,25 @@ class DeviceBufferPool(Component):
         return self._limit
 
     def __repr__(self) -> str:
-        return f"<DeviceBufferPool on {self._device}, {self._heap.allocated_bytes} bytes in use>"
+        return f"<DeviceBufferPool on {self._device}, {self._books.allocated_bytes} bytes in use>"
 
-    def allocate(self, nbytes: int, *, pooled: bool = True) -> P2PBuffer:
-        """A `uint8` buffer. Unless `pooled`, its memory is new and goes back to the system."""
-        view = self._heap.take(nbytes) if pooled else None
-        return P2PBuffer(view if view is not None else self._allocate_slowly(nbytes, pooled))
+    def allocate(self, nbytes: int, *, pooled: bool = True, pinned: bool = False) -> P2PBuffer:
+        """A `uint8` buffer. Unless `pooled`, its memory is new and goes back to the system.
 
-    async def aallocate(self, nbytes: int, *, pooled: bool = True) -> P2PBuffer:
-        view = self._heap.take(nbytes) if pooled else None
+        GPUs copy to and from a `pinned` host buffer without staging.
+        """
+        heap = self._shelf(True).heap if pinned else self._heap
+        view = heap.take(nbytes) if pooled else None
+        return P2PBuffer(
+            view if view is not None else self._allocate_slowly(nbytes, pooled, pinned)
+        )
+
+    async def aallocate(
+        self, nbytes: int, *, pooled: bool = True, pinned: bool = False
+    ) -> P2PBuffer:
+        view = self._shelf(pinned).heap.take(nbytes) if pooled else None
         if view is None:
-            view = await in_thread(self._allocate_slowly, nbytes, pooled)
+            view = await in_thread(self._allocate_slowly, nbytes, pooled, pinned)
         return P2PBuffer(view)
 
     def allocate_streaming(self, nbytes: int, chunk_size: int) -> P2PBuffer:
@@ -136,15 +156,14 @@ class DeviceBufferPool(Component):
         """A buffer over the start of a sparse file: `path`, or else a temporary one.
 
         It may be larger than memory. An existing file keeps its contents and is never shortened.
+        A GPU's pool gives a buffer on the nearest host device, since that is where files are.
         """
         nbytes = at_least(0, "nbytes", nbytes)
         self._check_open()
         mapping = map_file(nbytes, path)
         owner = _MappedBlock(mapping, nbytes, self._mapped)
-        layout = mapping.address, (nbytes,), (1,)
-        return P2PBuffer(
-            _native.make_view(owner, self._device, _BYTE, *layout, mapping.writable, mapping.fd)
-        )
+        layout = host_near(self._device), _BYTE, mapping.address, (nbytes,), (1,)
+        return P2PBuffer(_native.make_view(owner, *layout, mapping.writable, mapping.fd))
 
     async def aallocate_memory_mapped(
         self, nbytes: int, path: str | os.PathLike[str] | None = None
@@ -154,62 +173,93 @@ class DeviceBufferPool(Component):
     def cleanup(self) -> int:
         """Gives all unused memory back to the system, and returns its size."""
         self._collect()
-        return self._store.trim_all()
+        self._recall(BRIEFLY)
+        return sum(store.trim_all() for store in self._stores)
 
     async def acleanup(self) -> int:
         return await in_thread(self.cleanup)
 
     def statistics(self) -> PoolStatistics:
         self._collect()
-        heap, mapped = self._heap, self._mapped
-        allocations = heap.allocations + mapped.allocations
-        deallocations = heap.deallocations + mapped.deallocations
+        books, mapped, stores = self._books, self._mapped, self._stores
+        allocations = books.allocations + mapped.allocations
+        deallocations = books.deallocations + mapped.deallocations
         return PoolStatistics(
             device=self._device,
-            allocated_bytes=heap.allocated_bytes,
-            cached_bytes=self._store.warm.bytes,
-            reserved_bytes=self._store.reserved_bytes,
-            peak_bytes=heap.peak_bytes,
+            allocated_bytes=books.allocated_bytes,
+            cached_bytes=sum(store.warm.bytes for store in stores),
+            reserved_bytes=self._reserved_bytes,
+            peak_bytes=books.peak_bytes,
             mapped_bytes=mapped.nbytes,
             active_buffers=allocations - deallocations,
             allocations=allocations,
             deallocations=deallocations,
-            hit_rate=heap.hits / allocations if allocations else 0.0,
+            hit_rate=books.hits / allocations if allocations else 0.0,
+            pinned_bytes=sum(store.reserved_bytes for store in stores[1:]),
         )
 
+    @property
+    def _reserved_bytes(self) -> int:
+        return sum(store.reserved_bytes for store in self._stores)
+
     def _start_empty(self) -> None:
-        self._store = store = Store(self._backend)
+        self._books = _native.Books(min(self._limit, _LARGEST_SIZE))
         self._mapped = _MappedCounts()
-        limit = min(self._limit, _LARGEST_SIZE)
-        self._heap = _native.Heap(
-            store.warm, self._device, _BYTE, store.release, self._alignment, limit
-        )
+        self._stores: list[Store] = []
+        on_gpu = not self._device.capabilities.host_accessible
+        self._shelves = {False: self._new_shelf(self._device.backend.memory, streams_reach=on_gpu)}
+        self._heap = self._shelves[False].heap
         # A pool that is dropped should not leave its cache to its last buffer.
-        self._shut = weakref.finalize(self, _shut, self._heap, store)
+        self._shut = weakref.finalize(self, _shut, self._books, self._stores)
         self._shut.atexit = False
+
+    def _shelf(self, pinned: bool) -> _Shelf:
+        if pinned and True not in self._shelves:
+            with self._lock:
+                if True not in self._shelves:
+                    memory = self._device.backend.pinned_memory
+                    self._shelves[True] = (
+                        self._new_shelf(memory, streams_reach=True)
+                        if memory
+                        else self._shelves[False]
+                    )
+        return self._shelves[bool(pinned)]
+
+    def _new_shelf(self, memory: Memory, *, streams_reach: bool) -> _Shelf:
+        self._stores.append(store := Store(memory))
+        settings = self._device, _BYTE, store.release, self._alignment, streams_reach
+        return _Shelf(_native.Heap(self._books, store.warm, *settings), store)
 
     def _collect(self) -> None:
         _native.reap()
-        self._store.collect()
+        for store in self._stores:
+            store.collect()
 
-    def _allocate_slowly(self, nbytes: int, pooled: bool) -> View:
-        nbytes = at_least(0, "nbytes", nbytes)
+    def _recall(self, seconds: float) -> None:
+        for store in self._stores:
+            store.recall(seconds)
+
+    def _allocate_slowly(self, nbytes: int, pooled: bool, pinned: bool) -> View:
+        nbytes, shelf = at_least(0, "nbytes", nbytes), self._shelf(pinned)
         try:
-            return self._try_to_allocate(nbytes, pooled)
+            return self._try_to_allocate(shelf, nbytes, pooled)
         except OutOfMemoryError:
             if nbytes > self._limit:
                 raise
-        finish_transfers(self._device.id)  # they may be all that holds some closed buffers
-        return self._try_to_allocate(nbytes, pooled)
+        # Transfers and streams may be all that holds some closed buffers.
+        finish_transfers(self._device.id)
+        self._recall(math.inf)
+        return self._try_to_allocate(shelf, nbytes, pooled)
 
-    def _try_to_allocate(self, nbytes: int, pooled: bool) -> View:
+    def _try_to_allocate(self, shelf: _Shelf, nbytes: int, pooled: bool) -> View:
         self._collect()
+        self._recall(0)
         with self._lock:
             self._check_open()
-            if pooled and (view := self._heap.take(nbytes)) is not None:
+            if pooled and (view := shelf.heap.take(nbytes)) is not None:
                 return view
             try:
-                return self._grow(nbytes, pooled)
+                return self._grow(shelf, nbytes, pooled)
             except OutOfMemoryError as error:
                 cause = str(error)
             except OSError as error:
@@ -219,51 +269,44 @@ class DeviceBufferPool(Component):
             "close other buffers, raise that limit, or use allocate_memory_mapped()"
         )
 
-    def _grow(self, nbytes: int, pooled: bool) -> View:
-        in_use = self._heap.allocated_bytes + nbytes
+    def _grow(self, shelf: _Shelf, nbytes: int, pooled: bool) -> View:
+        in_use = self._books.allocated_bytes + nbytes
         if in_use > self._limit:
             raise self._over_limit()
-        peak = max(self._heap.peak_bytes, in_use)
+        peak = max(self._books.peak_bytes, in_use)
         step = self._growth_step(peak) if pooled else self._page
         size = round_up(nbytes or 1, step)
         self._trim_to(int(min(peak, _LARGEST_SIZE) * _MOST_RESERVED_OF_PEAK) - size)
         room = round_up(self._limit, self._page)
-        if self._store.reserved_bytes + size > room:
+        if self._reserved_bytes + size > room:
             step, size = self._page, round_up(nbytes or 1, self._page)
             if not self._trim_to(room - size):
                 raise self._over_limit()
-        address = self._commit(size, step)
+        address = _commit(shelf.store, size, step)
         used = round_up(nbytes or 1, self._alignment) if pooled else size
-        self._store.warm.add(address + used, size - used)
+        shelf.store.warm.add(address + used, size - used)
         self._log.debug("%s: reserved %d more bytes", self._device, size)
-        return self._heap.adopt(address, used, nbytes, pooled)
+        return shelf.heap.adopt(address, used, nbytes, pooled)
 
     def _growth_step(self, peak: int) -> int:
         """Large pages are far cheaper, once the pool is big enough for their rounding."""
         step = 1 << max(peak // 8, _LEAST_GROWTH).bit_length() - 1
-        return max(min(step, self._backend.large_page_size), self._page)
+        return max(min(step, self._large_page), self._page)
 
     def _trim_to(self, reserved_bytes: int) -> bool:
         # Splitting a large page is the last resort.
-        for unit in (self._backend.large_page_size, self._page):
-            self._store.trim(max(0, self._store.reserved_bytes - max(0, reserved_bytes)), unit)
-        return self._store.reserved_bytes <= reserved_bytes
-
-    def _commit(self, size: int, alignment: int) -> int:
-        try:
-            return self._store.commit(size, alignment)
-        except OutOfMemoryError:  # other pools may be caching the same memory
-            for pool in live_components():
-                if isinstance(pool, DeviceBufferPool):
-                    pool.cleanup()
-        return self._store.commit(size, alignment)
+        for unit in (self._large_page, self._page):
+            for store in self._stores:
+                store.trim(max(0, self._reserved_bytes - max(0, reserved_bytes)), unit)
+        return self._reserved_bytes <= reserved_bytes
 
     def _over_limit(self) -> OutOfMemoryError:
-        held = self._store.held_bytes
+        held = sum(store.held_bytes for store in self._stores)
         return OutOfMemoryError(
             f"the pool's limit is {size_text(self._limit)}, "
-            f"with {size_text(self._heap.allocated_bytes)} in use"
-            + (f" and {size_text(held)} kept for forked children" if held else "")
+            f"with {size_text(self._books.allocated_bytes)} in use "
+            f"and {size_text(self._reserved_bytes)} reserved"
+            + (f", of which {size_text(held)} for forked children" if held else "")
         )
 
     def _release(self) -> None:
@@ -274,9 +317,20 @@ class DeviceBufferPool(Component):
         super()._after_fork()
         self._shut()
         self._start_empty()
-        self._heap.closed = self._closed
+        self._books.closed = self._closed
 
 
-def _shut(heap: _native.Heap, store: Store) -> None:
-    heap.closed = True
-    store.close()
+def _commit(store: Store, size: int, alignment: int) -> int:
+    try:
+        return store.commit(size, alignment)
+    except OutOfMemoryError:  # other pools may be caching the same memory
+        for pool in live_components():
+            if isinstance(pool, DeviceBufferPool):
+                pool.cleanup()
+    return store.commit(size, alignment)
+
+
+def _shut(books: _native.Books, stores: list[Store]) -> None:
+    books.closed = True
+    for store in stores:
+        store.close()

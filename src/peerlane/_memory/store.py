@@ -1,16 +1,24 @@
 """The memory behind a pool: address space, which parts of it are backed, and which are free."""
 
+import _thread
+import contextlib
+import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from peerlane._arguments import GIB, MIB, round_up, size_text
-from peerlane._devices.device import Arena, Backend
-from peerlane._errors import OutOfMemoryError
+from peerlane._devices.device import Arena, Memory
+from peerlane._devices.streams import poll
+from peerlane._errors import DeviceError, OutOfMemoryError
 from peerlane._memory import forks
 from peerlane._native import FreeList
 
+BRIEFLY = 0.1  # seconds: long enough for streams that are all but idle
 _FIRST_ARENA = GIB  # address space alone, so it costs nothing
 _COMMIT_STEP = 128 * MIB  # between two steps, Ctrl-C works and the headroom is read again
+
+_Span = tuple[int, int]  # an address and a size
 
 
 @dataclass(frozen=True)
@@ -23,25 +31,38 @@ class _HeldBlock:
     children: list[forks.Child]
 
 
+@dataclass
+class _LentBlock:
+    """Freed here, but perhaps still in use on the streams of a library that it was exported to."""
+
+    address: int
+    size: int
+    pooled: bool
+    is_unused: Callable[[], bool] | None = None
+
+
 class Store:
-    """Every byte of its arenas is in a block, held for a child, warm (backed) or cold (not).
+    """Every byte of its arenas is in a block, lent, held for a child, warm (backed) or cold (not).
 
     `release` runs inside destructors, so it takes no lock: each step on a free list is atomic.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
         self.warm = FreeList()
         self._cold = FreeList()
-        self._backend = backend
         self._arenas: list[Arena] = []
         self._address_space = 0
-        self._held: dict[int, _HeldBlock] = {}  # by serial number
-        self._closed = False
+        self._pieces: dict[int, int] = {}  # the size of each commit, unless the memory is divisible
+        self._gap = 0 if memory.joinable else memory.page_size  # keeps free pieces from merging
+        self._lent: dict[int, _LentBlock] = {}  # by serial number
+        self._held: dict[int, _HeldBlock] = {}
+        self._closed = self._draining = False
         self._pid = os.getpid()
 
     @property
     def reserved_bytes(self) -> int:
-        return self._address_space - self._cold.bytes
+        return self._address_space - self._cold.bytes - self._gap * len(self._pieces)
 
     @property
     def held_bytes(self) -> int:
@@ -50,35 +71,44 @@ class Store:
     def commit(self, size: int, alignment: int) -> int:
         """The address of `size` bytes of new memory. One thread calls this at a time."""
         self._check_headroom(size)
-        address = self._cold.take(size, alignment)
+        address = self._cold.take(size + self._gap, alignment)
         if address is None:
-            address = self._reserve(size)
+            address = self._reserve(size + self._gap)
+        step = _COMMIT_STEP if self.memory.joinable else size
+        pieces = {address + done: min(step, size - done) for done in range(0, size, step)}
+        if not self.memory.divisible:
+            self._pieces |= pieces
         try:
-            for done in range(0, size, _COMMIT_STEP):
-                if done:
-                    self._check_headroom(size - done)
-                self._backend.commit(address + done, min(_COMMIT_STEP, size - done))
+            for start, length in pieces.items():
+                if start > address:
+                    self._check_headroom(address + size - start)
+                self.memory.commit(start, length)
         except BaseException:
             self._discard(address, size)
             raise
         return address
 
     def trim(self, wanted: int, unit: int) -> int:
-        """Gives back warm memory in whole `unit`s, the smallest ranges first."""
+        """Gives back warm memory in whole `unit`s or pieces, the smallest ranges first."""
         trimmed = 0
-        while trimmed < wanted and (taken := self.warm.take_up_to(wanted - trimmed, unit)):
+        pieces = sorted(self._pieces.copy().items(), key=lambda piece: -piece[1]) if wanted else []
+        while trimmed < wanted and (taken := self._take_warm(wanted - trimmed, unit, pieces)):
             self._discard(*taken)
             trimmed += taken[1]
         return trimmed
 
     def trim_all(self) -> int:
-        return self.trim(self.warm.bytes, self._backend.page_size)
+        return self.trim(self.warm.bytes, self.memory.page_size)
 
-    def release(self, address: int, size: int, serial: int, pooled: bool) -> None:
+    def release(self, address: int, size: int, serial: int, pooled: bool, lent: bool) -> None:
         """Takes back a block that cannot simply go onto the warm list."""
         if self._pid != os.getpid():
             return
-        if children := forks.children_that_see(serial):
+        if lent:
+            self._lent[serial] = _LentBlock(address, size, pooled)
+            if self._closed or not pooled:
+                self._drain_behind()
+        elif self.memory.inherited and (children := forks.children_that_see(serial)):
             self._held[serial] = _HeldBlock(address, size, pooled, children)
         else:
             self._free(address, size, pooled)
@@ -91,12 +121,55 @@ class Store:
             if living.isdisjoint(block.children) and self._held.pop(serial, None) is not None:
                 self._free(block.address, block.size, block.pooled)
 
+    def recall(self, seconds: float) -> None:
+        """Frees the lent blocks that no stream can touch any more, waiting at most so long."""
+        lent = self._lent.copy()
+        # Not at their release: asking would break a graph capture that a destructor runs in.
+        if unwatched := [block for block in lent.values() if block.is_unused is None]:
+            is_unused = self.memory.watch_streams()
+            for block in unwatched:
+                block.is_unused = is_unused
+        passed = None
+        for serial, block in lent.items():  # oldest first
+            assert block.is_unused is not None
+            if block.is_unused is not passed and not poll(block.is_unused, seconds):
+                return
+            passed = block.is_unused
+            if self._lent.pop(serial, None) is not None:
+                self.release(block.address, block.size, serial, block.pooled, False)
+
     def close(self) -> None:
         """From now on nothing is cached, and the arenas go with the last block."""
         self._closed = True
         if self._pid == os.getpid():
+            with contextlib.suppress(DeviceError):
+                self.recall(BRIEFLY)
+            self._drain_behind()
             self.collect()
             self._shed()
+
+    def _drain_behind(self) -> None:
+        """Recalls lent blocks on a thread, where no allocation may come to do it."""
+
+        def drain() -> None:
+            with contextlib.suppress(DeviceError):  # they then go with their arena
+                self.recall(math.inf)
+                self._draining = False
+                self._drain_behind()  # for those that came meanwhile
+
+        if self._lent and not self._draining:
+            self._draining = True
+            with contextlib.suppress(RuntimeError):
+                _thread.start_new_thread(drain, ())  # `threading` takes locks
+
+    def _take_warm(self, most: int, unit: int, untried: list[_Span]) -> _Span | None:
+        if self.memory.divisible:
+            return self.warm.take_up_to(most, unit)
+        while untried:
+            address, size = untried.pop()
+            if self._pieces.get(address) == size and self.warm.remove(address, size):
+                return address, size
+        return None
 
     def _free(self, address: int, size: int, pooled: bool) -> None:
         if pooled:
@@ -111,27 +184,31 @@ class Store:
         if self.reserved_bytes == self.held_bytes:  # a child has its own mapping of what it holds
             self._arenas, self._address_space, self._cold = [], 0, FreeList()
             self._held.clear()
+            self._pieces.clear()
 
     def _discard(self, address: int, size: int) -> None:
         try:
-            self._backend.discard(address, size)
+            self.memory.discard(address, size)
         finally:
-            self._cold.add(address, size)
+            for start in range(address, address + size, _COMMIT_STEP):
+                self._pieces.pop(start, None)
+            self._cold.add(address, size + self._gap)
 
     def _reserve(self, size: int) -> int:
         """Adds an arena, and takes its first `size` bytes."""
-        needed = round_up(size, self._backend.large_page_size)
+        needed = round_up(size, self.memory.large_page_size)
         try:
-            arena = self._backend.reserve(max(needed, _FIRST_ARENA, self._address_space))
+            arena = self.memory.reserve(max(needed, _FIRST_ARENA, self._address_space))
         except OSError:  # perhaps a limit on address space, or on the size of a file
-            arena = self._backend.reserve(needed)
-        forks.users.add(self)
+            arena = self.memory.reserve(needed)
+        if self.memory.inherited:
+            forks.users.add(self)
         self._arenas.append(arena)
         self._address_space += arena.size
         self._cold.add(arena.address + size, arena.size - size)
         return arena.address
 
     def _check_headroom(self, size: int) -> None:
-        available, bound = self._backend.headroom()
+        available, bound = self.memory.headroom()
         if size > available:
             raise OutOfMemoryError(f"{bound} leaves room for {size_text(available)}")

@@ -9,11 +9,15 @@ from peerlane._native import View
 
 def dense(view: View, dtype: DType, shape: tuple[int, ...], offset: int = 0) -> View:
     """A C-ordered array that starts `offset` bytes into `view`."""
-    strides, stride = [], dtype.itemsize
+    return view.derive(dtype, offset, shape, dense_strides(shape, dtype.itemsize))
+
+
+def dense_strides(shape: tuple[int, ...], itemsize: int) -> list[int]:
+    strides, stride = [], itemsize
     for extent in reversed(shape):
         strides.append(stride)
         stride *= extent or 1
-    return view.derive(dtype, offset, shape, strides[::-1])
+    return strides[::-1]
 
 
 def indexed(view: View, key: object) -> View:

@@ -16,7 +16,7 @@ class TransferKind(enum.StrEnum):
     MEMORY_MAPPED = enum.auto()
     """To, from or through a mapped file, none of which becomes resident."""
     MULTIPATH = enum.auto()
-    """Over several routes at once. Host devices have only one."""
+    """Over several routes at once. No pair of devices has them yet."""
 
 
 @dataclass(frozen=True)

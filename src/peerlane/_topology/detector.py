@@ -1,14 +1,17 @@
 """Finds out, by sending bytes, how two devices are connected."""
 
+import itertools
 import logging
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from peerlane._component import Component, in_thread
+from peerlane._devices import links
 from peerlane._devices.device import Device
+from peerlane._devices.host import host_near
+from peerlane._devices.links import Pair
 from peerlane._devices.registry import DeviceLike, device
-from peerlane._errors import DeviceError
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,9 @@ class P2PConnectionCapability:
     direct: bool
     """Whether transfers use the link. If not, they are staged through host memory."""
     kind: str
+    """Between GPUs, as `nvidia-smi topo -m` writes it."""
     gb_per_s: float
-    """The rate of the probe: a small copy by one thread."""
+    """The rate of the probe: one small copy. For a staged link, that of its slower hop."""
     verified: bool
     """Whether a pattern has crossed the link intact in both directions."""
     reason: str
@@ -30,49 +34,93 @@ class P2PCapabilityDetector(Component):
 
     def __init__(self, *, logger: logging.Logger | None = None) -> None:
         super().__init__(logger, "topology")
-        self._known: dict[tuple[Device, Device], P2PConnectionCapability] = {}
+        self._known: dict[Pair, P2PConnectionCapability] = {}
+        self._connected: set[Pair] = set()
 
     def capability(self, a: DeviceLike, b: DeviceLike) -> P2PConnectionCapability:
-        """The link from `a` to `b`."""
-        source, target = device(a), device(b)
-        with self._lock:
-            self._check_open()
-            if (source, target) not in self._known:
-                self._detect(source, target)
-            return self._known[source, target]
+        """The link from `a` to `b`. Asking touches no GPU that this process has not used."""
+        pair = device(a), device(b)
+        return self._capabilities([pair])[pair]
 
     async def acapability(self, a: DeviceLike, b: DeviceLike) -> P2PConnectionCapability:
-        return await in_thread(self.capability, a, b)
+        return await in_thread(self.capability, device(a), device(b))
 
     def matrix(
         self, devices: Iterable[DeviceLike]
     ) -> dict[str, dict[str, P2PConnectionCapability]]:
         """Every link among `devices`, as `{source id: {target id: capability}}`."""
-        ids = [device(each).id for each in devices]
-        return {a: {b: self.capability(a, b) for b in ids} for a in ids}
+        ends = list(map(device, devices))
+        known = self._capabilities(itertools.product(ends, ends))
+        return {a.id: {b.id: known[a, b] for b in ends} for a in ends}
 
     async def amatrix(
         self, devices: Iterable[DeviceLike]
     ) -> dict[str, dict[str, P2PConnectionCapability]]:
-        return await in_thread(self.matrix, devices)
+        return await in_thread(self.matrix, list(map(device, devices)))
 
-    def _detect(self, a: Device, b: Device) -> None:
-        try:
-            probes = {pair: pair[0].backend.probe(pair[1]) for pair in {(a, b), (b, a)}}
-        except OSError as error:
-            raise DeviceError(
-                f"cannot probe the link between {a} and {b}: {error.strerror}; "
-                "check the limits on memory and open files (ulimit -a)"
-            ) from error
-        verified = all(probe.intact for probe in probes.values())
-        if not verified:
-            direct, reason = False, "a test pattern arrived damaged"
-            self._log.warning("staging transfers between %s and %s: %s", a, b, reason)
-        elif a != b and os.environ.get("PEERLANE_P2P") == "0":
-            direct, reason = False, "PEERLANE_P2P=0 turns direct links off"
+    def connect(self, a: DeviceLike, b: DeviceLike) -> P2PConnectionCapability:
+        """Like `capability`, and it makes both devices and a direct link ready for use."""
+        source, target = device(a), device(b)
+        self._check_open()
+        if not self._is_connected(source, target):
+            source.backend.open()
+            target.backend.open()
+            with self._lock:
+                link = self.capability(source, target)
+                if link.direct and (fault := links.enable(source, target)):
+                    self._note((source, target), links.Probe(fault=fault))
+                self._connected |= {(source, target), (target, source)}
+        return self._known[source, target]
+
+    async def aconnect(self, a: DeviceLike, b: DeviceLike) -> P2PConnectionCapability:
+        ends = device(a), device(b)
+        if self._is_connected(*ends):
+            return self.connect(*ends)
+        return await in_thread(self.connect, *ends)
+
+    def _is_connected(self, source: Device, target: Device) -> bool:
+        return (source, target) in self._connected
+
+    def _capabilities(self, pairs: Iterable[Pair]) -> dict[Pair, P2PConnectionCapability]:
+        self._check_open()
+        unknown = {frozenset(pair): pair for pair in pairs if pair not in self._known}
+        if unknown:
+            with self._lock:
+                self._detect([pair for pair in unknown.values() if pair not in self._known])
+        return self._known
+
+    def _detect(self, pairs: list[Pair]) -> None:
+        if os.environ.get("PEERLANE_P2P") == "0":
+            off = links.Probe(fault="PEERLANE_P2P=0 turns direct links off", offered=False)
+            peers = [pair for pair in pairs if links.are_peers(*pair)]
+            probes = dict.fromkeys(peers, off)
         else:
-            direct, reason = True, "a test pattern crossed the link intact, each way"
-        for (source, target), probe in probes.items():
-            found = P2PConnectionCapability(direct, probe.link, probe.gb_per_s, verified, reason)
-            self._known[source, target] = found
-            self._log.debug("%s to %s: %s", source, target, found)
+            probes = {}
+        wanted = [pair for pair in pairs if pair not in probes]
+        probes |= zip(wanted, links.probe(wanted), strict=True)
+        # Staged links are rated by their hops, which one scout had better probe together.
+        self._capabilities(
+            (end, host_near(end)) for pair in probes if probes[pair].fault for end in pair
+        )
+        for pair, probe in probes.items():
+            self._note(pair, probe)
+
+    def _note(self, pair: Pair, probe: links.Probe) -> None:
+        sound = probe.fault is None
+        reason = probe.fault or "a test pattern crossed the link intact, each way"
+        found = {}
+        for ends, rate in zip((pair, pair[::-1]), probe.gb_per_s, strict=True):
+            rate = rate if sound else self._staged_rate(*ends)
+            found[ends] = P2PConnectionCapability(sound, links.kind(*ends), rate, sound, reason)
+            self._log.debug("%s to %s: %s", *ends, found[ends])
+        self._known |= found
+        if not sound and probe.offered:
+            self._log.warning("staging transfers between %s and %s: %s", *pair, reason)
+
+    def _staged_rate(self, source: Device, target: Device) -> float:
+        hops = (source, host_near(source)), (host_near(target), target)
+        return min(self.capability(*hop).gb_per_s for hop in hops)
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._connected.clear()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from peerlane._arguments import at_least
-from peerlane._memory.interchange import to_numpy
+from peerlane._memory.exports import described
 from peerlane._native import View
 
 
@@ -58,7 +58,7 @@ def sharing_pairs(views: Sequence[View], *, across: int | None = None) -> Iterat
 
 def share_bytes(a: View, b: View) -> bool:
     try:
-        return np.shares_memory(to_numpy(a), to_numpy(b), max_work=100_000)  # type: ignore[arg-type]
+        return np.shares_memory(described(a), described(b), max_work=100_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -13,7 +13,7 @@ import numpy as np
 from peerlane._arguments import MIB
 from peerlane._memory import views
 from peerlane._memory.buffer import is_streaming, view_of
-from peerlane._memory.pool import DeviceBufferPool
+from peerlane._memory.pools import Pools
 from peerlane._native import Blocks, Part, View, block_part, range_part
 from peerlane._transfer import checks
 from peerlane._transfer.blocks import BlockRequest
@@ -25,8 +25,8 @@ _MOST_CACHED = 32 * MIB  # beyond this, scratch memory goes back to the system a
 
 
 class PartBuilder:
-    def __init__(self, router: Router, scratch_pool: DeviceBufferPool) -> None:
-        self._router, self._scratch_pool = router, scratch_pool
+    def __init__(self, router: Router, scratch_pools: Pools) -> None:
+        self._router, self._scratch_pools = router, scratch_pools
 
     def for_range(
         self,
@@ -107,8 +107,10 @@ class PartBuilder:
 
     def _scratch(self, like: View, shape: tuple[int, ...]) -> View:
         nbytes = math.prod(shape) * like.dtype.itemsize
-        pooled = self._scratch_pool.statistics().allocated_bytes + nbytes <= _MOST_CACHED
-        memory = view_of(self._scratch_pool.allocate(nbytes, pooled=pooled))
+        pool = self._scratch_pools.on(like.device)
+        counts = pool.statistics()
+        pooled = counts.allocated_bytes - counts.pinned_bytes + nbytes <= _MOST_CACHED
+        memory = view_of(pool.allocate(nbytes, pooled=pooled))
         return views.dense(memory, like.dtype, shape)
 
 

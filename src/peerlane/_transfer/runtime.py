@@ -22,11 +22,13 @@ _exiting = False
 _hooked_process = 0
 
 
-def acquire(user: object) -> None:
+def acquire(user: object, *, with_gpus: bool) -> None:
     global _notifier
     with _lock:
         try:
             _native.start_workers(copy_threads())
+            if with_gpus:
+                _native.start_pump()
             if _notifier is None and not _exiting:
                 notifier = Notifier()
                 notifier.start()

@@ -13,13 +13,14 @@ from numpy import ndarray
 from peerlane import _native
 from peerlane._arguments import member
 from peerlane._component import Component
-from peerlane._devices import registry
+from peerlane._devices import registry, streams
 from peerlane._devices.registry import DeviceLike
 from peerlane._memory.buffer import P2PBuffer, family_of, note_transfer, view_of
 from peerlane._memory.ledger import explain
-from peerlane._memory.pool import DeviceBufferPool
+from peerlane._memory.pools import Pools
+from peerlane._memory.users import users_of
 from peerlane._memory.waiting import Wait, block, suspend, until_done
-from peerlane._native import Cause, Job, Part
+from peerlane._native import Cause, Fence, Job, Part
 from peerlane._planning.plan import Plan
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import runtime
@@ -49,9 +50,9 @@ class P2PTransferScheduler(Component):
         if detector is None:
             detector = P2PCapabilityDetector(logger=logger)
         self._detector = detector
-        self._pool = DeviceBufferPool("cpu:0", logger=logger)  # for staging and scratch memory
+        self._pools = Pools(None, logger)  # for staging and scratch memory
         super().__init__(logger, "transfer")
-        self._own(self._pool)
+        self._own(self._pools)
         self._start_afresh()
 
     def __repr__(self) -> str:
@@ -73,7 +74,8 @@ class P2PTransferScheduler(Component):
         """Copies `count` elements (default: the rest of the source) between flattened arrays.
 
         It starts once everything in `after`, transfers or `concurrent.futures.Future`s, has
-        succeeded. Other code must leave both ranges alone until it is done.
+        succeeded, and after the work so far on the CUDA `stream` (default: the arrays' current
+        one). Other code must leave both ranges alone until it is done.
         """
         ordinary = (
             strategy is None and stream is None and after is _NOTHING and priority == "normal"
@@ -192,21 +194,36 @@ class P2PTransferScheduler(Component):
         self, parts: list[Part], priority: Priority | str, after: After, stream: object, fills: bool
     ) -> Transfer:
         level = Priority.NORMAL if priority == "normal" else member(Priority, "priority", priority)
-        if stream is not None:
-            raise ValueError(f"stream={stream!r} needs a CUDA device; on host devices leave it out")
-        prerequisites = () if after is _NOTHING else self._prerequisites(after)
-        job = self._account.submit(parts, level, prerequisites, fills)
-        if job is None:
-            raise self._closed_error()
         plans: tuple[Plan, ...] = ()
-        can_fail = False
+        can_fail = uses_gpu = False
         for route in {part.route: None for part in parts}:
             plans += route.plans
             can_fail |= route.can_fail
+            uses_gpu |= route.uses_gpu
+        fences = self._fences(parts, stream) if uses_gpu or stream is not None else ()
+        prerequisites = () if after is _NOTHING else self._prerequisites(after)
+        job = self._account.submit(parts, level, prerequisites, fences, fills)
+        if job is None:
+            raise self._closed_error()
         transfer = Transfer(job, plans, self._log)
         if can_fail:
             transfer.add_done_callback(_log_failure)
         return transfer
+
+    def _fences(self, parts: list[Part], stream: object) -> list[Fence]:
+        if stream is None:
+            return users_of(
+                array
+                for part in parts
+                for array in zip(
+                    part.route.ends, (part.source_owner, part.target_owner), strict=True
+                )
+            ).mark()
+        if not parts:
+            return []
+        named = streams.resolve(stream, (end for part in parts for end in part.route.ends))
+        self._router.start(with_gpus=True)
+        return streams.mark(named)
 
     def _prerequisites(self, after: After) -> list[Job]:
         if after is None:
@@ -238,9 +255,9 @@ class P2PTransferScheduler(Component):
     def _start_afresh(self) -> None:
         self._account = _native.Account()
         self._gates: weakref.WeakKeyDictionary[Future[Any], Job] = weakref.WeakKeyDictionary()
-        self._shortcuts = _native.Shortcuts(self._account, self._pool.device)
-        self._router = Router(self._detector, self._pool, self._shortcuts, self._log)
-        self._builder = PartBuilder(self._router, self._pool)
+        self._shortcuts = _native.Shortcuts(self._account, registry.device("cpu:0"))
+        self._router = Router(self._detector, self._pools, self._shortcuts, self._log)
+        self._builder = PartBuilder(self._router, self._pools)
 
     def _release(self) -> None:
         self._account.closed = True

@@ -2,14 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, final
 
+from peerlane._devices import registry, streams
 from peerlane._errors import TransferCancelledError, TransferError
 from peerlane._memory import notifier
 from peerlane._memory.ledger import explain
-from peerlane._memory.waiting import block, suspend, until_done
-from peerlane._native import Job, Untracked
+from peerlane._memory.waiting import Wait, block, suspend, until, until_done
+from peerlane._native import Job, Stream, Untracked
 from peerlane._planning.plan import Plan, TransferKind
 
 _NOTHING_TO_MOVE = Plan(TransferKind.DIRECT, (), 0.0, 0.0, 0, "there is nothing to move")
@@ -95,10 +96,38 @@ class Transfer(Untracked):
     def __await__(self) -> Generator[Any, None, None]:
         return self.aresult().__await__()
 
+    def order_before(self, stream: object, timeout: float | None = None) -> None:
+        """Makes the work that is put on a CUDA stream from now on wait for this transfer.
+
+        A direct transfer that waits for streams alone is handed to the GPU whole, so the call
+        returns at once. For any other, it blocks until that holds or the transfer is done, and
+        raises as `result` does.
+        """
+        block(self._until_followed(self._resolve(stream)), timeout)
+
+    async def aorder_before(self, stream: object, timeout: float | None = None) -> None:
+        await suspend(self._until_followed(self._resolve(stream)), timeout)
+
+    def _resolve(self, stream: object) -> list[Stream]:
+        routes = [route for plan in self._plans for route in plan.routes]
+        ids = {id for route in routes for edge in route.edges for id in edge[:2]}
+        return streams.resolve(stream, map(registry.device, ids)) if ids else []
+
+    def _until_followed(self, followers: Iterable[Stream]) -> Wait:
+        job = self._job
+        for stream in followers:
+            yield from until(job, lambda: job.done or stream.follow(job))  # noqa: B023
+        if job.done:
+            self.result()
+
     def cancel(self) -> bool:
-        """Stops the transfer after the chunks in flight. False if it has succeeded or failed."""
+        """Stops the transfer after the chunks in flight.
+
+        False if it has succeeded or failed, or if a stream already counts on it.
+        """
         self._job.cancel()
-        block(until_done([self._job]))
+        if not self._job.committed:
+            block(until_done([self._job]))
         self._job.settle()
         return self.cancelled()
 

@@ -1,0 +1,111 @@
+#include "cuda/dma.hpp"
+
+#include <climits>
+
+namespace peerlane::cuda {
+namespace {
+
+// The driver turns down some shapes and kinds of memory, which plain copies can still move.
+bool accepted(Result result) {
+  if (result != kInvalidValue && result != kNotSupported) check(result);
+  return result == kSuccess;
+}
+
+// Sends long rows as pitched copies. It merges the other runs, and sends them in batches.
+class Enqueuer {
+ public:
+  Enqueuer(Link link, Handle stream) : link_(link), stream_(stream) {}
+
+  void add(Row to, Row from, size_t count) {
+    constexpr size_t kLongRow = 16;
+    if (count >= kLongRow && send_pitched(to, from, count)) return;
+    for (size_t i = 0; i < count; ++i)
+      add_run(to.address + i * to.stride, from.address + i * from.stride, to.width);
+  }
+
+  void flush() {
+    if (sizes_.size() < 2 || !send_batch())
+      for (size_t i = 0; i < sizes_.size(); ++i) send(to_[i], from_[i], sizes_[i]);
+    to_.clear(), from_.clear(), sizes_.clear();
+  }
+
+ private:
+  bool between_peers() const {
+    return link_.source && link_.target && link_.source != link_.target;
+  }
+
+  void add_run(Address to, Address from, size_t size) {
+    constexpr size_t kLongestBatch = 8192;
+    if (!sizes_.empty() && to == to_.back() + sizes_.back() &&
+        from == from_.back() + sizes_.back()) {
+      sizes_.back() += size;
+      return;
+    }
+    if (sizes_.size() == kLongestBatch) flush();
+    to_.push_back(to), from_.push_back(from), sizes_.push_back(size);
+  }
+
+  // Only the peer calls reach memory that another library has not opened to peers.
+  void send(Address to, Address from, size_t size) {
+    check(between_peers() ? driver.copy_peer(to, link_.target->context, from, link_.source->context,
+                                             size, stream_)
+                          : driver.copy(to, from, size, stream_));
+  }
+
+  bool send_batch() {
+    BatchAttributes attributes;
+    size_t first = 0, failed;
+    auto send_with = [&](auto call, auto... rest) {
+      return call && accepted(call(to_.data(), from_.data(), sizes_.data(), sizes_.size(),
+                                   &attributes, &first, 1, rest..., stream_));
+    };
+    if (!link_.worker().takes_batches) return false;
+    return driver.copy_batch_13 ? send_with(driver.copy_batch_13)
+                                : send_with(driver.copy_batch_12, &failed);
+  }
+
+  bool send_pitched(Row to, Row from, size_t count) {
+    for (Row row : {to, from})
+      if (row.stride < static_cast<int64_t>(row.width) || row.stride > INT_MAX) return false;
+    auto end = [&](const Gpu* gpu, Row row) {
+      PitchedCopy::End end{.memory = gpu ? kDeviceMemory : kHostMemory,
+                           .context = between_peers() ? gpu->context : nullptr,
+                           .pitch = static_cast<size_t>(row.stride),
+                           .height = count};
+      (gpu ? end.on_device : end.on_host) = row.address;
+      return end;
+    };
+    PitchedCopy copy{end(link_.source, from), end(link_.target, to), to.width, count, 1};
+    auto call = between_peers() ? driver.copy_pitched_peer : driver.copy_pitched;
+    return accepted(call(&copy, stream_));
+  }
+
+  Link link_;
+  Handle stream_;
+  std::vector<Address> to_, from_;
+  std::vector<size_t> sizes_;
+};
+
+}  // namespace
+
+Lease launch(Link link, Handle stream, std::span<const Fence> fences, Place target, Place source,
+             size_t size) try {
+  for (const Fence& fence : fences) check(driver.wait_for_event(stream, fence.event.get(), 0));
+  Enqueuer copies(link, stream);
+  for_each_row(target, source, size,
+               [&](Row to, Row from, size_t count) { copies.add(to, from, count); });
+  copies.flush();
+  return link.worker().record(stream);
+} catch (Error&) {
+  insist(driver.synchronize_stream, stream);
+  throw;
+}
+
+void copy_now(Link link, Address target, Place source, size_t size) {
+  Gpu::Current current(link.worker());
+  Lease stream = link.worker().idle_stream();
+  launch(link, stream.get(), {}, {Layout(target, size), 0}, source, size);
+  check(insist(driver.synchronize_stream, stream.get()));
+}
+
+}  // namespace peerlane::cuda

@@ -1,0 +1,24 @@
+// Has a GPU's copy engines move one chunk between two layouts. No kernel runs.
+#pragma once
+
+#include "cuda/gpu.hpp"
+
+namespace peerlane::cuda {
+
+// The two ends of a copy, of which one may be null: the host.
+struct Link {
+  Gpu *source = nullptr, *target = nullptr;
+  // Writes cross a peer link faster than reads, so the source does the work.
+  Gpu& worker() const { return source ? *source : *target; }
+  explicit operator bool() const { return source || target; }
+  auto operator<=>(const Link&) const = default;
+};
+
+// Puts the copy on `stream`, behind `fences`, and returns the event of its end.
+// If it throws, nothing of the copy is in flight.
+Lease launch(Link link, Handle stream, std::span<const Fence> fences, Place target, Place source,
+             size_t size);
+// Copies to `size` adjacent bytes, which may be pageable, and returns when they are there.
+void copy_now(Link link, Address target, Place source, size_t size);
+
+}  // namespace peerlane::cuda

@@ -1,0 +1,61 @@
+// A GPU's primary context, with its streams and events. A failed driver call throws `Error`.
+#pragma once
+
+#include <optional>
+
+#include "cuda/driver.hpp"
+
+namespace peerlane::cuda {
+
+// A stream or an event, which is recycled or destroyed with its last owner.
+using Lease = std::shared_ptr<void>;
+
+// Python makes one for each GPU that it uses, and never destroys it.
+struct Gpu {
+  Handle context;
+  bool takes_batches;
+  std::vector<Handle> spare_streams, spare_events;
+
+  // Within its scope the context is current, and no call disturbs another thread's graph capture.
+  class Current {
+   public:
+    explicit Current(const Gpu& gpu);
+    Current(const Current&) = delete;
+    ~Current();
+
+   private:
+    int capture_mode_ = 2;  // relaxed
+  };
+
+  // These need the context to be current.
+  Lease idle_stream();  // it has to be idle again when it is let go of
+  Lease new_stream();
+  Lease record(Handle stream);
+  Lease record_all_streams();
+};
+
+// While this is on, streams and events are recycled. Turning it off destroys the spare ones.
+void keep_spares(bool keep);
+// In a forked child, where they are the parent's.
+void abandon_leases();
+
+// A point in the work of other code's streams.
+struct Fence {
+  Gpu* gpu;
+  Lease event;
+  Address queue;  // fences with the same one are passed in order
+};
+
+// A stream on which other code works.
+struct Stream {
+  Gpu* gpu;
+  Handle handle;
+  Lease owned;  // if it was made for a DLPack producer to hold up
+
+  Address identity() const;
+  // A fence behind the work so far, unless there is none.
+  std::optional<Fence> mark() const;
+  void wait_for(const Lease& event) const;
+};
+
+}  // namespace peerlane::cuda

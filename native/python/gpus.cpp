@@ -1,0 +1,99 @@
+// GPUs, and the streams on which other code works.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+
+#include "jobs.hpp"
+
+namespace peerlane {
+namespace {
+
+using namespace cuda;
+
+PyObject* error_for_code = nullptr;
+
+void raise_driver_error(const std::exception_ptr& thrown, void*) try {
+  std::rethrow_exception(thrown);
+} catch (Error& error) {
+  nb::object raised = nb::handle(error_for_code)(error.code);
+  PyErr_SetObject(raised.type().ptr(), raised.ptr());
+}
+
+std::tuple<unsigned, int, Address> locate(Address address) {
+  constexpr int kAttributes[] = {2, 9, 11};  // memory type, device ordinal, start of the range
+  std::tuple<unsigned, int, Address> found;
+  auto& [memory, ordinal, start] = found;
+  void* values[] = {&memory, &ordinal, &start};
+  check(driver.describe_pointer(3, kAttributes, values, address));
+  return found;
+}
+
+std::optional<Fence> mark_all_streams(Gpu& gpu) {
+  if (!driver.record_context) return {};
+  Gpu::Current current(gpu);
+  return Fence{&gpu, gpu.record_all_streams(), reinterpret_cast<Address>(gpu.context)};
+}
+
+Stream new_stream(Gpu& gpu) {
+  Gpu::Current current(gpu);
+  Lease stream = gpu.new_stream();
+  return {&gpu, stream.get(), stream};
+}
+
+nb::object run_in(const Gpu& gpu, nb::callable call, nb::args arguments) {
+  Gpu::Current current(gpu);
+  nb::object result;
+  surviving_shutdown([&] { result = call(*arguments); });
+  return result;
+}
+
+bool has_passed(const Fence& fence) {
+  Gpu::Current current(*fence.gpu);
+  Result state = insist(driver.query_event, fence.event.get());
+  if (state != kNotReady) check(state);
+  return state == kSuccess;
+}
+
+}  // namespace
+
+void bind_gpus(nb::module_& module) {
+  nb::register_exception_translator(raise_driver_error);
+  module.def("load_driver", [](nb::callable find, nb::object make_error) {
+    error_for_code = make_error.release().ptr();
+    load_driver(
+        [&](const char* name, int version) { return nb::cast<Address>(find(name, version)); });
+    pthread_atfork(nullptr, nullptr, abandon_leases);
+  });
+  module.def("locate", locate);
+  module.def(
+      "open_gpu",
+      [](Address context, bool takes_batches) {
+        return new Gpu{reinterpret_cast<Handle>(context), takes_batches};
+      },
+      nb::rv_policy::reference);
+  module.def(
+      "copy_now",
+      [](Gpu* from, Gpu* to, Address target, const View& source, size_t offset, size_t size) {
+        without_gil([&] { copy_now({from, to}, target, {source.layout(), offset}, size); });
+      },
+      "source_gpu"_a.none(), "target_gpu"_a.none(), "target"_a, "source"_a, "offset"_a, "size"_a);
+
+  nb::class_<Gpu>(module, "Gpu")
+      .def("run", run_in)
+      .def("mark_all_streams", mark_all_streams)
+      .def("new_stream", new_stream)
+      .def("stream",
+           [](Gpu& gpu, Address handle) { return Stream{&gpu, reinterpret_cast<Handle>(handle)}; });
+  nb::class_<Fence>(module, "Fence").def("has_passed", has_passed);
+  nb::class_<Stream>(module, "Stream")
+      .def_prop_ro("handle",
+                   [](Stream& stream) { return reinterpret_cast<Address>(stream.handle); })
+      .def_prop_ro("identity", &Stream::identity)
+      .def("mark", &Stream::mark)
+      .def("wait_for", [](Stream& stream, const Fence& fence) { stream.wait_for(fence.event); })
+      .def("follow", [](Stream& stream, JobHandle& job) {
+        return without_gil([&] { return engine().order_before(job.job, stream); });
+      });
+}
+
+}  // namespace peerlane

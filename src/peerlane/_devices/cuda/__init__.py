@@ -1,0 +1,1 @@
+"""NVIDIA GPUs, through the driver API. Importing this loads no driver and initializes nothing."""

@@ -1,0 +1,93 @@
+"""One GPU: its primary context, made on first use, and the streams that other code has on it."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from peerlane import _native
+from peerlane._devices.cuda import driver, facts
+from peerlane._devices.cuda.memory import GpuMemory
+from peerlane._errors import DeviceError
+from peerlane._native import Fence, Gpu, Stream
+
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
+_DLPACK_CUDA = 2
+
+
+class CudaBackend:
+    pinned_memory = None
+
+    def __init__(self, gpu: facts.GpuFacts) -> None:
+        self.facts = gpu
+        self.memory = GpuMemory(self)
+        self.dlpack_device = _DLPACK_CUDA, gpu.index
+        self.context: Any = None
+        self._opened: dict[int, Gpu] = {}  # by process
+
+    def open(self) -> Gpu:
+        if (gpu := self._opened.get(os.getpid())) is None:
+            # The context is never released: making one takes up to seconds, and its peer grants
+            # and its pinned memory may be serving other libraries.
+            self.context = self._retain_context()
+            gpu = _native.open_gpu(int(self.context), self.facts.takes_batches)
+            gpu = self._opened.setdefault(os.getpid(), gpu)
+        return gpu
+
+    def is_in_use(self) -> bool:
+        """Whether any library in this process has a context on it."""
+        if os.getpid() in self._opened:
+            return True
+        return driver.is_initialized() and bool(
+            driver.call("cuDevicePrimaryCtxGetState", self.facts.index)[1]
+        )
+
+    def call(self, name: str, *arguments: object) -> Any:
+        """Calls the driver in this GPU's context."""
+        return self.open().run(driver.call, name, *arguments)
+
+    def insist(self, name: str, *arguments: object) -> None:
+        with contextlib.suppress(DeviceError):
+            self.open().run(driver.insist, name, *arguments)
+
+    def current_streams(self) -> list[Stream]:
+        handles, index = {LEGACY_STREAM}, self.facts.index
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            handles.add(torch.cuda.current_stream(index).cuda_stream or LEGACY_STREAM)
+        if cupy := sys.modules.get("cupy"):
+            handles.add(cupy.cuda.get_current_stream(index).ptr or LEGACY_STREAM)
+        return list(map(self.open().stream, handles))
+
+    def mark_all_streams(self) -> Fence | Callable[[], bool]:
+        """A fence behind all work so far; before CUDA 12.5, a test of whether that has ended."""
+        if fence := self.open().mark_all_streams():
+            return fence
+        waiter = threading.Thread(target=self.insist, args=["cuCtxSynchronize"], daemon=True)
+        waiter.start()
+        return lambda: not waiter.is_alive()
+
+    def watch_streams(self) -> Callable[[], bool]:
+        mark = self.mark_all_streams()
+        return mark.has_passed if isinstance(mark, Fence) else mark
+
+    def reach(self, peer: "CudaBackend") -> None:
+        """Lets this GPU read and write the peer's memory. It is never undone: others share it."""
+        peer.open()
+        try:
+            self.call("cuCtxEnablePeerAccess", peer.context, 0)
+        except driver.DriverError as error:
+            if error.code != driver.PEER_ALREADY_ENABLED:
+                raise
+        peer.memory.grant(self.facts.index)
+
+    def _retain_context(self) -> Any:
+        index = self.facts.index
+        driver.call("cuInit", 0)
+        if index >= driver.call("cuDeviceGetCount") or facts.uuid_of(index) != self.facts.uuid:
+            raise DeviceError(
+                f"cuda:{index} is no longer {self.facts.uuid}, as it was when it was looked up; "
+                "set CUDA_VISIBLE_DEVICES before making a Fabric or naming a GPU"
+            )
+        return driver.call("cuDevicePrimaryCtxRetain", index)

@@ -1,0 +1,109 @@
+"""Loads the driver through `cuda-bindings`, and turns its status codes into exceptions."""
+
+import ctypes
+import functools
+import importlib
+import os
+import threading
+from typing import Any
+
+from peerlane import _native
+from peerlane._errors import DeviceError
+
+OUT_OF_MEMORY = 2
+NOT_INITIALIZED = 3
+NO_DEVICE = 100
+PEER_ALREADY_ENABLED = 704
+TOO_MANY_PEERS = 711
+
+_OLDEST_VERSION = 12000
+_STICKY = (214, 226, 700, 702, 710, *range(714, 720))
+_REMEDIES = {
+    OUT_OF_MEMORY: "free some of the GPU's memory, as torch.cuda.empty_cache() does",
+    NOT_INITIALIZED: "CUDA does not work in a process that was forked after its parent had used "
+    "it, so start the process with 'spawn', or fork earlier",
+    **dict.fromkeys(
+        _STICKY,
+        "this or earlier GPU work has ruined the context; find that fault (compute-sanitizer, "
+        "dmesg), and restart the process",
+    ),
+    **dict.fromkeys((900, 906), "a transfer cannot be part of a CUDA graph; end the capture first"),
+}
+
+
+# For the books of mapped and of pinned memory. Destructors take it, so two locks could deadlock.
+lock = threading.RLock()
+os.register_at_fork(after_in_child=lambda: globals().update(lock=threading.RLock()))
+
+
+class DriverError(DeviceError):
+    def __init__(self, code: int, call: str = "a call of the CUDA driver") -> None:
+        self.code, self._call = code, call
+        super().__init__(f"{call} failed with {describe(code)}")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return DeviceError, self.args
+
+
+@functools.cache
+def missing() -> str | None:
+    """What keeps this installation from using GPUs, with its remedy."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return (
+            "there is no NVIDIA driver (libcuda.so.1); install one, or give the container its "
+            'GPUs, and pip install "peerlane[cuda]"'
+        )
+    try:
+        status, version = api().cuDriverGetVersion()
+    except ImportError as error:
+        return f'the CUDA extra is missing ({error}); pip install "peerlane[cuda]"'
+    except RuntimeError as error:
+        return f"cuda-bindings cannot load the driver ({error}); update both"
+    if status:
+        return f"the driver fails with {describe(status)}"
+    if version < _OLDEST_VERSION:
+        return f"the driver is for CUDA {version // 1000}; install version 525 or later"
+    _native.load_driver(functools.partial(_find, version), DriverError)
+    return None
+
+
+@functools.cache
+def api() -> Any:
+    return importlib.import_module("cuda.bindings.driver")
+
+
+def call(name: str, *arguments: object) -> Any:
+    """The results of a function of the driver: none, one or a tuple."""
+    status, *results = getattr(api(), name)(*arguments)
+    if status:
+        raise DriverError(int(status), name)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def insist(name: str, *arguments: object) -> None:
+    """For a call that frees something. An error that repeats is sticky, and freeing is moot."""
+    function = getattr(api(), name)
+    if function(*arguments)[0]:
+        function(*arguments)
+
+
+def is_initialized() -> bool:
+    """Whether any library has initialized CUDA in this very process."""
+    return missing() is None and api().cuDeviceGetCount()[0] != NOT_INITIALIZED
+
+
+def describe(code: int) -> str:
+    try:
+        name = api().CUresult(code).name
+    except ValueError:  # newer than the bindings
+        name = "error"
+    return f"{name} ({int(code)}): {_REMEDIES.get(code, 'check nvidia-smi and dmesg')}"
+
+
+def _find(driver_version: int, name: str, version: int) -> int:
+    if version > driver_version:
+        return 0
+    legacy_default_stream = 1
+    return int(call("cuGetProcAddress", name.encode(), version, legacy_default_stream)[0] or 0)

@@ -1,0 +1,144 @@
+"""What the driver and NVML say about GPUs and their links. None of it needs a context."""
+
+import contextlib
+import importlib
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from peerlane._devices.cuda import driver
+
+_MOST_NVLINKS = 36
+_NVSWITCH = 2
+_PCIE_PATHS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
+
+
+@dataclass(frozen=True)
+class GpuFacts:
+    index: int
+    uuid: str
+    name: str
+    bus_id: str
+    """As sysfs spells it."""
+    memory_bytes: int
+    copy_engines: int
+    page_size: int
+    """Of its virtual memory; 0 if it has none."""
+    shareable: bool
+    takes_batches: bool
+    peers: int
+    """A bit for each GPU whose memory the driver says that this one can reach."""
+
+
+def census() -> list[GpuFacts]:
+    """The visible GPUs. It initializes CUDA, after which a forked child cannot use it."""
+    try:
+        driver.call("cuInit", 0)
+    except driver.DriverError as error:
+        if error.code != driver.NO_DEVICE:
+            raise
+        return []
+    count = driver.call("cuDeviceGetCount")
+    return [_facts(index, count) for index in range(count)]
+
+
+def uuid_of(index: int) -> str:
+    return f"GPU-{uuid.UUID(bytes=driver.call('cuDeviceGetUuid', index).bytes)}"
+
+
+def allocation_properties(index: int, shareable: bool) -> Any:
+    api = driver.api()
+    properties = api.CUmemAllocationProp()
+    properties.type = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = index
+    if shareable:
+        handles = api.CUmemAllocationHandleType
+        properties.requestedHandleTypes = handles.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+    return properties
+
+
+def _facts(index: int, count: int) -> GpuFacts:
+    api = driver.api()
+
+    def attribute(name: str) -> int:
+        key = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(driver.call("cuDeviceGetAttribute", key, index))
+
+    def text(call: str) -> str:
+        return bytes(driver.call(call, 256, index)).partition(b"\0")[0].decode(errors="replace")
+
+    shareable, page_size = False, 0
+    if attribute("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"):
+        shareable = bool(attribute("HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED"))
+        page_size = driver.call(
+            "cuMemGetAllocationGranularity",
+            allocation_properties(index, shareable),
+            api.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM,
+        )
+    others = [other for other in range(count) if other != index]
+    return GpuFacts(
+        index=index,
+        uuid=uuid_of(index),
+        name=text("cuDeviceGetName"),
+        bus_id=_sysfs_bus_id(text("cuDeviceGetPCIBusId")),
+        memory_bytes=driver.call("cuDeviceTotalMem", index),
+        copy_engines=attribute("ASYNC_ENGINE_COUNT"),
+        page_size=page_size,
+        shareable=shareable,
+        # Without this, as under WSL 2, a batch that touches registered memory ruins the context.
+        takes_batches=bool(attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM")),
+        peers=sum(driver.call("cuDeviceCanAccessPeer", index, other) << other for other in others),
+    )
+
+
+def link_kind(source: GpuFacts | None, target: GpuFacts | None) -> str:
+    """As `nvidia-smi topo -m` writes it, or the PCIe link to the host, which is `None`."""
+    if source == target:
+        return "device memory"
+    with _nvml() as nvml:
+        if nvml is not None:
+            here, *there = [
+                nvml.nvmlDeviceGetHandleByPciBusId(gpu.bus_id) for gpu in (source, target) if gpu
+            ]
+            if source is None or target is None:
+                generation = nvml.nvmlDeviceGetMaxPcieLinkGeneration(here)
+                return f"PCIe {generation} x{nvml.nvmlDeviceGetCurrPcieLinkWidth(here)}"
+            if count := sum(end in (None, target.bus_id) for end in _nvlink_ends(nvml, here)):
+                return f"NV{count}"
+            return _PCIE_PATHS.get(nvml.nvmlDeviceGetTopologyCommonAncestor(here, *there), "SYS")
+    return "unknown"
+
+
+def _nvlink_ends(nvml: Any, gpu: object) -> Iterator[str | None]:
+    """The bus id at the other end of each live NVLink, or `None` for a switch."""
+    for link in range(_MOST_NVLINKS):
+        with contextlib.suppress(nvml.NVMLError):
+            if not nvml.nvmlDeviceGetNvLinkState(gpu, link):
+                continue
+            if nvml.nvmlDeviceGetNvLinkRemoteDeviceType(gpu, link) == _NVSWITCH:
+                yield None
+            else:
+                yield _sysfs_bus_id(nvml.nvmlDeviceGetNvLinkRemotePciInfo(gpu, link).busId)
+
+
+@contextlib.contextmanager
+def _nvml() -> Iterator[Any]:
+    """NVML only names links, so where it is absent or fails, the block just ends."""
+    try:
+        nvml = importlib.import_module("pynvml")
+        nvml.nvmlInit()
+    except Exception:
+        yield None
+        return
+    with contextlib.suppress(nvml.NVMLError):
+        try:
+            yield nvml
+        finally:
+            nvml.nvmlShutdown()
+
+
+def _sysfs_bus_id(bus_id: str) -> str:
+    domain, _, rest = bus_id.lower().partition(":")
+    return f"{int(domain, 16):04x}:{rest}"

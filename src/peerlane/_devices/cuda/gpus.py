@@ -1,0 +1,101 @@
+"""The GPUs that this process can see, found without initializing CUDA in it."""
+
+import functools
+import os
+from typing import cast
+
+from peerlane import _native
+from peerlane._devices import system
+from peerlane._devices.cuda import driver, facts, scouting
+from peerlane._devices.cuda.backend import CudaBackend
+from peerlane._devices.device import Device, DeviceCapabilities
+from peerlane._errors import DeviceError, UnknownDeviceError
+
+_DEVICE_MEMORY = 2
+
+_found: dict[object, list[Device]] = {}  # by the settings that decide it, or None once it is final
+
+
+def visible() -> list[Device]:
+    """Raises `DeviceError` if a driver is there and does not work."""
+    if None in _found:
+        return _found[None]
+    if driver.missing():
+        return []
+    if driver.is_initialized():
+        return _found.setdefault(None, list(map(_device, facts.census())))
+    settings = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER")
+    if settings not in _found:
+        _found[settings] = list(map(_device, scouting.census()))
+    return _found[settings]
+
+
+def in_use() -> list[CudaBackend]:
+    backends = map(backend_of, visible()) if driver.is_initialized() else ()
+    return [backend for backend in backends if backend.is_in_use()]
+
+
+def backend_of(gpu: Device) -> CudaBackend:
+    return cast(CudaBackend, gpu.backend)
+
+
+def by_id(id: str) -> Device:
+    """For `cuda:N`, the start of a UUID, or `cuda`: the current GPU, or else the first."""
+    if cause := driver.missing():
+        raise UnknownDeviceError(f"cannot use {id!r}: {cause}")
+    gpus = visible()
+    if id.startswith("cuda"):
+        index = int(id[len("cuda:") :] or _current_index())
+        matches = gpus[index : index + 1]
+    else:
+        start = id[len("GPU-") :].lower()
+        matches = [gpu for gpu in gpus if str(gpu.uuid).startswith(f"GPU-{start}")]
+    if len(matches) == 1:
+        return matches[0]
+    listed = ", ".join(f"{gpu} ({gpu.uuid})" for gpu in gpus) or "no GPU"
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    raise UnknownDeviceError(
+        f"{id!r} {'names several GPUs' if matches else 'is not there'}: the driver shows {listed}"
+        + ("" if setting is None else f", with CUDA_VISIBLE_DEVICES={setting!r}")
+    )
+
+
+def holding(address: int) -> Device:
+    """The GPU whose memory this is."""
+    if not address:  # an empty array's
+        return by_id("cuda")
+    by_id("cuda:0")  # says what is missing
+    memory, index, _ = _native.locate(address) if driver.is_initialized() else (0, 0, 0)
+    if memory != _DEVICE_MEMORY:
+        raise ValueError(f"the array's address, {address:#x}, is in no GPU's memory")
+    return visible()[index]
+
+
+def owning_stream(handle: int) -> Device:
+    context = int(driver.call("cuStreamGetCtx", handle))
+    for backend in in_use():
+        backend.open()
+        if int(backend.context) == context:
+            return visible()[backend.facts.index]
+    raise DeviceError(
+        f"stream {handle:#x} is not in a GPU's primary context; "
+        "pass a stream of PyTorch, CuPy or the CUDA runtime"
+    )
+
+
+def _current_index() -> int:
+    if not driver.is_initialized() or not int(driver.call("cuCtxGetCurrent")):
+        return 0
+    return int(driver.call("cuCtxGetDevice"))
+
+
+@functools.cache
+def _device(gpu: facts.GpuFacts) -> Device:
+    capabilities = DeviceCapabilities(
+        memory_bytes=gpu.memory_bytes,
+        copy_engines=gpu.copy_engines,
+        numa_node=system.numa_node_of(gpu.bus_id),
+        host_accessible=False,
+        shareable=gpu.shareable,
+    )
+    return Device(f"cuda:{gpu.index}", gpu.name, "cuda", capabilities, CudaBackend(gpu), gpu.uuid)

@@ -1,0 +1,115 @@
+"""A GPU's memory, through the driver's virtual memory calls.
+
+Unlike what `cuMemAlloc` gives, it can be sent to another process as a descriptor, outlives its
+exporter, and grows in place.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from peerlane._arguments import MIB
+from peerlane._devices.cuda import driver, facts
+from peerlane._errors import DeviceError, OutOfMemoryError
+
+if TYPE_CHECKING:
+    from peerlane._devices.cuda.backend import CudaBackend
+
+
+class GpuMemory:
+    divisible = False
+    joinable = True
+    inherited = False
+
+    def __init__(self, backend: CudaBackend) -> None:
+        self._backend, self._facts = backend, backend.facts
+        self.page_size = self.large_page_size = self._facts.page_size or 2 * MIB
+        self._mappings: dict[int, int] = {}
+        self.users = {self._facts.index}
+        """The GPUs that can reach it."""
+
+    def reserve(self, size: int) -> AddressRange:
+        if not self._facts.page_size:
+            raise DeviceError(
+                f"cuda:{self._facts.index} offers no virtual memory management, which Peerlane "
+                "needs; on a virtual GPU, have unified memory turned on"
+            )
+        try:
+            address = self._backend.call("cuMemAddressReserve", size, self.page_size, 0, 0)
+        except driver.DriverError as error:
+            raise _clarified(error) from None
+        return AddressRange(self, int(address), size)
+
+    def commit(self, address: int, size: int) -> None:
+        properties = facts.allocation_properties(self._facts.index, self._facts.shareable)
+        try:
+            handle = self._backend.call("cuMemCreate", size, properties, 0)
+            try:
+                self._map(address, size, handle)
+            finally:
+                driver.insist("cuMemRelease", handle)  # the mapping keeps the memory
+        except driver.DriverError as error:
+            raise _clarified(error) from None
+
+    def discard(self, address: int, size: int) -> None:
+        with driver.lock:
+            for start in self._mappings_in(address, size):
+                if length := self._mappings.pop(start, 0):
+                    self._backend.insist("cuMemUnmap", start, length)
+
+    def headroom(self) -> tuple[int, str]:
+        return self._backend.call("cuMemGetInfo")[0], "the GPU's free memory"
+
+    def watch_streams(self) -> Callable[[], bool]:
+        return self._backend.watch_streams()
+
+    def grant(self, index: int) -> None:
+        """Opens all of it, present and future, to another GPU."""
+        with driver.lock:
+            if index not in self.users:
+                for address in list(self._mappings):
+                    if size := self._mappings.get(address):  # a destructor may run meanwhile
+                        self._set_access(address, size, {index})
+                self.users.add(index)
+
+    def _map(self, address: int, size: int, handle: object) -> None:
+        with driver.lock:
+            self._backend.call("cuMemMap", address, size, 0, handle, 0)
+            self._mappings[address] = size
+            self._set_access(address, size, self.users)
+
+    def _set_access(self, address: int, size: int, indices: set[int]) -> None:
+        api = driver.api()
+        grants = [api.CUmemAccessDesc() for _ in indices]
+        for grant, index in zip(grants, indices, strict=True):
+            grant.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            grant.location.id = index
+            grant.flags = api.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        self._backend.call("cuMemSetAccess", address, size, grants, len(grants))
+
+    def _mappings_in(self, address: int, size: int) -> list[int]:
+        if self._mappings.get(address) == size:
+            return [address]
+        return [start for start in list(self._mappings) if address <= start < address + size]
+
+    def _free(self, address: int, size: int) -> None:
+        if self._mappings_in(address, size):  # unmapping does not wait for the kernels that use it
+            self._backend.insist("cuCtxSynchronize")
+            self.discard(address, size)
+        self._backend.insist("cuMemAddressFree", address, size)
+
+
+class AddressRange:
+    def __init__(self, memory: GpuMemory, address: int, size: int) -> None:
+        self._memory, self.address, self.size = memory, address, size
+        self._pid = os.getpid()
+
+    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
+        if self._pid == getpid():
+            self._memory._free(self.address, self.size)
+
+
+def _clarified(error: driver.DriverError) -> Exception:
+    return OutOfMemoryError(str(error)) if error.code == driver.OUT_OF_MEMORY else error

@@ -1,0 +1,54 @@
+"""The disposable process. Without arguments it lists the GPUs; else it probes each two ids."""
+
+import dataclasses
+import json
+import os
+import sys
+import threading
+
+from peerlane._devices import pattern, registry
+from peerlane._devices.cuda import facts, gpus
+from peerlane._devices.cuda.scouting import REPORT_MARK
+from peerlane._devices.device import Device
+from peerlane._errors import PeerlaneError
+
+
+def main(ids: list[str]) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        found = facts.census()
+        if not ids:
+            _report(list(map(dataclasses.asdict, found)))
+        devices = list(map(registry.device, ids))
+        for a, b in zip(devices[::2], devices[1::2], strict=True):
+            _probe(a, b)
+    except (PeerlaneError, OSError) as error:
+        _report(None, str(error))
+
+
+def _probe(a: Device, b: Device) -> None:
+    """Reports that it is ready, and then the rate each way."""
+    are_peers = a != b and a.kind == b.kind
+    ends = [gpus.backend_of(a), gpus.backend_of(b)] if are_peers else []
+    peers = list(zip(ends, reversed(ends), strict=True))
+    for here, there in peers:
+        here.reach(there)
+    with pattern.Range(a, b) as test_range:
+        _report("ready")
+        _report(test_range.rates())
+    for here, there in peers:  # a GPU can have only eight peers at a time
+        here.call("cuCtxDisablePeerAccess", there.context)
+        there.memory.users.discard(here.facts.index)
+
+
+def _report(value: object, error: str | None = None) -> None:
+    print(REPORT_MARK + json.dumps([value, error]), flush=True)
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,173 @@
+"""Host memory that GPUs can copy to and from without staging."""
+
+import contextlib
+import logging
+import os
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+from peerlane import _native
+from peerlane._arguments import setting, size_text
+from peerlane._devices import system
+from peerlane._devices.cuda import driver, gpus
+from peerlane._devices.cuda.backend import CudaBackend
+from peerlane._devices.device import Arena, Memory
+from peerlane._devices.mapping import MADV_DOFORK, advise
+from peerlane._errors import DeviceError
+from peerlane._native import View
+
+_HOST_MEMORY = 1
+_PORTABLE, _READ_ONLY = 1, 8
+
+_waiting: "weakref.WeakSet[Registration]" = weakref.WeakSet()
+_of_arrays: "weakref.WeakValueDictionary[int, Registration]" = weakref.WeakValueDictionary()
+_of_pools: dict[int, "Registration"] = {}
+
+
+class Registration:
+    """Keeps a range pinned for as long as it lives. If that fails, the range is merely slower.
+
+    Pinning needs a context. So as not to make one on some GPU, it waits until one is in use.
+    """
+
+    def __init__(self, address: int, size: int, array: View | None = None) -> None:
+        self.address, self.size = address, size
+        self._array = array  # its memory has to outlive the registration
+        self._backend: CudaBackend | None = None
+        self._pid = os.getpid()
+        _waiting.add(self)
+        _catch_up()
+
+    def register(self, backend: CudaBackend) -> None:
+        flags = _PORTABLE | (0 if self._array is None or self._array.writable else _READ_ONLY)
+        try:
+            backend.call("cuMemHostRegister", self.address, self.size, flags)
+        except DeviceError as error:
+            logging.getLogger("peerlane.devices").warning(
+                "cannot pin %s, so GPUs copy it more slowly: %s", size_text(self.size), error
+            )
+            return
+        self._backend = backend
+        if self._array is not None:
+            _of_arrays[self.address] = self
+        else:  # drivers have hidden pinned pages from children, and these are shared anyway
+            with contextlib.suppress(OSError):
+                advise(self.address, self.size, MADV_DOFORK)
+
+    def covers(self, begin: int, end: int) -> bool:
+        return self.address <= begin and end <= self.address + self.size
+
+    def close(self, getpid: Callable[[], int] = os.getpid) -> None:
+        backend, self._backend = self._backend, None
+        if backend is not None and self._pid == getpid():
+            backend.insist("cuMemHostUnregister", self.address)
+
+    __del__ = close
+
+
+class _PinnedOwner(NamedTuple):
+    registration: Registration
+    owner: object
+
+
+def pin(view: View) -> View:
+    """The same host array, pinned for as long as the result lives."""
+    if not view.nbytes or view.fd >= 0 or driver.missing():
+        return view
+    begin, end = view.hull
+    with driver.lock:
+        _catch_up()
+        known = [each for each in (*_of_arrays.values(), *_waiting) if each.covers(begin, end)]
+        if not known and driver.is_initialized() and _in_one_registration(begin, end):
+            return view
+        registration = known[0] if known else Registration(begin, end - begin, view)
+    return view.owned_by(_PinnedOwner(registration, view.owner))
+
+
+def is_pinned(view: View) -> bool:
+    """Whether a host array is pinned, and will stay so for as long as `view` lives."""
+    _catch_up()
+    begin, end = view.hull
+    if not _in_one_registration(begin, end):
+        return False
+    return isinstance(view.owner, _PinnedOwner) or not (
+        _of_arrays and any(each.covers(begin, end) for each in list(_of_arrays.values()))
+    )
+
+
+def _in_one_registration(begin: int, end: int) -> bool:
+    first = _native.locate(begin)
+    return first[0] == _HOST_MEMORY and _native.locate(max(begin, end - 1)) == first
+
+
+def _catch_up() -> None:
+    if _waiting:
+        with driver.lock:
+            for backend in gpus.in_use()[:1]:
+                for registration in list(_waiting):
+                    if registration in _waiting:  # a destructor may have run meanwhile
+                        _waiting.discard(registration)
+                        registration.register(backend)
+
+
+class PinnedMemory:
+    """A host device's memory, pinned as it is committed."""
+
+    divisible = False
+    joinable = False  # the driver refuses a copy that spans two registrations
+    inherited = True
+
+    def __init__(self, plain: Memory) -> None:
+        self._plain = plain
+        self.page_size, self.large_page_size = plain.page_size, plain.large_page_size
+
+    def reserve(self, size: int) -> Arena:
+        return _PinnedArena(self._plain.reserve(size))
+
+    def commit(self, address: int, size: int) -> None:
+        self._plain.commit(address, size)
+        _of_pools[address] = Registration(address, size)
+
+    def discard(self, address: int, size: int) -> None:
+        _unpin([address])
+        self._plain.discard(address, size)
+
+    def headroom(self) -> tuple[int, str]:
+        cap = setting("PEERLANE_PINNED_LIMIT", 0)
+        if cap is None:
+            cap = system.memory_limit() // 2
+        room = max(0, cap - sum(each.size for each in list(_of_pools.values())))
+        bound = f"the cap of {size_text(cap)} on pinned memory (PEERLANE_PINNED_LIMIT)"
+        return min(self._plain.headroom(), (room, bound))
+
+    def watch_streams(self) -> Callable[[], bool]:
+        tests = [backend.watch_streams() for backend in gpus.in_use()]
+        return lambda: all(has_ended() for has_ended in tests)
+
+
+class _PinnedArena:
+    """Unpins what is left before its mapping goes."""
+
+    def __init__(self, plain: Arena) -> None:
+        self._plain, self.address, self.size = plain, plain.address, plain.size
+
+    def __del__(self) -> None:
+        if _of_pools:
+            _unpin([start for start in list(_of_pools) if 0 <= start - self.address < self.size])
+
+
+def _unpin(addresses: list[int]) -> None:
+    with driver.lock:
+        for address in addresses:
+            if registration := _of_pools.pop(address, None):
+                _waiting.discard(registration)
+                registration.close()
+
+
+def _start_afresh() -> None:
+    _of_pools.clear()
+    _of_arrays.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

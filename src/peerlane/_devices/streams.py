@@ -1,0 +1,86 @@
+"""Streams of other code, and the fences that order a transfer behind them."""
+
+import math
+import operator
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from peerlane._devices.cuda import driver, gpus
+from peerlane._devices.cuda.backend import LEGACY_STREAM as LEGACY_STREAM
+from peerlane._devices.cuda.backend import PER_THREAD_STREAM
+from peerlane._devices.device import Device
+from peerlane._native import Fence, Stream
+
+_LOWEST_POINTER = 1 << 16
+
+
+def resolve(stream: Any, devices: Iterable[Device]) -> list[Stream]:
+    """A user's stream. A default stream that names no GPU means that of each GPU in `devices`."""
+    handle = handle_of(stream)
+    if not driver.is_initialized():
+        raise ValueError(f"stream={stream!r} needs a CUDA device; on host devices leave it out")
+    if handle > PER_THREAD_STREAM:
+        devices = [gpus.owning_stream(handle)]
+    elif hasattr(stream, "device_index"):
+        devices = [gpus.by_id(f"cuda:{stream.device_index}")]
+    opened = [gpu for device in dict.fromkeys(devices) if (gpu := device.backend.open())]
+    if not opened:
+        raise ValueError(
+            f"stream={stream!r} is the default stream of no CUDA device, since both ends are on "
+            "the host; pass a stream object, or leave it out"
+        )
+    return [gpu.stream(handle) for gpu in opened]
+
+
+def on(gpu: Device, handle: int) -> Stream:
+    """A stream that is known to be this GPU's."""
+    return gpus.backend_of(gpu).open().stream(handle or LEGACY_STREAM)
+
+
+def handle_of(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        stream = stream.__cuda_stream__()[1]
+    elif hasattr(stream, "getPtr"):  # cuda-bindings
+        stream = int(stream)
+    try:
+        handle = operator.index(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
+    except TypeError:
+        raise TypeError(
+            f"a stream is a CUDA stream of PyTorch, CuPy or cuda.core, or a handle, not {stream!r}"
+        ) from None
+    # The driver follows any other number as a pointer.
+    if not (0 <= handle <= PER_THREAD_STREAM or _LOWEST_POINTER <= handle < 1 << 63):
+        raise ValueError(f"{handle} is no handle of a CUDA stream")
+    return handle or LEGACY_STREAM
+
+
+def mark(streams: Iterable[Stream]) -> list[Fence]:
+    """Fences behind the work that is on these streams."""
+    distinct = {stream.identity: stream for stream in streams}
+    return [fence for stream in distinct.values() if (fence := stream.mark())]
+
+
+def mark_all(gpu: Device) -> list[Fence]:
+    """A fence behind all of a GPU's work. Before CUDA 12.5 there is none, and this waits."""
+    fence = gpus.backend_of(gpu).mark_all_streams()
+    if isinstance(fence, Fence):
+        return [fence]
+    poll(fence)
+    return []
+
+
+def wait(fences: Iterable[Fence]) -> None:
+    for fence in fences:
+        poll(fence.has_passed)
+
+
+def poll(ready: Callable[[], bool], seconds: float = math.inf) -> bool:
+    """Waits for a GPU. Ctrl-C would not interrupt the driver's own waits."""
+    start = time.monotonic()
+    while not ready():
+        waited = time.monotonic() - start
+        if waited >= seconds:
+            return False
+        time.sleep(min(waited / 16, 1e-3))
+    return True

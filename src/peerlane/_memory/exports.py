@@ -1,0 +1,101 @@
+"""Arrays for other libraries. The caller has waited for the transfers that concern them."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from peerlane import _native
+from peerlane._arguments import MIB
+from peerlane._devices import streams
+from peerlane._memory import dtypes
+from peerlane._memory.users import Loan, fences_for, lend
+from peerlane._native import View
+
+NO_ORDERING = -1  # as a DLPack stream
+_READ_STEP = 64 * MIB  # between two steps, Ctrl-C works
+_READ_STEP_RUNS = 1 << 16
+
+
+class _Described:
+    def __init__(self, view: View, owner: object) -> None:
+        self._owners = view, owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (view.address, not view.writable),
+            "shape": view.shape,
+            "strides": view.strides,
+            "typestr": f"|V{view.dtype.itemsize}",
+        }
+
+
+def described(view: View, owner: object = None) -> NDArray[Any]:
+    """An array over `view` that keeps `owner` alive too. Only host memory can be read this way."""
+    return np.asarray(_Described(view, owner)).view(view.dtype)
+
+
+def to_numpy(view: View, owner: object) -> NDArray[Any]:
+    """Host memory itself, or a read-only copy of a GPU's."""
+    if view.device.capabilities.host_accessible:
+        lend(view, Loan.CURRENT_STREAMS)
+        return described(view, owner)
+    copy = download(view)
+    copy.flags.writeable = False
+    return copy
+
+
+def download(view: View) -> NDArray[Any]:
+    gpu, copy = view.device.backend.open(), np.empty(view.shape, view.dtype)
+    streams.wait(fences_for(view))
+    step = min(_READ_STEP, _READ_STEP_RUNS * view.run) or 1
+    for done in range(0, view.nbytes, step):
+        size = min(step, view.nbytes - done)
+        _native.copy_now(gpu, None, copy.ctypes.data + done, view, done, size)
+    return copy
+
+
+def to_dlpack(
+    view: View, owner: object, stream: object, max_version: tuple[int, int] | None
+) -> object:
+    code = dtypes.dlpack_code(view.dtype)
+    steps = [stride for extent, stride in zip(view.shape, view.strides, strict=True) if extent > 1]
+    # PyTorch ends the process when it is given a negative stride.
+    if any(step < 0 or step % view.dtype.itemsize for step in steps):
+        raise BufferError(
+            f"cannot export strides {view.strides} by DLPack; use .numpy(), or a copy"
+        )
+    if not view.writable and (max_version is None or max_version[0] < 1):
+        raise BufferError("a read-only buffer needs DLPack 1.0 or later; use .numpy(), or a copy")
+    lend(view, _hand_over(view, stream))
+    exporter = view.to_dlpack((view, owner), code, view.device.backend.dlpack_device)
+    return exporter.__dlpack__(max_version=max_version)
+
+
+def _hand_over(view: View, stream: object) -> Loan:
+    """Orders the consumer's stream behind the other code that is working on the array."""
+    if stream == NO_ORDERING:
+        return Loan.CURRENT_STREAMS
+    if view.device.capabilities.host_accessible:
+        if stream is not None:
+            raise BufferError(f"a buffer on {view.device} cannot be exported with stream={stream}")
+        return Loan.CURRENT_STREAMS
+    view.device.backend.open()
+    (consumer,) = streams.resolve(stream or 0, [view.device])
+    for fence in fences_for(view):
+        consumer.wait_for(fence)
+    return Loan.CURRENT_STREAMS if consumer.handle == streams.LEGACY_STREAM else Loan.ANY_STREAM
+
+
+def cuda_array_interface(view: View) -> dict[str, Any]:
+    # PyTorch ignores the interface's stream, so the data has to be ready.
+    streams.wait(fences_for(view))
+    lend(view, Loan.CURRENT_STREAMS)
+    return {
+        "version": 3,
+        "data": (view.address if view.size else 0, not view.writable),
+        "shape": view.shape,
+        "strides": None if view.contiguous else view.strides,
+        "typestr": view.dtype.str,
+        "descr": view.dtype.descr,
+        "stream": None,
+    }

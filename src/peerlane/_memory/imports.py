@@ -1,0 +1,145 @@
+"""Views of other libraries' arrays, without a copy."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype
+
+from peerlane import _native
+from peerlane._arguments import extents
+from peerlane._devices import registry, streams
+from peerlane._devices.device import Device
+from peerlane._devices.host import host_device
+from peerlane._memory import dtypes, views
+from peerlane._memory.users import Foreign, Users
+from peerlane._native import Fence, View
+
+
+def import_array(array: Any) -> View:
+    """A view that keeps `array`'s memory alive."""
+    if isinstance(array, np.ndarray):
+        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+            raise TypeError("a masked array would lose its mask; pass its .data, or .filled()")
+        dtype = array.dtype
+        dtypes.check_plain(dtype)
+        return _native.from_numpy(array, host_device(0), dtype)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        return _import_tensor(array, torch)
+    if isinstance(array, np.generic):
+        return import_array(np.broadcast_to(array, ()))
+    # The buffer protocol comes first, since old DLPack cannot say that an array is read-only.
+    try:
+        return import_array(np.asarray(memoryview(array)))
+    except (TypeError, ValueError, BufferError) as error:
+        refusal = str(error)
+    interface = getattr(array, "__cuda_array_interface__", None)
+    has_dlpack = hasattr(array, "__dlpack__")
+    # Only the interface names the producer's stream, and only DLPack knows the newer types.
+    if interface and (not has_dlpack or ("stream" in interface and _is_numpy_type(interface))):
+        return _import_cuda_interface(array, interface)
+    if has_dlpack:
+        return _import_dlpack(array, read_only=bool(interface and interface["data"][1]))
+    raise TypeError(
+        f"cannot use a {type(array).__name__} as a buffer ({refusal}); pass a P2PBuffer, "
+        "or an array with DLPack, the buffer protocol or __cuda_array_interface__"
+    )
+
+
+def _import_tensor(tensor: Any, torch: Any) -> View:
+    """DLPack would refuse parameters, and take several times as long."""
+    if hasattr(tensor, "to_local"):
+        raise TypeError("a DTensor is spread over processes; pass this one's shard, to_local()")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError("only dense tensors can be moved; pass to_dense() or the tensor's parts")
+    if tensor.is_quantized:
+        raise TypeError("a quantized tensor would lose its scale; pass int_repr() or dequantize()")
+    if tensor.is_conj() or tensor.is_neg():
+        raise TypeError(
+            "the tensor's memory does not hold its values; pass resolve_conj().resolve_neg()"
+        )
+    place = host_device(0) if tensor.is_cpu else registry.device(tensor.device)
+    dtype = dtypes.from_torch(tensor.dtype)
+    address = tensor.data_ptr()
+    storage = tensor.untyped_storage()
+    if tensor.numel() and not (address and storage.data_ptr()):
+        raise TypeError(
+            f"the {type(tensor).__name__} has no memory of its own; pass a plain tensor"
+        )
+    strides = [stride * dtype.itemsize for stride in tensor.stride()]
+    owner = storage
+    if not tensor.is_cpu:
+        owner = Foreign(storage, functools.partial(_current_torch_stream, torch, place))
+    return _native.make_view(owner, place, dtype, address, tensor.shape, strides, True, -1)
+
+
+def _current_torch_stream(torch: Any, gpu: Device) -> Users:
+    handle = torch.cuda.current_stream(gpu.backend.dlpack_device[1]).cuda_stream
+    return Users([streams.on(gpu, handle)])
+
+
+def watch_storage(view: View) -> Callable[[], bool] | None:
+    """For a view of a tensor: tells whether its storage still has the memory that it has now."""
+    storage: Any = view.owner.memory if isinstance(view.owner, Foreign) else view.owner
+    if not type(storage).__module__.startswith("torch."):
+        return None
+    seen = storage.data_ptr(), storage.nbytes()
+    return lambda: (storage.data_ptr(), storage.nbytes()) == seen
+
+
+def _import_dlpack(array: Any, *, read_only: bool) -> View:
+    place = registry.from_dlpack(*array.__dlpack_device__())
+    capsule, _ = _request_capsule(array, place)
+    owner, code, address, shape, strides, writable = _native.unpack_dlpack(capsule)
+    if not place.capabilities.host_accessible:
+        owner = Foreign(owner, lambda: Users(unnamed=[lambda: _request_capsule(array, place)[1]]))
+    dtype = dtypes.from_dlpack(code)
+    strides = [stride * dtype.itemsize for stride in strides]
+    writable = writable and not read_only
+    return _native.make_view(owner, place, dtype, address, shape, strides, writable, -1)
+
+
+def _request_capsule(array: Any, place: Device) -> tuple[object, list[Fence]]:
+    """Also the fences behind the producer's work, which it shows by holding up a stream of ours."""
+    gpu = place.backend.open()
+    ours = [gpu.new_stream()] if gpu else []
+    request = functools.partial(array.__dlpack__, **({"stream": ours[0].handle} if ours else {}))
+    try:
+        capsule = request(max_version=(1, 1))
+    except TypeError:  # a producer from before DLPack 1.0
+        capsule = request()
+    return capsule, streams.mark(ours)
+
+
+def _is_numpy_type(interface: dict[str, Any]) -> bool:
+    typestr = interface["typestr"]
+    return len(interface.get("descr") or ()) > 1 or (typestr[1] != "V" and typestr[1:] != "f1")
+
+
+def _import_cuda_interface(array: Any, interface: dict[str, Any]) -> View:
+    try:
+        (address, read_only), shape = interface["data"], extents(interface["shape"])
+        fields = interface.get("descr") or [("", "")]
+        dtype = descr_to_dtype(fields) if fields[0][0] or fields[1:] else interface["typestr"]
+        dtype = dtypes.resolve(dtype)
+        strides = interface.get("strides") or views.dense_strides(shape, dtype.itemsize)
+    except (KeyError, ValueError) as error:
+        raise TypeError(
+            f"the {type(array).__name__} has a malformed __cuda_array_interface__ ({error!r})"
+        ) from None
+    if interface.get("mask") is not None:
+        raise TypeError("a masked array would lose its mask; pass its data alone")
+    if min(shape, default=0) < 0 or not (address or 0 in shape):
+        raise ValueError(f"no array has shape {shape} at address {address}")
+    place = registry.holding(address)
+    owner = Foreign(array, functools.partial(_interface_stream, array, place))
+    return _native.make_view(owner, place, dtype, address, shape, strides, not read_only, -1)
+
+
+def _interface_stream(array: Any, gpu: Device) -> Users:
+    """Read for each transfer, since CuPy names the stream that is current."""
+    stream = array.__cuda_array_interface__.get("stream", streams.LEGACY_STREAM)
+    return Users([] if stream is None else streams.resolve(stream, [gpu]))

@@ -1,0 +1,69 @@
+"""Other code that may be working on an array in a GPU's memory, as its owner object tells."""
+
+import enum
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from peerlane import _native
+from peerlane._devices import streams
+from peerlane._devices.device import Device
+from peerlane._native import Fence, Stream, View
+
+
+class Loan(enum.IntEnum):
+    """How far an array has been exported. It lasts, since kernels outlive their tensors."""
+
+    NONE = 0
+    CURRENT_STREAMS = 1
+    # The consumer named a stream of its own. That may be gone by now, so its handle is no use.
+    ANY_STREAM = 2
+
+
+@dataclass
+class Users:
+    streams: list[Stream] = field(default_factory=list)
+    unnamed: list[Callable[[], list[Fence]]] = field(default_factory=list)
+    """Each marks the work on streams that cannot be named, and so cannot be made to wait."""
+
+    def mark(self) -> list[Fence]:
+        """Fences behind their work so far."""
+        return streams.mark(self.streams) + [fence for mark in self.unnamed for fence in mark()]
+
+
+@dataclass
+class Foreign:
+    """The owner of a view of another library's GPU array."""
+
+    memory: object
+    users: Callable[[], Users]
+    loan: Loan = Loan.NONE
+
+
+def lend(view: View, loan: Loan) -> None:
+    if isinstance(view.owner, Foreign):
+        view.owner.loan = max(view.owner.loan, loan)
+    else:
+        _native.lend(view.owner, loan)
+
+
+def fences_for(view: View) -> list[Fence]:
+    return users_of([(view.device, view.owner)]).mark()
+
+
+def users_of(arrays: Iterable[tuple[Device, object]]) -> Users:
+    """For arrays that are given by their device and their owner."""
+    found, loans = Users(), dict[Device, int]()
+    for device, owner in arrays:
+        if isinstance(owner, Foreign):
+            own = owner.users()
+            found.streams += own.streams
+            found.unnamed += own.unnamed
+        loan = owner.loan if isinstance(owner, Foreign) else _native.loan_of(owner)
+        loans[device] = max(loans.get(device, Loan.NONE), loan)
+    for device, loan in loans.items():
+        if loan == Loan.ANY_STREAM:
+            found.unnamed.append(functools.partial(streams.mark_all, device))
+        elif loan == Loan.CURRENT_STREAMS:
+            found.streams += device.backend.current_streams()
+    return found
