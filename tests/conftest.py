@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -5,6 +7,8 @@ import textwrap
 from concurrent.futures import Future
 
 import pytest
+import stand_in
+from helpers import wait_until
 from hypothesis import HealthCheck, settings
 
 import peerlane as pl
@@ -15,6 +19,7 @@ settings.register_profile(
 settings.register_profile(
     "long", settings.get_profile("quick"), derandomize=False, max_examples=5000
 )
+settings.register_profile("brief", settings.get_profile("quick"), max_examples=10)
 settings.load_profile("quick")
 
 PRELUDE = """
@@ -25,9 +30,43 @@ MIB = 1 << 20
 """
 
 
+# Tests hold streams, which must not share a hardware queue with the streams that release them.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if os.environ.get("STAND_IN_P2P") == "hang":
+    os.environ.setdefault("PEERLANE_PROBE_TIMEOUT", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--every-machine", action="store_true", help="run all GPU tests on each simulated machine"
+    )
+
+
+@pytest.fixture(autouse=True)
+def gpu_guard(request):
+    """A GPU test needs a GPU, and on the stand-in it must leave nothing on it."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    try:
+        pl.device("cuda:0")
+    except pl.DeviceError as error:
+        if stand_in.active():
+            raise
+        pytest.skip(str(error))
+    yield
+    if stand_in.active():
+        if stand_in.live():
+            gc.collect()
+        with contextlib.suppress(AssertionError):  # exported blocks go back on a thread
+            wait_until(lambda: not stand_in.live(), seconds=5)
+        assert stand_in.live() == {}
+
+
 @pytest.fixture
 def fabric():
-    with pl.Fabric() as fabric:
+    with pl.Fabric(["cpu:0", "cpu:1"]) as fabric:
         yield fabric
 
 
@@ -48,10 +87,11 @@ def gate():
 
 
 @pytest.fixture
-def run_program():
+def run_program(request):
     """Runs code in a new interpreter, which has to end well and silently, and gives its output."""
+    hidden = {} if request.node.get_closest_marker("gpu") else {"CUDA_VISIBLE_DEVICES": ""}
 
-    def run(code, *, launcher=(), **environment):
+    def run(code, *, launcher=(), seconds=90, **environment):
         ended = subprocess.run(
             [
                 *launcher,
@@ -60,10 +100,10 @@ def run_program():
                 "-c",
                 PRELUDE + textwrap.dedent(code),
             ],
-            env=os.environ | environment,
+            env=os.environ | hidden | environment,
             capture_output=True,
             text=True,
-            timeout=90,
+            timeout=seconds,
         )
         assert (ended.returncode, ended.stderr) == (0, "")
         return ended.stdout.strip()

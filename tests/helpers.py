@@ -2,11 +2,23 @@ import ctypes
 import mmap
 import os
 import time
+from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 LIMIT = 30  # seconds, for any wait that should end at once
+
+RECORD = np.dtype([("id", "<u2"), ("position", "<f4", (3,)), ("tag", "S3")])
+NUMPY_TYPES = [
+    *["?", "u1", "i2", "f2", ">i4", "f8", "g", "c16", "S5", "U2", "V3", "M8[ns]", "m8[s]"],
+    RECORD,
+    np.dtype({"names": ["padded"], "formats": ["u1"], "offsets": [1], "itemsize": 5}),
+    ml_dtypes.bfloat16,
+    ml_dtypes.float8_e4m3fn,
+    ml_dtypes.float8_e5m2,
+]
 
 
 def pattern(shape, dtype="uint8", seed=0):
@@ -26,8 +38,23 @@ def same(a, b):
     ).tobytes()
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + LIMIT
+def address(buffer):
+    if buffer.device.capabilities.host_accessible:
+        return buffer.numpy().ctypes.data
+    return buffer.__cuda_array_interface__["data"][0]
+
+
+def strided(buffer, pick):
+    """Whatever view `pick` takes of a NumPy array, of a buffer on any device."""
+    if buffer.device.capabilities.host_accessible:
+        return pick(buffer.numpy())
+    interface = buffer.__cuda_array_interface__
+    picked = pick(np.asarray(SimpleNamespace(__array_interface__=interface)))  # never read
+    return SimpleNamespace(owner=buffer, __cuda_array_interface__=picked.__array_interface__)
+
+
+def wait_until(condition, seconds=LIMIT):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         os.sched_yield()

@@ -12,6 +12,11 @@ import peerlane as pl
 from peerlane._cli.app import app
 
 
+@pytest.fixture(autouse=True)
+def no_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
 def bench(*arguments):
     command = [sys.executable, "-m", "peerlane", "bench", *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=100)

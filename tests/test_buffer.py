@@ -8,21 +8,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import GIB, LIMIT, MIB, pattern, same
+from helpers import LIMIT, MIB, RECORD, pattern, same
 from hypothesis import given
 from hypothesis import strategies as st
 
 import peerlane as pl
 
-RECORD = np.dtype([("id", "<u2"), ("position", "<f4", (3,)), ("tag", "S3")])
-NUMPY_TYPES = [
-    *["?", "u1", "i2", "f2", ">i4", "f8", "g", "c16", "S5", "U2", "V3", "M8[ns]", "m8[s]"],
-    RECORD,
-    np.dtype({"names": ["padded"], "formats": ["u1"], "offsets": [1], "itemsize": 5}),
-    ml_dtypes.bfloat16,
-    ml_dtypes.float8_e4m3fn,
-    ml_dtypes.float8_e5m2,
-]
 TORCH_TYPES = [
     getattr(torch, name)
     for name in [
@@ -50,17 +41,6 @@ class OnlyDLPack:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
-@pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (7,), (4, 5, 3)])
-@pytest.mark.parametrize("dtype", NUMPY_TYPES, ids=str)
-def test_numpy_arrays_come_back_bit_for_bit(fabric, dtype, shape):
-    original = pattern(shape, dtype)
-    buffer = fabric.buffers.create(original, "cpu:1")
-    assert (buffer.shape, buffer.dtype) == (shape, original.dtype)
-    assert (buffer.size, buffer.nbytes) == (original.size, original.nbytes)
-    assert same(buffer.numpy(), original)
-    assert same(np.asarray(buffer), original)
-
-
 @pytest.mark.parametrize("dtype", TORCH_TYPES, ids=str)
 def test_tensors_come_back_bit_for_bit(fabric, dtype):
     original = torch.from_numpy(pattern((6, 32))).view(dtype)
@@ -69,22 +49,6 @@ def test_tensors_come_back_bit_for_bit(fabric, dtype):
         assert back.dtype == dtype
         assert torch.equal(back.view(torch.uint8), original.view(torch.uint8))
     assert torch.from_dlpack(fabric.buffers.create_empty("cpu:0", 2, dtype)).dtype == dtype
-
-
-@pytest.mark.parametrize(
-    "tensor",
-    [
-        torch.tensor(2.5),
-        torch.empty(0, 3),
-        torch.tensor([True, False]),
-        torch.arange(24.0).reshape(2, 3, 4).permute(2, 0, 1)[1:, :, ::2],
-        torch.arange(3).expand(4, 3),
-        torch.nn.Parameter(torch.ones(3)),
-    ],
-    ids=["0-d", "empty", "bool", "strided", "expanded", "parameter"],
-)
-def test_unusual_tensors_are_copied(fabric, tensor):
-    assert torch.equal(torch.from_dlpack(fabric.buffers.create(tensor, "cpu:1")), tensor)
 
 
 def test_a_parameter_is_updated_in_place(scheduler):
@@ -245,19 +209,6 @@ def test_a_closed_buffer_says_so(pool, use):
 def test_a_buffer_is_not_pickled_by_accident(pool):
     with pytest.raises(TypeError, match="pickled"):
         pickle.dumps(pool.allocate(1))
-
-
-def test_sizes_and_offsets_go_past_4_gib(fabric, scheduler):
-    size = 4 * GIB + 3 * MIB
-    source = np.zeros(size, np.uint8)  # the untouched pages cost nothing
-    source[:MIB], source[-MIB:] = pattern(MIB, seed=1), pattern(MIB, seed=2)
-    buffer = fabric.buffers.create(source, "cpu:1")
-    assert torch.from_dlpack(buffer).numel() == memoryview(buffer).nbytes == size
-    assert same(buffer[:MIB], source[:MIB])
-    assert same(fabric.buffers.create_slice(buffer, "cpu:0", size - MIB, MIB), source[-MIB:])
-    rows = buffer.reshape(-1, MIB)
-    scheduler.schedule_blocks(rows, rows, [0], [len(rows) - 2])
-    assert same(rows[-2], source[:MIB])
 
 
 def test_a_wrapped_tensor_that_has_moved_its_memory_is_refused(fabric):

@@ -12,12 +12,12 @@ from peerlane._devices import host, system
 
 
 def test_every_way_to_name_a_device_gives_the_same_one():
-    first = pl.devices()[0]
+    first, second, *_ = (device for device in pl.devices() if device.kind == "cpu")
     names = ["cpu", "cpu:0", torch.device("cpu"), torch.device("cpu", 0), first]
     assert {pl.device(name) for name in names} == {first, pickle.loads(pickle.dumps(first))}
     assert (first.id, first.kind, str(first)) == ("cpu:0", "cpu", "cpu:0")
     assert first.capabilities.host_accessible
-    assert first != pl.devices()[1]
+    assert first != second
 
 
 def test_any_host_device_serves_in_every_fabric():

@@ -2,13 +2,15 @@ import re
 from pathlib import Path
 
 import pytest
+import stand_in
 
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/buffers.md", "docs/transfers.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/buffers.md", "docs/transfers.md", "docs/gpus.md"])
 def test_a_pages_examples_run_in_order(page, run_program, tmp_path, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert examples
     monkeypatch.chdir(tmp_path)
-    assert run_program("\n".join([*examples, "print('ran')"])).endswith("ran")
+    on_gpus = {"launcher": [stand_in.RUN], "CUDA_VISIBLE_DEVICES": "0,1"} if "gpus" in page else {}
+    assert run_program("\n".join([*examples, "print('ran')"]), **on_gpus).endswith("ran")

@@ -9,19 +9,6 @@ from helpers import LIMIT, MIB, pattern, same
 import peerlane as pl
 
 
-def test_a_file_keeps_its_contents_and_receives_writes(pool, scheduler, tmp_path):
-    path = tmp_path / "weights"
-    path.write_bytes(b"abcdef")
-    with pool.allocate_memory_mapped(3, path) as shorter:
-        assert bytes(shorter) == b"abc"
-    with pool.allocate_memory_mapped(9, str(path)) as longer:
-        transfer = scheduler.schedule(b"XY", longer, target_offset=5)
-        longer.numpy()[0] = ord("Z")
-        longer.flush()
-    assert path.read_bytes() == b"ZbcdeXY\0\0"
-    assert transfer.plan.kind == "memory_mapped"
-
-
 def test_a_sparse_file_may_exceed_the_device(scheduler, tmp_path):
     size = pl.device("cpu").capabilities.memory_bytes + MIB
     if shutil.disk_usage(tmp_path).free < size + MIB:

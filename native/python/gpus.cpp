@@ -62,12 +62,12 @@ void bind_gpus(nb::module_& module) {
     error_for_code = make_error.release().ptr();
     load_driver(
         [&](const char* name, int version) { return nb::cast<Address>(find(name, version)); });
-    pthread_atfork(nullptr, nullptr, abandon_leases);
   });
   module.def("locate", locate);
   module.def(
       "open_gpu",
       [](Address context, bool takes_batches) {
+        pthread_atfork(nullptr, nullptr, abandon_leases);
         return new Gpu{reinterpret_cast<Handle>(context), takes_batches};
       },
       nb::rv_policy::reference);

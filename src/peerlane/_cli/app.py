@@ -13,6 +13,7 @@ from rich.table import Column, Table
 
 from peerlane._cli import weights
 from peerlane._cli.bench import ROUNDS, Bench, Rate
+from peerlane._devices.cuda import driver
 from peerlane._errors import PeerlaneError
 from peerlane._fabric import Fabric
 
@@ -45,6 +46,8 @@ def bench(
         with Fabric() as fabric:
             run = Bench(fabric, tensors)
             console.print(_device_table(fabric), _link_table(fabric), sep="\n")
+            if fabric.devices[0].capabilities.host_accessible and (cause := driver.missing()):
+                console.print(f"No GPU is used: {cause}", style="dim")
             origin = "generated in a transformer's shapes" if file is None else f"from {file.name}"
             console.print(f"{len(tensors)} tensors, {filesize.decimal(run.nbytes)}, {origin}")
             rates = _with_progress(run, console)
@@ -52,8 +55,10 @@ def bench(
         _fail(str(error), _BAD_INPUT)
     if as_json:
         results = [{"name": rate.name, "value": rate.gb_per_s, "unit": "GB/s"} for rate in rates]
-        print(json.dumps({"verified": not run.damaged, "bytes": run.nbytes, "results": results}))
-    console.print(_rate_table(rates))
+        names = {device.id: device.name for device in fabric.devices}
+        report = {"verified": not run.damaged, "bytes": run.nbytes, "results": results}
+        print(json.dumps(report | {"devices": names}))
+    console.print(_rate_table(rates, fabric))
     if run.damaged:
         _fail(f"{len(run.damaged)} copies came back changed, first {run.damaged[0]}", _FAILED_CHECK)
     console.print(f"Every byte verified. Warm rates are medians of {ROUNDS} rounds.", style="green")
@@ -83,7 +88,7 @@ def _number(header: str) -> Column:
 
 
 def _device_table(fabric: Fabric) -> Table:
-    table = _table("Device", "Name", _number("Memory"), _number("Copy threads"))
+    table = _table("Device", "Name", _number("Memory"), _number("Copy engines"))
     for device in fabric.devices:
         offers = device.capabilities
         memory = filesize.decimal(offers.memory_bytes)
@@ -101,16 +106,16 @@ def _link_table(fabric: Fabric) -> Table:
     return table
 
 
-def _rate_table(rates: list[Rate]) -> Table:
+def _rate_table(rates: list[Rate], fabric: Fabric) -> Table:
     by_name = {rate.name: rate.gb_per_s for rate in rates}
-    table = _table("Work", _number("GB/s"), _number("Against NumPy"))
+    names = ", ".join(dict.fromkeys(device.name for device in fabric.devices))
+    compared = any(rate.peer for rate in rates)
+    table = _table(f"Work, on {names}", _number("GB/s"), *[_number("Against NumPy")] * compared)
     for rate in rates:
-        if rate.peer is None:
+        if rate.is_numpys:
             table.add_section()
-            table.add_row(rate.name, f"{rate.gb_per_s:.1f}", style="dim")
-        else:
-            ratio = rate.gb_per_s / by_name[rate.peer]
-            table.add_row(rate.name, f"{rate.gb_per_s:.1f}", f"{ratio:.2f}x")
+        ratio = [f"{rate.gb_per_s / by_name[rate.peer]:.2f}x"] if rate.peer else []
+        table.add_row(rate.name, f"{rate.gb_per_s:.1f}", *ratio, style="dim" * rate.is_numpys)
     return table
 
 

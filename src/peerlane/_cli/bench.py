@@ -30,7 +30,11 @@ class Rate:
     name: str
     gb_per_s: float
     peer: str | None
-    """The name of the rate at which NumPy does the same work."""
+    """The name of the rate at which NumPy does the same work, if it can."""
+
+    @property
+    def is_numpys(self) -> bool:
+        return self.name in (_NUMPY_NEW, _NUMPY_EXISTING)
 
 
 class Bench:
@@ -38,6 +42,7 @@ class Bench:
         self._fabric, self._tensors = fabric, tensors
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
         self.steps = self.nbytes * (ROUNDS + 1) * len(fabric.devices)
+        self._on_host = all(device.capabilities.host_accessible for device in fabric.devices)
         self.damaged: list[str] = []
         """The tensors that came back changed, and from where."""
         self._seconds: dict[tuple[str, str | None], dict[int, float]] = {}
@@ -55,13 +60,18 @@ class Bench:
                 for each in self._fabric.devices:
                     self._fabric.pool(each).cleanup()
         return [
-            Rate(name, self.nbytes / statistics.median(seconds.values()) / 1e9, peer)
+            Rate(
+                name,
+                self.nbytes / statistics.median(seconds.values()) / 1e9,
+                peer if self._on_host else None,
+            )
             for (name, peer), seconds in sorted(self._seconds.items(), key=_row_order)
         ]
 
     def _batches(self) -> Iterator[list[Tensor]]:
         """A model need not fit in memory: four copies of one batch are alive at a time."""
-        most = min(GIB, system.memory_headroom()[0] // 8)
+        sizes = [device.capabilities.memory_bytes for device in self._fabric.devices]
+        most = min(GIB, min(system.memory_headroom()[0], *sizes) // 8)
         batch: list[Tensor] = []
         nbytes = 0
         for tensor in self._tensors:
@@ -73,7 +83,7 @@ class Bench:
         yield batch
 
     def _numpy(self, originals: Arrays, returned: Arrays, device: Device, turn: int) -> None:
-        if device != self._fabric.devices[0] or not turn:
+        if device != self._fabric.devices[0] or not turn or not self._on_host:
             return
         with self._timed(_NUMPY_NEW, None, turn):
             copies = [array.copy() for array in originals]
@@ -91,6 +101,8 @@ class Bench:
             self._fabric.devices,
         )
         onward = devices[(devices.index(device) + 1) % len(devices)]
+        for ends in (("cpu:0", device), (device, onward), (onward, "cpu:0")):
+            buffers.connect(*ends)
         for target, source in zip(returned, originals, strict=True):
             np.invert(_bytes(source), out=_bytes(target))  # so a byte that is not copied shows
         with self._timed(f"host -> {device}" + ("" if turn else ", cold pool"), _NUMPY_NEW, turn):

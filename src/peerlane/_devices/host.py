@@ -87,7 +87,7 @@ class HostMemory:
                 arena.prefer_node(self._bound_node)
             except OSError as error:  # containers often forbid it
                 logging.getLogger("peerlane.devices").info(
-                    "cannot bind memory to NUMA node %d: %s", self._bound_node, error
+                    "cannot bind memory to NUMA node %d: %s", self._bound_node, str(error)
                 )
         return arena
 

@@ -45,7 +45,7 @@ class Registration:
             backend.call("cuMemHostRegister", self.address, self.size, flags)
         except DeviceError as error:
             logging.getLogger("peerlane.devices").warning(
-                "cannot pin %s, so GPUs copy it more slowly: %s", size_text(self.size), error
+                "cannot pin %s, so GPUs copy it more slowly: %s", size_text(self.size), str(error)
             )
             return
         self._backend = backend
@@ -103,7 +103,7 @@ def _in_one_registration(begin: int, end: int) -> bool:
 
 def _catch_up() -> None:
     if _waiting:
-        with driver.lock:
+        with driver.lock, contextlib.suppress(DeviceError):  # they go on waiting
             for backend in gpus.in_use()[:1]:
                 for registration in list(_waiting):
                     if registration in _waiting:  # a destructor may have run meanwhile

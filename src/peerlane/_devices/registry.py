@@ -87,5 +87,5 @@ def _working_gpus() -> list[Device]:
     try:
         return list(gpus.visible())
     except DeviceError as error:
-        logging.getLogger("peerlane.devices").warning("using no GPU, because %s", error)
+        logging.getLogger("peerlane.devices").warning("using no GPU, because %s", str(error))
         return []

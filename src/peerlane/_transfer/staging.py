@@ -75,6 +75,6 @@ class Stagings:
                 return pool.allocate(nbytes, pinned=True)
             except OutOfMemoryError as error:
                 self._log.warning(
-                    "copies %s are slower without pinned staging: %s", rest.name, error
+                    "copies %s are slower without pinned staging: %s", rest.name, str(error)
                 )
         return pool.allocate(nbytes)

@@ -27,6 +27,7 @@ _REMEDIES = {
         "this or earlier GPU work has ruined the context; find that fault (compute-sanitizer, "
         "dmesg), and restart the process",
     ),
+    712: "part of it is pinned already, so pin the whole array once",
     **dict.fromkeys((900, 906), "a transfer cannot be part of a CUDA graph; end the capture first"),
 }
 
@@ -82,16 +83,15 @@ def call(name: str, *arguments: object) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def insist(name: str, *arguments: object) -> None:
-    """For a call that frees something. An error that repeats is sticky, and freeing is moot."""
+def insist(name: str, *arguments: object) -> int:
+    """The status of a call that cannot be left out. An error that repeats is there to stay."""
     function = getattr(api(), name)
-    if function(*arguments)[0]:
-        function(*arguments)
+    return int(function(*arguments)[0] and function(*arguments)[0])
 
 
 def is_initialized() -> bool:
     """Whether any library has initialized CUDA in this very process."""
-    return missing() is None and api().cuDeviceGetCount()[0] != NOT_INITIALIZED
+    return missing() is None and not insist("cuDeviceGetCount")
 
 
 def describe(code: int) -> str:

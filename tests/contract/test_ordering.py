@@ -32,9 +32,9 @@ def test_block_lists_conflict_by_block(scheduler, gate):
     assert not scheduler.schedule_blocks(source, cache, [2], [7]).done()
 
 
-def test_components_built_alone_order_their_work_together(gate):
+def test_components_built_alone_order_their_work_together(device, gate):
     with pl.P2PTransferScheduler() as scheduler, pl.P2PBufferFactory() as factory:
-        middle = pl.DeviceBufferPool("cpu:0").allocate(MIB)
+        middle = pl.DeviceBufferPool(device).allocate(MIB)
         scheduler.schedule(pattern(MIB), middle, after=gate)
         copy = factory.create(middle, "cpu:1")
         assert not copy.transfer.done()
@@ -65,13 +65,13 @@ def test_after_orders_unrelated_transfers(scheduler, gate):
     assert first.done()
 
 
-def test_waiting_for_a_device_ignores_other_devices(fabric, scheduler, gate):
-    source, target = (fabric.buffers.create_empty(id, MIB) for id in ("cpu:1", "cpu:2"))
+def test_waiting_for_a_device_ignores_other_devices(fabric, scheduler, device, gate):
+    source, target = (fabric.buffers.create_empty(id, MIB) for id in (device, "cpu:2"))
     transfer = scheduler.schedule(source, target, after=gate)
     scheduler.wait_for_device("cpu:0", 0)
-    for device in ("cpu:1", "cpu:2"):
+    for end in (device, "cpu:2"):
         with pytest.raises(TimeoutError):
-            scheduler.wait_for_device(device, 0.01)
+            scheduler.wait_for_device(end, 0.01)
     gate.set_result(None)
     scheduler.wait_for_device("cpu:2", LIMIT)
     assert transfer.done()
@@ -88,14 +88,14 @@ def test_a_long_chain_runs_or_fails_without_recursion(scheduler, gate):
     assert scheduler.statistics().failed == len(chain)
 
 
-def test_many_threads_share_one_scheduler(fabric, scheduler):
+def test_many_threads_share_one_scheduler(fabric, scheduler, ends):
     intact = []
 
     def relay(seed):
         for size in (100, 100 * KIB, 3 * MIB) * 10:
             hop = fabric.buffers.create(pattern(size, seed=seed), "cpu:0")
-            for device in ("cpu:1", "cpu:2"):
-                hop = fabric.buffers.create(hop, device, direct=seed % 2 == 0)
+            for place in ends:
+                hop = place.create(hop, direct=seed % 2 == 0)
             intact.append(same(hop, pattern(size, seed=seed)))
 
     threads = [threading.Thread(target=relay, args=[seed]) for seed in range(4)]
@@ -147,12 +147,20 @@ def test_transfers_end_in_order_of_urgency(run_program, transfers, order):
     assert run_program(code, PEERLANE_THREADS="1") == order
 
 
-@pytest.mark.parametrize("kind", ["direct", "host_staged"])
-def test_an_urgent_transfer_overtakes_one_that_is_running(scheduler, kind):
-    bulk, sink = np.zeros(256 * MIB, np.uint8), np.zeros(256 * MIB, np.uint8)
+@pytest.mark.parametrize("kind", ["auto", "host_staged"])
+def test_an_urgent_transfer_overtakes_one_that_is_running(scheduler, ends, kind):
+    bulk, sink = (place.empty(64 * MIB) for place in ends)
+    source, target = ends[0].create(pattern(8 * MIB)), ends[1].empty(8 * MIB)
     slow = scheduler.schedule(bulk, sink, strategy=pl.TransferStrategy(kind, chunk_size=1))
     wait_until(lambda: slow.progress > 0)
-    target = np.zeros(8 * MIB, np.uint8)
-    scheduler.schedule(pattern(8 * MIB), target, strategy=kind, priority="high").result(LIMIT)
+    scheduler.schedule(source, target, strategy=kind, priority="high").result(LIMIT)
     assert same(target, pattern(8 * MIB))
     assert slow.cancel()
+
+
+def test_a_flood_of_urgent_chunks_starves_nothing(scheduler, ends):
+    slowly = pl.TransferStrategy(chunk_size=1)
+    bulk, sink, source, target = (place.empty(size) for size in (64 * MIB, 20) for place in ends)
+    flood = scheduler.schedule(bulk, sink, strategy=slowly, priority="critical")
+    scheduler.schedule(source, target, strategy=slowly, priority="background").result(LIMIT)
+    assert flood.cancel()

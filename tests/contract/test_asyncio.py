@@ -18,19 +18,19 @@ async def started(awaitable):
     return task
 
 
-def test_every_twin_gives_what_its_blocking_call_gives(tmp_path):
+def test_every_twin_gives_what_its_blocking_call_gives(device, tmp_path):
     async def main():
         async with pl.Fabric() as fabric:
-            buffers, pool = fabric.buffers, fabric.pool("cpu:0")
-            assert await buffers.aconnect("cpu:0", "cpu:1")
-            assert (await fabric.detector.acapability("cpu:0", "cpu:1")).direct
-            assert list(await fabric.detector.amatrix(["cpu:1"])) == ["cpu:1"]
-            source = await buffers.acreate(pattern(4 * MIB), "cpu:1")
+            buffers, pool = fabric.buffers, fabric.pool(device)
+            assert await buffers.aconnect("cpu:0", device.id)
+            assert (await fabric.detector.acapability("cpu:0", device.id)).direct
+            assert list(await fabric.detector.amatrix([device.id])) == [device.id]
+            source = await buffers.acreate(pattern(4 * MIB), device.id)
             assert same(
                 await (await buffers.acreate_slice(source, "cpu:0", 1, 2)).anumpy(), source[1:3]
             )
             targets = [
-                await buffers.acreate_empty("cpu:0", source.shape),
+                await buffers.acreate_empty(device, source.shape),
                 await pool.aallocate(source.size),
                 await pool.aallocate_streaming(source.size, MIB),
                 await pool.aallocate_memory_mapped(source.size, tmp_path / "file"),
@@ -39,7 +39,7 @@ def test_every_twin_gives_what_its_blocking_call_gives(tmp_path):
             await targets[-1].aflush()
             assert [same(await target, source) for target in targets] == [True] * 4
             targets.clear()
-            assert await pool.acleanup() >= 12 * MIB
+            assert await pool.acleanup() >= 8 * MIB
         assert fabric.closed
 
     run(main())
@@ -49,7 +49,7 @@ def test_waits_leave_the_loop_free(pool, scheduler, gate):
     async def main():
         buffer = pool.allocate(MIB)
         transfer = scheduler.schedule(pattern(MIB), buffer, after=gate)
-        waits = [transfer, transfer, buffer, scheduler.await_for_device("cpu:0")]
+        waits = [transfer, transfer, buffer, scheduler.await_for_device(pool.device)]
         tasks = [await started(wait) for wait in waits]
         gate.set_result(None)
         assert await asyncio.gather(*tasks) == [None, None, buffer, None]
@@ -61,10 +61,10 @@ def test_cancelling_the_task_cancels_the_transfer_and_other_waits_do_not(pool, s
     async def main():
         buffer = pool.allocate(8)
         transfer = scheduler.schedule(pattern(8), buffer, after=gate)
-        for timed in (transfer.aresult(0.01), scheduler.await_for_device("cpu:0", 0.01)):
+        for timed in (transfer.aresult(0.01), scheduler.await_for_device(pool.device, 0.01)):
             with pytest.raises(TimeoutError):
                 await timed
-        for wait in (buffer, scheduler.await_for_device("cpu:0"), transfer):
+        for wait in (buffer, scheduler.await_for_device(pool.device), transfer):
             assert not transfer.done()
             task = await started(wait)
             task.cancel()
@@ -90,7 +90,8 @@ def test_a_cancelled_create_leaves_nothing_behind(fabric, pool, gate):
         source = pattern(8)
         fabric.scheduler.schedule(pattern(8), source, after=gate)
         pool.allocate(8).close()
-        task = await started(fabric.buffers.acreate(source, "cpu:0"))
+        fabric.buffers.connect("cpu:0", pool.device)
+        task = await started(fabric.buffers.acreate(source, pool.device))
         task.cancel()
         await asyncio.wait([task])
         assert (pool.statistics().active_buffers, fabric.scheduler.pending_count) == (0, 1)

@@ -4,8 +4,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 
 import numpy as np
-import pytest
-from helpers import LIMIT, pattern, same
+from helpers import LIMIT, pattern, same, strided
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,43 +20,51 @@ VIEWS = {
     "columns": lambda array: array[:, 1::3],
 }
 places = st.tuples(st.integers(0, ARRAYS - 1), st.sampled_from(list(VIEWS)))
-manners = st.fixed_dictionaries(
-    {
-        "priority": st.sampled_from(pl.Priority),
-        "strategy": st.builds(
-            pl.TransferStrategy,
-            st.sampled_from(["auto", "direct", "host_staged", "streaming", "memory_mapped"]),
-            chunk_size=st.sampled_from([None, 333, 4096]),
-            verify=st.booleans(),
-        ),
-    }
-)
+
+
+def strategies(direct):
+    kinds = ["auto", "host_staged", "streaming", "memory_mapped", *["direct"] * direct]
+    return st.builds(
+        pl.TransferStrategy,
+        st.sampled_from(kinds),
+        chunk_size=st.sampled_from([None, 333, 4096]),
+        verify=st.booleans(),
+    )
 
 
 class World:
     """The same arrays twice: in Peerlane's hands, and as plain NumPy."""
 
-    def __init__(self, fabric, columns):
+    def __init__(self, fabric, device, columns):
         self.scheduler = fabric.scheduler
         self.model = [pattern((ROWS, columns), "u2", seed) for seed in range(ARRAYS)]
-        nbytes, pool = self.model[0].nbytes, fabric.pool("cpu:1")
+        nbytes, pool = self.model[0].nbytes, fabric.pool(device)
+        neighbour = fabric.pool(next(each for each in pl.devices() if each.kind == device.kind))
         self.buffers = [
             buffer.view("u2").reshape(ROWS, columns)
             for buffer in (
                 pool.allocate(nbytes),
-                pool.allocate_streaming(nbytes, 100),
+                neighbour.allocate_streaming(nbytes, 100),
                 pool.allocate_memory_mapped(nbytes),
-                pl.wrap(np.empty(nbytes, np.uint8)),
+                pl.wrap(np.empty(nbytes, np.uint8), pin=device.kind != "cpu"),
             )
         ]
-        self.arrays = [buffer.numpy() for buffer in self.buffers]
-        for array, contents in zip(self.arrays, self.model, strict=True):
-            array[:] = contents
+        self.views = {}
+        for index, buffer in enumerate(self.buffers):
+            self.scheduler.schedule(self.model[index], buffer)
+            for name, pick in VIEWS.items():
+                by_rows = name not in ("transposed", "columns")
+                self.views[index, name] = pick(buffer) if by_rows else strided(buffer, pick)
+            buffer.wait(LIMIT)
+        self.strategies = strategies(fabric.buffers.connect(device, neighbour.device))
 
     def look(self, place):
         index, name = place
-        views = self.arrays if name in ("transposed", "columns") else self.buffers
-        return VIEWS[name](views[index]), VIEWS[name](self.model[index])
+        return self.views[place], VIEWS[name](self.model[index])
+
+    def contents(self):
+        """Through views that know nothing of failures."""
+        return [pl.wrap(self.views[index, "transposed"]).numpy().T for index in range(ARRAYS)]
 
     def copy_range(self, draw, **manner):
         (source, a), (target, b) = self.look(draw(places)), self.look(draw(places))
@@ -97,19 +104,16 @@ class World:
 
     def any_transfer(self, draw, after):
         request = draw(st.sampled_from([self.copy_range, self.copy_blocks, self.broadcast]))
+        manners = st.fixed_dictionaries(
+            {"priority": st.sampled_from(pl.Priority), "strategy": self.strategies}
+        )
         return request(draw, after=after, **draw(st.just({}) | manners))
-
-
-@pytest.fixture(scope="module")
-def shared_fabric():
-    with pl.Fabric() as fabric:
-        yield fabric
 
 
 @settings(max_examples=3 * settings.default.max_examples)
 @given(st.data(), st.sampled_from([4, 700, 30_000]), st.integers(1, 25))
-def test_unawaited_transfers_equal_sequential_numpy(shared_fabric, data, columns, steps):
-    world, gates = World(shared_fabric, columns), [Future(), Future()]
+def test_unawaited_transfers_equal_sequential_numpy(fabric, device, data, columns, steps):
+    world, gates = World(fabric, device, columns), [Future(), Future()]
     for _ in range(steps):
         _, apply = world.any_transfer(data.draw, data.draw(st.sampled_from([(), (), *gates])))
         apply()
@@ -122,8 +126,8 @@ def test_unawaited_transfers_equal_sequential_numpy(shared_fabric, data, columns
 
 
 @given(st.data(), st.sampled_from([4, 700]), st.integers(1, 20))
-def test_only_the_transfers_that_succeed_leave_a_trace(shared_fabric, data, columns, steps):
-    world, gate, scheduled = World(shared_fabric, columns), Future(), []
+def test_only_the_transfers_that_succeed_leave_a_trace(fabric, device, data, columns, steps):
+    world, gate, scheduled = World(fabric, device, columns), Future(), []
     for _ in range(steps):
         scheduled.append(world.any_transfer(data.draw, gate))
         if data.draw(st.booleans()):
@@ -133,4 +137,4 @@ def test_only_the_transfers_that_succeed_leave_a_trace(shared_fabric, data, colu
         with suppress(pl.TransferError):
             transfer.result(LIMIT)
             apply()
-    assert all(map(same, world.arrays, world.model))
+    assert all(map(same, world.contents(), world.model))

@@ -27,8 +27,8 @@ def ones(size=8):
     return np.ones(size, np.uint8)
 
 
-def test_a_transfer_cancelled_in_time_leaves_its_target_alone(fabric, scheduler, gate):
-    target = fabric.buffers.create(zeros(), "cpu:1")
+def test_a_transfer_cancelled_in_time_leaves_its_target_alone(fabric, scheduler, device, gate):
+    target = fabric.buffers.create(zeros(), device)
     transfer = scheduler.schedule(ones(), target, after=gate)
     assert (transfer.cancel(), transfer.cancel()) == (True, True)
     assert (transfer.done(), transfer.cancelled(), transfer.progress) == (True, True, 0)
@@ -43,24 +43,24 @@ def test_a_finished_transfer_cannot_be_cancelled(scheduler):
     assert transfer.exception() is None
 
 
-@pytest.mark.parametrize("kind", ["direct", "host_staged"])
-def test_no_byte_lands_after_cancel_returns(pool, scheduler, kind):
-    source = np.broadcast_to(np.uint8(1), 64 * MIB)
-    target = pool.allocate(source.size)
-    contents = target.numpy()
-    contents[:] = 0
+@pytest.mark.parametrize("kind", ["auto", "host_staged"])
+def test_no_byte_lands_after_cancel_returns(fabric, scheduler, ends, kind):
+    source, target = ends[0].create(ones(32 * MIB)), ends[1].create(zeros(32 * MIB))
+    before, pool = scheduler.statistics().bytes, fabric.pool(target.device)
     transfer = scheduler.schedule(source, target, strategy=pl.TransferStrategy(kind, chunk_size=1))
-    wait_until(lambda: transfer.progress > 0)
-    assert transfer.cancel()
-    assert (
-        np.count_nonzero(contents)
-        == scheduler.statistics().bytes
-        == transfer.progress * source.size
-    )
-    target.close()
-    del contents
+    cancel_half_way(transfer)
+    landed = scheduler.statistics().bytes - before
+    assert transfer.exception() is not None
+    assert np.count_nonzero(target.numpy()) == landed == transfer.progress * source.size
+    source.close(), target.close()
     assert pool.statistics().active_buffers == 0
-    assert pool.allocate(source.size).numpy().any()  # the same block, without its error
+
+
+def test_a_reused_block_has_forgotten_its_failure(pool, scheduler):
+    target = pool.allocate(64 * MIB)
+    cancel_half_way(scheduler.schedule(ones(target.size), target, strategy=SLOWLY))
+    target.close()
+    assert pool.allocate(64 * MIB).numpy()[0] == 1
 
 
 def test_half_written_bytes_are_not_shown_unwarned(pool, scheduler):
@@ -83,10 +83,10 @@ def test_half_written_bytes_are_not_shown_unwarned(pool, scheduler):
     assert target.numpy().size == source.size
 
 
-def test_a_created_buffer_is_unreadable_until_something_fills_it(fabric, scheduler, gate):
+def test_a_created_buffer_is_unreadable_until_something_fills_it(fabric, scheduler, device, gate):
     source = fabric.buffers.create_empty("cpu:0", 8)
     scheduler.schedule(ones(), source, after=gate)
-    copy = fabric.buffers.create(source, "cpu:1")
+    copy = fabric.buffers.create(source, device)
     assert copy.transfer.cancel()
     assert copy.transfer.exception() is not None
     second_try = scheduler.schedule(ones(), copy, after=gate)
@@ -213,7 +213,7 @@ def test_a_foreign_target_does_not_unguard_a_pools_buffer(pool, scheduler):
 
 
 def test_a_strided_view_can_be_written_again(pool, scheduler):
-    source, target = ones(32 * MIB), pool.allocate(64 * MIB)[::2]
+    source, target = ones(32 * MIB), pool.allocate(64 * MIB).reshape(-1, 512)[::2]
     cancel_half_way(scheduler.schedule(source, target, strategy=SLOWLY))
     scheduler.schedule(source, target)
     assert target.numpy().all()

@@ -20,7 +20,7 @@ def test_chunks_come_whole_and_in_order(pool, scheduler, kind):
 
 
 def test_early_chunks_are_usable_while_later_ones_arrive(fabric, pool, scheduler):
-    source = pattern(256 * MIB)
+    source = pattern(64 * MIB)
     buffer = pool.allocate_streaming(source.size, KIB)
     transfer = scheduler.schedule(source, buffer, strategy=SLOWLY)
     chunks = buffer.chunks(LIMIT)
@@ -33,7 +33,7 @@ def test_early_chunks_are_usable_while_later_ones_arrive(fabric, pool, scheduler
 
 
 def test_chunks_can_be_awaited(pool, scheduler):
-    source = pattern(256 * MIB)
+    source = pattern(64 * MIB)
     buffer = pool.allocate_streaming(source.size, KIB)
     transfer = scheduler.schedule(source, buffer, strategy=SLOWLY)
 
@@ -49,9 +49,9 @@ def test_chunks_can_be_awaited(pool, scheduler):
     assert transfer.cancel()
 
 
-def test_each_target_of_a_broadcast_streams(pool, scheduler):
+def test_each_target_of_a_broadcast_streams(fabric, pool, scheduler):
     source = pattern(64 * MIB)
-    targets = [pl.DeviceBufferPool(id).allocate_streaming(source.size, KIB) for id in pl.devices()]
+    targets = [each.allocate_streaming(source.size, KIB) for each in (pool, fabric.pool("cpu:0"))]
     transfer = scheduler.broadcast(source, targets, strategy=SLOWLY)
     assert all(same(next(target.chunks(LIMIT)), source[:KIB]) for target in targets)
     assert transfer.cancel()
@@ -71,8 +71,8 @@ def test_a_chunk_waits_for_whichever_transfer_fills_it(pool, scheduler, gate):
     assert [chunk.numpy().tolist() for chunk in (first, *chunks)] == [[1, 2], [3, 4]]
 
 
-def test_create_makes_a_streaming_buffer_from_a_chunk_size(fabric):
-    buffer = fabric.buffers.create(pattern((5, 2), "f4"), "cpu:1", chunk_size=16)
+def test_create_makes_a_streaming_buffer_from_a_chunk_size(fabric, device):
+    buffer = fabric.buffers.create(pattern((5, 2), "f4"), device, chunk_size=16)
     assert [chunk.shape for chunk in buffer.chunks()] == [(4,), (4,), (2,)]
 
 

@@ -7,12 +7,12 @@ from helpers import LIMIT, MIB, pattern, same
 import peerlane as pl
 
 
-def test_empty_buffers_take_any_shape_and_type(fabric):
+def test_empty_buffers_take_any_shape_and_type(fabric, device):
     make = fabric.buffers.create_empty
-    assert (make("cpu:1", 5).shape, make("cpu:1", 5).dtype) == ((5,), np.uint8)
-    assert make("cpu:0", [2, 3], "bfloat16").nbytes == 12
-    assert make("cpu:0", (), np.float64).size == 1
-    assert make("cpu:0", 2, "3f4").shape == (2, 3)
+    assert (make(device, 5).shape, make(device, 5).dtype) == ((5,), np.uint8)
+    assert make(device, [2, 3], "bfloat16").nbytes == 12
+    assert make(device, (), np.float64).size == 1
+    assert make(device, 2, "3f4").shape == (2, 3)
 
 
 @pytest.mark.parametrize(
@@ -38,43 +38,43 @@ def test_a_wrong_order_allocates_nothing(fabric, arguments, keywords, error, mes
 
 
 @pytest.mark.parametrize("way", ["array", "wrapped", "exported"])
-def test_the_source_may_change_as_soon_as_create_returns(fabric, way):
+def test_the_source_may_change_as_soon_as_create_returns(fabric, device, way):
     array = pattern(32 * MIB)
     source = pl.wrap(array) if way == "wrapped" else array
     if way == "exported":
         source = fabric.buffers.create(array, "cpu:0")
         array = source[:].numpy()
-    copy = fabric.buffers.create(source, "cpu:1")
+    copy = fabric.buffers.create(source, device)
     assert copy.transfer.done()
     array[::-4096] = 0
     assert same(copy, pattern(32 * MIB))
 
 
-def test_a_copy_of_a_buffer_runs_behind_the_call(fabric, gate):
-    source = fabric.buffers.create_empty("cpu:0", MIB)
+def test_a_copy_of_a_buffer_runs_behind_the_call(fabric, device, gate):
+    source = fabric.buffers.create_empty(device, MIB)
     source.numpy()  # an export that has gone is no reason to wait
     fabric.scheduler.schedule(pattern(MIB), source, after=gate)
-    copy = fabric.buffers.create(source, "cpu:1")
+    copy = fabric.buffers.create(source, device)
     assert not copy.transfer.done()
     gate.set_result(None)
     assert same(copy, pattern(MIB))
 
 
-def test_a_slice_is_flat(fabric):
+def test_a_slice_is_flat(fabric, device):
     source = pattern((6, 5), "i4").T
-    assert same(fabric.buffers.create_slice(source, "cpu:1", 4, 9), source.ravel()[4:13])
+    assert same(fabric.buffers.create_slice(source, device, 4, 9), source.ravel()[4:13])
     with pytest.raises(IndexError, match="25 to 31"):
-        fabric.buffers.create_slice(source, "cpu:1", 25, 6)
+        fabric.buffers.create_slice(source, device, 25, 6)
 
 
-def test_keywords_override_options(fabric):
+def test_keywords_override_options(fabric, device):
     source = fabric.buffers.create(pattern(16 * MIB), "cpu:0")
     options = pl.P2PBufferOptions(direct=False, pinned=True)
-    copy = fabric.buffers.create(source, "cpu:1", options, asynchronous=False, pooled=False)
+    copy = fabric.buffers.create(source, device, options, asynchronous=False, pooled=False)
     assert (copy.transfer.done(), copy.transfer.plan.kind) == (True, "host_staged")
     assert same(copy, source)
     copy.close()
-    assert fabric.pool("cpu:1").statistics().reserved_bytes == 0
+    assert fabric.pool(device).statistics().reserved_bytes == 0
 
 
 def test_connections_count_traffic_between_different_devices(fabric):

@@ -1,30 +1,51 @@
 """What each kind of request copies, and what it refuses."""
 
 import tracemalloc
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
-from helpers import KIB, LIMIT, MIB, pattern, same
+from helpers import KIB, LIMIT, MIB, pattern, same, strided
 
 import peerlane as pl
 
 KINDS = ["direct", "host_staged", "streaming", "memory_mapped"]
 
 
-@pytest.mark.parametrize("verify", [False, True])
-@pytest.mark.parametrize("size", [0, 1, 4 * KIB + 1, 200 * KIB, 9 * MIB + 13])
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_copies_its_range_and_nothing_else(fabric, scheduler, kind, size, verify):
-    source, expected = pattern(size + 10), pattern(size + 20, seed=1)
-    target = fabric.buffers.create(expected, "cpu:1")
-    strategy = pl.TransferStrategy(kind.upper(), verify=verify)
-    transfer = scheduler.schedule(source, target, 3, 7, size, strategy)
-    assert transfer.result(LIMIT) is None
-    expected[7 : 7 + size] = source[3 : 3 + size]
-    assert same(target, expected)
-    assert (transfer.done(), transfer.progress, transfer.plan.kind) == (True, 1, kind)
-    assert target.transfer is transfer
+@pytest.mark.parametrize("kind", ["auto", *KINDS])
+def test_every_kind_copies_its_range_and_nothing_else(fabric, scheduler, ends, kind):
+    here, there = ends
+    if kind == "direct" and not fabric.buffers.connect(here.device, there.device):
+        with pytest.raises(ValueError, match="not possible"):
+            scheduler.schedule(here.empty(1), there.empty(1), strategy=kind)
+        return
+    for size, verify in product([0, 1, 4 * KIB + 1, 200 * KIB, 9 * MIB + 13], [False, True]):
+        sent, expected = pattern(size + 10), pattern(size + 20, seed=1)
+        source, target = here.create(sent), there.create(expected)
+        strategy = pl.TransferStrategy(kind.upper(), verify=verify)
+        transfer = scheduler.schedule(source, target, 3, 7, size, strategy)
+        assert transfer.result(LIMIT) is None
+        expected[7 : 7 + size] = sent[3 : 3 + size]
+        assert same(target, expected)
+        assert (transfer.done(), transfer.progress) == (True, 1)
+        assert kind in ("auto", transfer.plan.kind)
+        assert target.transfer is transfer
+
+
+def test_strided_arrays_give_what_contiguous_ones_give(scheduler, ends):
+    picks = [
+        lambda array: array[:40, :30],
+        lambda array: array[::2, ::2],
+        lambda array: array[:30, :40].swapaxes(0, 1),
+        lambda array: array[::-2, 30:],
+    ]
+    for width, taken, placed in product([1, 1500], picks, picks):
+        sent, expected = pattern((80, 60, width), "u2"), np.zeros((80, 60, width), "u2")
+        source, target = ends[0].create(sent), ends[1].create(expected)
+        scheduler.schedule(strided(source, taken), strided(target, placed))
+        placed(expected)[:] = taken(sent)
+        assert same(target, expected)
 
 
 def test_a_plan_shows_its_route(fabric, scheduler):
@@ -56,9 +77,9 @@ def test_a_strided_array_is_not_copied_whole_first(scheduler):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("shift", [-5 * MIB, -1, 0, 1, 5 * MIB])
-def test_a_copy_onto_itself_behaves_like_memmove(fabric, scheduler, shift, kind):
+def test_a_copy_onto_itself_behaves_like_memmove(fabric, scheduler, device, shift, kind):
     expected = pattern(20 * MIB)
-    buffer, start, count = fabric.buffers.create(expected, "cpu:1"), 5 * MIB, 10 * MIB - 3
+    buffer, start, count = fabric.buffers.create(expected, device).wait(), 5 * MIB, 10 * MIB - 3
     before = scheduler.statistics().bytes
     transfer = scheduler.schedule(buffer, buffer, start, start + shift, count, kind)
     expected[start + shift :][:count] = expected[start:][:count].copy()
@@ -67,28 +88,30 @@ def test_a_copy_onto_itself_behaves_like_memmove(fabric, scheduler, shift, kind)
     assert scheduler.statistics().bytes - before == count
 
 
-def test_a_matrix_can_be_transposed_in_place(scheduler):
-    matrix = pattern((700, 700), "u2")
-    scheduler.schedule(matrix.T, matrix).result(LIMIT)
+def test_a_matrix_can_be_transposed_in_place(fabric, scheduler, device):
+    matrix = fabric.buffers.create(pattern((700, 700), "u2"), device)
+    scheduler.schedule(strided(matrix, np.transpose), matrix)
     assert same(matrix, pattern((700, 700), "u2").T)
 
 
-def test_blocks_move_for_each_layer_along_a_pair_of_axes(scheduler):
-    sources = [pattern((2, 40, 64), dtype, seed) for seed, dtype in enumerate(["i2", "i8"])]
-    targets = [np.zeros((30, 2, 64), source.dtype) for source in sources]
+def test_blocks_move_for_each_layer_along_a_pair_of_axes(scheduler, ends):
+    layers = [pattern((2, 40, 64), dtype, seed) for seed, dtype in enumerate(["i2", "i8"])]
+    sources = [ends[0].create(layer) for layer in layers]
+    targets = [ends[1].create(np.zeros((30, 2, 64), layer.dtype)) for layer in layers]
     taken, placed = torch.tensor([5, 6, 7, 39, 5]), [10, 11, 12, 0, 29]
+    before = scheduler.statistics().transfers
     scheduler.schedule_blocks(sources, targets, taken, placed, axis=(-2, 0)).result(LIMIT)
-    for source, target in zip(sources, targets, strict=True):
-        expected = np.zeros_like(target)
-        expected[placed] = source[:, taken].swapaxes(0, 1)
+    for layer, target in zip(layers, targets, strict=True):
+        expected = np.zeros(target.shape, target.dtype)
+        expected[placed] = layer[:, taken].swapaxes(0, 1)
         assert same(target, expected)
-    assert scheduler.statistics().transfers == 1
+    assert scheduler.statistics().transfers == before + 1
 
 
-def test_a_hundred_thousand_blocks_are_one_call(scheduler, gate):
-    source, target = pattern((100_000, 24)), np.zeros((100_000, 24), np.uint8)
+def test_a_hundred_thousand_blocks_are_one_call(scheduler, ends, gate):
+    source, target = ends[0].create(pattern((100_000, 24))), ends[1].empty((100_000, 24))
     taken = np.random.default_rng(0).permutation(100_000)
-    expected = source[taken]
+    expected = source.numpy()[taken]
     transfer = scheduler.schedule_blocks(source, target, taken, range(100_000), after=gate)
     taken[:] = 0  # the lists were read at the call
     gate.set_result(None)
@@ -96,24 +119,25 @@ def test_a_hundred_thousand_blocks_are_one_call(scheduler, gate):
     assert same(target, expected)
 
 
-def test_blocks_can_be_swapped_within_a_buffer(scheduler):
-    cache = pattern((4, 1000))
+def test_blocks_can_be_swapped_within_a_buffer(fabric, scheduler, device):
+    cache = fabric.buffers.create(pattern((4, 1000)), device)
     swap = scheduler.schedule_blocks(cache, cache, [0, 1], [1, 0])
     apart = scheduler.schedule_blocks(cache, cache, [0], [3])
-    apart.result(LIMIT)
     assert same(cache, pattern((4, 1000))[[1, 0, 2, 1]])
     assert ("overlap" in swap.plan.reason, "overlap" in apart.plan.reason) == (True, False)
 
 
-def test_a_broadcast_is_one_transfer(fabric, scheduler):
-    source = pattern(3 * MIB)
+def test_a_broadcast_is_one_transfer(fabric, scheduler, device):
+    source = fabric.buffers.create(pattern(3 * MIB), device)
     columns = np.zeros((3 * MIB, 2), np.uint8)
-    targets = [fabric.buffers.create_empty(f"cpu:{n}", source.shape) for n in range(3)]
+    devices = [each for each in pl.devices() if each.kind in ("cpu", device.kind)]
+    targets = [fabric.buffers.create_empty(each, source.shape) for each in devices]
     transfer = scheduler.broadcast(source, [*targets, *columns.T, source])
     transfer.result(LIMIT)
     assert all(same(target, pattern(3 * MIB)) for target in [*targets, *columns.T, source])
     assert {target.transfer for target in targets} == {transfer}
-    assert (scheduler.statistics().transfers, scheduler.statistics().bytes) == (1, 18 * MIB)
+    counts = scheduler.statistics()
+    assert (counts.transfers, counts.bytes) == (2, (len(targets) + 4) * 3 * MIB)
 
 
 def test_nothing_to_move_is_done_at_once(scheduler):

@@ -1,0 +1,128 @@
+"""What Peerlane asks of the driver, and what it spares it."""
+
+import textwrap
+
+import pytest
+
+WARM = """
+fabric = pl.Fabric()
+create, schedule = fabric.buffers.create, fabric.scheduler.schedule
+def main():
+    there = create(pattern(64 * MIB), "cuda:0")
+    pinned = create(there, "cpu:0", pinned=True).wait()
+{}
+with fabric:
+    main()
+"""
+
+
+@pytest.fixture
+def when_warm(simulate):
+    def run(code, *options, **environment):
+        body = textwrap.indent(textwrap.dedent(code), "    ")
+        return simulate(WARM.format(body), *options, **environment)
+
+    return run
+
+
+def test_a_warm_pool_makes_no_call(when_warm):
+    code = """
+        there.close(), pinned.close()
+        before = stand_in.calls()
+        for size in (1, MIB, 64 * MIB):
+            fabric.pool("cuda:0").allocate(size), fabric.pool("cpu:0").allocate(size, pinned=True)
+        print(stand_in.calls() - before)
+    """
+    assert when_warm(code) == ["0"]
+
+
+def test_pageable_memory_and_files_pass_through_bounded_pinned_staging(when_warm):
+    code = """
+        file = fabric.pool("cpu:0").allocate_memory_mapped(64 * MIB)
+        for host in (np.empty(64 * MIB, "u1"), file):
+            for _ in range(3):
+                schedule(there, host), schedule(host, there).result(LIMIT)
+        print(stand_in.pageable_copies(), (stand_in.pinned_bytes() - pinned.nbytes) // MIB)
+        print(stand_in.calls("cuCtxSynchronize"), same(there, pinned))
+    """
+    assert when_warm(code, PEERLANE_THREADS="2") == ["0 32", "0 True"]
+
+
+def test_each_direction_has_a_few_chunks_in_flight_and_cancel_waits_for_those(when_warm):
+    code = """
+        up, landing = create(there, "cuda:0").wait(), create(pinned, "cpu:0", pinned=True).wait()
+        in_bulk = pl.TransferStrategy(chunk_size=4 * MIB)
+        stand_in.pause()
+        bulk = [schedule(pinned, up, strategy=in_bulk), schedule(there, landing, strategy=in_bulk)]
+        wait_until(lambda: stand_in.queued_bytes() == 16 * MIB)
+        cancel = threading.Thread(target=bulk[1].cancel)
+        cancel.start()
+        cancel.join(0.05)
+        print(cancel.is_alive(), stand_in.queued_bytes() // MIB)
+        stand_in.resume()
+        cancel.join(LIMIT)
+        print(bulk[1].progress * 64)
+    """
+    assert when_warm(code) == ["True 16", "8.0"]
+
+
+@pytest.mark.parametrize(
+    ("version", "calls"), [(12000, "0 500"), (12080, "1 0"), (13000, "1 0")], ids=str
+)
+def test_neighbouring_blocks_merge_and_the_rest_go_as_a_batch(when_warm, version, calls):
+    code = """
+        source, target = pinned.reshape(-1, KIB), there.reshape(-1, KIB)
+        taken = (np.random.default_rng(0).permutation(500)[:, None] * 3 + [0, 1]).ravel()
+        names = "cuMemcpyBatchAsync", "cuMemcpyAsync"
+        before = list(map(stand_in.calls, names))
+        fabric.scheduler.schedule_blocks(source, target, taken, range(1000)).result(LIMIT)
+        print(*np.subtract(list(map(stand_in.calls, names)), before))
+        print(same(target[:1000], source.numpy()[taken]))
+    """
+    assert when_warm(code, f"--driver {version}") == [calls, "True"]
+
+
+def test_a_transfer_behind_a_stream_needs_no_gil(when_warm):
+    code = """
+        import time
+        tools = Toolbox(there.device)
+        stream, target = tools.stream(), np.zeros(64 * MIB, "u1")
+        stream.hold()
+        schedule(tools.array(np.ones(8, "u1"), stream), there)
+        last = schedule(there, target)
+        sys.setswitchinterval(1000)
+        stream.release()
+        deadline = time.monotonic() + LIMIT
+        while last.progress < 1 and time.monotonic() < deadline:
+            pass
+        print(last.progress, target[:8].all())
+        tools.close()
+    """
+    assert when_warm(code) == ["1.0 True"]
+
+
+def test_a_tensor_is_ordered_behind_pytorchs_current_stream(when_warm):
+    """With a tensor that only claims to be on a GPU: PyTorch itself cannot use the stand-in."""
+    code = """
+        import torch
+        from types import SimpleNamespace
+        tools = Toolbox(there.device)
+        stream = tools.stream()
+        array = tools.array(np.zeros(MIB, "u1"), stream)
+        class OnGpu(torch.Tensor):
+            is_cpu, device, data_ptr = False, torch.device("cuda", 0), lambda _: array.address
+        torch.cuda.is_initialized = lambda: True
+        torch.cuda.current_stream = lambda index: SimpleNamespace(cuda_stream=stream.ptr)
+        exported = create(np.zeros(MIB, "u1"), "cuda:0")
+        lent = address(exported)
+        stream.hold()
+        array.fill(1), stream.fill(lent, 1, MIB)
+        tensor = torch.empty(MIB, dtype=torch.uint8).as_subclass(OnGpu)
+        copies = [create(source, "cuda:0") for source in (tensor, pl.wrap(tensor), exported)]
+        array.fill(2)
+        create(there, "cuda:0").wait(LIMIT)
+        stream.release()
+        print(*(np.unique(copy) for copy in copies))
+        tools.close()
+    """
+    assert when_warm(code) == ["[1] [1] [1]"]

@@ -1,0 +1,141 @@
+"""A driver that fails hangs nothing, leaks nothing and gives no wrong byte."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import stand_in
+
+TESTS = Path(__file__).parent.parent
+
+EVERY_CALL_IN_TURN = """
+    import gc, itertools
+    logging.disable()
+    os.environ["PEERLANE_THREADS"] = "1"
+    sent, gpus = pattern((64, 1024)), pl.devices()[:2]
+    tools = Toolbox(gpus[0])
+    stream = tools.stream()
+    foreign = tools.array(sent, stream)
+
+    def scenario(fabric):
+        create, scheduler = fabric.buffers.create, fabric.scheduler
+        {}
+
+    def attempt(call):
+        with pl.Fabric() as fabric:
+            stand_in.fail_call(call)
+            try:
+                assert same(scenario(fabric), sent)
+            except pl.PeerlaneError:
+                assert same(create_again(fabric), sent)
+
+    def create_again(fabric):
+        return fabric.buffers.create(fabric.buffers.create(sent, gpus[0]), gpus[1])
+
+    attempt(0)
+    baseline, hit = stand_in.live(), set()
+    gc.freeze()
+    for call in itertools.count(1):
+        attempt(call)
+        gc.collect()
+        try:
+            wait_until(lambda: stand_in.live() == baseline, 5)
+        except AssertionError:
+            sys.exit(f"{{stand_in.failed_call()}}, call {{call}}, leaked: {{stand_in.live()}}")
+        if not stand_in.failed_call():
+            break
+        hit.add(stand_in.failed_call())
+        stand_in.fail_call(0)
+        assert not int(cu("CtxGetCurrent"))
+    stand_in.fail_call(0)
+    tools.close()
+    print(*hit)
+"""
+SCENARIOS = {
+    "staging": (
+        "return create(create(create(sent, gpus[0]), gpus[1], direct=False), 'cpu:0')",
+        "cuMemCreate cuMemMap cuMemSetAccess cuMemUnmap cuMemHostRegister cuMemHostUnregister "
+        "cuMemcpyAsync cuEventRecord cuEventQuery cuStreamCreate cuStreamDestroy cuCtxPopCurrent",
+    ),
+    "streams": (
+        """there = create(pl.wrap(foreign).reshape(64, -1)[::-1], gpus[0])
+        Consumed(there, stream)
+        target = fabric.buffers.create_empty(gpus[1], (128, 1024))[::2]
+        scheduler.schedule(there[::-1], target).order_before(stream)
+        scheduler.schedule(target, there, strategy=pl.TransferStrategy(verify=True))
+        return there""",
+        "cuMemcpyBatchAsync cuMemcpy3DPeerAsync cuStreamQuery cuCtxRecordEvent cuStreamGetCtx "
+        "cuCtxEnablePeerAccess cuStreamSynchronize",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.timeout(300)
+def test_each_driver_call_may_fail(simulate, name):
+    scenario, expected = SCENARIOS[name]
+    (failed,) = simulate(EVERY_CALL_IN_TURN.format(scenario), seconds=280)
+    assert set(expected.split()) <= set(failed.split())
+
+
+def test_a_sticky_error_fails_what_is_pending_and_spares_other_gpus(simulate):
+    code = """
+        with pl.Fabric() as fabric:
+            create, schedule = fabric.buffers.create, fabric.scheduler.schedule
+            there, host = create(pattern(64 * MIB), "cuda:0"), np.empty(64 * MIB, "u1")
+            peer, tools = create(there, "cuda:1").wait(), Toolbox(there.device)
+            array = tools.array(pattern(8), tools.stream())
+            Consumed(create(there, "cuda:0"), array.stream)
+            stand_in.pause()
+            array.fill(1)
+            pending = [schedule(there, host), schedule(there, peer), schedule(host, there)]
+            pending.append(schedule(array, np.empty(8, "u1")))
+            wait_until(lambda: stand_in.queued_bytes() > 0)
+            logging.disable()
+            stand_in.poison(0)
+            stand_in.resume()
+            for transfer in pending:
+                print(transfer.exception(LIMIT))
+            try:
+                create(pattern(8), "cuda:0")
+            except pl.PeerlaneError as error:
+                print(error)
+            print(same(create(host, "cuda:1"), host), fabric.scheduler.pending_count)
+        os._exit(0)  # what a dead context holds cannot be freed
+    """
+    *errors, last = simulate(code)
+    assert len(errors) == 5, errors
+    assert all("ILLEGAL_ADDRESS" in error and "restart" in error for error in errors)
+    assert last == "True 0"
+
+
+def test_a_full_gpu_is_an_error_with_the_sizes_and_a_cache_makes_room(simulate):
+    code = """
+        with pl.DeviceBufferPool("cuda:0") as first, pl.DeviceBufferPool("cuda:0") as second:
+            first.allocate(48 * MIB)
+            with second.allocate(48 * MIB):
+                try:
+                    first.allocate(32 * MIB)
+                except pl.OutOfMemoryError as error:
+                    print(error)
+    """
+    (error,) = simulate(code, STAND_IN_MEMORY=str(64 << 20))
+    assert "(32.0 MiB) on cuda:0: the GPU's free memory leaves room for 16777216" in error
+
+
+@pytest.mark.parametrize(
+    ("ignored", "test"),
+    [
+        ("cuStreamWaitEvent", "order_before_returns_at_once"),
+        ("cuEventRecord", "read_once_its_stream"),
+        ("cuCtxRecordEvent", "not_reused_while_a_stream"),
+    ],
+)
+def test_the_suite_notices_a_missing_wait(monkeypatch, ignored, test):
+    monkeypatch.setenv("STAND_IN_IGNORE", ignored)
+    selection = [TESTS / "gpu/test_streams.py", "-k", test, "-xq", "-pno:cacheprovider"]
+    command = [stand_in.RUN, sys.executable, "-m", "pytest", *selection]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert ended.returncode != 0
+    assert f"{test}" in ended.stdout or "stand-in driver:" in ended.stderr
