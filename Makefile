@@ -5,13 +5,31 @@ NATIVE := $(wildcard native/*.?pp native/*/*.?pp)
 CPP := $(NATIVE) $(wildcard benchmarks/*.cpp tests/stand_in/*.?pp)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test lint format bench clean
+DRIVER := $(shell $(PYTHON) -c 'import ctypes; print(ctypes.CDLL("libcuda.so.1"))' >/dev/null 2>&1 && echo yes)
 
-run: .venv/built
+.PHONY: run test test-gpu lint format bench clean
+
+run: .venv/built $(if $(DRIVER),.venv/extra-cuda)
 	@$(BIN)/peerlane bench $(if $(FILE),"$(FILE)")
 
-test: .venv/built .venv/extra-test
+test: .venv/built .venv/extra-test .venv/extra-cuda
 	$(BIN)/pytest $(ARGS)
+
+# Where $(PYTHON) has the dependencies, this builds against them, and so needs no network.
+NEEDED := cuda.bindings hypothesis ml_dtypes nanobind pytest_timeout scikit_build_core torch
+HAS_NEEDED := $(PYTHON) -c 'import importlib, sys; list(map(importlib.import_module, sys.argv[1:]))' $(NEEDED)
+test-gpu:
+	@if $(HAS_NEEDED) 2>/dev/null; then \
+	    $(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
+	        --config-settings=build-dir=build/native --target build/site . || exit; \
+	    python="env PYTHONPATH=$(CURDIR)/build/site $(PYTHON)"; \
+	else \
+	    $(MAKE) --no-print-directory .venv/built .venv/extra-test .venv/extra-cuda || exit; \
+	    python=$(BIN)/python; \
+	fi; \
+	$$python -c 'import peerlane; print(peerlane.device("cuda:0").name)' || exit; \
+	$$python -m pytest -m gpu --hypothesis-profile=brief $(ARGS); tested=$$?; \
+	$$python -m benchmarks.gpu && exit $$tested
 
 lint: .venv/built .venv/extra-lint
 	$(BIN)/ruff check .

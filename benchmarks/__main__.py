@@ -11,7 +11,7 @@ import torch
 
 import peerlane as pl
 from benchmarks import copies, footprint, scheduling
-from benchmarks.timing import Row
+from benchmarks.timing import HEADER
 
 CASES = {
     case.__name__: case
@@ -29,13 +29,6 @@ CASES = {
         footprint.idle,
     )
 }
-HEADER = ["| Work | Peerlane | Against | Theirs | Ratio | Target |", "|---|--:|---|--:|--:|---|"]
-
-
-def line(row: Row) -> str:
-    return (
-        f"| {row.work} | {row.ours} | {row.peer} | {row.theirs} | {row.ratio:.2f} | {row.target} |"
-    )
 
 
 def machine() -> str:
@@ -58,9 +51,9 @@ def main() -> None:
     lines = [machine(), "", *HEADER]
     print(*lines, sep="\n")
     for name in arguments.names or CASES:
-        with pl.Fabric() as fabric:
+        with pl.Fabric(["cpu:0", "cpu:1"]) as fabric:
             for row in CASES[name](fabric):
-                lines.append(line(row))
+                lines.append(str(row))
                 print(lines[-1], flush=True)
     if arguments.write:
         marker = "<!-- make bench -->\n"

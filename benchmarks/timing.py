@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 ROUNDS = 15
+HEADER = ["| Work | Peerlane | Against | Theirs | Ratio | Target |", "|---|--:|---|--:|--:|---|"]
 _TURN_SECONDS = 0.06
 _REST_SECONDS = 0.02  # PyTorch's threads spin for a while after their work
 
@@ -21,6 +22,10 @@ class Row:
     at_least: float | None = None
     at_most: float | None = None
 
+    def __str__(self) -> str:
+        cells = self.work, self.ours, self.peer, self.theirs, f"{self.ratio:.2f}", self.target
+        return f"| {' | '.join(cells)} |"
+
     @property
     def target(self) -> str:
         if self.at_least is not None:
@@ -30,14 +35,14 @@ class Row:
         return ""
 
 
-def race(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+def race(calls: dict[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
     """The median seconds of each call."""
     repeats = {}
     for name, call in calls.items():
         _seconds_each(call, 2)
         repeats[name] = max(2, int(_TURN_SECONDS / _seconds_each(call, 3)))
     samples = {name: [] for name in calls}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, call in calls.items():
             time.sleep(_REST_SECONDS)
             samples[name].append(_seconds_each(call, repeats[name]))
