@@ -14,11 +14,12 @@ pytest.importorskip("cuda.bindings")
 # `cu.MemAlloc(1)` gives what cuMemAlloc makes and insists on success; `code.MemAlloc(1)` gives the
 # result code instead.
 HELPERS = """
-import ctypes, mmap, os, threading
+import ctypes, mmap, os, signal, socket, threading
 from cuda.bindings import driver
 import stand_in
 
 MIB = 1 << 20
+FD = driver.CUmemAllocationHandleType(1)
 
 class Calls:
     def __init__(self, unpack):
@@ -55,9 +56,16 @@ def read(memory, size=64):
 def location(device):
     return struct("CUmemLocation", type=driver.CUmemLocationType(1), id=device)
 
-def properties(device):
+def properties(device, **fields):
     pinned = driver.CUmemAllocationType(1)
-    return struct("CUmemAllocationProp", type=pinned, location=location(device))
+    return struct("CUmemAllocationProp", type=pinned, location=location(device), **fields)
+
+def shareable(device, size=2 * MIB):
+    return cu.MemCreate(size, properties(device, requestedHandleTypes=FD), 0)
+
+def view(handle, size=2 * MIB):
+    cu.MemMap(begin := int(cu.MemAddressReserve(size, 0, 0, 0)), size, 0, handle, 0)
+    return begin
 
 def mapped(device, pieces=1):
     begin = int(cu.MemAddressReserve(pieces * 2 * MIB, 0, 0, 0))
@@ -224,6 +232,12 @@ MISTAKES = {
     "code.MemHostUnregister(page)": 713,
     "code.PointerGetAttribute(driver.CUpointer_attribute(2), page)": 1,
     "code.MemCreate(MIB, properties(0), 0)": 1,
+    "code.MemMap(cu.MemAddressReserve(2 * MIB, 0, 0, 0), 2 * MIB, 0, shareable(0, 4 * MIB), 0)": 1,
+    "code.MemExportToShareableHandle(cu.MemCreate(2 * MIB, properties(0), 0), FD, 0)": 1,
+    "code.MemExportToShareableHandle(shareable(0), driver.CUmemAllocationHandleType(8), 0)": 801,
+    "f = os.memfd_create(''); os.truncate(f, 2 * MIB); code.MemImportFromShareableHandle(f, FD)": 1,
+    "code.MemImportFromShareableHandle(999, FD)": 1,
+    "code.MemRetainAllocationHandle(a)": 1,
     "code.MemUnmap(mapped(0), MIB)": 1,
     "code.MemAddressFree(mapped(0), 2 * MIB)": 1,
     "code.MemcpyAsync(mapped(0), a, 1, stream)": 1,
@@ -336,6 +350,64 @@ def test_peer_links(mode, settings, expected):
               [staged, send(far), send(mapping)], stand_in.peer_copies())
     """
     assert output(program, "--p2p", mode, **settings) == expected
+
+
+def test_shared_memory_outlives_its_exporter_and_stays_on_its_gpu():
+    program = """
+        def start(visible):
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible
+            cu.Init(0)
+            cu.CtxPushCurrent(cu.DevicePrimaryCtxRetain(0))
+
+        def export_and_die():
+            start("1")
+            grant(memory := view(handle := shareable(0)), 0)
+            cu.MemsetD8(memory, 7, 2)
+            cu.CtxSynchronize()
+            socket.send_fds(sender, [b"."], [cu.MemExportToShareableHandle(handle, FD, 0)])
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        sender, receiver = socket.socketpair()
+        assert in_child(export_and_die) == -signal.SIGKILL
+        (file,) = socket.recv_fds(receiver, 1, 1)[1]
+        assert in_child(lambda: start("0") or code.MemImportFromShareableHandle(file, FD)) == 101
+
+        start("2,0,1")
+        handle = cu.MemImportFromShareableHandle(file, FD)
+        os.close(file)
+        assert cu.MemGetAllocationPropertiesFromHandle(handle).location.id == 2
+        again = cu.MemImportFromShareableHandle(cu.MemExportToShareableHandle(handle, FD, 0), FD)
+        views = [view(handle), view(handle), view(again)]
+        cu.MemRelease(handle)
+        assert stand_in.live() == {"allocations": 1, "mappings": 3, "address ranges": 3}
+        assert code.MemsetD8(views[0], 8, 1) == 1
+        assert [grant(each, 0) for each in views] == [0, 0, 0]
+        cu.MemsetD8(views[0], 8, 1)
+        assert [list(read(each, 2)) for each in views] == [[8, 7]] * 3
+    """
+    output(program, "--gpus", "3", setup="")
+
+
+def test_an_export_loses_no_queued_work_and_leaves_no_descriptor():
+    output("""
+        descriptors, size = len(os.listdir("/proc/self/fd")), 16 * MIB
+        for value in range(10):
+            grant(memory := view(handle := shareable(0, size), size), 0, pieces=8)
+            cu.MemRelease(handle)
+            assert len(os.listdir("/proc/self/fd")) == descriptors
+            for piece in reversed(range(16)):
+                cu.MemsetD8Async(memory + piece * MIB, value, MIB, stream)
+            read(a)  # lets the worker get going
+            assert int(cu.MemRetainAllocationHandle(memory + 5)) == int(handle)
+            file = cu.MemExportToShareableHandle(handle, FD, 0)
+            assert not os.get_inheritable(file)
+            grant(alias := view(imported := cu.MemImportFromShareableHandle(file, FD), size), 0, 8)
+            cu.StreamSynchronize(stream)
+            assert read(alias, size).count(value) == size
+            os.close(file), cu.MemRelease(handle), cu.MemRelease(imported)
+            cu.MemUnmap(memory, size), cu.MemUnmap(alias, size)
+        assert len(os.listdir("/proc/self/fd")) == descriptors
+    """)
 
 
 def test_a_hanging_link_stops_only_its_stream():

@@ -11,6 +11,10 @@ Each process reads these variables when it loads the driver:
     STAND_IN_BAD_COPY  the number of the one copy over a peer link that delivers zeros
     STAND_IN_IGNORE    a function that reports success and does nothing
     STAND_IN_SEED      seeds the order and the delays of stream work
+
+Processes share device memory by exporting and importing file descriptors. An allocation that has
+been exported or imported keeps one descriptor open until its last handle and mapping in the process
+are gone. Each process counts only the memory that it created against STAND_IN_MEMORY.
 """
 
 import ctypes

@@ -1,6 +1,8 @@
 // The driver's state, all of it under one mutex, and what its parts ask of each other.
 #pragma once
 
+#include <unistd.h>
+
 #include <bitset>
 #include <condition_variable>
 #include <deque>
@@ -10,6 +12,7 @@
 #include <mutex>
 #include <random>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "abi.hpp"
@@ -35,15 +38,32 @@ constexpr size_t kMaxPitch = INT32_MAX;
 // Device memory is stored XORed with this, so untouched pages read as junk and cost nothing.
 constexpr uint8_t kDeviceMask = 0xA5;
 
-// The bytes of one device allocation.
+// An open file, or none.
+struct Descriptor {
+  explicit Descriptor(int number = -1) : number(number) {}
+  Descriptor(Descriptor&& other) : number(std::exchange(other.number, -1)) {}
+  void operator=(Descriptor other) { std::swap(number, other.number); }
+  ~Descriptor() {
+    if (*this) close(number);
+  }
+  explicit operator bool() const { return number >= 0; }
+
+  int number;
+};
+
+// The bytes of one device allocation, as this process holds them.
 struct Backing {
-  Backing(int device, size_t size);
+  Backing(int device, size_t size, int handle_types = 0);
+  Backing(int device, size_t size, Descriptor imported);
   Backing(const Backing&) = delete;
   ~Backing();
 
   int device;
   size_t size;
+  int handle_types;  // that it may be exported as
+  size_t charged;    // to this process's count of the GPU's memory
   void* bytes;
+  Descriptor file;  // only once exported or imported
 };
 
 // Device addresses, which always fault, and the shadow where the bytes behind them are mapped.
@@ -161,7 +181,7 @@ struct Driver {
   std::map<Address, Region> regions;
   std::map<Address, Reservation> reservations;  // by the start of the footprint
   std::deque<Address> freed_reservations;
-  std::map<Backing*, std::shared_ptr<Backing>> memory_handles;
+  std::multimap<Backing*, std::shared_ptr<Backing>> memory_handles;  // once for each release due
   Handles<Stream> streams{"stream"};
   Handles<Event> events{"event"};
   Counts abandoned;  // what was still live when its context was released
@@ -169,6 +189,7 @@ struct Driver {
   std::vector<StreamPtr> busy_streams;
   std::condition_variable_any work_arrived, work_done;
   bool worker_started = false, worker_acting = false, paused = false;
+  int interruptions = 0;
   std::minstd_rand random{static_cast<uint32_t>(number_setting(
       "STAND_IN_SEED", std::chrono::steady_clock::now().time_since_epoch().count()))};
 
@@ -210,6 +231,7 @@ std::vector<WorkPtr> last_work_of(const Stream& stream);
 bool all_done(const std::vector<WorkPtr>& works);
 void wait_for(const std::vector<WorkPtr>& works, Context& context);
 void wait_for_worker_to_rest();
+void interrupt_worker();
 void drop_work_of(const Context& context);
 
 // controls.cpp

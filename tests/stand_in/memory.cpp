@@ -1,8 +1,12 @@
 // Device memory, pinned host memory, virtual memory management, and what a pointer points to.
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
 #include <fstream>
 
 #include "gate.hpp"
@@ -16,6 +20,31 @@ const size_t kPage = getpagesize();
 
 size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 void* pointer(Address address) { return reinterpret_cast<void*>(address); }
+
+// --- Files that hold device memory ---
+
+// The name of such a file tells an importer what it is, and whose.
+constexpr char kFilePrefix[] = "stand-in memory of ";
+
+std::string file_name(int device) { return kFilePrefix + driver->contexts[device].gpu.uuid_text(); }
+
+Descriptor new_file(int device, size_t size) {
+  Descriptor file(memfd_create(file_name(device).c_str(), MFD_CLOEXEC));
+  require(file && ftruncate(file.number, size) == 0, OUT_OF_MEMORY);
+  return file;
+}
+
+int duplicate(int descriptor) {
+  int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+  require(copy >= 0, OUT_OF_MEMORY);
+  return copy;
+}
+
+void* map_file(const Descriptor& file, size_t size) {
+  void* bytes = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.number, 0);
+  require(bytes != MAP_FAILED, OUT_OF_MEMORY);
+  return bytes;
+}
 
 // --- Reservations and regions ---
 
@@ -40,14 +69,16 @@ void retire(Reservation& reservation) {
   freed.pop_front();
 }
 
+// Remapping none of a shared mapping's bytes makes a second view of it.
+void map_shadow(const Region& region) {
+  void* shadow = reservation_around(region.begin)->shadow_of(region.begin);
+  void* view = mremap(region.backing->bytes, 0, region.end - region.begin,
+                      MREMAP_MAYMOVE | MREMAP_FIXED, shadow);
+  if (view == MAP_FAILED) die("the system cannot map any more device memory");
+}
+
 void add_region(Region region) {
-  if (region.on_device()) {
-    // Remapping none of a shared mapping's bytes makes a second view of it.
-    void* shadow = reservation_around(region.begin)->shadow_of(region.begin);
-    void* view = mremap(region.backing->bytes, 0, region.end - region.begin,
-                        MREMAP_MAYMOVE | MREMAP_FIXED, shadow);
-    if (view == MAP_FAILED) die("the system cannot map any more device memory");
-  }
+  if (region.on_device()) map_shadow(region);
   driver->regions.emplace(region.begin, std::move(region));
 }
 
@@ -206,25 +237,43 @@ void cuMemAddressFree(Address begin, size_t size) {
   retire(range);
 }
 
+Backing* add_handle(const std::shared_ptr<Backing>& backing) {
+  return driver->memory_handles.emplace(backing.get(), backing)->first;
+}
+
+auto find_handle(Backing* handle) {
+  auto found = driver->memory_handles.find(handle);
+  if (found == driver->memory_handles.end()) die("use of a released or unknown memory handle");
+  return found;
+}
+
 void cuMemCreate(Backing** handle, size_t size, const AllocationProperties* properties,
                  uint64_t flags) {
   require(handle && is_granular(size) && flags == 0);
-  auto backing = std::make_shared<Backing>(device_for(properties), size);
-  *handle = backing.get();
-  driver->memory_handles[*handle] = backing;
+  int device = device_for(properties);
+  *handle = add_handle(std::make_shared<Backing>(device, size, properties->handle_types));
 }
 
-void cuMemRelease(Backing* handle) {
-  if (!driver->memory_handles.erase(handle)) die("use of a released or unknown memory handle");
+void cuMemRetainAllocationHandle(Backing** handle, Address address) {
+  Region& region = required(region_at(address));
+  require(handle && region.kind == Region::Kind::mapping);
+  *handle = add_handle(region.backing);
+}
+
+void cuMemRelease(Backing* handle) { driver->memory_handles.erase(find_handle(handle)); }
+
+void cuMemGetAllocationPropertiesFromHandle(AllocationProperties* properties, Backing* handle) {
+  const Backing& backing = *find_handle(handle)->second;
+  Location location{Location::kDevice, backing.device};
+  required(properties) = {AllocationProperties::kPinned, backing.handle_types, location, {}, {}};
 }
 
 void cuMemMap(Address begin, size_t size, size_t offset, Backing* handle, uint64_t flags) {
-  if (!driver->memory_handles.contains(handle)) die("use of a released or unknown memory handle");
+  std::shared_ptr<Backing> backing = find_handle(handle)->second;
   address_range_holding(begin, size);
-  require(offset == 0 && size <= handle->size && flags == 0);
+  require(offset == 0 && size == backing->size && flags == 0);
   require(regions_in(begin, begin + size).empty());
-  add_region({Region::Kind::mapping, begin, begin + size, handle->device, nullptr,
-              driver->memory_handles.at(handle)});
+  add_region({Region::Kind::mapping, begin, begin + size, backing->device, nullptr, backing});
 }
 
 void cuMemUnmap(Address begin, size_t size) {
@@ -244,6 +293,62 @@ void cuMemSetAccess(Address begin, size_t size, const AccessGrant* first, size_t
   }
   for (auto [location, access] : grants)
     for (Region* mapping : mappings) mapping->grants[location.id] = access;
+}
+
+// --- Sharing between processes ---
+
+// Leaves out pages that were never written, so that they go on costing nothing.
+void copy_written_pages(char* to, char* from, size_t size) {
+  std::vector<uint8_t> resident(size / kPage);
+  struct sysinfo system;
+  bool absent_means_unwritten = mincore(from, size, resident.data()) == 0 &&
+                                sysinfo(&system) == 0 && system.freeswap == system.totalswap;
+  for (size_t at = 0; at < size; at += kPage) {
+    if (absent_means_unwritten && !(resident[at / kPage] & 1)) continue;
+    if (std::any_of(from + at, from + at + kPage, std::identity{}))
+      std::memcpy(to + at, from + at, kPage);
+  }
+}
+
+// The first file was closed, so as not to cost a descriptor, and cannot be opened again.
+void move_to_open_file(Backing& backing) {
+  interrupt_worker();
+  if (backing.file) return;  // another thread has done it meanwhile
+  Descriptor file = new_file(backing.device, backing.size);
+  void* bytes = map_file(file, backing.size);
+  copy_written_pages(static_cast<char*>(bytes), static_cast<char*>(backing.bytes), backing.size);
+  munmap(std::exchange(backing.bytes, bytes), backing.size);
+  backing.file = std::move(file);
+  for (const auto& [begin, region] : driver->regions)
+    if (region.backing.get() == &backing) map_shadow(region);
+}
+
+int device_of_file(int descriptor) {
+  char link[128] = {};
+  std::string path = "/proc/self/fd/" + std::to_string(descriptor), memfd = "/memfd:";
+  require(readlink(path.c_str(), link, sizeof link - 1) > 0);
+  require(std::string_view(link).starts_with(memfd + kFilePrefix));
+  for (const Context& context : driver->contexts)
+    if (std::string_view(link).starts_with(memfd + file_name(context.device)))
+      return context.device;
+  throw INVALID_DEVICE;
+}
+
+void cuMemExportToShareableHandle(int* descriptor, Backing* handle, int type, uint64_t flags) {
+  std::shared_ptr<Backing> backing = find_handle(handle)->second;
+  require(type == AllocationProperties::kFileDescriptor, NOT_SUPPORTED);
+  require(descriptor && flags == 0 && (backing->handle_types & type));
+  if (!backing->file) move_to_open_file(*backing);
+  *descriptor = duplicate(backing->file.number);
+}
+
+void cuMemImportFromShareableHandle(Backing** handle, intptr_t descriptor, int type) {
+  require(type == AllocationProperties::kFileDescriptor, NOT_SUPPORTED);
+  struct stat status;
+  require(handle && fstat(descriptor, &status) == 0);
+  int device = device_of_file(descriptor);
+  *handle = add_handle(
+      std::make_shared<Backing>(device, status.st_size, Descriptor(duplicate(descriptor))));
 }
 
 // --- Pointers ---
@@ -303,31 +408,39 @@ const Offers memory_offers = {
     OFFER(cuMemAddressReserve, 10020, Call::allocates),
     OFFER(cuMemAddressFree, 10020),
     OFFER(cuMemCreate, 10020, Call::allocates),
+    OFFER(cuMemRetainAllocationHandle, 11000),
     OFFER(cuMemRelease, 10020),
+    OFFER(cuMemGetAllocationPropertiesFromHandle, 10020),
     OFFER(cuMemMap, 10020, Call::allocates),
     OFFER(cuMemUnmap, 10020),
     OFFER(cuMemSetAccess, 10020),
+    OFFER(cuMemExportToShareableHandle, 10020),
+    OFFER(cuMemImportFromShareableHandle, 10020),
     OFFER(cuPointerGetAttribute, 4000),
     OFFER(cuPointerGetAttributes, 7000),
 };
 
 }  // namespace
 
-Backing::Backing(int device, size_t size) : device(device), size(size), bytes(MAP_FAILED) {
+Backing::Backing(int device, size_t size, int handle_types)
+    : device(device), size(size), handle_types(handle_types), charged(size) {
   size_t& used = driver->contexts[device].memory_used;
   require(size <= driver->machine.memory - used, OUT_OF_MEMORY);
-  int file = memfd_create("stand-in device memory", MFD_CLOEXEC);
-  require(file >= 0, OUT_OF_MEMORY);
-  if (ftruncate(file, size) == 0)
-    bytes = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  close(file);
-  require(bytes != MAP_FAILED, OUT_OF_MEMORY);
+  bytes = map_file(new_file(device, size), size);
   used += size;
 }
 
+Backing::Backing(int device, size_t size, Descriptor imported)
+    : device(device),
+      size(size),
+      handle_types(AllocationProperties::kFileDescriptor),
+      charged(0),
+      bytes(map_file(imported, size)),
+      file(std::move(imported)) {}
+
 Backing::~Backing() {
   munmap(bytes, size);
-  driver->contexts[device].memory_used -= size;
+  driver->contexts[device].memory_used -= charged;
 }
 
 Region* region_at(Address address) {

@@ -11,7 +11,9 @@ namespace {
 
 using std::chrono::microseconds;
 
-bool halted() { return driver->paused || driver->phase == Driver::Phase::exiting; }
+bool halted() {
+  return driver->paused || driver->interruptions > 0 || driver->phase == Driver::Phase::exiting;
+}
 
 template <class Action>
 void without_mutex(Action action) {
@@ -163,6 +165,14 @@ void wait_for(const std::vector<WorkPtr>& works, Context& context) {
 // Only for a halted worker, which starts nothing new.
 void wait_for_worker_to_rest() {
   while (driver->worker_acting) driver->work_done.wait(driver->mutex);
+}
+
+// Afterwards, no queued work touches device memory until the caller lets go of the mutex.
+void interrupt_worker() {
+  ++driver->interruptions;
+  wait_for_worker_to_rest();
+  --driver->interruptions;
+  driver->work_arrived.notify_one();
 }
 
 void drop_work_of(const Context& context) {
