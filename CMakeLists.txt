@@ -22,11 +22,16 @@ nanobind_add_module(_native NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   native/layout.cpp
   native/ledger.cpp
   native/pump.cpp
+  native/queue/channel.cpp
+  native/queue/depot.cpp
+  native/queue/ring.cpp
+  native/queue/shared.cpp
   native/stream_copy.cpp
   native/python/gpus.cpp
   native/python/heap.cpp
   native/python/jobs.cpp
   native/python/module.cpp
+  native/python/queues.cpp
   native/python/routes.cpp
   native/python/shortcuts.cpp
   native/python/view.cpp

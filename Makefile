@@ -16,19 +16,20 @@ test: .venv/built .venv/extra-test .venv/extra-cuda
 	$(BIN)/pytest $(ARGS)
 
 # Where $(PYTHON) has the dependencies, this builds against them, and so needs no network.
-NEEDED := cuda.bindings hypothesis ml_dtypes nanobind pytest_timeout scikit_build_core torch
+NEEDED := cuda.bindings hypothesis ml_dtypes nanobind pynvml pytest_timeout \
+    safetensors scikit_build_core torch typer
 HAS_NEEDED := $(PYTHON) -c 'import importlib, sys; list(map(importlib.import_module, sys.argv[1:]))' $(NEEDED)
 test-gpu:
-	@if $(HAS_NEEDED) 2>/dev/null; then \
+	@if $(HAS_NEEDED) 2>/dev/null && command -v cmake >/dev/null; then \
 	    $(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
 	        --config-settings=build-dir=build/native --target build/site . || exit; \
-	    python="env PYTHONPATH=$(CURDIR)/build/site $(PYTHON)"; \
+	    python="env PYTHONPATH=$(CURDIR)/build/site:$$PYTHONPATH $(PYTHON)"; \
 	else \
 	    $(MAKE) --no-print-directory .venv/built .venv/extra-test .venv/extra-cuda || exit; \
 	    python=$(BIN)/python; \
 	fi; \
 	$$python -c 'import peerlane; print(peerlane.device("cuda:0").name)' || exit; \
-	$$python -m pytest -m gpu --hypothesis-profile=brief $(ARGS); tested=$$?; \
+	$$python -m pytest -m gpu --hypothesis-profile=brief --timeout-method=thread $(ARGS); tested=$$?; \
 	$$python -m benchmarks.gpu && exit $$tested
 
 lint: .venv/built .venv/extra-lint

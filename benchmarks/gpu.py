@@ -26,7 +26,7 @@ class Race(NamedTuple):
     peer: str
     theirs: Call
     nbytes: int | None
-    target: float
+    target: float | None
 
     def measure(self) -> Row:
         seconds = race({"ours": self.ours, self.peer: self.theirs}, rounds=7)
@@ -97,6 +97,7 @@ def pageable(fabric: pl.Fabric) -> Iterator[Race]:
 
     yield Race("1 GiB from pageable memory", up, "`.to(device)`", to_device, NBYTES, 1.5)
     yield Race("1 GiB to pageable memory", down, "`.cpu()`", there.theirs.cpu, NBYTES, 1.5)
+    yield Race("1 GiB by `.numpy()`", there.ours.numpy, "`.cpu()`", there.theirs.cpu, NBYTES, None)
     assert all(np.array_equal(copy(), sent) for copy in (up, down))
 
 

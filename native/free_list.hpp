@@ -26,15 +26,18 @@ class FreeList {
     bytes_ += range.size();
   }
 
-  std::optional<Address> take(size_t size, size_t alignment) {
-    auto taken = take_between(size, size, alignment);
+  // From a range of at most `largest` bytes.
+  std::optional<Address> take(size_t size, size_t alignment, size_t largest = SIZE_MAX) {
+    auto taken = take_between(size, size, alignment, largest);
     return taken ? std::optional(taken->begin) : std::nullopt;
   }
 
   // At least `least` and at most `most` bytes, both multiples of `alignment`.
-  std::optional<Range> take_between(size_t least, size_t most, size_t alignment) {
+  std::optional<Range> take_between(size_t least, size_t most, size_t alignment,
+                                    size_t largest = SIZE_MAX) {
     merge_added();
     for (auto it = by_size_.lower_bound({least, 0}); it != by_size_.end(); ++it) {
+      if (it->first > largest) break;
       Range free{it->second, it->second + it->first};
       Address begin = align_up(free.begin, alignment), end = free.end & ~(alignment - 1);
       if (begin + least > end) continue;

@@ -93,7 +93,8 @@ void Pump::launch_for(Lock& lock, Address waiter, Step step, std::span<const cud
     cuda::Gpu::Current current(link.worker());
     if (!flight.stream) flight.stream = link.worker().idle_stream();
     flight.event = flight.step.with_places([&](Place target, Place source) {
-      return cuda::launch(link, flight.stream.get(), fences, target, source, flight.step.size);
+      return cuda::launch(link, flight.step.part->route->shut_to_peers, flight.stream.get(), fences,
+                          target, source, flight.step.size);
     });
   } catch (cuda::Error& error) {
     lock.lock();

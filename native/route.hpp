@@ -42,6 +42,7 @@ struct Route {
   size_t bypass_cache_from;  // a job from this size on does not store through the cache
   bool streams;              // chunks may be used as they land
   bool unattended;           // once a chunk is on its stream, it needs nothing more of the host
+  bool shut_to_peers;        // an array of another library crosses a peer link
 };
 
 // One scheduler's jobs.

@@ -24,6 +24,15 @@ inline void wake_all(std::atomic<uint32_t>& word) {
   syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
 }
 
+// For each turn of a spin.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
 // The thread takes no signals, so Ctrl-C wakes one that can act on it.
 template <class Body>
 std::thread start_thread(const char* name, Body body) {

@@ -14,7 +14,8 @@ bool accepted(Result result) {
 // Sends long rows as pitched copies. It merges the other runs, and sends them in batches.
 class Enqueuer {
  public:
-  Enqueuer(Link link, Handle stream) : link_(link), stream_(stream) {}
+  Enqueuer(Link link, bool batches, Handle stream)
+      : link_(link), batches_(batches), stream_(stream) {}
 
   void add(Row to, Row from, size_t count) {
     constexpr size_t kLongRow = 16;
@@ -45,7 +46,6 @@ class Enqueuer {
     to_.push_back(to), from_.push_back(from), sizes_.push_back(size);
   }
 
-  // Only the peer calls reach memory that another library has not opened to peers.
   void send(Address to, Address from, size_t size) {
     check(between_peers() ? driver.copy_peer(to, link_.target->context, from, link_.source->context,
                                              size, stream_)
@@ -59,7 +59,7 @@ class Enqueuer {
       return call && accepted(call(to_.data(), from_.data(), sizes_.data(), sizes_.size(),
                                    &attributes, &first, 1, rest..., stream_));
     };
-    if (!link_.worker().takes_batches) return false;
+    if (!batches_) return false;
     return driver.copy_batch_13 ? send_with(driver.copy_batch_13)
                                 : send_with(driver.copy_batch_12, &failed);
   }
@@ -81,6 +81,7 @@ class Enqueuer {
   }
 
   Link link_;
+  bool batches_;
   Handle stream_;
   std::vector<Address> to_, from_;
   std::vector<size_t> sizes_;
@@ -88,10 +89,10 @@ class Enqueuer {
 
 }  // namespace
 
-Lease launch(Link link, Handle stream, std::span<const Fence> fences, Place target, Place source,
-             size_t size) try {
+Lease launch(Link link, bool shut_to_peers, Handle stream, std::span<const Fence> fences,
+             Place target, Place source, size_t size) try {
   for (const Fence& fence : fences) check(driver.wait_for_event(stream, fence.event.get(), 0));
-  Enqueuer copies(link, stream);
+  Enqueuer copies(link, link.worker().takes_batches && !shut_to_peers, stream);
   for_each_row(target, source, size,
                [&](Row to, Row from, size_t count) { copies.add(to, from, count); });
   copies.flush();
@@ -104,7 +105,7 @@ Lease launch(Link link, Handle stream, std::span<const Fence> fences, Place targ
 void copy_now(Link link, Address target, Place source, size_t size) {
   Gpu::Current current(link.worker());
   Lease stream = link.worker().idle_stream();
-  launch(link, stream.get(), {}, {Layout(target, size), 0}, source, size);
+  launch(link, false, stream.get(), {}, {Layout(target, size), 0}, source, size);
   check(insist(driver.synchronize_stream, stream.get()));
 }
 

@@ -16,8 +16,9 @@ struct Link {
 
 // Puts the copy on `stream`, behind `fences`, and returns the event of its end.
 // If it throws, nothing of the copy is in flight.
-Lease launch(Link link, Handle stream, std::span<const Fence> fences, Place target, Place source,
-             size_t size);
+// Memory that is `shut_to_peers`, as another library's may be, goes by the peer calls alone.
+Lease launch(Link link, bool shut_to_peers, Handle stream, std::span<const Fence> fences,
+             Place target, Place source, size_t size);
 // Copies to `size` adjacent bytes, which may be pageable, and returns when they are there.
 void copy_now(Link link, Address target, Place source, size_t size);
 

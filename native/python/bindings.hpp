@@ -77,11 +77,16 @@ View from_numpy(nb::object array, nb::object device, nb::object dtype);
 
 Ledger& ledger();
 
+// Blocks of shared memory are numbered, so that those that a forked child can see can be told.
+uint64_t new_block_serial();
+bool was_live_at_a_fork(uint64_t serial);
+
 void bind_view(nb::module_& module);
 void bind_heap(nb::module_& module);
 void bind_routes(nb::module_& module);
 void bind_jobs(nb::module_& module);
 void bind_gpus(nb::module_& module);
+void bind_queues(nb::module_& module);
 void bind_shortcuts(nb::module_& module);
 
 }  // namespace peerlane

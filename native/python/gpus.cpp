@@ -88,6 +88,7 @@ void bind_gpus(nb::module_& module) {
   nb::class_<Stream>(module, "Stream")
       .def_prop_ro("handle",
                    [](Stream& stream) { return reinterpret_cast<Address>(stream.handle); })
+      .def_ro("gpu", &Stream::gpu, nb::rv_policy::reference)
       .def_prop_ro("identity", &Stream::identity)
       .def("mark", &Stream::mark)
       .def("wait_for", [](Stream& stream, const Fence& fence) { stream.wait_for(fence.event); })

@@ -9,7 +9,6 @@
 namespace peerlane {
 namespace {
 
-// Blocks are numbered, so that those that were live at a fork can be told from later ones.
 uint64_t next_serial = 0, intercept_below = 0;
 
 // What a pool's heaps have in common.
@@ -22,9 +21,10 @@ struct Books {
 struct Heap {
   Books& books;
   FreeList& free;
-  nb::object device, dtype, on_release;
+  nb::object device, dtype, store;
   size_t alignment;
   bool streams_reach;  // so a block that has been lent may be in use after its release
+  bool splits_freely;  // if not, a small block would keep a whole large range from the system
 };
 
 class Block {
@@ -41,16 +41,16 @@ class Block {
     ledger().forget(range_);
     heap.books.allocated_bytes -= nbytes_, ++heap.books.deallocations;
     bool lent = loan != 0 && heap.streams_reach;
-    if (pooled_ && !lent && !heap.books.closed && serial_ >= intercept_below) {
+    if (pooled_ && !lent && !shared && !heap.books.closed && !was_live_at_a_fork(serial_)) {
       heap.free.add(range_);
       return;
     }
     nb::error_scope in_progress;
     surviving_shutdown([&] {
       try {
-        heap.on_release(range_.begin, range_.size(), serial_, pooled_, lent);
+        heap.store.attr("release")(range_.begin, range_.size(), serial_, pooled_, lent);
       } catch (nb::python_error& error) {
-        error.discard_as_unraisable(heap.on_release);
+        error.discard_as_unraisable(heap.store);
       }
     });
     drop(heap_);
@@ -61,14 +61,19 @@ class Block {
     return static_cast<Block*>(PyCapsule_GetPointer(owner.ptr(), kName));
   }
 
+  nb::tuple place() const {
+    return nb::make_tuple(nb::inst_ptr<Heap>(heap_)->store, range_.begin, range_.size());
+  }
+
   int loan = 0;
+  bool shared = false;  // with other processes
 
  private:
   nb::object heap_;
   Range range_;
   size_t nbytes_;
   bool pooled_;
-  uint64_t serial_ = next_serial++;
+  uint64_t serial_ = new_block_serial();
 };
 
 View adopt(Pinned<Heap> self, Address address, size_t size, size_t nbytes, bool pooled) {
@@ -91,7 +96,8 @@ std::optional<View> take(Pinned<Heap> self, nb::handle request) {
       nbytes > books.limit - books.allocated_bytes)
     return {};
   size_t size = align_up(std::max<size_t>(nbytes, 1), heap.alignment);
-  auto address = heap.free.take(size, heap.alignment);
+  size_t largest = heap.splits_freely ? SIZE_MAX : 8 * std::max<size_t>(size, 1 << 20);
+  auto address = heap.free.take(size, heap.alignment, largest);
   if (!address) return {};
   ++books.hits;
   return adopt(self, *address, size, nbytes, true);
@@ -99,13 +105,17 @@ std::optional<View> take(Pinned<Heap> self, nb::handle request) {
 
 }  // namespace
 
+uint64_t new_block_serial() { return next_serial++; }
+bool was_live_at_a_fork(uint64_t serial) { return serial < intercept_below; }
+
 void bind_heap(nb::module_& module) {
   nb::class_<FreeList>(module, "FreeList")
       .def(nb::init<>())
       .def_prop_ro("bytes", &FreeList::bytes)
       .def("add",
            [](FreeList& free, Address begin, size_t size) { free.add({begin, begin + size}); })
-      .def("take", &FreeList::take)
+      .def("take",
+           [](FreeList& free, size_t size, size_t alignment) { return free.take(size, alignment); })
       .def("remove", [](FreeList& free, Address begin,
                         size_t size) { return free.remove({begin, begin + size}); })
       .def("take_up_to", [](FreeList& free, size_t most, size_t unit) {
@@ -122,12 +132,18 @@ void bind_heap(nb::module_& module) {
       .def_ro("deallocations", &Books::deallocations)
       .def_ro("hits", &Books::hits);
   nb::class_<Heap>(module, "Heap")
-      .def(nb::init<Books&, FreeList&, nb::object, nb::object, nb::object, size_t, bool>(),
+      .def(nb::init<Books&, FreeList&, nb::object, nb::object, nb::object, size_t, bool, bool>(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("take", take, "nbytes"_a.none())
       .def("adopt", adopt);
   module.def("lend", [](nb::handle owner, int loan) {
     if (Block* block = Block::behind(owner)) block->loan = std::max(block->loan, loan);
+  });
+  module.def("mark_shared", [](nb::handle owner) -> nb::object {
+    Block* block = Block::behind(owner);
+    if (!block) return nb::none();
+    block->shared = true;
+    return block->place();
   });
   module.def("loan_of", [](nb::handle owner) {
     Block* block = Block::behind(owner);

@@ -51,7 +51,6 @@ std::optional<JobHandle> submit(Pinned<Submitter> submitter, nb::list parts, int
   if (submitter.p->closed) return {};
   JobPtr job = new_job();
   job->account = submitter.p, job->priority = priority, job->fills = fills;
-  job->fences = std::move(fences);
   Entry entry{job, nb::borrow(submitter.h), {}};
   entry.pins.reserve(3 * parts.size());
   job->parts.reserve(parts.size());
@@ -64,6 +63,7 @@ std::optional<JobHandle> submit(Pinned<Submitter> submitter, nb::list parts, int
     job->streams |= pinned.part.route->streams;
     job->parts.push_back(pinned.part);
   }
+  if (job->size > 0) job->fences = std::move(fences);
   entries.emplace_hint(entries.end(), job->serial, std::move(entry));
   auto blockers = ledger().record(job);
   for (const JobHandle& earlier : after) blockers.push_back({earlier.job, Tie::after});

@@ -8,5 +8,6 @@ NB_MODULE(_native, module) {
   peerlane::bind_gpus(module);
   peerlane::bind_routes(module);
   peerlane::bind_jobs(module);
+  peerlane::bind_queues(module);
   peerlane::bind_shortcuts(module);
 }

@@ -102,9 +102,10 @@ void bind_routes(nb::module_& module) {
           "lane"_a, "meter"_a, "staging"_a.none(), "source"_a.none(), "target"_a.none(),
           "verifies"_a = false, nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>());
   nb::class_<Route>(module, "Route")
-      .def(nb::init<Connection*, std::vector<Hop>, size_t, size_t, size_t, bool, bool>(),
+      .def(nb::init<Connection*, std::vector<Hop>, size_t, size_t, size_t, bool, bool, bool>(),
            "connection"_a, "hops"_a, "chunk_size"_a, "caller_limit"_a, "bypass_cache_from"_a,
-           "streams"_a, "unattended"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
+           "streams"_a, "unattended"_a, "shut_to_peers"_a, nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 3>());
   bind_parts(module);
 }
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane._devices.device import Device
+from peerlane._memory.store import Store
 from peerlane._planning.plan import Plan
 from peerlane._transfer.router import PlannedRoute
 
@@ -104,7 +105,7 @@ class Books:
     def __init__(self, limit: int, /) -> None: ...
 
 class Heap:
-    """Hands out blocks. One that cannot go straight back to `free` is given to `on_release`."""
+    """Hands out blocks. One that cannot go straight back to `free` goes to `store.release`."""
 
     def __init__(
         self,
@@ -112,9 +113,10 @@ class Heap:
         free: FreeList,
         device: Device,
         dtype: np.dtype[Any],
-        on_release: Callable[[int, int, int, bool, bool], None],
+        store: Store,
         alignment: int,
         streams_reach: bool,
+        splits_freely: bool,
         /,
     ) -> None: ...
     def take(self, nbytes: object) -> View | None:
@@ -127,7 +129,7 @@ def lend(owner: object, loan: int, /) -> None:
 def loan_of(owner: object, /) -> int: ...
 def next_block_serial() -> int: ...
 def intercept_blocks_below(serial: int, /) -> None:
-    """Blocks with a lower number go to their heap's `on_release`."""
+    """Blocks with a lower number go to their heap's store."""
 
 # GPUs
 
@@ -161,6 +163,7 @@ class Fence:
 
 class Stream:
     handle: int
+    gpu: Gpu
     identity: int
     def mark(self) -> Fence | None:
         """A fence behind its work so far, unless it has none."""
@@ -206,6 +209,7 @@ class Route:
         bypass_cache_from: int,
         streams: bool,
         unattended: bool,
+        shut_to_peers: bool,
     ) -> None: ...
 
 # Jobs

@@ -217,3 +217,13 @@ def test_a_file_streams_to_a_device_and_back(fabric, pool, tmp_path, verify):
     assert fabric.scheduler.schedule(middle, target, strategy=strategy).plan.kind == "memory_mapped"
     target.flush()
     assert (tmp_path / "out").read_bytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_small_buffer_keeps_little_memory_from_the_rest(device, pinned):
+    with pl.DeviceBufferPool(device, limit=128 * MIB) as pool:
+        pool.allocate(100 * MIB, pinned=pinned).close()
+        with pool.allocate(KIB, pinned=pinned):
+            pool.allocate(101 * MIB, pinned=pinned).close()
+            pool.cleanup()
+            assert pool.statistics().reserved_bytes <= 4 * MIB

@@ -86,6 +86,7 @@ def test_a_transfer_that_waits_for_a_stream_can_be_cancelled(scheduler, tools, s
     array = tools.array(pattern(MIB), stream)
     stream.hold()
     assert scheduler.schedule(array, target).cancel()
+    stream.finish()
     scheduler.close()
     assert not target.any()
 
@@ -216,12 +217,13 @@ def test_an_export_orders_the_consumer_behind_the_wrapped_arrays_stream(fabric, 
 
 
 @pytest.mark.parametrize("free", ["reuse", "cleanup", "close"])
-@pytest.mark.parametrize("export", ["dlpack", "interface", "pinned"])
+@pytest.mark.parametrize("export", ["dlpack", "interface", "pinned", "wrapped"])
 def test_a_block_is_not_reused_while_a_stream_may_touch_it(
     fabric, gpu, tools, stream, export, free
 ):
-    device, pinned = ("cpu:0", True) if export == "pinned" else (gpu, False)
+    device, pinned = gpu if export in ("dlpack", "interface") else "cpu:0", export == "pinned"
     buffer, seen = fabric.buffers.create(pattern(MIB), device, pinned=pinned), tools.pinned(ZEROS)
+    buffer = pl.wrap(buffer, pin=True)
     middle = tools.array(ZEROS, None).address
     source = Consumed(buffer, stream).address if export == "dlpack" else address(buffer)
     stream.hold()
@@ -295,3 +297,16 @@ def test_what_is_no_stream_is_refused(fabric, gpu, stream, error):
         fabric.scheduler.schedule(ZEROS, buffer, stream=stream)
     with pytest.raises(error, match="stream"):
         buffer.transfer.order_before(stream)
+
+
+def test_an_export_is_for_a_stream_of_the_buffers_own_gpu(fabric, gpus, stream):
+    if len(gpus) < 2:
+        pytest.skip("there is only one GPU")
+    with pytest.raises(BufferError, match="not on cuda:0"):
+        Consumed(fabric.buffers.create(ZEROS, gpus[0]), stream)
+
+
+def test_an_empty_transfer_waits_for_no_stream(scheduler, tools, stream):
+    array = tools.array(ZEROS, stream)
+    stream.hold()
+    assert scheduler.schedule(array, ZEROS.copy(), count=0).done()

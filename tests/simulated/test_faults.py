@@ -102,6 +102,7 @@ def test_a_sticky_error_fails_what_is_pending_and_spares_other_gpus(simulate):
             except pl.PeerlaneError as error:
                 print(error)
             print(same(create(host, "cuda:1"), host), fabric.scheduler.pending_count)
+        sys.stdout.flush()
         os._exit(0)  # what a dead context holds cannot be freed
     """
     *errors, last = simulate(code)
@@ -139,3 +140,26 @@ def test_the_suite_notices_a_missing_wait(monkeypatch, ignored, test):
     ended = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert ended.returncode != 0
     assert f"{test}" in ended.stdout or "stand-in driver:" in ended.stderr
+
+
+def test_a_full_gpu_can_still_be_offloaded(simulate):
+    code = """
+        with pl.Fabric() as fabric:
+            tools = Toolbox(fabric.devices[0])
+            array = tools.array(pattern(7 * MIB), None)
+            print(same(fabric.buffers.create(array, "cpu"), pattern(7 * MIB)))
+            print(fabric.detector.capability("cuda:0", "cpu").verified)
+            tools.close()
+    """
+    assert simulate(code, STAND_IN_MEMORY=str(8 << 20)) == ["True", "False"]
+
+
+def test_a_dead_gpu_does_not_stop_host_pools(simulate):
+    code = """
+        gpu, host = pl.DeviceBufferPool("cuda:0").allocate(1), pl.DeviceBufferPool("cpu:0")
+        host.allocate(MIB, pinned=True).numpy()
+        stand_in.poison(0)
+        print(host.allocate(8 * MIB).nbytes // MIB, host.cleanup() // MIB, flush=True)
+        os._exit(0)  # what a dead context holds cannot be freed
+    """
+    assert simulate(code) == ["8 8"]

@@ -25,7 +25,7 @@ CROSS = """
         ("hang", {"PEERLANE_P2P": "0"}, "host_staged False PEERLANE_P2P=0", None),
         ("zeros", {}, "host_staged False a test pattern arrived damaged", "iommu=pt"),
         ("hang", {"PEERLANE_PROBE_TIMEOUT": "1"}, "host_staged False a test copy did not", "ACS"),
-        *(("ok", {"STAND_IN_BAD_COPY": n}, "host_staged False", "damaged") for n in "136"),
+        *(("ok", {"STAND_IN_BAD_COPY": n}, "host_staged False", "damaged") for n in "13456"),
     ],
 )
 def test_a_link_is_used_only_if_it_works(simulate, p2p, environment, outcome, warning):

@@ -8,7 +8,7 @@ from peerlane._arguments import setting
 from peerlane._devices import pattern, system
 from peerlane._devices.cuda import driver, facts, gpus, scouting
 from peerlane._devices.device import Device
-from peerlane._errors import DeviceError
+from peerlane._errors import DeviceError, OutOfMemoryError
 
 Pair: TypeAlias = tuple[Device, Device]
 
@@ -24,6 +24,10 @@ class Probe:
     """Why the link must not be used, and the remedy."""
     offered: bool = True
     """If not, the fault is no surprise."""
+    tested: bool = True
+
+
+_UNTESTED = Probe((10.0, 10.0), tested=False)
 
 
 _scouted: dict[Pair, Probe] = {}  # a scout takes a second or more, so its findings are kept
@@ -41,7 +45,13 @@ def kind(source: Device, target: Device) -> str:
 
 def probe(pairs: Sequence[Pair]) -> list[Probe]:
     """Raises `DeviceError` only for a link that nothing can replace."""
-    found = {pair: probe for pair in pairs if (probe := _probe_here(*pair))}
+    found: dict[Pair, Probe] = {}
+    alike: dict[object, Probe | None] = {}
+    for a, b in pairs:
+        # Host devices on the same NUMA nodes have the same link.
+        key = tuple(end.capabilities.numa_node if _is_host(end) else end for end in (a, b))
+        if probe := alike.setdefault(key, alike.get(key) or _probe_here(a, b)):
+            found[a, b] = probe
     while left := [pair for pair in pairs if pair not in found]:
         _scout(left, found)
     for (a, b), probe in found.items():
@@ -74,7 +84,7 @@ def _probe_here(a: Device, b: Device) -> Probe | None:
         return _scouted[a, b]
     if backends and are_peers(a, b):
         first, second = (backend.facts for backend in backends)
-        if first.peers >> second.index & second.peers >> first.index & 1:
+        if first.reaches(second) and second.reaches(first):
             return None
         return Probe(fault="the driver offers no peer access between them", offered=False)
     if not all(backend.is_in_use() for backend in backends):
@@ -82,6 +92,10 @@ def _probe_here(a: Device, b: Device) -> Probe | None:
     try:
         with pattern.Range(a, b) as test_range:
             return _judge(a, b, test_range.rates())
+    except OutOfMemoryError:
+        if not backends:
+            raise
+        return _UNTESTED  # a full GPU is just the one from which people want to offload
     except OSError as error:
         raise DeviceError(
             f"cannot probe the link between {a} and {b}: {error.strerror}; "

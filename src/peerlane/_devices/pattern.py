@@ -16,7 +16,7 @@ from peerlane._native import View
 
 _BYTE = np.dtype(np.uint8)
 _ROUNDS = 3  # some links lose only their first copy, and some only later ones
-_PERIOD = 521  # words: a prime, so that a misplaced page shows
+_ROW_BYTES = 8 * 4099  # a prime number of words, so that a misplaced page shows
 
 
 class Range:
@@ -44,20 +44,20 @@ class Range:
         return [there, there if self._a.device == self._b.device else self._rate(self._b, self._a)]
 
     def _rate(self, source: View, target: View) -> float | None:
-        seen, seconds = bytes_at(self._window.address, self._size).view(np.uint64), []
-        for _ in range(_ROUNDS):
-            motif = np.frombuffer(os.urandom(8 * _PERIOD), np.uint64)
-            seen[seen.size % _PERIOD :].reshape(-1, _PERIOD)[:] = motif
-            seen[:_PERIOD] = seen[_PERIOD : 2 * _PERIOD]
+        count, seconds = self._size // _ROW_BYTES, []
+        seen = bytes_at(self._window.address, count * _ROW_BYTES).view(np.uint64).reshape(count, -1)
+        rows = _row_orders(source, count)
+        for sent in [rows[0]] * _ROUNDS + ([] if self._on_host else rows[1:]):
+            seen[:] = motif = np.frombuffer(os.urandom(_ROW_BYTES), np.uint64)
             _copy(self._window, source)
             start = time.perf_counter()
-            _copy(source, target)
+            _copy(sent, target)
             seconds.append(time.perf_counter() - start)
             seen[:] = 0
             _copy(target, self._window)
-            if (seen[-_PERIOD:] != motif).any() or (seen[_PERIOD:] != seen[:-_PERIOD]).any():
+            if (seen[: sent.shape[0]] != motif).any():
                 return None
-        return self._size / min(seconds) / 1e9
+        return seen.nbytes / min(seconds[:_ROUNDS]) / 1e9
 
     def _allocate(self, device: Device, undo: contextlib.ExitStack) -> View:
         memory: Memory = device.backend.memory
@@ -69,6 +69,15 @@ class Range:
         undo.callback(memory.discard, arena.address, self._size)
         memory.commit(arena.address, self._size)
         return _native.make_view(arena, device, _BYTE, arena.address, [self._size], [1], True, -1)
+
+
+def _row_orders(memory: View, count: int) -> list[View]:
+    """One for each of the driver's calls that transfers use: plain, pitched and batched."""
+    last = (count - 1) * _ROW_BYTES
+    return [
+        memory.derive(_BYTE, offset, [rows, _ROW_BYTES], [step * _ROW_BYTES, 1])
+        for offset, rows, step in ((0, count, 1), (0, count // 2, 2), (last, count, -1))
+    ]
 
 
 def _copy(source: View, target: View) -> None:

@@ -5,14 +5,15 @@ import logging
 import os
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
 
 from peerlane import _native
 from peerlane._arguments import setting, size_text
 from peerlane._devices import system
 from peerlane._devices.cuda import driver, gpus
 from peerlane._devices.cuda.backend import CudaBackend
+from peerlane._devices.cuda.memory import watch_all
 from peerlane._devices.device import Arena, Memory
+from peerlane._devices.lingering import after_streams
 from peerlane._devices.mapping import MADV_DOFORK, advise
 from peerlane._errors import DeviceError
 from peerlane._native import View
@@ -33,14 +34,14 @@ class Registration:
 
     def __init__(self, address: int, size: int, array: View | None = None) -> None:
         self.address, self.size = address, size
-        self._array = array  # its memory has to outlive the registration
+        self.array = array  # its memory has to outlive the registration
         self._backend: CudaBackend | None = None
         self._pid = os.getpid()
         _waiting.add(self)
         _catch_up()
 
     def register(self, backend: CudaBackend) -> None:
-        flags = _PORTABLE | (0 if self._array is None or self._array.writable else _READ_ONLY)
+        flags = _PORTABLE | (0 if self.array is None or self.array.writable else _READ_ONLY)
         try:
             backend.call("cuMemHostRegister", self.address, self.size, flags)
         except DeviceError as error:
@@ -49,11 +50,15 @@ class Registration:
             )
             return
         self._backend = backend
-        if self._array is not None:
+        if self.array is not None:
             _of_arrays[self.address] = self
         else:  # drivers have hidden pinned pages from children, and these are shared anyway
             with contextlib.suppress(OSError):
                 advise(self.address, self.size, MADV_DOFORK)
+
+    @property
+    def is_made(self) -> bool:
+        return self._backend is not None
 
     def covers(self, begin: int, end: int) -> bool:
         return self.address <= begin and end <= self.address + self.size
@@ -66,9 +71,17 @@ class Registration:
     __del__ = close
 
 
-class _PinnedOwner(NamedTuple):
-    registration: Registration
-    owner: object
+class PinnedOwner:
+    """The owner of a view that `pin` has made."""
+
+    loan = 0
+
+    def __init__(self, registration: Registration, owner: object) -> None:
+        self.registration, self._owner = registration, owner
+
+    def __del__(self) -> None:
+        if self.loan and self.registration.is_made:
+            after_streams(_watch_streams, [self.registration, self._owner].clear)
 
 
 def pin(view: View) -> View:
@@ -79,21 +92,29 @@ def pin(view: View) -> View:
     with driver.lock:
         _catch_up()
         known = [each for each in (*_of_arrays.values(), *_waiting) if each.covers(begin, end)]
-        if not known and driver.is_initialized() and _in_one_registration(begin, end):
+        if known:
+            array = known[0].array
+            if array is None or view.writable > array.writable:
+                return view
+        elif driver.is_initialized() and _in_one_registration(begin, end):
             return view
         registration = known[0] if known else Registration(begin, end - begin, view)
-    return view.owned_by(_PinnedOwner(registration, view.owner))
+    return view.owned_by(PinnedOwner(registration, view.owner))
 
 
 def is_pinned(view: View) -> bool:
     """Whether a host array is pinned, and will stay so for as long as `view` lives."""
     _catch_up()
     begin, end = view.hull
-    if not _in_one_registration(begin, end):
-        return False
-    return isinstance(view.owner, _PinnedOwner) or not (
+    if isinstance(view.owner, PinnedOwner):
+        return view.owner.registration.is_made
+    return _in_one_registration(begin, end) and not (
         _of_arrays and any(each.covers(begin, end) for each in list(_of_arrays.values()))
     )
+
+
+def _watch_streams() -> Callable[[], bool]:
+    return watch_all(gpus.in_use())
 
 
 def _in_one_registration(begin: int, end: int) -> bool:
@@ -142,8 +163,7 @@ class PinnedMemory:
         return min(self._plain.headroom(), (room, bound))
 
     def watch_streams(self) -> Callable[[], bool]:
-        tests = [backend.watch_streams() for backend in gpus.in_use()]
-        return lambda: all(has_ended() for has_ended in tests)
+        return _watch_streams()
 
 
 class _PinnedArena:

@@ -1,17 +1,17 @@
 """Streams of other code, and the fences that order a transfer behind them."""
 
-import math
 import operator
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from peerlane._devices.cuda import driver, gpus
 from peerlane._devices.cuda.backend import LEGACY_STREAM as LEGACY_STREAM
 from peerlane._devices.cuda.backend import PER_THREAD_STREAM
 from peerlane._devices.device import Device
+from peerlane._devices.lingering import poll
 from peerlane._native import Fence, Stream
 
+_HANDLE_NAMES = "cuda_stream", "native_handle", "ptr"  # PyTorch has two
 _LOWEST_POINTER = 1 << 16
 
 
@@ -43,8 +43,9 @@ def handle_of(stream: Any) -> int:
         stream = stream.__cuda_stream__()[1]
     elif hasattr(stream, "getPtr"):  # cuda-bindings
         stream = int(stream)
+    name = next((name for name in _HANDLE_NAMES if hasattr(stream, name)), None)
     try:
-        handle = operator.index(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
+        handle = operator.index(getattr(stream, name) if name else stream)
     except TypeError:
         raise TypeError(
             f"a stream is a CUDA stream of PyTorch, CuPy or cuda.core, or a handle, not {stream!r}"
@@ -63,24 +64,13 @@ def mark(streams: Iterable[Stream]) -> list[Fence]:
 
 def mark_all(gpu: Device) -> list[Fence]:
     """A fence behind all of a GPU's work. Before CUDA 12.5 there is none, and this waits."""
-    fence = gpus.backend_of(gpu).mark_all_streams()
-    if isinstance(fence, Fence):
+    backend = gpus.backend_of(gpu)
+    if fence := backend.open().mark_all_streams():
         return [fence]
-    poll(fence)
+    poll(backend.watch_streams())
     return []
 
 
 def wait(fences: Iterable[Fence]) -> None:
     for fence in fences:
         poll(fence.has_passed)
-
-
-def poll(ready: Callable[[], bool], seconds: float = math.inf) -> bool:
-    """Waits for a GPU. Ctrl-C would not interrupt the driver's own waits."""
-    start = time.monotonic()
-    while not ready():
-        waited = time.monotonic() - start
-        if waited >= seconds:
-            return False
-        time.sleep(min(waited / 16, 1e-3))
-    return True

@@ -81,6 +81,8 @@ def _hand_over(view: View, stream: object) -> Loan:
         return Loan.CURRENT_STREAMS
     view.device.backend.open()
     (consumer,) = streams.resolve(stream or 0, [view.device])
+    if consumer.gpu is not view.device.backend.open():
+        raise BufferError(f"stream {stream} is not on {view.device}; copy the buffer with create()")
     for fence in fences_for(view):
         consumer.wait_for(fence)
     return Loan.CURRENT_STREAMS if consumer.handle == streams.LEGACY_STREAM else Loan.ANY_STREAM

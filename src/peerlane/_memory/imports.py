@@ -31,16 +31,17 @@ def import_array(array: Any) -> View:
         return _import_tensor(array, torch)
     if isinstance(array, np.generic):
         return import_array(np.broadcast_to(array, ()))
-    # The buffer protocol comes first, since old DLPack cannot say that an array is read-only.
-    try:
-        return import_array(np.asarray(memoryview(array)))
-    except (TypeError, ValueError, BufferError) as error:
-        refusal = str(error)
     interface = getattr(array, "__cuda_array_interface__", None)
     has_dlpack = hasattr(array, "__dlpack__")
     # Only the interface names the producer's stream, and only DLPack knows the newer types.
     if interface and (not has_dlpack or ("stream" in interface and _is_numpy_type(interface))):
         return _import_cuda_interface(array, interface)
+    # The buffer protocol comes before DLPack, whose old form cannot say that an array is read-only.
+    try:
+        if not interface:
+            return import_array(np.asarray(memoryview(array)))
+    except (TypeError, ValueError, BufferError) as error:
+        refusal = str(error)
     if has_dlpack:
         return _import_dlpack(array, read_only=bool(interface and interface["data"][1]))
     raise TypeError(

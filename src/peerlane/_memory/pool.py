@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from peerlane import _native
-from peerlane._arguments import KIB, at_least, round_up, size_text
+from peerlane._arguments import KIB, MIB, at_least, round_up, size_text
 from peerlane._component import Component, in_thread, live_components
 from peerlane._devices import registry
 from peerlane._devices.device import Device, DeviceCapabilities, Memory
@@ -27,6 +27,8 @@ from peerlane._native import View
 _BYTE = np.dtype(np.uint8)
 _LEAST_ALIGNMENT = 256
 _LEAST_GROWTH = 64 * KIB
+_FAR_AHEAD = 128 * MIB
+_CATCH_UP_SECONDS = 0.5
 _LARGEST_SIZE = 2**62
 # Before it grows past this multiple of its peak use, a pool gives back what it has cached.
 _MOST_RESERVED_OF_PEAK = 1.22
@@ -226,8 +228,8 @@ class DeviceBufferPool(Component):
         return self._shelves[bool(pinned)]
 
     def _new_shelf(self, memory: Memory, *, streams_reach: bool) -> _Shelf:
-        self._stores.append(store := Store(memory))
-        settings = self._device, _BYTE, store.release, self._alignment, streams_reach
+        self._stores.append(store := Store(memory, self._limit))
+        settings = self._device, _BYTE, store, self._alignment, streams_reach, memory.joinable
         return _Shelf(_native.Heap(self._books, store.warm, *settings), store)
 
     def _collect(self) -> None:
@@ -253,7 +255,9 @@ class DeviceBufferPool(Component):
 
     def _try_to_allocate(self, shelf: _Shelf, nbytes: int, pooled: bool) -> View:
         self._collect()
-        self._recall(0)
+        # A host that runs far ahead of its streams waits for them, but never for good.
+        far_ahead = shelf.store.lent_bytes > max(_FAR_AHEAD, 2 * self._books.peak_bytes)
+        shelf.store.recall(_CATCH_UP_SECONDS if far_ahead else 0)
         with self._lock:
             self._check_open()
             if pooled and (view := shelf.heap.take(nbytes)) is not None:

@@ -1,15 +1,14 @@
 """The memory behind a pool: address space, which parts of it are backed, and which are free."""
 
-import _thread
 import contextlib
-import math
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from peerlane._arguments import GIB, MIB, round_up, size_text
 from peerlane._devices.device import Arena, Memory
-from peerlane._devices.streams import poll
+from peerlane._devices.lingering import after_streams, poll
 from peerlane._errors import DeviceError, OutOfMemoryError
 from peerlane._memory import forks
 from peerlane._native import FreeList
@@ -47,8 +46,11 @@ class Store:
     `release` runs inside destructors, so it takes no lock: each step on a free list is atomic.
     """
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Memory, limit: int) -> None:
         self.memory = memory
+        # A piece goes back only whole, so one small block must not hold much of the limit.
+        fraction = round_up(limit // 32 or 1, memory.large_page_size)
+        self._step = _COMMIT_STEP if memory.divisible else min(_COMMIT_STEP, fraction)
         self.warm = FreeList()
         self._cold = FreeList()
         self._arenas: list[Arena] = []
@@ -57,7 +59,7 @@ class Store:
         self._gap = 0 if memory.joinable else memory.page_size  # keeps free pieces from merging
         self._lent: dict[int, _LentBlock] = {}  # by serial number
         self._held: dict[int, _HeldBlock] = {}
-        self._closed = self._draining = False
+        self._closed = False
         self._pid = os.getpid()
 
     @property
@@ -68,13 +70,17 @@ class Store:
     def held_bytes(self) -> int:
         return sum(block.size for block in self._held.copy().values())
 
+    @property
+    def lent_bytes(self) -> int:
+        return sum(block.size for block in self._lent.copy().values())
+
     def commit(self, size: int, alignment: int) -> int:
         """The address of `size` bytes of new memory. One thread calls this at a time."""
         self._check_headroom(size)
         address = self._cold.take(size + self._gap, alignment)
         if address is None:
             address = self._reserve(size + self._gap)
-        step = _COMMIT_STEP if self.memory.joinable else size
+        step = self._step if self.memory.joinable else size
         pieces = {address + done: min(step, size - done) for done in range(0, size, step)}
         if not self.memory.divisible:
             self._pieces |= pieces
@@ -107,7 +113,7 @@ class Store:
         if lent:
             self._lent[serial] = _LentBlock(address, size, pooled)
             if self._closed or not pooled:
-                self._drain_behind()
+                self._recall_behind([serial])
         elif self.memory.inherited and (children := forks.children_that_see(serial)):
             self._held[serial] = _HeldBlock(address, size, pooled, children)
         else:
@@ -123,44 +129,37 @@ class Store:
 
     def recall(self, seconds: float) -> None:
         """Frees the lent blocks that no stream can touch any more, waiting at most so long."""
-        lent = self._lent.copy()
-        # Not at their release: asking would break a graph capture that a destructor runs in.
-        if unwatched := [block for block in lent.values() if block.is_unused is None]:
-            is_unused = self.memory.watch_streams()
-            for block in unwatched:
-                block.is_unused = is_unused
-        passed = None
-        for serial, block in lent.items():  # oldest first
-            assert block.is_unused is not None
-            if block.is_unused is not passed and not poll(block.is_unused, seconds):
-                return
-            passed = block.is_unused
-            if self._lent.pop(serial, None) is not None:
-                self.release(block.address, block.size, serial, block.pooled, False)
+        lent, passed = self._lent.copy(), None
+        with contextlib.suppress(DeviceError):  # then they stay lent
+            # Not at their release: asking would break a graph capture that a destructor runs in.
+            if unwatched := [block for block in lent.values() if block.is_unused is None]:
+                is_unused = self.memory.watch_streams()
+                for block in unwatched:
+                    block.is_unused = is_unused
+            for serial, block in lent.items():  # oldest first
+                assert block.is_unused is not None
+                if block.is_unused is not passed and not poll(block.is_unused, seconds):
+                    return
+                passed = block.is_unused
+                self._end_loan(serial)
 
     def close(self) -> None:
         """From now on nothing is cached, and the arenas go with the last block."""
         self._closed = True
         if self._pid == os.getpid():
-            with contextlib.suppress(DeviceError):
-                self.recall(BRIEFLY)
-            self._drain_behind()
+            self.recall(BRIEFLY)
+            self._recall_behind(list(self._lent))
             self.collect()
             self._shed()
 
-    def _drain_behind(self) -> None:
-        """Recalls lent blocks on a thread, where no allocation may come to do it."""
+    def _recall_behind(self, serials: list[int]) -> None:
+        """For lent blocks that no allocation may come to recall."""
+        for serial in serials:
+            after_streams(self.memory.watch_streams, functools.partial(self._end_loan, serial))
 
-        def drain() -> None:
-            with contextlib.suppress(DeviceError):  # they then go with their arena
-                self.recall(math.inf)
-                self._draining = False
-                self._drain_behind()  # for those that came meanwhile
-
-        if self._lent and not self._draining:
-            self._draining = True
-            with contextlib.suppress(RuntimeError):
-                _thread.start_new_thread(drain, ())  # `threading` takes locks
+    def _end_loan(self, serial: int) -> None:
+        if (block := self._lent.pop(serial, None)) is not None:
+            self.release(block.address, block.size, serial, block.pooled, False)
 
     def _take_warm(self, most: int, unit: int, untried: list[_Span]) -> _Span | None:
         if self.memory.divisible:
@@ -190,7 +189,7 @@ class Store:
         try:
             self.memory.discard(address, size)
         finally:
-            for start in range(address, address + size, _COMMIT_STEP):
+            for start in range(address, address + size, self._step):
                 self._pieces.pop(start, None)
             self._cold.add(address, size + self._gap)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from peerlane import _native
 from peerlane._devices import streams
 from peerlane._devices.device import Device
+from peerlane._devices.pinning import PinnedOwner
 from peerlane._native import Fence, Stream, View
 
 
@@ -41,7 +42,7 @@ class Foreign:
 
 
 def lend(view: View, loan: Loan) -> None:
-    if isinstance(view.owner, Foreign):
+    if isinstance(view.owner, Foreign | PinnedOwner):
         view.owner.loan = max(view.owner.loan, loan)
     else:
         _native.lend(view.owner, loan)

@@ -63,6 +63,8 @@ class P2PCapabilityDetector(Component):
         source, target = device(a), device(b)
         self._check_open()
         if not self._is_connected(source, target):
+            if links.are_peers(source, target):
+                self.capability(source, target)  # first, as a GPU may admit one process at a time
             source.backend.open()
             target.backend.open()
             with self._lock:
@@ -108,10 +110,14 @@ class P2PCapabilityDetector(Component):
     def _note(self, pair: Pair, probe: links.Probe) -> None:
         sound = probe.fault is None
         reason = probe.fault or "a test pattern crossed the link intact, each way"
+        if not probe.tested:
+            reason = "the GPU had no memory for a probe, so the rate is a guess"
         found = {}
         for ends, rate in zip((pair, pair[::-1]), probe.gb_per_s, strict=True):
             rate = rate if sound else self._staged_rate(*ends)
-            found[ends] = P2PConnectionCapability(sound, links.kind(*ends), rate, sound, reason)
+            found[ends] = P2PConnectionCapability(
+                sound, links.kind(*ends), rate, sound and probe.tested, reason
+            )
             self._log.debug("%s to %s: %s", *ends, found[ends])
         self._known |= found
         if not sound and probe.offered:

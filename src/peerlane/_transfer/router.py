@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import threading
 import time
 from collections import defaultdict
@@ -13,6 +14,7 @@ from peerlane._devices import pinning
 from peerlane._devices.device import Device
 from peerlane._errors import ClosedError
 from peerlane._memory.pools import Pools
+from peerlane._memory.users import Foreign
 from peerlane._native import Hop, View
 from peerlane._planning.plan import Plan, Route, TransferKind
 from peerlane._topology.detector import P2PCapabilityDetector, P2PConnectionCapability
@@ -49,6 +51,8 @@ class _Arrays(NamedTuple):
     """They cannot be copied without a stop in staging memory."""
     pageable: bool = False
     """One is on a GPU, and the other in host memory that is not pinned."""
+    shut_to_peers: bool = False
+    """They are on two GPUs, and one is another library's."""
 
 
 _PLAIN = _Arrays()
@@ -159,6 +163,7 @@ class Router:
             bypass_cache_from=_BYPASS_CACHE_FROM,
             streams=streams,
             unattended=simple and uses_gpu,
+            shut_to_peers=arrays.shut_to_peers and not staged,
         )
         bound = max(link.gb_per_s, path.gb_per_s) if link.direct else path.gb_per_s
         route.plans = (Plan(kind, (path,), path.gb_per_s, bound, chunk_size, reason),)
@@ -196,6 +201,8 @@ def _examine(source: View, target: View) -> _Arrays:
         if array.fd >= 0 or (array.run < _SHORTEST_GPU_RUN and not array.contiguous):
             return _Arrays(has_file=array.fd >= 0, packs=True)
         return _PLAIN if pinning.is_pinned(array) else _Arrays(pageable=True)
+    if not source_on_host and source.device != target.device:
+        return _Arrays(shut_to_peers=any(type(end.owner) is Foreign for end in (source, target)))
     if source.fd < 0 and target.fd < 0:
         return _PLAIN
     # A system call moves one run between a file and memory, so short runs are packed first.
@@ -204,7 +211,8 @@ def _examine(source: View, target: View) -> _Arrays:
 
 
 def _gpu_chunk_size(path: Route) -> int:
-    return max(2 * MIB, 1 << int(path.gb_per_s * 1e9 * _GPU_CHUNK_SECONDS).bit_length() >> 1)
+    nbytes = max(2 * MIB, path.gb_per_s * 1e9 * _GPU_CHUNK_SECONDS)
+    return 1 << int(math.log2(nbytes))
 
 
 def _choose_kind(

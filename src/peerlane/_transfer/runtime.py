@@ -33,7 +33,7 @@ def acquire(user: object, *, with_gpus: bool) -> None:
                 notifier = Notifier()
                 notifier.start()
                 _notifier = notifier
-        except RuntimeError as error:
+        except (OSError, RuntimeError) as error:
             raise DeviceError(
                 f"cannot start a thread ({error}); raise the limit on processes (ulimit -u)"
             ) from error

@@ -11,7 +11,7 @@ from peerlane import _native
 from peerlane._devices.cuda import driver, facts
 from peerlane._devices.cuda.memory import GpuMemory
 from peerlane._errors import DeviceError
-from peerlane._native import Fence, Gpu, Stream
+from peerlane._native import Gpu, Stream
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 _DLPACK_CUDA = 2
@@ -60,17 +60,13 @@ class CudaBackend:
             handles.add(cupy.cuda.get_current_stream(index).ptr or LEGACY_STREAM)
         return list(map(self.open().stream, handles))
 
-    def mark_all_streams(self) -> Fence | Callable[[], bool]:
-        """A fence behind all work so far; before CUDA 12.5, a test of whether that has ended."""
-        if fence := self.open().mark_all_streams():
-            return fence
-        waiter = threading.Thread(target=self.insist, args=["cuCtxSynchronize"], daemon=True)
-        waiter.start()
-        return lambda: not waiter.is_alive()
-
     def watch_streams(self) -> Callable[[], bool]:
-        mark = self.mark_all_streams()
-        return mark.has_passed if isinstance(mark, Fence) else mark
+        """A test of whether all work so far has ended."""
+        if fence := self.open().mark_all_streams():
+            return fence.has_passed
+        waiter = threading.Thread(target=self.insist, args=["cuCtxSynchronize"], daemon=True)
+        waiter.start()  # before CUDA 12.5, there is no other way
+        return lambda: not waiter.is_alive()
 
     def reach(self, peer: "CudaBackend") -> None:
         """Lets this GPU read and write the peer's memory. It is never undone: others share it."""
@@ -80,7 +76,7 @@ class CudaBackend:
         except driver.DriverError as error:
             if error.code != driver.PEER_ALREADY_ENABLED:
                 raise
-        peer.memory.grant(self.facts.index)
+        peer.memory.grant(self)
 
     def _retain_context(self) -> Any:
         index = self.facts.index

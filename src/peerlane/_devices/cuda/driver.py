@@ -17,6 +17,7 @@ PEER_ALREADY_ENABLED = 704
 TOO_MANY_PEERS = 711
 
 _OLDEST_VERSION = 12000
+_SHUTTING_DOWN = 4
 _STICKY = (214, 226, 700, 702, 710, *range(714, 720))
 _REMEDIES = {
     OUT_OF_MEMORY: "free some of the GPU's memory, as torch.cuda.empty_cache() does",
@@ -27,6 +28,7 @@ _REMEDIES = {
         "this or earlier GPU work has ruined the context; find that fault (compute-sanitizer, "
         "dmesg), and restart the process",
     ),
+    46: "the GPU admits one process at a time, so call detector.matrix() before using any GPU",
     712: "part of it is pinned already, so pin the whole array once",
     **dict.fromkeys((900, 906), "a transfer cannot be part of a CUDA graph; end the capture first"),
 }
@@ -39,8 +41,13 @@ os.register_at_fork(after_in_child=lambda: globals().update(lock=threading.RLock
 
 class DriverError(DeviceError):
     def __init__(self, code: int, call: str = "a call of the CUDA driver") -> None:
-        self.code, self._call = code, call
+        self.code = code
         super().__init__(f"{call} failed with {describe(code)}")
+
+    @property
+    def is_final(self) -> bool:
+        """Whether nothing will run in the context any more."""
+        return self.code in (*_STICKY, NOT_INITIALIZED, _SHUTTING_DOWN)
 
     def __reduce__(self) -> tuple[object, ...]:
         return DeviceError, self.args
@@ -86,7 +93,8 @@ def call(name: str, *arguments: object) -> Any:
 def insist(name: str, *arguments: object) -> int:
     """The status of a call that cannot be left out. An error that repeats is there to stay."""
     function = getattr(api(), name)
-    return int(function(*arguments)[0] and function(*arguments)[0])
+    status = function(*arguments)[0]
+    return int(function(*arguments)[0] if status else status)
 
 
 def is_initialized() -> bool:

@@ -30,6 +30,9 @@ class GpuFacts:
     peers: int
     """A bit for each GPU whose memory the driver says that this one can reach."""
 
+    def reaches(self, other: "GpuFacts") -> bool:
+        return bool(self.peers & (1 << other.index))
+
 
 def census() -> list[GpuFacts]:
     """The visible GPUs. It initializes CUDA, after which a forked child cannot use it."""

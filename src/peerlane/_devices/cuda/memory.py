@@ -1,13 +1,13 @@
 """A GPU's memory, through the driver's virtual memory calls.
 
-Unlike what `cuMemAlloc` gives, it can be sent to another process as a descriptor, outlives its
-exporter, and grows in place.
+Unlike what `cuMemAlloc` gives, it can be sent to another process as a descriptor, and outlives
+its exporter.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from peerlane._arguments import MIB
@@ -27,7 +27,7 @@ class GpuMemory:
         self._backend, self._facts = backend, backend.facts
         self.page_size = self.large_page_size = self._facts.page_size or 2 * MIB
         self._mappings: dict[int, int] = {}
-        self.users = {self._facts.index}
+        self.users = {backend}
         """The GPUs that can reach it."""
 
     def reserve(self, size: int) -> AddressRange:
@@ -36,8 +36,10 @@ class GpuMemory:
                 f"cuda:{self._facts.index} offers no virtual memory management, which Peerlane "
                 "needs; on a virtual GPU, have unified memory turned on"
             )
-        try:
-            address = self._backend.call("cuMemAddressReserve", size, self.page_size, 0, 0)
+        try:  # the slack keeps two ranges apart, so that no mapping can span them
+            address = self._backend.call(
+                "cuMemAddressReserve", size + self.page_size, self.page_size, 0, 0
+            )
         except driver.DriverError as error:
             raise _clarified(error) from None
         return AddressRange(self, int(address), size)
@@ -63,16 +65,16 @@ class GpuMemory:
         return self._backend.call("cuMemGetInfo")[0], "the GPU's free memory"
 
     def watch_streams(self) -> Callable[[], bool]:
-        return self._backend.watch_streams()
+        return watch_all(self.users.copy())
 
-    def grant(self, index: int) -> None:
+    def grant(self, user: CudaBackend) -> None:
         """Opens all of it, present and future, to another GPU."""
         with driver.lock:
-            if index not in self.users:
+            if user not in self.users:
                 for address in list(self._mappings):
                     if size := self._mappings.get(address):  # a destructor may run meanwhile
-                        self._set_access(address, size, {index})
-                self.users.add(index)
+                        self._set_access(address, size, {user})
+                self.users.add(user)
 
     def _map(self, address: int, size: int, handle: object) -> None:
         with driver.lock:
@@ -80,12 +82,12 @@ class GpuMemory:
             self._mappings[address] = size
             self._set_access(address, size, self.users)
 
-    def _set_access(self, address: int, size: int, indices: set[int]) -> None:
+    def _set_access(self, address: int, size: int, users: set[CudaBackend]) -> None:
         api = driver.api()
-        grants = [api.CUmemAccessDesc() for _ in indices]
-        for grant, index in zip(grants, indices, strict=True):
+        grants = [api.CUmemAccessDesc() for _ in users]
+        for grant, user in zip(grants, users, strict=True):
             grant.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-            grant.location.id = index
+            grant.location.id = user.facts.index
             grant.flags = api.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         self._backend.call("cuMemSetAccess", address, size, grants, len(grants))
 
@@ -98,7 +100,7 @@ class GpuMemory:
         if self._mappings_in(address, size):  # unmapping does not wait for the kernels that use it
             self._backend.insist("cuCtxSynchronize")
             self.discard(address, size)
-        self._backend.insist("cuMemAddressFree", address, size)
+        self._backend.insist("cuMemAddressFree", address, size + self.page_size)
 
 
 class AddressRange:
@@ -109,6 +111,11 @@ class AddressRange:
     def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
         if self._pid == getpid():
             self._memory._free(self.address, self.size)
+
+
+def watch_all(backends: Iterable[CudaBackend]) -> Callable[[], bool]:
+    tests = [backend.watch_streams() for backend in backends]
+    return lambda: all(has_ended() for has_ended in tests)
 
 
 def _clarified(error: driver.DriverError) -> Exception:

@@ -38,7 +38,7 @@ def _probe(a: Device, b: Device) -> None:
         _report(test_range.rates())
     for here, there in peers:  # a GPU can have only eight peers at a time
         here.call("cuCtxDisablePeerAccess", there.context)
-        there.memory.users.discard(here.facts.index)
+        there.memory.users.discard(here)
 
 
 def _report(value: object, error: str | None = None) -> None:
