@@ -2,12 +2,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard native/*.?pp native/*/*.?pp)
-CPP := $(NATIVE) $(wildcard benchmarks/*.cpp tests/stand_in/*.?pp)
+CPP := $(NATIVE) $(wildcard benchmarks/*.cpp tests/*/*.?pp)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 DRIVER := $(shell $(PYTHON) -c 'import ctypes; print(ctypes.CDLL("libcuda.so.1"))' >/dev/null 2>&1 && echo yes)
 
-.PHONY: run test test-gpu lint format bench clean
+.PHONY: run test test-gpu lint format bench bench-queues soak clean
 
 run: .venv/built $(if $(DRIVER),.venv/extra-cuda)
 	@$(BIN)/peerlane bench $(if $(FILE),"$(FILE)")
@@ -46,6 +46,12 @@ format: .venv/extra-lint
 
 bench: .venv/built .venv/extra-test
 	$(BIN)/python -m benchmarks --write docs/benchmarks.md
+
+bench-queues: .venv/built .venv/extra-test .venv/extra-peers
+	$(BIN)/python -m benchmarks.messages --write docs/benchmarks.md
+
+soak: .venv/built .venv/extra-test
+	$(BIN)/python tests/queues/soak.py --kills 1000
 
 clean:
 	rm -rf .venv build

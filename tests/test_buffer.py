@@ -1,7 +1,7 @@
 import array
+import copy
 import gc
 import io
-import pickle
 import weakref
 
 import ml_dtypes
@@ -206,9 +206,9 @@ def test_a_closed_buffer_says_so(pool, use):
         use(buffer)
 
 
-def test_a_buffer_is_not_pickled_by_accident(pool):
-    with pytest.raises(TypeError, match="pickled"):
-        pickle.dumps(pool.allocate(1))
+def test_a_buffer_is_not_shared_in_place_of_a_copy(pool):
+    with pytest.raises(TypeError, match="create"):
+        copy.deepcopy(pool.allocate(1))
 
 
 def test_a_wrapped_tensor_that_has_moved_its_memory_is_refused(fabric):

@@ -167,10 +167,14 @@ struct Port {
   }
 };
 
-nb::object letter(nb::handle channel, const Delivery& delivery, const Envelope& envelope,
-                  size_t offset) {
-  return nb::make_tuple(envelope.kind, nb::bytes(delivery.bytes.data() + offset, envelope.size),
-                        parcels(channel, delivery.grips), envelope.checksum);
+nb::object letter(nb::handle channel, const Delivery& taken) {
+  nb::list held = parcels(channel, taken.grips);
+  return nb::make_tuple(taken.envelopes[0].kind, nb::bytes(taken.bytes.data(), taken.bytes.size()),
+                        held, taken.envelopes[0].checksum);
+}
+
+void check_open(Pinned<Port> self) {
+  if (!self.p->channel) self.h.attr("_open_file")();  // which raises
 }
 
 // True for the arguments of a call that blocks, and None for those that Python has to check.
@@ -203,7 +207,7 @@ nb::object get(Pinned<Port> self, nb::handle block, nb::handle timeout) {
       if (taken.envelopes.empty()) return nb::object();
       is_plain = taken.envelopes[0].kind == kBytes && taken.grips.empty();
       if (is_plain) return nb::object(nb::bytes(taken.bytes.data(), taken.bytes.size()));
-      return letter(channel, taken, taken.envelopes[0], 0);
+      return letter(channel, taken);
     });
   if (!is_plain)
     surviving_shutdown(
@@ -211,26 +215,29 @@ nb::object get(Pinned<Port> self, nb::handle block, nb::handle timeout) {
   return found;
 }
 
-std::pair<size_t, Refusal> send(Port& port, uint8_t kind, nb::bytes bytes, size_t first,
+std::pair<size_t, Refusal> send(Pinned<Port> self, uint8_t kind, nb::bytes bytes, size_t first,
                                 size_t count, nb::list held, uint64_t weight, uint32_t checksum,
                                 bool staged, bool spin) {
+  check_open(self);
   std::vector<uint32_t> blocks;
   for (nb::handle parcel : held) blocks.push_back(nb::cast<Parcel&>(parcel).grip.block);
   auto size = static_cast<uint32_t>(bytes.size() / count);
   Envelope envelope{size, static_cast<uint32_t>(blocks.size()), weight, checksum, kind, staged};
-  return port.send(envelope, bytes.c_str() + first * size, blocks, count - first, spin);
+  return self.p->send(envelope, bytes.c_str() + first * size, blocks, count - first, spin);
 }
 
-nb::object receive(Port& port, size_t most, bool joined, bool spin) {
-  return port.receive(most, spin, [&](nb::handle channel, Delivery& taken, Refusal refusal) {
+nb::object receive(Pinned<Port> self, bool takes, bool spin) {
+  check_open(self);
+  return self.p->receive(takes, spin, [](nb::handle channel, Delivery& taken, Refusal refusal) {
+    return taken.envelopes.empty() ? nb::cast(refusal) : letter(channel, taken);
+  });
+}
+
+nb::object receive_joined(Pinned<Port> self, size_t most, bool spin) {
+  check_open(self);
+  return self.p->receive(most, spin, [](nb::handle, Delivery& taken, Refusal refusal) {
     if (taken.envelopes.empty()) return nb::cast(refusal);
-    if (joined) return nb::object(nb::bytearray(taken.bytes.data(), taken.bytes.size()));
-    nb::list letters;
-    size_t offset = 0;
-    for (const Envelope& envelope : taken.envelopes)
-      letters.append(
-          letter(channel, taken, envelope, std::exchange(offset, offset + envelope.size)));
-    return nb::object(letters);
+    return nb::object(nb::bytearray(taken.bytes.data(), taken.bytes.size()));
   });
 }
 
@@ -251,7 +258,6 @@ void bind_channel(nb::module_& module) {
           },
           nb::keep_alive<1, 2>())
       .def_ro_static("SPAN", &Channel::kSpan)
-      .def_ro_static("VERSION", &Channel::kVersion)
       .def_ro_static("MOST_READERS", &Ring::kMostReaders)
       .def_ro_static("LONGEST_INLINE", &kLongestInline)
       .def("join", [](Channel& self, uint32_t roles) { patiently([&] { self.join(roles); }); })
@@ -299,12 +305,14 @@ void bind_channel(nb::module_& module) {
            })
       .def("arm", [](Channel& self, Role waiter) { return bell(self, waiter).arm(); })
       .def("ring", [](Channel& self, Role waiter) { bell(self, waiter).ring(); })
+      .def("has_rung", [](Channel& self, Role waiter,
+                          uint32_t ticket) { return bell(self, waiter).has_rung(ticket); })
       .def("sleep",
            [](Channel& self, Role waiter, uint32_t ticket, double seconds) {
              auto most = std::chrono::nanoseconds(static_cast<int64_t>(seconds * 1e9));
              return without_gil([&] { return bell(self, waiter).sleep(ticket, most); });
            })
-      .def("state", [](Channel& self) {
+      .def("counters", [](Channel& self) {
         auto& books = self.ring().books();
         nb::list readers;
         for (Reader& each : self.ring().readers()) {
@@ -315,8 +323,7 @@ void bind_channel(nb::module_& module) {
         }
         Totals tail = books.tail.load();
         return nb::make_tuple(tail.count, tail.bytes, tail.marked, books.refused.load(),
-                              books.capacity.load(), books.max_bytes.load(),
-                              uint64_t{1} << books.order, books.shut_down.load(), readers);
+                              books.capacity.load(), uint64_t{1} << books.order, readers);
       });
 }
 
@@ -357,7 +364,7 @@ void bind_queues(nb::module_& module) {
   nb::class_<Parcel>(module, "Parcel", nb::type_slots(slots))
       .def_prop_ro("space", [](Parcel& parcel) { return parcel.grip.space; })
       .def_prop_ro("address", [](Parcel& parcel) { return parcel.grip.address; })
-      .def_prop_ro("size", [](Parcel& parcel) { return parcel.grip.size; })
+      .def_prop_ro("nbytes", [](Parcel& parcel) { return parcel.grip.size; })
       .def_prop_ro("cold", [](Parcel& parcel) { return parcel.grip.cold; })
       .def("fill", &Parcel::fill);
 
@@ -365,9 +372,11 @@ void bind_queues(nb::module_& module) {
   nb::class_<Port>(module, "Port")
       .def(nb::init<>())
       .def("put", put, "message"_a.none(), "block"_a.none() = true, "timeout"_a = nb::none())
+      .def("put", put, "obj"_a.none(), "block"_a.none() = true, "timeout"_a = nb::none())
       .def("get", get, "block"_a.none() = true, "timeout"_a = nb::none())
       .def("_send", send)
       .def("_receive", receive)
+      .def("_receive_joined", receive_joined)
       .def(
           "_plug",
           [](Port& port, nb::handle channel, uint32_t reader, bool staged) {

@@ -10,7 +10,7 @@
 namespace peerlane::queue {
 namespace {
 
-constexpr uint64_t kAlignment = 256, kHugePage = 2 << 20;
+constexpr uint64_t kAlignment = 256;
 const uint64_t kPage = sysconf(_SC_PAGESIZE);
 
 uint64_t rounded(uint64_t size) {

@@ -191,9 +191,6 @@ Refusal Ring::take(Reader& reader, uint32_t member, size_t most, Delivery& deliv
     std::vector<uint32_t> blocks;
     do {
       Envelope envelope = ring.envelope(head.position);
-      if (!delivery.envelopes.empty() &&
-          (envelope.blocks > 0 || envelope.kind != delivery.envelopes[0].kind))
-        break;
       if (envelope.blocks > 0) blocks = ring.blocks(head.position, envelope);
       size_t filled = delivery.bytes.size();
       delivery.bytes.resize(filled + envelope.size);

@@ -61,7 +61,7 @@ struct Reader : Cursor {
 
 enum class Refusal { none, full, ring_too_small, shut_down, busy };
 
-// Messages as they were taken: one, or several of one kind that have no blocks.
+// Messages as they were taken: one, or several records.
 struct Delivery {
   std::vector<Envelope> envelopes;
   std::vector<char> bytes;

@@ -18,8 +18,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr size_t kHugePage = 2 << 20;
-
 timespec to_timespec(std::chrono::nanoseconds time) {
   return {time.count() / 1'000'000'000, time.count() % 1'000'000'000};
 }
@@ -63,7 +61,7 @@ bool Mutex::lock() {
 bool Bell::sleep(uint32_t ticket, std::chrono::nanoseconds most) {
   timespec timeout = to_timespec(most);
   syscall(SYS_futex, &word_, FUTEX_WAIT, ticket, &timeout, nullptr, 0);
-  return word_ != ticket;
+  return has_rung(ticket);
 }
 
 void Bell::wake() { syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0); }

@@ -13,6 +13,8 @@
 
 namespace peerlane::queue {
 
+constexpr uint64_t kHugePage = 2 << 20;
+
 // Whoever finds the writes after this point finds those before it, even if the writer was killed.
 // The processor needs no fence for that, since a death completes its stores.
 inline void then() { std::atomic_signal_fence(std::memory_order_seq_cst); }
@@ -72,6 +74,7 @@ class alignas(128) Bell {
     uint32_t word = word_.load(std::memory_order_relaxed);
     if ((word & kArmed) && word_.compare_exchange_strong(word, word + 1)) wake();
   }
+  bool has_rung(uint32_t ticket) const { return word_ != ticket; }
   // True if it has rung. A process that is killed in `ring` wakes nobody, so keep `most` short.
   bool sleep(uint32_t ticket, std::chrono::nanoseconds most);
 

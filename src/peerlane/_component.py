@@ -1,7 +1,9 @@
 """The life cycle that every component shares: logging, closing and surviving a fork."""
 
+import atexit
 import logging
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -18,6 +20,28 @@ async def in_thread(call: Callable[..., _Result], *args: object) -> _Result:
     import asyncio  # too slow for `import peerlane`
 
     return await asyncio.to_thread(call, *args)
+
+
+def at_process_end(action: Callable[[], None]) -> None:
+    """Runs `action` once at a normal exit, also in a process of `multiprocessing`.
+
+    Those leave by `os._exit`, past every `atexit` handler.
+    """
+    if action not in _at_end:
+        _at_end[action] = 0
+        atexit.register(action)
+    util = sys.modules.get("multiprocessing.util")
+    if util and _at_end[action] != os.getpid():
+        _at_end[action] = os.getpid()
+
+        def arrange(action: Callable[[], None]) -> None:
+            util.Finalize(None, action, exitpriority=0)
+
+        arrange(action)
+        util.register_after_fork(action, arrange)  # a new process forgets its finalizers
+
+
+_at_end: dict[Callable[[], None], int] = {}  # each with the process that it was last arranged in
 
 
 class Component:

@@ -1,5 +1,6 @@
 """What Peerlane raises, besides `ValueError`, `TypeError` and `IndexError` for wrong arguments."""
 
+import queue
 from concurrent.futures import CancelledError
 
 
@@ -29,3 +30,15 @@ class DeviceError(PeerlaneError):
 
 class UnknownDeviceError(DeviceError, ValueError):
     """An id names no device that this process can use."""
+
+
+class PeerLostError(PeerlaneError):
+    """A process at the other end has been killed, or does not answer."""
+
+
+class StaleHandleError(PeerlaneError, ValueError):
+    """A handle or a pickle names what is no longer there, or comes from another layout version."""
+
+
+class ShutDown(PeerlaneError, getattr(queue, "ShutDown", Exception)):  # type: ignore[misc]  # noqa: N818
+    """The queue has been shut down. From Python 3.13, also a `queue.ShutDown`."""

@@ -8,7 +8,10 @@ from peerlane._component import Component
 from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
+from peerlane._memory.buffer import P2PBuffer, open_shared, share
+from peerlane._memory.handles import BufferHandle
 from peerlane._memory.pool import DeviceBufferPool
+from peerlane._queues.factory import P2PMessageQueueFactory
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer.scheduler import P2PTransferScheduler
 
@@ -24,6 +27,7 @@ class Fabric(Component):
     detector: P2PCapabilityDetector
     scheduler: P2PTransferScheduler
     buffers: P2PBufferFactory
+    queues: P2PMessageQueueFactory
 
     def __init__(
         self,
@@ -41,6 +45,9 @@ class Fabric(Component):
                 self.detector, scheduler=self.scheduler, memory_limit=memory_limit, logger=logger
             )
         )
+        self.queues = self._own(
+            P2PMessageQueueFactory(self.detector, buffers=self.buffers, logger=logger)
+        )
         for device in self.devices:
             self.pool(device)
 
@@ -51,3 +58,13 @@ class Fabric(Component):
     def pool(self, device: DeviceLike) -> DeviceBufferPool:
         self._check_open()
         return self.buffers.pool(device)
+
+    def share(self, buffer: P2PBuffer) -> BufferHandle:
+        """A small, picklable handle, which opens for as long as this process holds the buffer."""
+        self._check_open()
+        return share(buffer)
+
+    def open(self, handle: BufferHandle) -> P2PBuffer:
+        """The same memory as the shared buffer. It stays valid whatever its owner does."""
+        self._check_open()
+        return open_shared(handle)

@@ -2,7 +2,8 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+from mmap import mmap
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -125,6 +126,9 @@ class Heap:
 
 def lend(owner: object, loan: int, /) -> None:
     """Raises the loan of a view's owner to `loan`, if that is a block."""
+
+def mark_shared(owner: object, /) -> tuple[Store, int, int] | None:
+    """For a block: has its release go to its store, and gives that, its address and its size."""
 
 def loan_of(owner: object, /) -> int: ...
 def next_block_serial() -> int: ...
@@ -336,3 +340,106 @@ def wait_for_news(turn: int, /) -> tuple[list[Job], bool]:
 
 def restart_after_fork() -> None: ...
 def stream_copy(target: int, source: int, size: int, /) -> None: ...
+
+# Queues
+
+class Role(enum.IntEnum):
+    SENDS = 1
+    RECEIVES = 2
+
+class Policy(enum.Enum):
+    BLOCK = 0
+    DROP_OLDEST = 1
+    DROP_NEW = 2
+    GROW = 3
+
+class Refusal(enum.Enum):
+    NONE = 0
+    """The queue is empty."""
+    FULL = 1
+    RING_TOO_SMALL = 2
+    SHUT_DOWN = 3
+    BUSY = 4
+    """A lock's holder is stopped, or is not being scheduled."""
+
+class Lease:
+    """A lock on one byte of a file, until this is dropped or its process ends."""
+
+    def __init__(self, locked_fd: int, inherited: bool, /) -> None: ...
+    @staticmethod
+    def lock(fd: int, byte: int, only: bool, /) -> int: ...
+    @staticmethod
+    def is_held(fd: int, byte: int, /) -> bool: ...
+
+class Parcel(mmap):  # it is no subclass, but NumPy's stubs know no other way to take its buffer
+    """Holds a block of a queue. In a `space` other than 0, that is a GPU's, at offset `address`."""
+
+    space: int
+    address: int
+    nbytes: int
+    cold: bool
+    def fill(self, source: View, /) -> bool:
+        """False, and nothing is copied, for a file or memory that a transfer is writing."""
+
+def keep_parcels_with(keep: Callable[[int, object], None], /) -> None:
+    """`keep` gets the serial number and the hold of each dropped parcel that was live at a fork."""
+
+class Channel:
+    """`native/queue/channel.hpp` describes it. A bell is named by the role that waits on it."""
+
+    SPAN: ClassVar[int]
+    MOST_READERS: ClassVar[int]
+    LONGEST_INLINE: ClassVar[int]
+    def __init__(
+        self,
+        file: object,
+        index: int,
+        capacity: int,
+        max_bytes: int,
+        policy: Policy,
+        readers: int,
+        broadcast: bool,
+        /,
+    ) -> None: ...
+    def join(self, roles: int, /) -> None: ...
+    def attend(self, reader: int, attends: bool, /) -> None: ...
+    def take_leave(self) -> None: ...
+    def sweep(self, now: bool, /) -> None: ...
+    def deaths(self, role: Role, /) -> tuple[int, int]:
+        """Their number, and the latest one's process."""
+    def allocate(self, size: int, /) -> Parcel: ...
+    def allocate_in(self, space: int, capacity: int, sizes: Sequence[int], /) -> list[Parcel]: ...
+    def trim(self) -> int: ...
+    def enlarge(self) -> None: ...
+    def shut_down(self) -> None: ...
+    def clear(self, reader: int, /) -> int: ...
+    def arm(self, waiter: Role, /) -> int: ...
+    def ring(self, waiter: Role, /) -> None: ...
+    def has_rung(self, waiter: Role, ticket: int, /) -> bool: ...
+    def sleep(self, waiter: Role, ticket: int, seconds: float, /) -> bool: ...
+    def counters(self) -> tuple[Any, ...]: ...
+
+class Port:
+    """Moves short `bytes` by itself where it is allowed to. All else goes to the subclass."""
+
+    def put(self, message: Any, block: bool = True, timeout: float | None = None) -> None: ...
+    def get(self, block: bool = True, timeout: float | None = None) -> Any: ...
+    def _plug(self, channel: Channel | None, reader: int, staged: bool) -> None: ...
+    def _allow(self, role: Role, allowed: bool, /) -> None: ...
+    def _send(
+        self,
+        kind: int,
+        payload: bytes,
+        first: int,
+        count: int,
+        parcels: list[Parcel],
+        weight: int,
+        checksum: int,
+        staged: bool,
+        spin: bool,
+        /,
+    ) -> tuple[int, Refusal]: ...
+    def _receive(
+        self, takes: bool, spin: bool, /
+    ) -> tuple[int, bytes, list[Parcel], int] | Refusal: ...
+    def _receive_joined(self, most: int, spin: bool, /) -> bytearray | Refusal: ...

@@ -9,21 +9,32 @@ from peerlane._errors import (
     DeviceError,
     OutOfMemoryError,
     PeerlaneError,
+    PeerLostError,
+    ShutDown,
+    StaleHandleError,
     TransferCancelledError,
     TransferError,
     UnknownDeviceError,
 )
 from peerlane._fabric import Fabric
 from peerlane._memory.buffer import Chunks, P2PBuffer, wrap
+from peerlane._memory.handles import BufferHandle
 from peerlane._memory.pool import DeviceBufferPool, PoolStatistics
 from peerlane._planning.plan import Plan, Route, TransferKind
+from peerlane._queues.drop_in import Queue, get_context
+from peerlane._queues.factory import P2PMessageQueueFactory, QueueConnectionInfo, open_queue
+from peerlane._queues.options import Backpressure, P2PMessageQueueOptions, QueueMode
+from peerlane._queues.queue import P2PMessageQueue, QueueStatistics
 from peerlane._topology.detector import P2PCapabilityDetector, P2PConnectionCapability
+from peerlane._topology.graph import Link, Topology
 from peerlane._transfer.scheduler import P2PTransferScheduler
 from peerlane._transfer.statistics import LinkStatistics, PairStatistics, TransferStatistics
 from peerlane._transfer.strategy import Priority, TransferStrategy
 from peerlane._transfer.transfer import Transfer
 
 __all__ = [
+    "Backpressure",
+    "BufferHandle",
     "Chunks",
     "ClosedError",
     "ConnectionStatistics",
@@ -32,6 +43,7 @@ __all__ = [
     "DeviceCapabilities",
     "DeviceError",
     "Fabric",
+    "Link",
     "LinkStatistics",
     "OutOfMemoryError",
     "P2PBuffer",
@@ -40,13 +52,24 @@ __all__ = [
     "P2PCapabilityDetector",
     "P2PConnection",
     "P2PConnectionCapability",
+    "P2PMessageQueue",
+    "P2PMessageQueueFactory",
+    "P2PMessageQueueOptions",
     "P2PTransferScheduler",
     "PairStatistics",
+    "PeerLostError",
     "PeerlaneError",
     "Plan",
     "PoolStatistics",
     "Priority",
+    "Queue",
+    "QueueConnectionInfo",
+    "QueueMode",
+    "QueueStatistics",
     "Route",
+    "ShutDown",
+    "StaleHandleError",
+    "Topology",
     "Transfer",
     "TransferCancelledError",
     "TransferError",
@@ -56,5 +79,7 @@ __all__ = [
     "UnknownDeviceError",
     "device",
     "devices",
+    "get_context",
+    "open_queue",
     "wrap",
 ]

@@ -8,7 +8,7 @@ import pytest
 import stand_in
 
 ROOT = Path(__file__).parents[2]
-ACROSS_GPUS = "peer or broadcast or model or any_route or context"
+ACROSS_GPUS = "peer or broadcast or model or any_route or context or test_queues"
 MACHINES = {
     "--gpus 2": "",
     "--gpus 1 --driver 12000": "blocks or strided_arrays or test_streams",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from peerlane._native import Gpu, Stream
 
@@ -56,6 +56,12 @@ class Memory(Protocol):
 
     def watch_streams(self) -> Callable[[], bool]:
         """A test of whether the work so far has ended, on every stream that can reach it."""
+
+    def export(self, arena: Arena, address: int, size: int, fds: list[int]) -> Any:
+        """Adds new descriptors of a block to `fds`, and returns what `adopt` needs besides."""
+
+    def adopt(self, extent: Any, fds: list[int]) -> tuple[Arena, int]:
+        """Maps what another process has exported, and gives the block's address too."""
 
 
 class Backend(Protocol):

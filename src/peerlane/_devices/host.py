@@ -6,7 +6,9 @@ import functools
 import logging
 import mmap
 import os
+import weakref
 from collections.abc import Callable
+from typing import Any
 
 from peerlane._arguments import MIB, round_up, setting
 from peerlane._devices import system
@@ -20,6 +22,7 @@ from peerlane._devices.mapping import (
     Mapping,
     advise,
     bytes_at,
+    prefer_node,
 )
 from peerlane._devices.pinning import PinnedMemory
 from peerlane._native import Stream
@@ -82,14 +85,18 @@ class HostMemory:
     def reserve(self, size: int) -> Mapping:
         arena = Mapping(os.memfd_create("peerlane"), size)
         os.ftruncate(arena.fd, size)
+        self.place(arena.address, size)
+        return arena
+
+    def place(self, address: int, size: int) -> None:
+        """Has the pages of a mapping come from this device's NUMA node."""
         if self._bound_node is not None:
             try:
-                arena.prefer_node(self._bound_node)
+                prefer_node(address, size, self._bound_node)
             except OSError as error:  # containers often forbid it
                 logging.getLogger("peerlane.devices").info(
                     "cannot bind memory to NUMA node %d: %s", self._bound_node, str(error)
                 )
-        return arena
 
     def commit(self, address: int, size: int) -> None:
         # Collapsing gives huge pages even where they are off for shared memory, in a fraction of
@@ -116,3 +123,16 @@ class HostMemory:
 
     def watch_streams(self) -> Callable[[], bool]:
         return lambda: True  # the driver has finished with pageable memory when its call returns
+
+    def export(self, arena: Any, address: int, size: int, fds: list[int]) -> tuple[int, int]:
+        fds.append(os.dup(arena.fd))
+        return arena.size, address - arena.address
+
+    def adopt(self, extent: tuple[int, int], fds: list[int]) -> tuple[Mapping, int]:
+        (size, offset), inode = extent, os.fstat(fds[0]).st_ino
+        if (arena := _adopted.get(inode)) is None:
+            arena = _adopted.setdefault(inode, Mapping(os.dup(fds[0]), size))
+        return arena, arena.address + offset
+
+
+_adopted: "weakref.WeakValueDictionary[int, Mapping]" = weakref.WeakValueDictionary()

@@ -45,14 +45,15 @@ class Mapping:
             _map(self.address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd)
             advise(self.address, size, mmap.MADV_DONTDUMP)  # a core dump would fill every hole
 
-    def prefer_node(self, node: int) -> None:
-        """Has pages come from one NUMA node for as long as that has any. Raises `OSError`."""
-        words = node // 64 + 1
-        mask = (ctypes.c_uint64 * words)()
-        mask[-1] = 1 << node % 64
-        numbers = (_SYS_MBIND[os.uname().machine], self.address, self.size, _MPOL_PREFERRED)
-        if _libc.syscall(*map(_word, numbers), mask, _word(words * 64 + 1), _word(0)) != 0:
-            _raise_errno()
+
+def prefer_node(address: int, size: int, node: int) -> None:
+    """Has pages come from one NUMA node for as long as that has any. Raises `OSError`."""
+    words = node // 64 + 1
+    mask = (ctypes.c_uint64 * words)()
+    mask[-1] = 1 << node % 64
+    numbers = (_SYS_MBIND[os.uname().machine], address, size, _MPOL_PREFERRED)
+    if _libc.syscall(*map(_word, numbers), mask, _word(words * 64 + 1), _word(0)) != 0:
+        _raise_errno()
 
 
 def advise(address: int, size: int, advice: int) -> None:

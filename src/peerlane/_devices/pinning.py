@@ -5,6 +5,7 @@ import logging
 import os
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 from peerlane import _native
 from peerlane._arguments import setting, size_text
@@ -165,12 +166,18 @@ class PinnedMemory:
     def watch_streams(self) -> Callable[[], bool]:
         return _watch_streams()
 
+    def export(self, arena: Any, address: int, size: int, fds: list[int]) -> Any:
+        return self._plain.export(arena.plain, address, size, fds)
+
+    def adopt(self, extent: Any, fds: list[int]) -> tuple[Arena, int]:
+        return self._plain.adopt(extent, fds)
+
 
 class _PinnedArena:
     """Unpins what is left before its mapping goes."""
 
     def __init__(self, plain: Arena) -> None:
-        self._plain, self.address, self.size = plain, plain.address, plain.size
+        self.plain, self.address, self.size = plain, plain.address, plain.size
 
     def __del__(self) -> None:
         if _of_pools:

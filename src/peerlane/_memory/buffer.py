@@ -15,7 +15,8 @@ from peerlane._component import in_thread
 from peerlane._devices import pinning, streams
 from peerlane._devices.device import Device
 from peerlane._errors import ClosedError, PeerlaneError
-from peerlane._memory import dtypes, exports, imports, views
+from peerlane._memory import dtypes, exports, handles, imports, views
+from peerlane._memory.handles import BufferHandle
 from peerlane._memory.ledger import until_unclaimed
 from peerlane._memory.users import fences_for
 from peerlane._memory.waiting import block, suspend
@@ -97,8 +98,15 @@ class P2PBuffer(BufferExporter):
         state = ", closed" if self._closed else ""
         return f"<P2PBuffer {self.dtype} {self.shape} on {self.device}{state}>"
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a P2PBuffer cannot be pickled or copied; use .numpy() or create()")
+    def __reduce__(self) -> tuple[object, tuple[BufferHandle]]:
+        """Shares the memory."""
+        return open_shared, (share(self),)
+
+    def __copy__(self) -> P2PBuffer:
+        return P2PBuffer(view_of(self), family_of(self))
+
+    def __deepcopy__(self, memo: object) -> NoReturn:
+        raise TypeError("a P2PBuffer does not copy itself; use create()")
 
     # Views
 
@@ -315,6 +323,23 @@ def wrap(array: Any, *, pin: bool = False) -> P2PBuffer:
         family.still_there = imports.watch_storage(view)
     pins = pin and view.device.capabilities.host_accessible
     return P2PBuffer(pinning.pin(view) if pins else view, family)
+
+
+def share(buffer: P2PBuffer) -> BufferHandle:
+    """Waits for the buffer's transfers, as every export does."""
+    if not isinstance(buffer, P2PBuffer):
+        raise TypeError(
+            f"only a P2PBuffer can be shared, not a {type(buffer).__name__}; use create()"
+        )
+    handle = handles.handle_of(view_of(buffer.wait()))
+    family_of(buffer).exports += 1  # for good
+    return handle
+
+
+def open_shared(handle: BufferHandle) -> P2PBuffer:
+    family = Family()
+    family.exports = 1  # its owner
+    return P2PBuffer(handles.open_view(handle), family)
 
 
 # What the layers above need of a buffer, and users do not.

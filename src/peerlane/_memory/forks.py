@@ -45,6 +45,7 @@ class Child:
 
 _children: set[Child] = set()
 _forking: dict[int, Child] = {}  # by the thread that forks
+_kept: dict[frozenset[Child], list[object]] = {}
 _inherited_tokens: list[mmap.mmap | None] = []
 
 
@@ -56,6 +57,19 @@ def living_children() -> set[Child]:
 def children_that_see(serial: int) -> list[Child]:
     """The living children that were forked while the block with this number existed."""
     return [child for child in living_children() if serial < child.sees_below]
+
+
+def keep_for_children(serial: int, holder: object) -> None:
+    """Keeps what holds the block with this number, until the children that see it have gone."""
+    if children := children_that_see(serial):
+        _kept.setdefault(frozenset(children), []).append(holder)
+    let_go()
+
+
+def let_go() -> None:
+    for children in list(_kept):
+        if not any(child.is_alive() for child in children):
+            _kept.pop(children, None)
 
 
 def _before_fork() -> None:
@@ -76,6 +90,7 @@ def _after_fork_in_child() -> None:
     _inherited_tokens.extend(child.token for child in _forking.values())
     _forking.clear()
     _children.clear()
+    _kept.clear()
     _native.intercept_blocks_below(_native.next_block_serial())
 
 

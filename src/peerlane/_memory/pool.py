@@ -42,7 +42,7 @@ class PoolStatistics:
     cached_bytes: int
     """Free, and ready for reuse."""
     reserved_bytes: int
-    """Taken from the system: the two above, padding, and what children or streams may still use."""
+    """Taken from the system: the two above, padding, and what others may still be using."""
     peak_bytes: int
     """The highest `allocated_bytes` so far."""
     mapped_bytes: int
@@ -310,7 +310,7 @@ class DeviceBufferPool(Component):
             f"the pool's limit is {size_text(self._limit)}, "
             f"with {size_text(self._books.allocated_bytes)} in use "
             f"and {size_text(self._reserved_bytes)} reserved"
-            + (f", of which {size_text(held)} for forked children" if held else "")
+            + (f", of which {size_text(held)} for other processes" if held else "")
         )
 
     def _release(self) -> None:

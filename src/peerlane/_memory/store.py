@@ -12,6 +12,7 @@ from peerlane._devices.lingering import after_streams, poll
 from peerlane._errors import DeviceError, OutOfMemoryError
 from peerlane._memory import forks
 from peerlane._native import FreeList
+from peerlane._sharing.blocks import SharedBlock
 
 BRIEFLY = 0.1  # seconds: long enough for streams that are all but idle
 _FIRST_ARENA = GIB  # address space alone, so it costs nothing
@@ -22,12 +23,13 @@ _Span = tuple[int, int]  # an address and a size
 
 @dataclass(frozen=True)
 class _HeldBlock:
-    """Freed here, but perhaps still in use in a forked child."""
+    """Freed here, but perhaps still in use in a forked child, or where it was shared."""
 
     address: int
     size: int
     pooled: bool
     children: list[forks.Child]
+    shared: SharedBlock | None
 
 
 @dataclass
@@ -59,6 +61,7 @@ class Store:
         self._gap = 0 if memory.joinable else memory.page_size  # keeps free pieces from merging
         self._lent: dict[int, _LentBlock] = {}  # by serial number
         self._held: dict[int, _HeldBlock] = {}
+        self._shared: dict[int, SharedBlock] = {}  # by address
         self._closed = False
         self._pid = os.getpid()
 
@@ -110,21 +113,40 @@ class Store:
         """Takes back a block that cannot simply go onto the warm list."""
         if self._pid != os.getpid():
             return
+        if shared := self._shared.get(address):
+            shared.withdraw()
         if lent:
             self._lent[serial] = _LentBlock(address, size, pooled)
             if self._closed or not pooled:
                 self._recall_behind([serial])
-        elif self.memory.inherited and (children := forks.children_that_see(serial)):
-            self._held[serial] = _HeldBlock(address, size, pooled, children)
+            return
+        children = forks.children_that_see(serial) if self.memory.inherited else []
+        self._shared.pop(address, None)
+        if children or (shared and shared.is_leased()):
+            self._held[serial] = _HeldBlock(address, size, pooled, children, shared)
+            if self._closed:
+                self._shed()
         else:
             self._free(address, size, pooled)
 
+    def share(self, address: int, size: int) -> SharedBlock:
+        if self._pid != os.getpid():
+            raise TypeError("only its owner can share a buffer that was inherited by fork; copy it")
+        if (shared := self._shared.get(address)) is None:
+            arena = next(each for each in self._arenas if 0 <= address - each.address < each.size)
+            shared = self._shared.setdefault(
+                address, SharedBlock(self.memory, arena, address, size)
+            )
+        return shared
+
     def collect(self) -> None:
-        """Frees the held blocks whose children have gone."""
+        """Frees the held blocks that no other process has any more."""
         held = self._held.copy()  # first, so that none of them is newer than the list of children
         living = forks.living_children()
         for serial, block in held.items():
-            if living.isdisjoint(block.children) and self._held.pop(serial, None) is not None:
+            if not living.isdisjoint(block.children) or (block.shared and block.shared.is_leased()):
+                continue
+            if self._held.pop(serial, None) is not None:
                 self._free(block.address, block.size, block.pooled)
 
     def recall(self, seconds: float) -> None:
@@ -180,7 +202,7 @@ class Store:
 
     def _shed(self) -> None:
         self.trim_all()
-        if self.reserved_bytes == self.held_bytes:  # a child has its own mapping of what it holds
+        if self.reserved_bytes == self.held_bytes:  # others have their own mapping of those
             self._arenas, self._address_space, self._cold = [], 0, FreeList()
             self._held.clear()
             self._pieces.clear()

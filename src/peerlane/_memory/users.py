@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from peerlane import _native
 from peerlane._devices import streams
 from peerlane._devices.device import Device
+from peerlane._devices.lingering import after_streams
 from peerlane._devices.pinning import PinnedOwner
 from peerlane._native import Fence, Stream, View
 
@@ -39,6 +40,18 @@ class Foreign:
     memory: object
     users: Callable[[], Users]
     loan: Loan = Loan.NONE
+
+
+class Borrowed(Foreign):
+    """The owner of a view of memory that a queue or another process has given."""
+
+    def __init__(self, memory: object, device: Device) -> None:
+        super().__init__(memory, Users)
+        self._device = device
+
+    def __del__(self) -> None:
+        if self.loan and not self._device.capabilities.host_accessible:
+            after_streams(self._device.backend.memory.watch_streams, [self.memory].clear)
 
 
 def lend(view: View, loan: Loan) -> None:

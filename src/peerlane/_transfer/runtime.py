@@ -3,11 +3,11 @@
 import atexit
 import contextlib
 import os
-import sys
 import threading
 import weakref
 
 from peerlane import _native
+from peerlane._component import at_process_end
 from peerlane._devices.host import copy_threads
 from peerlane._errors import DeviceError
 from peerlane._memory.ledger import finish_transfers
@@ -19,7 +19,6 @@ _lock = threading.RLock()
 _users: "weakref.WeakSet[object]" = weakref.WeakSet()
 _notifier: Notifier | None = None
 _exiting = False
-_hooked_process = 0
 
 
 def acquire(user: object, *, with_gpus: bool) -> None:
@@ -38,7 +37,7 @@ def acquire(user: object, *, with_gpus: bool) -> None:
                 f"cannot start a thread ({error}); raise the limit on processes (ulimit -u)"
             ) from error
         _users.add(user)
-        _finish_when_worker_process_ends()
+        at_process_end(finish_transfers)
 
 
 def release(user: object) -> None:
@@ -61,17 +60,9 @@ def _dismiss_notifier() -> Notifier | None:
     return notifier
 
 
-def _finish_when_worker_process_ends() -> None:
-    """A process of `multiprocessing` leaves by `os._exit`, past every `atexit` handler."""
-    global _hooked_process
-    if (util := sys.modules.get("multiprocessing.util")) and _hooked_process != os.getpid():
-        _hooked_process = os.getpid()
-        util.Finalize(None, finish_transfers, exitpriority=0)
-
-
 def _restart_in_child() -> None:
-    global _lock, _notifier
-    _lock, _notifier = threading.RLock(), None
+    global _lock, _notifier, _exiting
+    _lock, _notifier, _exiting = threading.RLock(), None, False
     _users.clear()
     _native.restart_after_fork()
 

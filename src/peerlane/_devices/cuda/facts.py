@@ -57,9 +57,12 @@ def allocation_properties(index: int, shareable: bool) -> Any:
     properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     properties.location.id = index
     if shareable:
-        handles = api.CUmemAllocationHandleType
-        properties.requestedHandleTypes = handles.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+        properties.requestedHandleTypes = as_descriptor()
     return properties
+
+
+def as_descriptor() -> Any:
+    return driver.api().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
 
 def _facts(index: int, count: int) -> GpuFacts:

@@ -17,6 +17,8 @@ from peerlane._errors import DeviceError, OutOfMemoryError
 if TYPE_CHECKING:
     from peerlane._devices.cuda.backend import CudaBackend
 
+Extent = tuple[list[int], int]  # the sizes of pieces, and the offset of a block in the first
+
 
 class GpuMemory:
     divisible = False
@@ -67,6 +69,49 @@ class GpuMemory:
     def watch_streams(self) -> Callable[[], bool]:
         return watch_all(self.users.copy())
 
+    def export(self, arena: object, address: int, size: int, fds: list[int]) -> Extent:
+        if not self._facts.shareable:
+            raise DeviceError(f"cuda:{self._facts.index} cannot share memory between processes")
+        mappings = sorted(self._mappings.copy().items())
+        pieces = [
+            (at, length) for at, length in mappings if at < address + size and address < at + length
+        ]
+        for start, _ in pieces:
+            fds.append(self._descriptor(self._backend.call("cuMemRetainAllocationHandle", start)))
+        return [length for _, length in pieces], address - pieces[0][0]
+
+    def create_shared(self, size: int) -> int:
+        """The descriptor of new memory, for `adopt`."""
+        properties = facts.allocation_properties(self._facts.index, shareable=True)
+        try:
+            return self._descriptor(self._backend.call("cuMemCreate", size, properties, 0))
+        except driver.DriverError as error:
+            raise _clarified(error) from None
+
+    def adopt(self, extent: Extent, fds: list[int]) -> tuple[AddressRange, int]:
+        sizes, offset = extent
+        arena = self.reserve(sum(sizes))
+        arena.may_be_in_use = False  # the owners of its views wait for streams
+        address = arena.address
+        for size, fd in zip(sizes, fds, strict=True):
+            handle = self._backend.call("cuMemImportFromShareableHandle", fd, facts.as_descriptor())
+            try:
+                self._map(address, size, handle)
+            finally:
+                driver.insist("cuMemRelease", handle)
+            address += size
+        return arena, arena.address + offset
+
+    def _descriptor(self, handle: object) -> int:
+        """Also releases the handle."""
+        try:
+            export = "cuMemExportToShareableHandle", handle, facts.as_descriptor(), 0
+            fd = int(self._backend.call(*export))
+        finally:
+            driver.insist("cuMemRelease", handle)
+        os.set_inheritable(fd, False)
+        return fd
+
     def grant(self, user: CudaBackend) -> None:
         """Opens all of it, present and future, to another GPU."""
         with driver.lock:
@@ -96,21 +141,23 @@ class GpuMemory:
             return [address]
         return [start for start in list(self._mappings) if address <= start < address + size]
 
-    def _free(self, address: int, size: int) -> None:
-        if self._mappings_in(address, size):  # unmapping does not wait for the kernels that use it
-            self._backend.insist("cuCtxSynchronize")
-            self.discard(address, size)
+    def _free(self, address: int, size: int, may_be_in_use: bool) -> None:
+        if may_be_in_use and self._mappings_in(address, size):
+            self._backend.insist("cuCtxSynchronize")  # unmapping need not wait for kernels
+        self.discard(address, size)
         self._backend.insist("cuMemAddressFree", address, size + self.page_size)
 
 
 class AddressRange:
+    may_be_in_use = True
+
     def __init__(self, memory: GpuMemory, address: int, size: int) -> None:
         self._memory, self.address, self.size = memory, address, size
         self._pid = os.getpid()
 
     def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
         if self._pid == getpid():
-            self._memory._free(self.address, self.size)
+            self._memory._free(self.address, self.size, self.may_be_in_use)
 
 
 def watch_all(backends: Iterable[CudaBackend]) -> Callable[[], bool]:

@@ -1,0 +1,179 @@
+"""One process's share in a queue: its membership, and the memory that it takes for messages."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from peerlane import _native
+from peerlane._arguments import KIB, MIB, round_up, size_text
+from peerlane._devices.device import Arena, Device
+from peerlane._devices.host import HostMemory, host_device
+from peerlane._errors import DeviceError, OutOfMemoryError
+from peerlane._memory import forks
+from peerlane._native import Channel, Parcel, Policy
+from peerlane._queues.mailbox import Piece
+from peerlane._queues.options import Spec
+
+if TYPE_CHECKING:
+    from peerlane._queues.file import QueueFile
+    from peerlane._queues.handle import Handle
+
+_CHECK_EVERY = 4 * MIB  # reading the system's free memory takes as long as filling a megabyte
+_COMMIT_FROM, _COMMIT_STEP = 64 * KIB, 128 * MIB
+_REMEDY = "send less at a time, or drop arrays that have been received"
+_FIRST_GPU_PIECE = 16 * MIB
+
+_native.keep_parcels_with(forks.keep_for_children)
+
+
+class ReaderState(NamedTuple):
+    taken: int
+    taken_bytes: int
+    dropped: int
+    latency_nanoseconds: int
+    latency_samples: int
+    pid: int
+    abandoned: bool
+
+
+class State(NamedTuple):
+    sent: int
+    sent_bytes: int
+    staged: int
+    refused: int
+    capacity: int
+    ring_bytes: int
+    readers: list[ReaderState]
+
+    def slowest(self) -> int | None:
+        """The number of the reader that holds senders up the most, if any does."""
+        numbers = [number for number, each in enumerate(self.readers) if not each.abandoned]
+        return min(numbers, key=lambda number: self.readers[number].taken, default=None)
+
+    def backlog(self, number: int) -> tuple[int, int]:
+        reader = self.readers[number]
+        return max(0, self.sent - reader.taken), max(0, self.sent_bytes - reader.taken_bytes)
+
+
+class Attachment(Channel):
+    def __init__(self, file: QueueFile, spec: Spec) -> None:
+        options, first = spec.options, spec.destinations[0]
+        policy = Policy[options.backpressure.upper()]
+        limits = options.capacity, options.max_bytes, policy, len(spec.destinations), spec.broadcast
+        super().__init__(file, spec.index, *limits)
+        self.handles: weakref.WeakSet[Handle] = weakref.WeakSet()
+        self.host = host_device(int(first.device[len("cpu:") :]) if first.on_host else 0)
+        self._index, self._mailbox = spec.index, file.mailbox
+        self._gpu_pieces: dict[int, tuple[Arena, int]] = {}  # by space
+        self._unchecked = 0
+        forks.users.add(self)
+
+    def state(self) -> State:
+        *counts, readers = self.counters()
+        return State._make([*counts, list(map(ReaderState._make, readers))])
+
+    def new_parcel(self, size: int) -> Parcel:
+        """In host memory."""
+        try:
+            if size > _CHECK_EVERY and size > self.host.capabilities.memory_bytes:
+                raise OutOfMemoryError("that is more than the machine has")
+            parcel = self.allocate(size)
+            if not parcel.cold:
+                return parcel
+            try:
+                self._back(parcel.address, parcel.nbytes)
+                return parcel
+            except BaseException:
+                del parcel
+                self.trim()
+                raise
+        except OutOfMemoryError as error:
+            cause = str(error)
+        except OSError as error:
+            cause = f"the system says '{error.strerror}' (see ulimit -a)"
+        raise OutOfMemoryError(f"no room in a queue for {size_text(size)}: {cause}; {_REMEDY}")
+
+    def enlarge_ring(self) -> None:
+        try:
+            self._check_headroom(2 * self.state().ring_bytes)
+            self.enlarge()
+        except (OutOfMemoryError, OSError) as error:
+            raise OutOfMemoryError(f"a queue cannot grow ({error}); give it a capacity") from None
+
+    def new_gpu_parcels(self, gpu: Device, sizes: Sequence[int]) -> list[Parcel]:
+        """Raises `DeviceError` or `OSError` if this process cannot do that."""
+        assert self._mailbox is not None
+        if not gpu.capabilities.shareable:
+            raise DeviceError(f"{gpu} cannot share memory between processes")
+        fresh = False
+        while True:
+            total = 0
+            for position, piece in enumerate(self._mailbox.pieces(fresh=fresh)):
+                if (piece.queue, piece.gpu) == (self._index, gpu.uuid):
+                    if parcels := self.allocate_in(position + 1, piece.size, sizes):
+                        return parcels
+                    total += piece.size
+            if fresh:
+                self._add_gpu_piece(gpu, sum(round_up(size or 1, 256) for size in sizes), total)
+            else:
+                self.reclaim(now=True)
+            fresh = True
+
+    def address_of(self, parcel: Parcel, gpu: Device) -> int:
+        assert self._mailbox is not None
+        if parcel.space not in self._gpu_pieces:
+            position = parcel.space - 1
+            size, fd = (
+                self._mailbox.pieces(fresh=True)[position].size,
+                self._mailbox.fetch(position),
+            )
+            try:
+                self._gpu_pieces.setdefault(
+                    parcel.space, gpu.backend.memory.adopt(([size], 0), [fd])
+                )
+            finally:
+                os.close(fd)
+        return self._gpu_pieces[parcel.space][1] + parcel.address
+
+    def _add_gpu_piece(self, gpu: Device, needed: int, total: int) -> None:
+        """Pieces grow with the queue, so that there are few of them."""
+        assert self._mailbox is not None
+        memory: Any = gpu.backend.memory
+        available, bound = memory.headroom()
+        if needed > available:
+            raise OutOfMemoryError(
+                f"no room in a queue for {size_text(needed)} on {gpu}: {bound} is "
+                f"{size_text(available)}; {_REMEDY}"
+            )
+        ample = min(max(_FIRST_GPU_PIECE, total // 2), available // 2)
+        size = round_up(max(needed, ample), memory.page_size)
+        fd = memory.create_shared(size)
+        try:
+            self._mailbox.post(Piece(self._index, size, str(gpu.uuid)), fd)
+        finally:
+            os.close(fd)
+
+    def _back(self, address: int, size: int) -> None:
+        self._check_headroom(size)
+        memory = self.host.backend.memory
+        if size >= _COMMIT_FROM and isinstance(memory, HostMemory):
+            memory.place(address, size)
+            for done in range(0, size, _COMMIT_STEP):
+                memory.commit(address + done, min(_COMMIT_STEP, size - done))
+
+    def _check_headroom(self, size: int) -> None:
+        self._unchecked += size
+        if self._unchecked >= _CHECK_EVERY:
+            self.reclaim(now=False)
+            available, bound = self.host.backend.memory.headroom()
+            if size > available and size > available + self.trim():
+                raise OutOfMemoryError(f"{bound} leaves room for {size_text(available)}")
+            self._unchecked = 0
+
+    def reclaim(self, *, now: bool) -> None:
+        """Frees what processes that have gone were holding."""
+        forks.let_go()
+        self.sweep(now)

@@ -1,0 +1,241 @@
+"""Puts a message's arrays into the queue's memory, and makes arrays of that memory again."""
+
+import logging
+import pickle
+import weakref
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from peerlane import _native
+from peerlane._arguments import MIB
+from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._devices import registry
+from peerlane._devices.device import Device
+from peerlane._errors import DeviceError, TransferError
+from peerlane._memory import views
+from peerlane._memory.buffer import P2PBuffer
+from peerlane._memory.dtypes import DType
+from peerlane._memory.users import Borrowed
+from peerlane._native import Channel, Parcel, View
+from peerlane._queues import packing
+from peerlane._queues.attachment import Attachment
+from peerlane._queues.options import QueueMode, Spec
+from peerlane._transfer.strategy import TransferStrategy
+from peerlane._transfer.transfer import Transfer
+
+# Flags beside a message's kind.
+_PLACED = 0x40  # the payload also names the places that have a copy of the arrays; else, the host
+_SPILLED = 0x80  # the payload is too long for the ring, and lies in the last parcel
+_HOST = ""
+
+_SCHEDULED_FROM = 4 * MIB  # from here on, the scheduler's threads repay their waking
+_BYTE = np.dtype(np.uint8)
+
+
+@dataclass(slots=True)
+class Letter:
+    """Messages on their way into the ring: one, or `count` records."""
+
+    kind: int
+    payload: bytes
+    weight: int
+    staged: bool
+    parcels: list[Parcel] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
+    """They fill the parcels."""
+    checksum: int = 0
+    count: int = 1
+    sent: int = 0
+
+
+class Loaned(NamedTuple):
+    place: str
+    parcel: Parcel
+    view: View
+
+
+class Cargo:
+    def __init__(
+        self, channel: Attachment, spec: Spec, reader: int, buffers: P2PBufferFactory | None
+    ) -> None:
+        self._channel, self._spec, self._buffers = channel, spec, buffers
+        self._destination = spec.destinations[reader]
+        self._strategy = TransferStrategy(verify=True) if spec.options.verify else None
+        direct = [each for each in spec.destinations if each.mode is QueueMode.DIRECT]
+        self.staged = len(direct) < len(spec.destinations)
+        self._gpus = list(dict.fromkeys(each.device for each in direct if not each.on_host))
+        self._needs_host = self.staged or any(each.on_host for each in direct)
+        self.is_plain = self._destination.on_host and not (spec.broadcast or spec.options.verify)
+
+    # Sending
+
+    def load(self, packed: packing.Packed, loaned: Loaned | None = None) -> Letter:
+        """Wait for the letter's transfers, and then `seal` it. A loan is the first array."""
+        kind, payload, arrays = packed
+        letter = Letter(kind, payload, len(payload), self.staged)
+        try:
+            if arrays:
+                self._load_arrays(letter, arrays, loaned)
+            if len(letter.payload) > Channel.LONGEST_INLINE:
+                self._spill(letter)
+        except BaseException:
+            for transfer in letter.transfers:
+                transfer.cancel()
+            raise
+        return letter
+
+    def seal(self, letter: Letter) -> None:
+        if self._strategy:
+            letter.checksum = _checksum(letter.payload, letter.parcels)
+
+    def loan(self, dtype: DType, shape: tuple[int, ...], nbytes: int) -> Loaned:
+        for place in self._gpus[:1]:
+            if made := self._on_gpu(place, [nbytes]):
+                return Loaned(place, made[0][0], views.dense(made[0][1], dtype, shape))
+        parcel = self._channel.new_parcel(nbytes)
+        return Loaned(_HOST, parcel, views.dense(self._host_view(parcel), dtype, shape))
+
+    def _load_arrays(self, letter: Letter, arrays: list[View], loaned: Loaned | None) -> None:
+        places: list[str] = []
+        for place in [*self._gpus, _HOST]:
+            in_place = [loaned.parcel] if loaned and loaned.place == place else []
+            copied = arrays[len(in_place) :]
+            if place == _HOST and (self._needs_host or letter.staged):
+                letter.parcels += in_place + [self._to_host(array, letter) for array in copied]
+            elif place == _HOST:
+                continue
+            elif (made := self._on_gpu(place, [array.nbytes for array in copied])) is None:
+                letter.staged = True
+                continue
+            else:
+                letter.parcels += in_place + [parcel for parcel, _ in made]
+                for array, (_, target) in zip(copied, made, strict=True):
+                    self._schedule(array, target, letter)
+            places.append(place)
+        letter.weight += sum([array.nbytes for array in arrays])
+        if places != [_HOST]:
+            letter.kind |= _PLACED
+            letter.payload = pickle.dumps((places, letter.payload), 5)
+
+    def _to_host(self, array: View, letter: Letter) -> Parcel:
+        parcel = self._channel.new_parcel(nbytes := array.nbytes)
+        is_small = nbytes < _SCHEDULED_FROM and array.device.capabilities.host_accessible
+        if not (is_small and parcel.fill(array)):
+            self._schedule(array, self._host_view(parcel), letter)
+        return parcel
+
+    def _on_gpu(self, place: str, sizes: list[int]) -> list[tuple[Parcel, View]] | None:
+        """None if this process cannot reach that GPU's memory."""
+        try:
+            gpu = registry.device(place)
+            parcels = self._channel.new_gpu_parcels(gpu, sizes) if sizes else []
+            return [(parcel, self.gpu_view(parcel, gpu)) for parcel in parcels]
+        except (DeviceError, OSError) as error:
+            logging.getLogger("peerlane.queues").info("staging for %s: %s", place, str(error))
+            return None
+
+    def _schedule(self, array: View, memory: View, letter: Letter) -> None:
+        target = P2PBuffer(views.dense(memory, array.dtype, array.shape))
+        schedule = self.buffers()._scheduler.schedule
+        letter.transfers.append(schedule(P2PBuffer(array), target, strategy=self._strategy))
+
+    def _spill(self, letter: Letter) -> None:
+        spilled = _native.from_numpy(
+            np.frombuffer(letter.payload, _BYTE), self._channel.host, _BYTE
+        )
+        letter.parcels.append(self._to_host(spilled, letter))
+        letter.kind |= _SPILLED
+        letter.payload = spilled.nbytes.to_bytes(8, "little")
+
+    # Receiving
+
+    def unload(self, kind: int, payload: bytes, parcels: list[Parcel], *, copy: bool) -> Any:
+        body: Any = payload
+        if kind & _SPILLED:
+            body = memoryview(parcels.pop())[: int.from_bytes(payload, "little")]
+        if kind & _PLACED:
+            places, body = pickle.loads(body)
+            own = self._destination.device
+            each = len(parcels) // len(places)
+            first = each * places.index(own if own in places else _HOST)
+            parcels = parcels[first : first + each]
+        device = self.device() if parcels else self._channel.host
+        shared = self._spec.broadcast
+        landings = [_Landing(self, parcel, device, shared, copy) for parcel in parcels]
+        return packing.unpack(kind & ~(_SPILLED | _PLACED), body, landings)
+
+    def check(self, payload: bytes, parcels: list[Parcel], checksum: int) -> None:
+        if self._strategy and _checksum(payload, parcels) != checksum:
+            raise TransferError(
+                "a message failed verification, and is dropped: its memory changed after it was "
+                "sent. Leave a loan's buffer, and arrays that readers share, alone"
+            )
+
+    def device(self) -> Device:
+        return registry.device(self._destination.device)
+
+    # Both
+
+    def gpu_view(self, parcel: Parcel, gpu: Device, *, writable: bool = True) -> View:
+        address = self._channel.address_of(parcel, gpu)
+        owner = Borrowed(parcel, gpu)
+        return _native.make_view(owner, gpu, _BYTE, address, [parcel.nbytes], [1], writable, -1)
+
+    def _host_view(self, parcel: Parcel) -> View:
+        layout = _BYTE, parcel.address, [parcel.nbytes], [1]
+        return _native.make_view(parcel, self._channel.host, *layout, True, -1)
+
+    def buffers(self) -> P2PBufferFactory:
+        """The fabric's, or else one that this process's other handles share."""
+        if self._buffers is None or self._buffers.closed:
+            others = (cargo._buffers for cargo in list(_borrowers))
+            self._buffers = next((each for each in others if each and not each.closed), None)
+            self._buffers = self._buffers or P2PBufferFactory()
+            _borrowers.add(self)
+        return self._buffers
+
+    def close(self) -> None:
+        if self in _borrowers:
+            _borrowers.discard(self)
+            if self._buffers and not any(cargo._buffers is self._buffers for cargo in _borrowers):
+                self._buffers.close()
+
+
+_borrowers: "weakref.WeakSet[Cargo]" = weakref.WeakSet()
+
+
+@dataclass(slots=True)
+class _Landing:
+    cargo: Cargo
+    parcel: Parcel
+    device: Device
+    shared: bool
+    """With other readers."""
+    copy: bool
+
+    def array(self, dtype: DType, shape: tuple[int, ...], *, writable: bool = False) -> Any:
+        writable = writable or not self.shared
+        if self.parcel.space:
+            memory = self.cargo.gpu_view(self.parcel, self.device, writable=writable)
+            buffer = P2PBuffer(views.dense(memory, dtype, shape))
+            if not self.copy:
+                return buffer
+        else:
+            raw = self.parcel if writable else memoryview(self.parcel).toreadonly()
+            array = np.ndarray(shape, dtype, raw)
+            if self.device.capabilities.host_accessible:
+                return array.copy() if self.copy else array
+            buffer = P2PBuffer(_native.from_numpy(array, self.cargo._channel.host, dtype))
+        return self.cargo.buffers().create(buffer, self.device)
+
+
+def _checksum(payload: bytes, parcels: Sequence[Parcel]) -> int:
+    """Copies to a GPU are verified as they are made."""
+    checksum = zlib.crc32(payload)
+    for parcel in parcels:
+        checksum = zlib.crc32(parcel, checksum)
+    return checksum

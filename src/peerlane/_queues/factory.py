@@ -1,0 +1,277 @@
+"""`P2PMessageQueueFactory`: queues in every shape, each with the best mode for its two ends."""
+
+import contextlib
+import dataclasses
+import errno
+import functools
+import itertools
+import logging
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._component import Component, in_thread
+from peerlane._devices import registry
+from peerlane._devices.device import Device
+from peerlane._devices.registry import DeviceLike
+from peerlane._native import Channel
+from peerlane._queues import file
+from peerlane._queues.handle import reopen
+from peerlane._queues.options import Destination, P2PMessageQueueOptions, QueueMode, Spec
+from peerlane._queues.queue import P2PMessageQueue
+from peerlane._sharing import rendezvous
+from peerlane._topology.detector import P2PCapabilityDetector
+from peerlane._topology.graph import Topology
+
+Options = P2PMessageQueueOptions | None
+Route = tuple[Device, Sequence[Device]]
+
+
+@dataclass(frozen=True)
+class QueueConnectionInfo:
+    mode: QueueMode
+    direct: bool
+    """Whether the two have a direct link."""
+    gb_per_s: float
+    """The rate of the link's probe."""
+    latency: float
+    """The seconds that a `put` and a `get` of 64 bytes take here, when neither has to wait."""
+    reason: str
+
+
+class P2PMessageQueueFactory(Component):
+    """Makes queues, and closes its own handles of them when it is closed.
+
+    Each field of `P2PMessageQueueOptions` can also be given as a keyword. A detector or a buffer
+    factory that is passed in stays open.
+    """
+
+    def __init__(
+        self,
+        detector: P2PCapabilityDetector | None = None,
+        default_options: Options = None,
+        *,
+        buffers: P2PBufferFactory | None = None,
+        logger: logging.Logger | None = None,
+    ) -> None:
+        super().__init__(logger, "queues")
+        self._defaults = _options(default_options, P2PMessageQueueOptions())
+        self._detector = detector or self._own(P2PCapabilityDetector(logger=logger))
+        self._buffers = buffers or self._own(P2PBufferFactory(self._detector, logger=logger))
+        self._topology: Topology | None = None
+        self._queues: weakref.WeakSet[P2PMessageQueue] = weakref.WeakSet()
+
+    def __repr__(self) -> str:
+        return f"<P2PMessageQueueFactory, {self.active_queue_count} queues open>"
+
+    @property
+    def active_queue_count(self) -> int:
+        return sum(not queue.closed for queue in list(self._queues))
+
+    @property
+    def is_topology_initialized(self) -> bool:
+        return self._topology is not None
+
+    def initialize_topology(self, devices: Iterable[DeviceLike] | None = None) -> Topology:
+        """Probes the links among `devices`, unless that has been done. No GPU is touched."""
+        chosen = registry.select(devices)
+        with self._lock:
+            self._check_open()
+            if self._topology is None or self._topology.devices != chosen:
+                self._topology = Topology(chosen, self._detector)
+            return self._topology
+
+    async def ainitialize_topology(self, devices: Iterable[DeviceLike] | None = None) -> Topology:
+        return await in_thread(self.initialize_topology, registry.select(devices))
+
+    def connection_info(self, source: DeviceLike, destination: DeviceLike) -> QueueConnectionInfo:
+        """The mode that a queue between the two gets by default, and why."""
+        ends = registry.device(source), registry.device(destination)
+        self._detect(ends)
+        link = self._detector.capability(*ends)
+        mode, reason = self._choose_mode(*ends, QueueMode(self._defaults.mode))
+        return QueueConnectionInfo(mode, link.direct, link.gb_per_s, _latency(), reason)
+
+    async def aconnection_info(
+        self, source: DeviceLike, destination: DeviceLike
+    ) -> QueueConnectionInfo:
+        return await in_thread(self.connection_info, *map(registry.device, (source, destination)))
+
+    def create_queue(
+        self, source: DeviceLike, destination: DeviceLike, options: Options = None, **overrides: Any
+    ) -> P2PMessageQueue:
+        route = registry.device(source), [registry.device(destination)]
+        return self._create([route], options, overrides)[0]
+
+    def create_bidirectional(
+        self, a: DeviceLike, b: DeviceLike, options: Options = None, **overrides: Any
+    ) -> tuple[P2PMessageQueue, P2PMessageQueue]:
+        """From `a` to `b`, and back. With a `name`, they are `name/0` and `name/1`."""
+        a, b = registry.device(a), registry.device(b)
+        forward, reverse = self._create([(a, [b]), (b, [a])], options, overrides)
+        return forward, reverse
+
+    def create_ring(
+        self, devices: Iterable[DeviceLike], options: Options = None, **overrides: Any
+    ) -> list[P2PMessageQueue]:
+        """From each device to the next, and from the last to the first."""
+        stops = _several(devices, "ring")
+        routes = [(a, [b]) for a, b in itertools.pairwise([*stops, stops[0]])]
+        return self._create(routes, options, overrides)
+
+    def create_mesh(
+        self, devices: Iterable[DeviceLike], options: Options = None, **overrides: Any
+    ) -> dict[tuple[str, str], P2PMessageQueue]:
+        """From each device to each other one, by their ids. A queue costs nothing until its use."""
+        pairs = list(itertools.permutations(_several(devices, "mesh"), 2))
+        queues = self._create([(a, [b]) for a, b in pairs], options, overrides, lazily=True)
+        return {(a.id, b.id): queue for (a, b), queue in zip(pairs, queues, strict=True)}
+
+    def create_broadcast(
+        self,
+        source: DeviceLike,
+        destinations: Iterable[DeviceLike],
+        options: Options = None,
+        **overrides: Any,
+    ) -> P2PMessageQueue:
+        """A sending end. Its `reader(i)`, on `destinations[i]`, each get every message."""
+        if isinstance(destinations, str) or not isinstance(destinations, Iterable):
+            raise TypeError(f"destinations must be a list of devices, not {destinations!r}")
+        ends = list(map(registry.device, destinations))
+        if not 1 <= len(ends) <= Channel.MOST_READERS:
+            raise ValueError(
+                f"a broadcast has 1 to {Channel.MOST_READERS} readers, not {len(ends)}"
+            )
+        return self._create([(registry.device(source), ends)], options, overrides, broadcast=True)[
+            0
+        ]
+
+    def _create(
+        self,
+        routes: Sequence[Route],
+        options: Options,
+        overrides: dict[str, Any],
+        *,
+        broadcast: bool = False,
+        lazily: bool = False,
+    ) -> list[P2PMessageQueue]:
+        chosen = dataclasses.replace(_options(options, self._defaults), **overrides)
+        self._detect([device for source, ends in routes for device in (source, *ends)])
+        specs = []
+        for index, (source, ends) in enumerate(routes):
+            own = chosen
+            if chosen.name and len(routes) > 1:
+                own = dataclasses.replace(chosen, name=f"{chosen.name}/{index}")
+            destinations = tuple(self._destination(source, end, chosen) for end in ends)
+            specs.append(Spec(index, source.uuid or source.id, destinations, broadcast, own))
+        to_gpus = [end for spec in specs for end in spec.destinations if not end.on_host]
+        memory = file.create(len(specs), for_gpus=any(e.mode is QueueMode.DIRECT for e in to_gpus))
+        with contextlib.ExitStack() as undo, self._lock:
+            self._check_open()
+            queues = [
+                undo.enter_context(P2PMessageQueue(memory, s, None, self._buffers)) for s in specs
+            ]
+            for queue in queues:
+                if not lazily:
+                    queue._join()
+                if queue.name:
+                    queue._name_server = _publish(queue.name, memory, queue._spec)
+            self._queues.update(queues)
+            undo.pop_all()
+        self._log.debug("made %s", ", ".join(map(repr, queues)))
+        return queues
+
+    def _detect(self, devices: Iterable[Device]) -> None:
+        with self._lock:
+            known = self._topology.devices if self._topology else []
+            self.initialize_topology(dict.fromkeys([*known, *devices]))
+
+    def _destination(
+        self, source: Device, end: Device, options: P2PMessageQueueOptions
+    ) -> Destination:
+        mode, _ = self._choose_mode(source, end, QueueMode(options.mode))
+        return Destination(end.uuid or end.id, end.capabilities.host_accessible, mode)
+
+    def _choose_mode(self, source: Device, end: Device, asked: QueueMode) -> tuple[QueueMode, str]:
+        link = self._detector.capability(source, end)
+        obstacle = None if link.direct else link.reason
+        if not end.capabilities.shareable:
+            obstacle = f"{end} cannot share memory between processes"
+        if asked is QueueMode.RDMA:
+            raise ValueError("mode 'rdma' is for two hosts, and both ends are here; use 'adaptive'")
+        if asked is QueueMode.DIRECT and obstacle:
+            raise ValueError(f"a direct queue is not possible: {obstacle}; use 'adaptive'")
+        if asked is not QueueMode.ADAPTIVE:
+            return asked, f"the caller asked for {asked}"
+        if source.capabilities.host_accessible and not end.capabilities.host_accessible:
+            obstacle = "the receiver uploads arrays, so that a sender on the host needs no GPU"
+        return (QueueMode.HOST_STAGED, obstacle) if obstacle else (QueueMode.DIRECT, link.reason)
+
+    def _release(self) -> None:
+        for queue in list(self._queues):
+            for handle in (queue, *vars(queue).get("_readers", {}).values()):
+                handle.close()
+
+
+def open_queue(name: str, reader: int | None = None) -> P2PMessageQueue:
+    """Attaches to the queue that a process of this user has made with this `name`.
+
+    For a broadcast, `reader` chooses a receiving end; without it, this is a sending one.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"a queue's name is a string, not {name!r}")
+    try:
+        (key, spec), fds = rendezvous.ask(f"queue {name}", "", f"the queue {name!r}")
+    except LookupError:
+        raise ValueError(
+            f"no queue is named {name!r}; the process that makes it must have it open"
+        ) from None
+    memory = file.adopt(key, fds)
+    if reader is not None:
+        reader = P2PMessageQueue(memory, spec).reader(reader)._reader
+    return reopen(P2PMessageQueue, memory, spec, reader)
+
+
+def _publish(name: str, memory: file.QueueFile, spec: Spec) -> rendezvous.Server:
+    @contextlib.contextmanager
+    def answer(_: str) -> Iterator[tuple[object, list[int]]]:
+        with memory.answer() as (key, fds):
+            yield (key, spec), fds
+
+    try:
+        return rendezvous.Server(f"queue {name}", answer)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        raise ValueError(
+            f"the name {name!r} is taken; choose another, or attach with open_queue()"
+        ) from None
+
+
+def _options(options: Options, defaults: P2PMessageQueueOptions) -> P2PMessageQueueOptions:
+    if not isinstance(options, P2PMessageQueueOptions | None):
+        raise TypeError(f"options must be a P2PMessageQueueOptions, not {options!r}")
+    return options or defaults
+
+
+def _several(devices: Iterable[DeviceLike], shape: str) -> list[Device]:
+    chosen = registry.select([] if devices is None else devices)
+    if len(chosen) < 2:
+        raise ValueError(f"a {shape} needs at least two devices, not {chosen}; use create_queue()")
+    return chosen
+
+
+@functools.cache
+def _latency() -> float:
+    host, message, samples = Destination("cpu:0", True, QueueMode.DIRECT), bytes(64), []
+    spec = Spec(0, "cpu:0", (host,), False, P2PMessageQueueOptions())
+    with P2PMessageQueue(file.create(1, for_gpus=False), spec) as queue:
+        for _ in range(101):
+            start = time.perf_counter()
+            queue.put(message)
+            queue.get()
+            samples.append(time.perf_counter() - start)
+    return sorted(samples)[len(samples) // 2]

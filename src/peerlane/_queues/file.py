@@ -1,0 +1,84 @@
+"""The shared memory of the queues that one call has made. Each has a sparse stretch of it."""
+
+import contextlib
+import os
+import socket
+import threading
+import weakref
+from collections.abc import Iterator
+
+from peerlane._errors import OutOfMemoryError
+from peerlane._native import Channel
+from peerlane._queues.attachment import Attachment
+from peerlane._queues.mailbox import Mailbox
+from peerlane._queues.options import Spec
+from peerlane._sharing import rendezvous
+from peerlane._sharing.offers import Offer, Ticket
+
+_lock = threading.RLock()
+_files: "weakref.WeakValueDictionary[str, QueueFile]" = weakref.WeakValueDictionary()
+
+
+class QueueFile(Offer):
+    """Takes over `fds`: the memory's, and for queues to GPUs, both ends of their mailbox."""
+
+    def __init__(self, fds: list[int], key: str | None = None) -> None:
+        super().__init__(key)
+        self._fds, self.fd = fds, fds[0]
+        weakref.finalize(self, os.close, self.fd).atexit = False
+        self.mailbox = Mailbox(*fds) if fds[1:] else None
+        self._attachments: weakref.WeakValueDictionary[int, Attachment]
+        self._attachments = weakref.WeakValueDictionary()
+        _files[self.key] = self
+
+    def __reduce__(self) -> tuple[object, tuple[Ticket]]:
+        return _redeem, (self.ticket(self),)
+
+    @contextlib.contextmanager
+    def answer(self) -> Iterator[tuple[object, list[int]]]:
+        yield self.key, self._fds
+
+    def attach(self, spec: Spec) -> Attachment:
+        with _lock:
+            attachment = self._attachments.get(spec.index)
+            if attachment is None:
+                attachment = self._attachments[spec.index] = Attachment(self, spec)
+            return attachment
+
+
+def create(queues: int, *, for_gpus: bool) -> QueueFile:
+    fds: list[int] = []
+    try:
+        fds.append(os.memfd_create("peerlane-queue"))
+        os.ftruncate(fds[0], queues * Channel.SPAN)
+        if for_gpus:
+            fds += [end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET)]
+    except OSError as error:
+        for fd in fds:
+            os.close(fd)
+        raise OutOfMemoryError(f"cannot make a queue: {error.strerror}; see ulimit -a") from None
+    return QueueFile(fds)
+
+
+def adopt(key: str, fds: list[int]) -> QueueFile:
+    """A process has one mapping of a queue, however many handles it opens."""
+    with _lock:
+        if (known := _files.get(key)) is None:
+            return QueueFile(fds, key)
+    for fd in fds:
+        os.close(fd)
+    return known
+
+
+def _redeem(ticket: Ticket) -> QueueFile:
+    rendezvous.check_version(ticket.version, "a queue")
+    known = _files.get(ticket.key)
+    return known if known and not ticket.claim else adopt(*ticket.redeem("a queue"))
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)

@@ -1,0 +1,275 @@
+"""What every handle of a queue does besides moving messages: joining, waiting, and leaving."""
+
+import errno
+import math
+import numbers
+import os
+import queue
+import sys
+import time
+import weakref
+from collections.abc import Callable, Generator
+from typing import Any, Self, TypeVar
+
+from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._component import at_process_end
+from peerlane._errors import ClosedError, OutOfMemoryError, PeerLostError, ShutDown
+from peerlane._native import Port, Refusal, Role
+from peerlane._queues.attachment import Attachment
+from peerlane._queues.cargo import Cargo
+from peerlane._queues.file import QueueFile
+from peerlane._queues.options import Spec
+from peerlane._sharing.rendezvous import Server
+
+_Result = TypeVar("_Result")
+Wait = Generator[tuple[Attachment, int, float], None, _Result]
+"""Yields a ticket of the queue's bell, and the time that is left, whenever it cannot go on."""
+
+_SWEEP_SECONDS = 0.1  # also the longest that Ctrl-C goes unnoticed
+_LOCK_SECONDS = 1.0  # a call that must not wait still gives a lock's holder this long
+_OTHER_END = {Role.SENDS: Role.RECEIVES, Role.RECEIVES: Role.SENDS}
+
+_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+_ending = False
+
+
+class Handle(Port):
+    def __init__(
+        self,
+        file: QueueFile,
+        spec: Spec,
+        reader: int | None = None,
+        buffers: P2PBufferFactory | None = None,
+    ) -> None:
+        """`reader` is None for an ordinary queue, and for the sending end of a broadcast."""
+        super().__init__()
+        self._file: QueueFile | None = file
+        self._spec, self._reader, self._buffers = spec, reader, buffers
+        self._has_shortcuts = spec.options.dtype is None and not spec.options.verify
+        self._joined: tuple[Attachment, Cargo] | None = None
+        self._roles: set[Role | None] = set()
+        self._deaths_seen: dict[Role, int] = {}
+        self._name_server: Server | None = None
+        _handles.add(self)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return reopen, (type(self), self._open_file(), self._spec, self._reader)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing() and getattr(self, "_joined", None):
+            self._leave()
+
+    @property
+    def closed(self) -> bool:
+        return self._file is None
+
+    def close(self) -> None:
+        """Detaches this handle alone. Messages stay in the queue, and received arrays valid."""
+        joined, server = self._joined, self._name_server
+        self._leave()
+        if server:
+            server.close()
+        if joined:
+            joined[1].close()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def __enter__(self) -> Self:
+        self._open_file()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    def _closed_error(self) -> ClosedError:
+        return ClosedError("the queue is closed")
+
+    def _open_file(self) -> QueueFile:
+        if (file := self._file) is None:
+            raise self._closed_error()
+        return file
+
+    def _join(self, role: Role | None = None) -> tuple[Attachment, Cargo]:
+        """Makes this process a member, so that others learn of its death."""
+        joined = self._joined
+        if joined and role in self._roles:
+            return joined
+        file, spec = self._open_file(), self._spec
+        if spec.broadcast and role and (role == Role.SENDS) != (self._reader is None):
+            raise TypeError("a broadcast is sent on the queue, and received from its reader(i)")
+        try:
+            channel = file.attach(spec)
+            cargo = joined[1] if joined else Cargo(channel, spec, self._reader or 0, self._buffers)
+            if role == Role.RECEIVES:
+                cargo.device()  # a GPU that this process cannot see must not cost it a message
+            channel.join(Role.RECEIVES if self._reader is not None else role or 0)
+        except OSError as error:
+            cause = "it has all the processes that it can" if error.errno == errno.EUSERS else error
+            raise OutOfMemoryError(f"cannot attach to a queue: {cause}; see ulimit -a") from None
+        if not joined:
+            self._deaths_seen = {each: channel.deaths(each)[0] for each in Role}
+        if self._reader is not None or role == Role.RECEIVES:
+            channel.attend(self._reader or 0, True)
+        channel.handles.add(self)
+        self._joined = joined = channel, cargo
+        self._plug(channel, self._reader or 0, cargo.staged)
+        self._roles |= {role, None}
+        self._allow_shortcuts()
+        at_process_end(_take_leave)
+        if _ending:
+            channel.take_leave()
+        if self.closed:  # by another thread, meanwhile
+            self._leave()
+            self._open_file()
+        return joined
+
+    def _allow_shortcuts(self) -> None:
+        for role in Role:
+            self._allow(role, self._has_shortcuts and role in self._roles)
+
+    def _leave(self) -> None:
+        joined, self._joined, self._file, self._name_server = self._joined, None, None, None
+        self._plug(None, 0, False)
+        if joined:
+            channel = joined[0]
+            channel.handles.discard(self)
+            others = [handle for handle in channel.handles if handle._roles]
+            if not others:
+                channel.take_leave()
+            elif self._reader is not None and all(each._reader != self._reader for each in others):
+                channel.attend(self._reader, False)
+            for role in Role:
+                channel.ring(role)  # other threads may be waiting on this handle
+
+    # Waiting
+
+    def _deadline(self, block: object, timeout: Any) -> float:
+        if not block:
+            return 0.0
+        if timeout is None:
+            return math.inf
+        if not isinstance(timeout, numbers.Real):
+            raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
+        if not (seconds := float(timeout)) >= 0:
+            raise ValueError(f"timeout must be a number of seconds from 0 up, not {timeout}")
+        return time.monotonic() + seconds if seconds else 0.0
+
+    def _until(
+        self, role: Role, attempt: Callable[[], _Result | Refusal], deadline: float
+    ) -> Wait[_Result]:
+        """Repeats `attempt` until it gives something other than a refusal."""
+        start, ticket = time.monotonic(), None
+        while True:
+            channel, _ = self._join(role)
+            channel.sweep(False)
+            deaths, pid = channel.deaths(_OTHER_END[role])  # first: their messages come before them
+            outcome = attempt()
+            if not isinstance(outcome, Refusal):
+                return outcome
+            if outcome == Refusal.SHUT_DOWN:
+                raise ShutDown("the queue has been shut down")
+            left = deadline - time.monotonic()
+            if outcome == Refusal.BUSY and (left > 0 or time.monotonic() < start + _LOCK_SECONDS):
+                yield channel, channel.arm(role), 1e-3
+                continue
+            if outcome != Refusal.BUSY:
+                self._report_death(role, deaths, pid)
+            if left <= 0:
+                raise self._timed_out(role, channel, locked=outcome == Refusal.BUSY)
+            if ticket is None:
+                ticket = channel.arm(role)  # and look once more, before sleeping on it
+            else:
+                yield channel, ticket, left
+                ticket = None
+
+    def _block(self, role: Role, wait: Wait[_Result]) -> _Result:
+        try:
+            while True:
+                channel, ticket, seconds = next(wait)
+                channel.sleep(role, ticket, min(seconds, _SWEEP_SECONDS))
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+
+    async def _suspend(self, role: Role, wait: Wait[_Result]) -> _Result:
+        from peerlane._queues import watcher  # asyncio is too slow for `import peerlane`
+
+        try:
+            while True:
+                channel, ticket, seconds = next(wait)
+                await watcher.until_rung(channel, role, ticket, seconds)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+
+    def _report_death(self, role: Role, deaths: int, pid: int) -> None:
+        other, spec = _OTHER_END[role], self._spec
+        if not spec.reports_deaths or (spec.broadcast and role == Role.SENDS):
+            return
+        if deaths > self._deaths_seen[other]:
+            self._deaths_seen[other] += 1
+            end = "sending" if other == Role.SENDS else "receiving"
+            raise PeerLostError(
+                f"a process at the {end} end of the queue was killed (the latest: {pid}); "
+                "the queue still works, so carry on or start another"
+            )
+
+    def _timed_out(self, role: Role, channel: Attachment, *, locked: bool) -> Exception:
+        kind = queue.Empty if role == Role.RECEIVES else queue.Full
+        if locked:
+            return kind("a process that is stopped holds the queue's lock")
+        if role == Role.RECEIVES:
+            return kind("no message came in time")
+        state = channel.state()
+        number = state.slowest() or 0
+        (count, nbytes), pid = state.backlog(number), state.readers[number].pid
+        reader = f"reader {number}" if self._spec.broadcast else "the receiving end"
+        process = f" (process {pid})" if pid else ""
+        return kind(
+            f"the queue is full: {reader}{process} is {count} messages behind, {nbytes} bytes"
+        )
+
+
+_Handle = TypeVar("_Handle", bound=Handle)
+
+
+def reopen(kind: type[_Handle], file: QueueFile, spec: Spec, reader: int | None) -> _Handle:
+    handle = kind.__new__(kind)
+    Handle.__init__(handle, file, spec, reader)
+    handle._join()
+    return handle
+
+
+def _take_leave() -> None:
+    global _ending
+    _ending = True
+    for handle in list(_handles):
+        if joined := handle._joined:
+            joined[0].take_leave()
+
+
+def _join_as_arguments(_: object) -> None:
+    """A queue that a `Process` is given counts it as a member, before its first use too."""
+    process = sys.modules["multiprocessing"].current_process()
+    given = [*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values()]
+    for each in given:
+        for handle in each if isinstance(each, list | tuple) else [each]:
+            if isinstance(handle, Handle) and not handle.closed:
+                handle._join()
+
+
+def _start_as_no_member() -> None:
+    global _ending
+    _ending = False
+    for handle in list(_handles):
+        handle._roles, handle._name_server = set(), None
+    if _handles and (util := sys.modules.get("multiprocessing.util")):
+        util.register_after_fork(_handles, _join_as_arguments)
+
+
+os.register_at_fork(after_in_child=_start_as_no_member)

@@ -1,0 +1,80 @@
+"""What a caller can ask of a queue, and what every process has to know about one."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+from peerlane._arguments import GIB, at_least, member
+from peerlane._memory import dtypes
+
+UNBOUNDED = 1 << 62
+
+
+class QueueMode(enum.StrEnum):
+    ADAPTIVE = enum.auto()
+    """The best of the others."""
+    DIRECT = enum.auto()
+    """The sender writes arrays into the destination's memory."""
+    HOST_STAGED = enum.auto()
+    """The sender writes them into host memory, and a receiver on a GPU takes them from there."""
+    RDMA = enum.auto()
+    """Between hosts, which this version cannot do."""
+
+
+class Backpressure(enum.StrEnum):
+    """What `put` does when the queue is full."""
+
+    BLOCK = enum.auto()
+    DROP_OLDEST = enum.auto()
+    DROP_NEW = enum.auto()
+    GROW = enum.auto()
+    """Doubles the bound that is in the way."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class P2PMessageQueueOptions:
+    capacity: int = 1024
+    """In messages."""
+    max_bytes: int = GIB
+    """Of all waiting messages together. An empty queue admits one message of any size."""
+    dtype: Any = None
+    """Makes the messages fixed-size records."""
+    mode: QueueMode | str = QueueMode.ADAPTIVE
+    backpressure: Backpressure | str = Backpressure.BLOCK
+    verify: bool = False
+    """Check each message against a checksum when it is taken."""
+    name: str | None = None
+    """Lets `peerlane.open_queue` find it."""
+
+    def __post_init__(self) -> None:
+        if self.name is not None and not (isinstance(self.name, str) and self.name):
+            error = ValueError if isinstance(self.name, str) else TypeError
+            raise error(f"name must be a string that is not empty, not {self.name!r}")
+        checked = {
+            "capacity": min(at_least(1, "capacity", self.capacity), UNBOUNDED),
+            "max_bytes": min(at_least(1, "max_bytes", self.max_bytes), UNBOUNDED),
+            "dtype": None if self.dtype is None else dtypes.resolve(self.dtype),
+            "mode": member(QueueMode, "mode", self.mode),
+            "backpressure": member(Backpressure, "backpressure", self.backpressure),
+        }
+        for field, value in checked.items():
+            object.__setattr__(self, field, value)
+
+
+@dataclass(frozen=True)
+class Destination:
+    device: str
+    """An id that means the same in every process."""
+    on_host: bool
+    mode: QueueMode
+
+
+@dataclass(frozen=True)
+class Spec:
+    index: int
+    """Of the queue in its file."""
+    source: str
+    destinations: tuple[Destination, ...]
+    broadcast: bool
+    options: P2PMessageQueueOptions
+    reports_deaths: bool = True

@@ -1,0 +1,153 @@
+"""Turns a message into bytes and the arrays that travel beside them, and back."""
+
+import functools
+import io
+import math
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from peerlane import _native
+from peerlane._devices.device import Device
+from peerlane._memory.buffer import P2PBuffer, view_of
+from peerlane._memory.dtypes import DType
+from peerlane._native import View
+
+BYTES, RECORD, ARRAY, PICKLE = range(4)
+"""Kinds of message. A lone NumPy array is spared the pickler."""
+
+Packed = tuple[int, bytes, list[View]]
+
+_ATOMS = frozenset((int, float, str, bool, type(None)))
+_BYTE = np.dtype(np.uint8)
+
+
+class Landing(Protocol):
+    """An array's memory, at the destination."""
+
+    device: Device
+
+    def array(self, dtype: DType, shape: tuple[int, ...], *, writable: bool = False) -> Any:
+        """A NumPy array on the host, and a `P2PBuffer` elsewhere."""
+
+
+def pack(message: object, *, with_reducers: bool) -> Packed:
+    """`with_reducers` honours those that are registered with `multiprocessing`."""
+    kind = type(message)
+    if kind is bytes:
+        return BYTES, message, []  # type: ignore[return-value]
+    if kind in _ATOMS:
+        return PICKLE, pickle.dumps(message, 5), []
+    if isinstance(message, np.ndarray) and _is_plain(message) and not message.flags.fnc:
+        return ARRAY, _array_label(message.dtype, message.shape), [view_of(message)]
+    file, arrays = io.BytesIO(), list[View]()
+    pickler = _Pickler(file, 5, buffer_callback=_is_in_band)
+    pickler.arrays, pickler.with_reducers = arrays, with_reducers
+    pickler.dump(message)
+    return PICKLE, file.getvalue(), arrays
+
+
+def unpack(kind: int, payload: Any, landings: Sequence[Landing]) -> Any:
+    if kind == PICKLE:
+        return pickle.loads(payload, buffers=landings)
+    return landings[0].array(*read_array_label(bytes(payload))) if kind == ARRAY else bytes(payload)
+
+
+@functools.lru_cache(maxsize=256)
+def _array_label(dtype: DType, shape: tuple[int, ...]) -> bytes:
+    return pickle.dumps((dtype, shape), 5)
+
+
+@functools.lru_cache(maxsize=256)
+def read_array_label(label: bytes) -> tuple[DType, tuple[int, ...]]:
+    return pickle.loads(label)  # type: ignore[no-any-return]
+
+
+def _is_plain(array: NDArray[Any]) -> bool:
+    dtype = array.dtype
+    return type(array) is np.ndarray and not (
+        dtype.hasobject or dtype.metadata or not dtype.itemsize
+    )
+
+
+# An array is pickled as a call whose first argument is this marker, as an out-of-band buffer.
+# The unpickler puts the array's `Landing` in its place.
+_MARKER = bytearray(1)
+
+
+def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
+    return memoryview(buffer).obj is not _MARKER
+
+
+class _Pickler(pickle.Pickler):
+    __slots__ = ("arrays", "with_reducers")
+    arrays: list[View]
+    with_reducers: bool
+
+    def reducer_override(self, thing: Any) -> Any:
+        kind = type(thing)
+        if kind is np.ndarray and _is_plain(thing):
+            flipped = thing.flags.fnc
+            return self._beside(thing.T if flipped else thing, _land_ndarray, flipped)
+        if kind is P2PBuffer:
+            return self._beside(thing, _land_buffer)
+        torch = sys.modules.get("torch")
+        if torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
+            by_reference = (
+                self.with_reducers and thing.layout is torch.strided and thing.is_shared()
+            )
+            if not by_reference:  # a parameter pickles itself as a call with its tensor
+                return self._tensor(thing) if kind is torch.Tensor else NotImplemented
+        if self.with_reducers and (module := sys.modules.get("multiprocessing.reduction")):
+            reducer = module.ForkingPickler._extra_reducers.get(kind)
+            return reducer(thing) if reducer else NotImplemented
+        return NotImplemented
+
+    def _tensor(self, tensor: Any) -> Any:
+        if vars(tensor) or tensor.device.type not in ("cpu", "cuda"):
+            return NotImplemented
+        try:
+            return self._beside(tensor, _land_tensor, tensor.dtype, tensor.requires_grad)
+        except TypeError:  # sparse, quantized and the like
+            return NotImplemented
+
+    def _beside(self, array: Any, land: object, *details: object) -> Any:
+        view = view_of(array)
+        self.arrays.append(view)
+        return land, (pickle.PickleBuffer(_MARKER), view.dtype, view.shape, *details)
+
+
+def _land_ndarray(landing: Landing, dtype: DType, shape: tuple[int, ...], flipped: bool) -> Any:
+    array = landing.array(dtype, shape)
+    if not flipped:
+        return array
+    if isinstance(array, np.ndarray):
+        return array.T
+    view = view_of(array)
+    return P2PBuffer(view.derive(dtype, 0, view.shape[::-1], view.strides[::-1]))
+
+
+def _land_buffer(landing: Landing, dtype: DType, shape: tuple[int, ...]) -> P2PBuffer:
+    array = landing.array(dtype, shape)
+    if isinstance(array, P2PBuffer):
+        return array
+    return P2PBuffer(_native.from_numpy(array, landing.device, dtype))
+
+
+def _land_tensor(
+    landing: Landing, dtype: DType, shape: tuple[int, ...], torch_dtype: Any, requires_grad: bool
+) -> Any:
+    torch = sys.modules["torch"]  # unpickling `torch_dtype` has loaded it
+    if not landing.device.capabilities.host_accessible and not torch.cuda.is_available():
+        return landing.array(dtype, shape)
+    if 0 in shape:
+        device = "cpu" if landing.device.capabilities.host_accessible else landing.device.id
+        return torch.empty(shape, dtype=torch_dtype, device=device, requires_grad=requires_grad)
+    # PyTorch has no read-only tensors.
+    raw = landing.array(_BYTE, (math.prod(shape) * dtype.itemsize,), writable=True)
+    tensor = torch.from_numpy(raw) if isinstance(raw, np.ndarray) else torch.from_dlpack(raw)
+    return tensor.view(torch_dtype).view(shape).detach().requires_grad_(requires_grad)

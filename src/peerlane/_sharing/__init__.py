@@ -1,0 +1,1 @@
+"""Hands memory to other processes of the same user."""

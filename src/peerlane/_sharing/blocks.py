@@ -1,0 +1,84 @@
+"""A pool's block in other processes. Each holds a lease on it, until which it is not reused."""
+
+import contextlib
+import itertools
+import os
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from peerlane._devices.device import Arena, Device, Memory
+from peerlane._native import Lease
+from peerlane._sharing import offers
+from peerlane._sharing.offers import Offer, Ticket
+
+
+class _LeaseFile:
+    """An empty file, on which each of a process's shared blocks has a byte to lock."""
+
+    def __init__(self) -> None:
+        self.fd = os.memfd_create("peerlane-leases")
+        weakref.finalize(self, os.close, self.fd).atexit = False
+        self.numbers = itertools.count()
+
+
+_lease_files: "weakref.WeakValueDictionary[int, _LeaseFile]" = weakref.WeakValueDictionary()
+
+
+class SharedBlock(Offer):
+    """The owner's side. It does not keep the block."""
+
+    def __init__(self, memory: Memory, arena: Arena, address: int, size: int) -> None:
+        super().__init__()
+        self.arena, self.address = arena, address
+        self._memory, self._size = memory, size
+        pid = os.getpid()
+        self._leases = _lease_files.get(pid) or _lease_files.setdefault(pid, _LeaseFile())
+        self._number = next(self._leases.numbers)
+
+    def is_leased(self) -> bool:
+        """Once the block has been withdrawn, no stays no."""
+        return Lease.is_held(self._leases.fd, self._number)
+
+    @contextlib.contextmanager
+    def answer(self) -> Iterator[tuple[object, list[int]]]:
+        fds = [Lease.lock(self._leases.fd, self._number, False)]
+        try:
+            if offers.own(self.key) is not self:  # after the lock, as `is_leased` comes after this
+                raise LookupError(self.key)
+            yield self._memory.export(self.arena, self.address, self._size, fds), fds
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+
+@dataclass
+class OpenedBlock:
+    """The other side. It keeps the block."""
+
+    ticket: Ticket
+    address: int
+    arena: Arena
+    lease: Lease
+
+
+_opened: "weakref.WeakValueDictionary[str, OpenedBlock]" = weakref.WeakValueDictionary()
+
+
+def open_block(ticket: Ticket, device: Device) -> OpenedBlock:
+    """A block has one address in a process, because transfers are ordered by address."""
+    own: Any = offers.own(ticket.key)
+    extent, (locked, *fds) = ticket.redeem(f"a buffer on {device}")
+    try:
+        lease = Lease(locked, device.backend.memory.inherited)
+        if opened := _opened.get(ticket.key):
+            return opened
+        arena, address = (
+            (own.arena, own.address) if own else device.backend.memory.adopt(extent, fds)
+        )
+    finally:
+        for fd in fds:
+            os.close(fd)
+    unclaimed = Ticket(ticket.version, ticket.server, ticket.key)
+    return _opened.setdefault(ticket.key, OpenedBlock(unclaimed, address, arena, lease))

@@ -1,0 +1,97 @@
+"""Tickets, with which another process can fetch a thing for as long as this one has it."""
+
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from peerlane._errors import StaleHandleError
+from peerlane._sharing import rendezvous
+from peerlane._sharing.rendezvous import Answer, Server
+
+
+@dataclass(frozen=True)
+class Ticket:
+    version: int
+    server: str
+    key: str
+    claim: str = ""
+    """Ends the hold on an argument of a `Process`."""
+
+    def redeem(self, subject: str) -> tuple[Any, list[int]]:
+        rendezvous.check_version(self.version, subject)
+        try:
+            return rendezvous.ask(self.server, f"{self.key} {self.claim}", subject)
+        except LookupError:
+            raise StaleHandleError(
+                f"the handle of {subject} is stale: the process that made it has closed that, or "
+                "has ended; keep it until the other process has opened the handle"
+            ) from None
+
+
+class Offer:
+    """A thing that can be fetched, from its first ticket until it is withdrawn or dropped."""
+
+    def __init__(self, key: str | None = None) -> None:
+        self.key = key or os.urandom(12).hex()
+        self._server: Server | None = None
+
+    def answer(self) -> Answer:
+        raise NotImplementedError
+
+    def ticket(self, holder: object) -> Ticket:
+        """While a `Process` is being started, `holder` is kept until its child has the thing."""
+        self._server = _own_server()
+        _offers[self.key] = self
+        context = sys.modules.get("multiprocessing.context")
+        claim = ""
+        if starting := context and context.get_spawning_popen():
+            _claims[claim := os.urandom(8).hex()] = holder
+            weakref.finalize(starting, _claims.pop, claim, None).atexit = False
+        return Ticket(rendezvous.VERSION, self._server.name, self.key, claim)
+
+    def withdraw(self) -> None:
+        _offers.pop(self.key, None)
+        self._server = None
+
+
+_lock = threading.RLock()
+_offers: "weakref.WeakValueDictionary[str, Offer]" = weakref.WeakValueDictionary()
+_claims: dict[str, object] = {}
+_servers: "weakref.WeakValueDictionary[int, Server]" = weakref.WeakValueDictionary()
+
+
+def own(key: str) -> Offer | None:
+    return _offers.get(key)
+
+
+def _own_server() -> Server:
+    with _lock:
+        server = _servers.get(os.getpid())
+        if server is None:
+            server = _servers[os.getpid()] = Server(f"process {os.urandom(12).hex()}", _answer)
+        return server
+
+
+@contextlib.contextmanager
+def _answer(request: str) -> Iterator[tuple[object, list[int]]]:
+    key, _, claim = request.partition(" ")
+    try:
+        with _offers[key].answer() as reply:
+            yield reply
+    finally:
+        _claims.pop(claim, None)
+
+
+def _start_afresh() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _offers.clear()
+    _claims.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

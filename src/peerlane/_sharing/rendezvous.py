@@ -1,0 +1,172 @@
+"""Passes descriptors over sockets that are not in the file system, and end with their process."""
+
+import contextlib
+import errno
+import hashlib
+import os
+import pickle
+import socket
+import struct
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+from peerlane._errors import PeerLostError, StaleHandleError
+
+VERSION = 1
+"""Of this protocol, and of all that travels by it."""
+
+Answer: TypeAlias = AbstractContextManager[tuple[object, list[int]]]
+"""A reply and its descriptors, which stay open within the context."""
+
+_GREETING = struct.Struct("<8sII")  # a magic, the version, and how many descriptors follow
+_MAGIC = b"peerlane"
+_MOST_AT_ONCE = 200  # descriptors in one packet
+_LONGEST_PACKET = 1 << 17
+_PATIENCE_SECONDS = 30.0
+
+
+class Server:
+    """Answers at `name` while it lives. `answer` raises `LookupError` for what it lacks."""
+
+    def __init__(self, name: str, answer: Callable[[str], Answer]) -> None:
+        self.name = name
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            listener.bind(_address(name))
+            listener.listen(socket.SOMAXCONN)
+            thread = threading.Thread(target=_serve, args=[listener, answer], daemon=True)
+            thread.name = "peerlane-sharing"
+            thread.start()
+        except BaseException:
+            listener.close()
+            raise
+        self._thread = thread
+        self._stop = weakref.finalize(self, _stop, listener, os.getpid())
+        self._stop.atexit = False  # a child that is still starting may need it
+        _servers.add(self)
+
+    def close(self) -> None:
+        """Once this returns, the name is free."""
+        self._stop()
+        if self._thread is not threading.current_thread():
+            self._thread.join(_PATIENCE_SECONDS)
+
+
+def ask(name: str, request: str, subject: str) -> tuple[Any, list[int]]:
+    """Raises `LookupError` if nobody is there, or if they no longer have it."""
+    fds: list[int] = []
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
+            # Only a blocking socket waits for room in a full backlog.
+            line.connect(_address(name))
+            line.settimeout(_PATIENCE_SECONDS)
+            if not _is_same_user(line):
+                raise PermissionError(f"{subject} belongs to another user, so it cannot be opened")
+            line.send(request.encode() or b" ")
+            packet = line.recv(_LONGEST_PACKET)
+            if not packet:
+                raise LookupError(subject)
+            magic, version, count = _GREETING.unpack_from(packet)
+            check_version(version if magic == _MAGIC else None, subject)
+            while len(fds) < count:
+                fds += _receive_fds(line, subject)
+        reply, error = pickle.loads(packet[_GREETING.size :])
+        if error is not None:
+            raise error
+        return reply, fds
+    except BaseException as error:
+        for fd in fds:
+            os.close(fd)
+        if isinstance(error, ConnectionError):
+            raise LookupError(subject) from None
+        if isinstance(error, TimeoutError):
+            raise PeerLostError(
+                f"the process that has {subject} did not answer within {_PATIENCE_SECONDS:g} s; "
+                "it may be stopped"
+            ) from None
+        raise
+
+
+def check_version(version: int | None, subject: str) -> None:
+    if version != VERSION:
+        raise StaleHandleError(
+            f"{subject} has layout version {version}, and this Peerlane has {VERSION}; "
+            "install the same release for both processes"
+        )
+
+
+def receive_fds(line: socket.socket, size: int, flags: int = 0) -> tuple[bytes, list[int]]:
+    """Raises `OSError` if the descriptors did not fit. `socket.recv_fds` drops its flags."""
+    room = socket.CMSG_SPACE(4 * _MOST_AT_ONCE)
+    packet, extras, outcome, _ = line.recvmsg(size, room, flags | socket.MSG_CMSG_CLOEXEC)
+    fds = [fd for _, _, data in extras for fd in memoryview(data).cast("i")]
+    if outcome & socket.MSG_CTRUNC:
+        for fd in fds:
+            os.close(fd)
+        raise OSError(errno.EMFILE, "too many open files; raise the limit (ulimit -n)")
+    return packet, fds
+
+
+def _receive_fds(line: socket.socket, subject: str) -> list[int]:
+    _, fds = receive_fds(line, 1)
+    if not fds:
+        raise LookupError(subject)
+    return fds
+
+
+def _address(name: str) -> str:
+    return f"\0peerlane-{os.geteuid()}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:48]}"
+
+
+def _is_same_user(line: socket.socket) -> bool:
+    _, uid, _ = struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(uid == os.geteuid())
+
+
+def _serve(listener: socket.socket, answer: Callable[[str], Answer]) -> None:
+    while True:
+        try:
+            line, _ = listener.accept()
+        except OSError as error:
+            if error.errno in (errno.EINVAL, errno.EBADF):  # it has been stopped
+                return
+            threading.Event().wait(0.05)  # out of descriptors
+            continue
+        with line, contextlib.suppress(OSError, LookupError, UnicodeError):
+            line.settimeout(_PATIENCE_SECONDS / 6)
+            if _is_same_user(line):
+                _reply(line, answer, line.recv(1024).decode())
+
+
+def _reply(line: socket.socket, answer: Callable[[str], Answer], request: str) -> None:
+    with contextlib.ExitStack() as stack:
+        try:
+            (reply, fds), failure = stack.enter_context(answer(request)), None
+        except LookupError:
+            raise
+        except Exception as error:
+            reply, fds, failure = None, [], error.with_traceback(None)
+        line.send(_GREETING.pack(_MAGIC, VERSION, len(fds)) + pickle.dumps((reply, failure)))
+        for first in range(0, len(fds), _MOST_AT_ONCE):
+            socket.send_fds(line, [b"."], fds[first : first + _MOST_AT_ONCE])
+
+
+def _stop(listener: socket.socket, pid: int) -> None:
+    if pid == os.getpid():
+        with contextlib.suppress(OSError):
+            listener.shutdown(socket.SHUT_RDWR)
+    listener.close()
+
+
+_servers: "weakref.WeakSet[Server]" = weakref.WeakSet()
+
+
+def _let_go_of_parents_names() -> None:
+    for server in list(_servers):
+        server._stop()
+
+
+os.register_at_fork(after_in_child=_let_go_of_parents_names)

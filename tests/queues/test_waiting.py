@@ -1,0 +1,163 @@
+"""Threads and tasks that wait."""
+
+import asyncio
+import queue
+import threading
+
+import numpy as np
+import pytest
+from helpers import LIMIT, MIB, pattern, same
+
+import peerlane as pl
+from peerlane._queues import handle, watcher
+
+
+@pytest.fixture(autouse=True)
+def no_second_chance(monkeypatch):
+    """Waits wake up now and then to look for deaths, which would hide a lost wake-up."""
+    monkeypatch.setattr(handle, "_SWEEP_SECONDS", 2 * LIMIT)
+    monkeypatch.setattr(watcher, "_SWEEP_SECONDS", 2 * LIMIT)
+
+
+def in_threads(*calls):
+    outcomes = [None] * len(calls)
+
+    def run(number, call):
+        try:
+            outcomes[number] = call()
+        except Exception as error:
+            outcomes[number] = type(error)
+
+    threads = [threading.Thread(target=run, args=each, daemon=True) for each in enumerate(calls)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(LIMIT)
+        assert not thread.is_alive()
+    return outcomes
+
+
+def run(coroutine):
+    return asyncio.run(asyncio.wait_for(coroutine, LIMIT))
+
+
+def test_no_wake_up_is_lost_among_threads(make):
+    channel, count = make(capacity=1), 3000
+
+    def send(sender):
+        for number in range(count):
+            channel.put(bytes([sender]) + b"%d" % number)
+
+    senders = [lambda sender=sender: send(sender) for sender in range(3)]
+    outcomes = in_threads(*senders, *[lambda: [channel.get() for _ in range(count)]] * 3)
+    assert len({message for messages in outcomes[3:] for message in messages}) == 3 * count
+
+
+@pytest.mark.parametrize(("end", "error"), [("close", pl.ClosedError), ("shutdown", pl.ShutDown)])
+def test_the_end_wakes_those_who_wait(make, end, error):
+    empty, full = make(), make(capacity=1)
+    full.put(0)
+
+    def finish():
+        with pytest.raises(queue.Empty):
+            empty.get(timeout=0.05)
+        getattr(empty, end)(), getattr(full, end)()
+
+    assert in_threads(empty.get, lambda: full.put(1), finish) == [error, error, None]
+
+
+def test_a_batch_larger_than_the_queue_goes_through(make):
+    channel, batch = make(dtype="i8", capacity=7), np.arange(5000)
+
+    def send():
+        channel.put_many(batch)
+        channel.shutdown()
+
+    assert in_threads(send, lambda: list(channel))[1] == batch.tolist()
+
+
+def test_every_twin_gives_what_its_blocking_call_gives(fabric):
+    async def main():
+        assert (await fabric.queues.ainitialize_topology(["cpu:0", "cpu:1"])).link(0, 1).p2p
+        assert (await fabric.queues.aconnection_info("cpu:0", "cpu:1")).direct
+        async with fabric.queues.create_queue("cpu:0", "cpu:1", capacity=1) as channel:
+
+            async def send():
+                await channel.aput(pattern(8 * MIB))
+                async with channel.aloan(3, meta="loan") as buffer:
+                    buffer.numpy()[:] = 1
+                await channel.aput_many(range(500))
+                channel.shutdown()
+
+            sender = asyncio.ensure_future(send())
+            assert same(await channel.apeek(), await channel.aget())
+            assert (await channel.aget_many(1))[0][1] == "loan"
+            assert [number async for number in channel] == list(range(500))
+            await sender
+
+    run(main())
+
+
+def test_a_cancelled_aget_loses_no_message(make):
+    async def main():
+        channel, arrived = make(), []
+        with pytest.raises(queue.Empty):
+            await channel.aget(0.01)
+        for number in range(300):
+            task = asyncio.ensure_future(channel.aget())
+            await asyncio.sleep(0)
+            channel.put(number)
+            for _ in range(number % 5):
+                await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task])
+            arrived.append(channel.get_nowait() if task.cancelled() else task.result())
+        assert arrived == list(range(300))
+
+    run(main())
+
+
+def test_many_tasks_wait_on_one_thread(make):
+    async def main():
+        channel, before = make(), threading.active_count()
+        tasks = [asyncio.ensure_future(channel.aget()) for _ in range(100)]
+        await asyncio.sleep(0)
+        assert threading.active_count() <= before + 1
+        await asyncio.to_thread(channel.put_many, range(100))
+        assert sorted(await asyncio.gather(*tasks)) == list(range(100))
+
+    run(main())
+
+
+@pytest.mark.parametrize("wait", ["empty.get()", "full.put(b'')", "list(empty)", "empty.peek()"])
+def test_ctrl_c_interrupts_every_wait(run_program, wait):
+    code = f"""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def interrupt_once_waiting(main=threading.get_ident()):
+            while sys._current_frames()[main].f_code.co_name != "_block":
+                os.sched_yield()
+            os.kill(os.getpid(), signal.SIGINT)
+        empty, full = pl.Queue(), pl.Queue(1)
+        full.put(0)
+        threading.Thread(target=interrupt_once_waiting).start()
+        try:
+            {wait}
+        except KeyboardInterrupt:
+            print(full.qsize())
+    """
+    assert run_program(code) == "1"
+
+
+def test_exit_survives_daemon_threads_inside_queues(run_program):
+    code = """
+        queue = pl.Queue(2)
+        def send():
+            while True:
+                queue.put_many([b"x", np.ones(MIB), {}])
+        for work in (send, send, lambda: all(iter(lambda: [queue.get()], None)), pl.Queue().get):
+            threading.Thread(target=work, daemon=True).start()
+        while queue.statistics().received < 300:
+            os.sched_yield()
+        print("leaving")
+    """
+    assert {run_program(code) for _ in range(3)} == {"leaving"}
