@@ -43,6 +43,7 @@ def test_json_is_one_object_and_nothing_else(model):
     assert {"numpy copyto", "host -> cpu:1", "cpu:0 -> cpu:1", "cpu:1 -> host"} <= {
         row["name"] for row in report["results"] if row["value"] > 0 and row["unit"] == "GB/s"
     }
+    assert "queue: 64-byte round trip" in [row["name"] for row in report["results"]]
 
 
 def test_without_a_file_it_generates_tensors_and_prints_tables():

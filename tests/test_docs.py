@@ -8,7 +8,7 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/buffers.md", "docs/transfers.md", "docs/gpus.md"]
+    "page", ["README.md", "docs/buffers.md", "docs/transfers.md", "docs/gpus.md", "docs/queues.md"]
 )
 def test_a_pages_examples_run_in_order(page, run_program, tmp_path, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)

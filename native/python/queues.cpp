@@ -1,4 +1,4 @@
-// Queues as Python holds them. Only short `bytes` go all the way here; the rest is Python's.
+// Queues as Python holds them. Short `bytes` go all the way here; the rest comes by way of Python.
 // The GIL guards what belongs to this process, and is held for as long as any shared lock is.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
@@ -115,7 +115,7 @@ class Spinner {
 struct Port {
   nb::object channel;
   uint32_t reader = 0;
-  bool staged = false;
+  bool staged = false, of_records = false;
   // The generations of the process in which Python has cleared `put` and `get` to go ahead alone.
   uint32_t puts_in = 0, gets_in = 0;
   Spinner for_room, for_messages;
@@ -170,7 +170,7 @@ struct Port {
 nb::object letter(nb::handle channel, const Delivery& taken) {
   nb::list held = parcels(channel, taken.grips);
   return nb::make_tuple(taken.envelopes[0].kind, nb::bytes(taken.bytes.data(), taken.bytes.size()),
-                        held, taken.envelopes[0].checksum);
+                        held, taken.envelopes[0].checksum, channel);
 }
 
 void check_open(Pinned<Port> self) {
@@ -185,15 +185,43 @@ std::optional<bool> blocks(nb::handle block, nb::handle timeout) {
   return block.is(Py_True) && is_plain ? std::optional(seconds > 0) : std::nullopt;
 }
 
-void put(Pinned<Port> self, nb::handle message, nb::handle block, nb::handle timeout) {
-  Port& port = *self.p;
+// The short way for messages without arrays. Returns how many have gone; the rest are Python's.
+size_t send_short(Port& port, uint8_t kind, nb::bytes bytes, size_t count, nb::handle block,
+                  nb::handle timeout) {
   auto spin = blocks(block, timeout);
-  if (port.puts_in == Channel::generation && PyBytes_CheckExact(message.ptr()) && spin) {
-    auto size = static_cast<uint64_t>(PyBytes_GET_SIZE(message.ptr()));
-    Envelope envelope{static_cast<uint32_t>(size), 0, size, 0, kBytes, port.staged};
-    const char* bytes = PyBytes_AS_STRING(message.ptr());
-    if (size <= kLongestInline && port.send(envelope, bytes, {}, 1, *spin).first == 1) return;
-  }
+  size_t size = bytes.size() / count, sent = 0;
+  if (port.puts_in != Channel::generation || !spin || size > kLongestInline) return 0;
+  Envelope envelope{static_cast<uint32_t>(size), 0, size, 0, kind, port.staged};
+  while (size_t more =
+             port.send(envelope, bytes.c_str() + sent * size, {}, count - sent, *spin).first)
+    if ((sent += more) == count) break;
+  return sent;
+}
+
+// The same for a lone NumPy array that fits a warm block. True if it has gone, and None if nothing
+// has happened. If the queue had no room, the parcel that has been filled.
+nb::object send_array(Port& port, uint8_t kind, nb::bytes label, nb::object array, nb::handle block,
+                      nb::handle timeout) {
+  auto spin = blocks(block, timeout);
+  if (port.puts_in != Channel::generation || !spin || label.size() > kLongestInline)
+    return nb::none();
+  View source = from_numpy(std::move(array), {}, {});
+  nb::object holder = port.channel;  // another thread may close the handle meanwhile
+  Channel& channel = port.attached();
+  auto grip = patiently([&] { return channel.depot().reuse(channel.member(), source.nbytes()); });
+  if (!grip) return nb::none();
+  Parcel parcel(holder, *grip);
+  if (!parcel.fill(source)) return nb::none();
+  auto size = static_cast<uint32_t>(label.size());
+  Envelope envelope{size, 1, size + source.nbytes(), 0, kind, port.staged};
+  bool sent = port.channel && port.send(envelope, label.c_str(), {&grip->block, 1}, 1, *spin).first;
+  return sent ? nb::bool_(true) : nb::cast(std::move(parcel));
+}
+
+void put(Pinned<Port> self, nb::handle message, nb::handle block, nb::handle timeout) {
+  if (PyBytes_CheckExact(message.ptr()) && !self.p->of_records &&
+      send_short(*self.p, kBytes, nb::borrow<nb::bytes>(message), 1, block, timeout))
+    return;
   surviving_shutdown([&] { self.h.attr("_put")(message, block, timeout); });
 }
 
@@ -234,7 +262,7 @@ nb::object receive(Pinned<Port> self, bool takes, bool spin) {
 }
 
 nb::object receive_joined(Pinned<Port> self, size_t most, bool spin) {
-  check_open(self);
+  if (self.p->gets_in != Channel::generation) return nb::cast(Refusal::busy);
   return self.p->receive(most, spin, [](nb::handle, Delivery& taken, Refusal refusal) {
     if (taken.envelopes.empty()) return nb::cast(refusal);
     return nb::object(nb::bytearray(taken.bytes.data(), taken.bytes.size()));
@@ -375,16 +403,20 @@ void bind_queues(nb::module_& module) {
       .def("put", put, "obj"_a.none(), "block"_a.none() = true, "timeout"_a = nb::none())
       .def("get", get, "block"_a.none() = true, "timeout"_a = nb::none())
       .def("_send", send)
+      .def("_send_short", send_short, "kind"_a, "payload"_a, "count"_a, "block"_a.none(),
+           "timeout"_a.none())
+      .def("_send_array", send_array, "kind"_a, "label"_a, "array"_a, "block"_a.none(),
+           "timeout"_a.none())
       .def("_receive", receive)
       .def("_receive_joined", receive_joined)
       .def(
           "_plug",
-          [](Port& port, nb::handle channel, uint32_t reader, bool staged) {
+          [](Port& port, nb::handle channel, uint32_t reader, bool staged, bool of_records) {
             port.puts_in = port.gets_in = 0;
-            port.reader = reader, port.staged = staged;
+            port.reader = reader, port.staged = staged, port.of_records = of_records;
             port.channel = channel.is_none() ? nb::object() : nb::borrow(channel);
           },
-          "channel"_a.none(), "reader"_a, "staged"_a)
+          "channel"_a.none(), "reader"_a, "staged"_a, "of_records"_a)
       .def("_allow", [](Port& port, Role role, bool allowed) {
         bool goes = allowed && port.channel;
         (role == kSends ? port.puts_in : port.gets_in) = goes ? Channel::generation : 0;

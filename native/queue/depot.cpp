@@ -10,7 +10,7 @@
 namespace peerlane::queue {
 namespace {
 
-constexpr uint64_t kAlignment = 256;
+constexpr uint64_t kAlignment = 256, kLargest = Region::kSpan / 4;
 const uint64_t kPage = sysconf(_SC_PAGESIZE);
 
 uint64_t rounded(uint64_t size) {
@@ -32,7 +32,7 @@ Depot::Depot(Books& books, int fd, uint64_t base)
       memory_(fd, base + 2 * Region::kSpan) {}
 
 Grip Depot::allocate(uint32_t member, uint64_t wanted) {
-  if (wanted > Region::kSpan / 4) throw_errno(ENOMEM);
+  if (wanted > kLargest) throw_errno(ENOMEM);
   Block like{.size = rounded(wanted), .backed = true};
   Guard guard = lock();
   map_for(1);
@@ -49,18 +49,30 @@ Grip Depot::allocate(uint32_t member, uint64_t wanted) {
     then();
     shelve(add_block(0, offset, like.size));
   }
-  uint32_t index = list;
-  memory_.at(block(index).offset);
-  list = block(index).next;
-  books_.live_bytes += like.size;
-  books_.peak_bytes = std::max(books_.peak_bytes, books_.live_bytes);
-  Grip taken = grip(member, index);
+  Grip taken = take(member, list);
   if (taken.cold) {
-    block(index).backed = true;
+    block(taken.block).backed = true;
     books_.backed_bytes += like.size;
     trim_to(books_.peak_bytes + books_.peak_bytes / 4 + 4 * kHugePage);
   }
   return taken;
+}
+
+std::optional<Grip> Depot::reuse(uint32_t member, uint64_t size) {
+  if (size > kLargest) return {};
+  Guard guard = lock();
+  map_for(1);
+  uint32_t& list = books_.warm[class_of(rounded(size))];
+  return list ? std::optional(take(member, list)) : std::nullopt;
+}
+
+Grip Depot::take(uint32_t member, uint32_t& list) {
+  uint32_t index = list;
+  memory_.at(block(index).offset);
+  list = block(index).next;
+  books_.live_bytes += block(index).size;
+  books_.peak_bytes = std::max(books_.peak_bytes, books_.live_bytes);
+  return grip(member, index);
 }
 
 // A GPU's memory cannot be punched out, so blocks there fill the gaps between the living ones.

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "queue/shared.hpp"
@@ -43,6 +44,8 @@ class Depot {
 
   // Each of these takes the lock.
   Grip allocate(uint32_t member, uint64_t size);
+  // Only a block that has memory behind it.
+  std::optional<Grip> reuse(uint32_t member, uint64_t size);
   // Blocks for all of `sizes` within a space, or for none.
   std::vector<Grip> allocate_in(uint32_t member, uint32_t space, uint64_t capacity,
                                 std::span<const uint64_t> sizes);
@@ -72,6 +75,7 @@ class Depot {
   void shelve(uint32_t index);
   uint32_t add_block(uint32_t space, uint64_t offset, uint64_t size);
   void map_for(size_t more);
+  Grip take(uint32_t member, uint32_t& list);
   Grip grip(uint32_t member, uint32_t index);
   uint64_t trim_to(uint64_t backed_bytes);
 

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Sequence
 from mmap import mmap
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -424,7 +424,17 @@ class Port:
 
     def put(self, message: Any, block: bool = True, timeout: float | None = None) -> None: ...
     def get(self, block: bool = True, timeout: float | None = None) -> Any: ...
-    def _plug(self, channel: Channel | None, reader: int, staged: bool) -> None: ...
+    def _plug(
+        self, channel: Channel | None, reader: int, staged: bool, of_records: bool
+    ) -> None: ...
+    def _send_short(
+        self, kind: int, payload: bytes, count: int, block: object, timeout: object
+    ) -> int:
+        """How many have gone."""
+    def _send_array(
+        self, kind: int, label: bytes, array: NDArray[Any], block: object, timeout: object
+    ) -> Literal[True] | Parcel | None:
+        """None if nothing has happened. If the queue had no room, the parcel that it has filled."""
     def _allow(self, role: Role, allowed: bool, /) -> None: ...
     def _send(
         self,
@@ -441,5 +451,5 @@ class Port:
     ) -> tuple[int, Refusal]: ...
     def _receive(
         self, takes: bool, spin: bool, /
-    ) -> tuple[int, bytes, list[Parcel], int] | Refusal: ...
+    ) -> tuple[int, bytes, list[Parcel], int, Any] | Refusal: ...
     def _receive_joined(self, most: int, spin: bool, /) -> bytearray | Refusal: ...

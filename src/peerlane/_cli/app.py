@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
 
-from peerlane._cli import weights
+from peerlane._cli import messages, weights
 from peerlane._cli.bench import ROUNDS, Bench, Rate
 from peerlane._devices.cuda import driver
 from peerlane._errors import PeerlaneError
@@ -39,7 +39,7 @@ def bench(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Move a model's tensors to every device and back, check every byte, and show the rates."""
+    """Move a model's tensors to every device and back, check every byte, and time some queues."""
     console = Console(markup=False, highlight=False, emoji=False, quiet=as_json)
     try:
         tensors = weights.generated() if file is None else weights.from_file(file)
@@ -51,14 +51,21 @@ def bench(
             origin = "generated in a transformer's shapes" if file is None else f"from {file.name}"
             console.print(f"{len(tensors)} tensors, {filesize.decimal(run.nbytes)}, {origin}")
             rates = _with_progress(run, console)
+        figures = messages.measure()
+        run.damaged += [figure.name for figure in figures if not figure.intact]
     except (weights.BadFileError, PeerlaneError, MemoryError, ValueError) as error:
         _fail(str(error), _BAD_INPUT)
     if as_json:
         results = [{"name": rate.name, "value": rate.gb_per_s, "unit": "GB/s"} for rate in rates]
+        results += [
+            {"name": f"{queue}: {figure.name}", "value": value, "unit": figure.unit}
+            for figure in figures
+            for queue, value in (("queue", figure.ours), ("multiprocessing.Queue", figure.theirs))
+        ]
         names = {device.id: device.name for device in fabric.devices}
         report = {"verified": not run.damaged, "bytes": run.nbytes, "results": results}
         print(json.dumps(report | {"devices": names}))
-    console.print(_rate_table(rates, fabric))
+    console.print(_rate_table(rates, fabric), _message_table(figures), sep="\n")
     if run.damaged:
         _fail(f"{len(run.damaged)} copies came back changed, first {run.damaged[0]}", _FAILED_CHECK)
     console.print(f"Every byte verified. Warm rates are medians of {ROUNDS} rounds.", style="green")
@@ -116,6 +123,14 @@ def _rate_table(rates: list[Rate], fabric: Fabric) -> Table:
             table.add_section()
         ratio = [f"{rate.gb_per_s / by_name[rate.peer]:.2f}x"] if rate.peer else []
         table.add_row(rate.name, f"{rate.gb_per_s:.1f}", *ratio, style="dim" * rate.is_numpys)
+    return table
+
+
+def _message_table(figures: list[messages.Figure]) -> Table:
+    table = _table("To another process", *map(_number, ("Queue", "multiprocessing.Queue", "Gain")))
+    for figure in figures:
+        values = (f"{value:.3g} {figure.unit}" for value in (figure.ours, figure.theirs))
+        table.add_row(figure.name, *values, f"{figure.gain:.0f}x")
     return table
 
 

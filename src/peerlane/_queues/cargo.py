@@ -32,7 +32,7 @@ _PLACED = 0x40  # the payload also names the places that have a copy of the arra
 _SPILLED = 0x80  # the payload is too long for the ring, and lies in the last parcel
 _HOST = ""
 
-_SCHEDULED_FROM = 4 * MIB  # from here on, the scheduler's threads repay their waking
+SCHEDULED_FROM = 4 * MIB  # from here on, the scheduler's threads repay their waking
 _BYTE = np.dtype(np.uint8)
 
 
@@ -69,7 +69,6 @@ class Cargo:
         self.staged = len(direct) < len(spec.destinations)
         self._gpus = list(dict.fromkeys(each.device for each in direct if not each.on_host))
         self._needs_host = self.staged or any(each.on_host for each in direct)
-        self.is_plain = self._destination.on_host and not (spec.broadcast or spec.options.verify)
 
     # Sending
 
@@ -80,7 +79,7 @@ class Cargo:
         try:
             if arrays:
                 self._load_arrays(letter, arrays, loaned)
-            if len(letter.payload) > Channel.LONGEST_INLINE:
+            if kind != packing.RECORD and len(letter.payload) > Channel.LONGEST_INLINE:
                 self._spill(letter)
         except BaseException:
             for transfer in letter.transfers:
@@ -123,7 +122,7 @@ class Cargo:
 
     def _to_host(self, array: View, letter: Letter) -> Parcel:
         parcel = self._channel.new_parcel(nbytes := array.nbytes)
-        is_small = nbytes < _SCHEDULED_FROM and array.device.capabilities.host_accessible
+        is_small = nbytes < SCHEDULED_FROM and array.device.capabilities.host_accessible
         if not (is_small and parcel.fill(array)):
             self._schedule(array, self._host_view(parcel), letter)
         return parcel
@@ -167,13 +166,6 @@ class Cargo:
         shared = self._spec.broadcast
         landings = [_Landing(self, parcel, device, shared, copy) for parcel in parcels]
         return packing.unpack(kind & ~(_SPILLED | _PLACED), body, landings)
-
-    def check(self, payload: bytes, parcels: list[Parcel], checksum: int) -> None:
-        if self._strategy and _checksum(payload, parcels) != checksum:
-            raise TransferError(
-                "a message failed verification, and is dropped: its memory changed after it was "
-                "sent. Leave a loan's buffer, and arrays that readers share, alone"
-            )
 
     def device(self) -> Device:
         return registry.device(self._destination.device)
@@ -231,6 +223,14 @@ class _Landing:
                 return array.copy() if self.copy else array
             buffer = P2PBuffer(_native.from_numpy(array, self.cargo._channel.host, dtype))
         return self.cargo.buffers().create(buffer, self.device)
+
+
+def check(payload: bytes, parcels: list[Parcel], checksum: int) -> None:
+    if _checksum(payload, parcels) != checksum:
+        raise TransferError(
+            "a message failed verification, and is dropped: its memory changed after it was "
+            "sent. Leave a loan's buffer, and arrays that readers share, alone"
+        )
 
 
 def _checksum(payload: bytes, parcels: Sequence[Parcel]) -> int:

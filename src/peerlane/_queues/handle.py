@@ -45,10 +45,14 @@ class Handle(Port):
         super().__init__()
         self._file: QueueFile | None = file
         self._spec, self._reader, self._buffers = spec, reader, buffers
-        self._has_shortcuts = spec.options.dtype is None and not spec.options.verify
+        self._dtype = spec.options.dtype
+        self._has_shortcuts = not spec.options.verify
+        # A lone array may skip the cargo if it stays on the host, and has a single receiver.
+        self._is_plain = self._has_shortcuts and not spec.broadcast and spec.destinations[0].on_host
         self._joined: tuple[Attachment, Cargo] | None = None
         self._roles: set[Role | None] = set()
         self._deaths_seen: dict[Role, int] = {}
+        self._deferred: Exception | None = None  # of a message behind those of a `get_many`
         self._name_server: Server | None = None
         _handles.add(self)
 
@@ -119,7 +123,7 @@ class Handle(Port):
             channel.attend(self._reader or 0, True)
         channel.handles.add(self)
         self._joined = joined = channel, cargo
-        self._plug(channel, self._reader or 0, cargo.staged)
+        self._plug(channel, self._reader or 0, cargo.staged, spec.options.dtype is not None)
         self._roles |= {role, None}
         self._allow_shortcuts()
         at_process_end(_take_leave)
@@ -132,11 +136,16 @@ class Handle(Port):
 
     def _allow_shortcuts(self) -> None:
         for role in Role:
-            self._allow(role, self._has_shortcuts and role in self._roles)
+            self._allow(
+                role,
+                self._has_shortcuts
+                and role in self._roles
+                and not (role == Role.RECEIVES and self._deferred),
+            )
 
     def _leave(self) -> None:
         joined, self._joined, self._file, self._name_server = self._joined, None, None, None
-        self._plug(None, 0, False)
+        self._plug(None, 0, False, False)
         if joined:
             channel = joined[0]
             channel.handles.discard(self)

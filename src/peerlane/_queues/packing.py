@@ -1,11 +1,11 @@
 """Turns a message into bytes and the arrays that travel beside them, and back."""
 
 import functools
-import io
 import math
 import pickle
 import sys
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,43 +35,44 @@ class Landing(Protocol):
         """A NumPy array on the host, and a `P2PBuffer` elsewhere."""
 
 
-def pack(message: object, *, with_reducers: bool) -> Packed:
+def pack(message: Any, with_reducers: bool) -> Packed:
     """`with_reducers` honours those that are registered with `multiprocessing`."""
     kind = type(message)
     if kind is bytes:
-        return BYTES, message, []  # type: ignore[return-value]
+        return BYTES, message, []
     if kind in _ATOMS:
         return PICKLE, pickle.dumps(message, 5), []
-    if isinstance(message, np.ndarray) and _is_plain(message) and not message.flags.fnc:
-        return ARRAY, _array_label(message.dtype, message.shape), [view_of(message)]
-    file, arrays = io.BytesIO(), list[View]()
-    pickler = _Pickler(file, 5, buffer_callback=_is_in_band)
-    pickler.arrays, pickler.with_reducers = arrays, with_reducers
-    pickler.dump(message)
-    return PICKLE, file.getvalue(), arrays
+    if kind is np.ndarray and (label := lone_label(message)):
+        return ARRAY, label, [view_of(message)]
+    try:
+        pickler = _idle_picklers.pop()
+    except IndexError:
+        pickler = _Pickler()
+    packed = pickler.pack(message, with_reducers)
+    _idle_picklers.append(pickler)  # making one takes longer than most messages
+    return packed
+
+
+def lone_label(array: NDArray[Any]) -> bytes | None:
+    """None for an array that needs the pickler."""
+    dtype = array.dtype
+    return None if dtype.metadata or array.flags.fnc else _label(dtype, array.shape)
 
 
 def unpack(kind: int, payload: Any, landings: Sequence[Landing]) -> Any:
     if kind == PICKLE:
         return pickle.loads(payload, buffers=landings)
-    return landings[0].array(*read_array_label(bytes(payload))) if kind == ARRAY else bytes(payload)
+    return landings[0].array(*read_label(bytes(payload))) if kind == ARRAY else bytes(payload)
 
 
-@functools.lru_cache(maxsize=256)
-def _array_label(dtype: DType, shape: tuple[int, ...]) -> bytes:
-    return pickle.dumps((dtype, shape), 5)
+@functools.lru_cache(maxsize=1024)
+def _label(dtype: DType, shape: tuple[int, ...]) -> bytes | None:
+    return None if dtype.hasobject or not dtype.itemsize else pickle.dumps((dtype, shape), 5)
 
 
-@functools.lru_cache(maxsize=256)
-def read_array_label(label: bytes) -> tuple[DType, tuple[int, ...]]:
+@functools.lru_cache(maxsize=1024)
+def read_label(label: bytes) -> tuple[DType, tuple[int, ...]]:
     return pickle.loads(label)  # type: ignore[no-any-return]
-
-
-def _is_plain(array: NDArray[Any]) -> bool:
-    dtype = array.dtype
-    return type(array) is np.ndarray and not (
-        dtype.hasobject or dtype.metadata or not dtype.itemsize
-    )
 
 
 # An array is pickled as a call whose first argument is this marker, as an out-of-band buffer.
@@ -84,13 +85,25 @@ def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
 
 
 class _Pickler(pickle.Pickler):
-    __slots__ = ("arrays", "with_reducers")
-    arrays: list[View]
-    with_reducers: bool
+    def __init__(self) -> None:
+        self._written: list[bytes] = []
+        super().__init__(
+            SimpleNamespace(write=self._written.append), 5, buffer_callback=_is_in_band
+        )
+
+    def pack(self, message: object, with_reducers: bool) -> Packed:
+        self.arrays: list[View] = []
+        self.with_reducers = with_reducers
+        self.dump(message)
+        packed = PICKLE, b"".join(self._written), self.arrays
+        self._written.clear()
+        del self.arrays
+        self.memo = {}  # `clear_memo` would keep, and sweep each time, the largest table so far
+        return packed
 
     def reducer_override(self, thing: Any) -> Any:
         kind = type(thing)
-        if kind is np.ndarray and _is_plain(thing):
+        if kind is np.ndarray and not thing.dtype.metadata and _label(thing.dtype, thing.shape):
             flipped = thing.flags.fnc
             return self._beside(thing.T if flipped else thing, _land_ndarray, flipped)
         if kind is P2PBuffer:
@@ -118,10 +131,14 @@ class _Pickler(pickle.Pickler):
     def _beside(self, array: Any, land: object, *details: object) -> Any:
         view = view_of(array)
         self.arrays.append(view)
-        return land, (pickle.PickleBuffer(_MARKER), view.dtype, view.shape, *details)
+        return land, (pickle.PickleBuffer(_MARKER), _label(view.dtype, view.shape), *details)
 
 
-def _land_ndarray(landing: Landing, dtype: DType, shape: tuple[int, ...], flipped: bool) -> Any:
+_idle_picklers: list[_Pickler] = []
+
+
+def _land_ndarray(landing: Landing, label: bytes, flipped: bool) -> Any:
+    dtype, shape = read_label(label)
     array = landing.array(dtype, shape)
     if not flipped:
         return array
@@ -131,16 +148,16 @@ def _land_ndarray(landing: Landing, dtype: DType, shape: tuple[int, ...], flippe
     return P2PBuffer(view.derive(dtype, 0, view.shape[::-1], view.strides[::-1]))
 
 
-def _land_buffer(landing: Landing, dtype: DType, shape: tuple[int, ...]) -> P2PBuffer:
+def _land_buffer(landing: Landing, label: bytes) -> P2PBuffer:
+    dtype, shape = read_label(label)
     array = landing.array(dtype, shape)
     if isinstance(array, P2PBuffer):
         return array
     return P2PBuffer(_native.from_numpy(array, landing.device, dtype))
 
 
-def _land_tensor(
-    landing: Landing, dtype: DType, shape: tuple[int, ...], torch_dtype: Any, requires_grad: bool
-) -> Any:
+def _land_tensor(landing: Landing, label: bytes, torch_dtype: Any, requires_grad: bool) -> Any:
+    dtype, shape = read_label(label)
     torch = sys.modules["torch"]  # unpickling `torch_dtype` has loaded it
     if not landing.device.capabilities.host_accessible and not torch.cuda.is_available():
         return landing.array(dtype, shape)

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import math
+import pickle
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from peerlane._arguments import at_least, extents, integer
 from peerlane._devices import registry, streams
@@ -18,11 +20,13 @@ from peerlane._memory.buffer import P2PBuffer
 from peerlane._memory.users import fences_for
 from peerlane._native import Parcel, Refusal, Role
 from peerlane._queues import packing, records
-from peerlane._queues.cargo import Letter, Loaned
+from peerlane._queues.attachment import Attachment
+from peerlane._queues.cargo import SCHEDULED_FROM, Cargo, Letter, Loaned, check
 from peerlane._queues.handle import Handle, Wait
 from peerlane._queues.options import Backpressure, P2PMessageQueueOptions, QueueMode
+from peerlane._queues.packing import ARRAY, BYTES, PICKLE, RECORD
 
-Taken = tuple[int, bytes, list[Parcel], int]  # a kind, a payload, parcels and a checksum
+Taken = tuple[int, bytes, list[Parcel], int, Attachment]  # with its kind first, and its checksum
 
 _SENDS, _RECEIVES = Role.SENDS, Role.RECEIVES
 
@@ -51,7 +55,6 @@ class P2PMessageQueue(Handle):
     """
 
     _with_reducers = False
-    _deferred: Exception | None = None  # from a message behind those that `get_many` returned
     _last_statistics = QueueStatistics(0, 0, 0, 0, 0, 0, 0.0)
 
     def __repr__(self) -> str:
@@ -106,19 +109,24 @@ class P2PMessageQueue(Handle):
 
     def put_many(self, messages: Any, block: bool = True, timeout: float | None = None) -> None:
         """Sends them in order. If it raises, the error's `sent` counts those that have gone."""
-        deadline = self._deadline(block, timeout)
-        begun: list[Letter] = []
+        sent, begun = 0, list[Letter]()
         try:
+            if self._is_batch(messages):
+                sent = self._send_short(RECORD, messages.tobytes(), len(messages), block, timeout)
+                if sent == len(messages):
+                    return
+                messages = messages[sent:]
+            deadline = self._deadline(block, timeout)
             for letter in self._letters(messages):
                 begun.append(letter)
                 self._post(letter, deadline)
         except BaseException as error:
-            vars(error)["sent"] = sum(letter.sent for letter in begun)
+            vars(error)["sent"] = sent + sum(letter.sent for letter in begun)
             raise
 
     async def aput(self, message: Any, timeout: float | None = None) -> None:
         deadline = self._deadline(True, timeout)
-        await self._apost(self._letter(message), deadline)
+        await self._apost(self._join(_SENDS)[1].load(self._pack(message)), deadline)
 
     async def aput_many(self, messages: Any, timeout: float | None = None) -> None:
         deadline = self._deadline(True, timeout)
@@ -158,28 +166,45 @@ class P2PMessageQueue(Handle):
             await self._apost(self._loan_letter(loaned, meta), self._deadline(True, timeout))
 
     def _put(self, message: Any, block: object, timeout: Any) -> None:
-        deadline = self._deadline(block, timeout)
-        self._post(self._letter(message), deadline)
+        """It tries the short ways first, since every call counts."""
+        if type(message) is ndarray and self._put_lone_array(message, block, timeout):
+            return
+        kind, payload, arrays = packed = self._pack(message)
+        # Native `put` has tried that with bytes.
+        if arrays or kind == BYTES or not self._send_short(kind, payload, 1, block, timeout):
+            deadline = self._deadline(block, timeout)
+            self._post(self._join(_SENDS)[1].load(packed), deadline)
 
-    def _letter(self, message: Any) -> Letter:
-        cargo, dtype = self._join(_SENDS)[1], self._spec.options.dtype
-        if dtype is None:
-            return cargo.load(packing.pack(message, with_reducers=self._with_reducers))
-        record = records.to_bytes(message, dtype, batch=False)
-        return Letter(packing.RECORD, record, dtype.itemsize, cargo.staged)
+    def _put_lone_array(self, array: Any, block: object, timeout: Any) -> bool:
+        if not self._is_plain or self._dtype is not None or array.nbytes >= SCHEDULED_FROM:
+            return False
+        label = packing.lone_label(array)
+        outcome = label and self._send_array(ARRAY, label, array, block, timeout)
+        if label and isinstance(outcome, Parcel):
+            weight, staged = len(label) + array.nbytes, self._join(_SENDS)[1].staged
+            self._post(
+                Letter(ARRAY, label, weight, staged, [outcome]), self._deadline(block, timeout)
+            )
+        return outcome is not None
+
+    def _pack(self, message: Any) -> packing.Packed:
+        if self._dtype is None:
+            return packing.pack(message, self._with_reducers)
+        return RECORD, records.to_bytes(message, self._dtype, batch=False), []
+
+    def _is_batch(self, messages: Any) -> bool:
+        is_flat = type(messages) is ndarray and messages.ndim == 1 and len(messages) > 0
+        return is_flat and self._dtype is not None and messages.dtype == self._dtype
 
     def _letters(self, messages: Iterable[Any]) -> Iterable[Letter]:
         """A message that cannot be packed raises before any is sent."""
         cargo, options = self._join(_SENDS)[1], self._spec.options
         if options.dtype is None:
-            pack = functools.partial(packing.pack, with_reducers=self._with_reducers)
-            return map(cargo.load, list(map(pack, messages)))
+            return map(cargo.load, list(map(self._pack, messages)))
         batch, size = records.to_bytes(messages, options.dtype, batch=True), options.dtype.itemsize
         step = size if options.verify else len(batch) or 1  # each has a checksum of its own
         return [
-            Letter(
-                packing.RECORD, batch[start : start + step], size, cargo.staged, count=step // size
-            )
+            Letter(RECORD, batch[start : start + step], size, cargo.staged, count=step // size)
             for start in range(0, len(batch), step)
         ]
 
@@ -197,8 +222,7 @@ class P2PMessageQueue(Handle):
         streams.wait(fences_for(loaned.view))
         buffer = P2PBuffer(loaned.view)
         message = buffer if meta is None else (buffer, meta)
-        packed = packing.pack(message, with_reducers=self._with_reducers)
-        return self._join(_SENDS)[1].load(packed, loaned)
+        return self._join(_SENDS)[1].load(self._pack(message), loaned)
 
     def _post(self, letter: Letter, deadline: float) -> None:
         if letter.transfers:
@@ -249,6 +273,11 @@ class P2PMessageQueue(Handle):
     def get_many(self, max_count: int, timeout: float | None = None) -> Any:
         """Waits for one message, and gives up to `max_count`: a list, or an array of records."""
         most, deadline = at_least(1, "max_count", max_count), self._deadline(True, timeout)
+        if (
+            self._joins_records
+            and type(taken := self._receive_joined(most, deadline > 0)) is bytearray
+        ):
+            return np.frombuffer(taken, self._dtype)
         return self._open_many(self._take(most, deadline), most)
 
     def peek(self, block: bool = True, timeout: float | None = None) -> Any:
@@ -282,8 +311,8 @@ class P2PMessageQueue(Handle):
 
     def _take(self, most: int, deadline: float) -> Any:
         self._before_taking()
-        # A `get` that comes here has spun already.
-        spin = deadline > 0 and (most != 1 or not self._has_shortcuts)
+        has_spun = self._joins_records or (most == 1 and self._has_shortcuts)
+        spin = deadline > 0 and not has_spun
         taken = self._attempt(most, spin)
         if not isinstance(taken, Refusal):
             return taken
@@ -316,14 +345,18 @@ class P2PMessageQueue(Handle):
         return self._spec.options.dtype is not None and not self._spec.options.verify
 
     def _open(self, taken: Taken, *, copy: bool = False) -> Any:
-        kind, payload, parcels, checksum = taken
-        cargo = self._join(_RECEIVES)[1]
-        if kind == packing.ARRAY and cargo.is_plain and not copy:
-            dtype, shape = packing.read_array_label(payload)
-            return np.ndarray(shape, dtype, parcels[0])
-        cargo.check(payload, parcels, checksum)
-        if kind == packing.RECORD:
-            return np.frombuffer(bytearray(payload), self._spec.options.dtype)[0]
+        kind, payload, parcels, checksum, channel = taken
+        if kind == ARRAY and self._is_plain and not copy:
+            dtype, shape = packing.read_label(payload)
+            return ndarray(shape, dtype, parcels[0])
+        if kind == PICKLE and not parcels and self._has_shortcuts:
+            return pickle.loads(payload)
+        if not self._has_shortcuts:
+            check(payload, parcels, checksum)
+        if kind == RECORD:
+            return np.frombuffer(bytearray(payload), self._dtype)[0]
+        joined = self._joined  # closing the handle now must not cost the message
+        cargo = joined[1] if joined else Cargo(channel, self._spec, self._reader or 0, None)
         return cargo.unload(kind, payload, parcels, copy=copy)
 
     def _open_many(self, taken: Taken | bytearray | Refusal, most: int) -> Any:
@@ -341,7 +374,7 @@ class P2PMessageQueue(Handle):
             if not messages:
                 raise
             self._deferred = error
-            self._allow(_RECEIVES, False)
+            self._allow_shortcuts()
         return messages if dtype is None else np.array(messages, dtype.base)
 
     # The whole queue
