@@ -32,6 +32,10 @@ class UnknownDeviceError(DeviceError, ValueError):
     """An id names no device that this process can use."""
 
 
+class TopologyError(PeerlaneError, ValueError):
+    """A print-out cannot be read, or a machine's wiring cannot be found out."""
+
+
 class PeerLostError(PeerlaneError):
     """A process at the other end has been killed, or does not answer."""
 

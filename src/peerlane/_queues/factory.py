@@ -25,6 +25,7 @@ from peerlane._queues.queue import P2PMessageQueue
 from peerlane._sharing import rendezvous
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._topology.graph import Topology
+from peerlane._topology.probed import probed
 
 Options = P2PMessageQueueOptions | None
 Route = tuple[Device, Sequence[Device]]
@@ -81,7 +82,7 @@ class P2PMessageQueueFactory(Component):
         with self._lock:
             self._check_open()
             if self._topology is None or self._topology.devices != chosen:
-                self._topology = Topology(chosen, self._detector)
+                self._topology = probed(chosen, self._detector)
             return self._topology
 
     async def ainitialize_topology(self, devices: Iterable[DeviceLike] | None = None) -> Topology:
@@ -186,7 +187,7 @@ class P2PMessageQueueFactory(Component):
 
     def _detect(self, devices: Iterable[Device]) -> None:
         with self._lock:
-            known = self._topology.devices if self._topology else []
+            known = map(registry.device, self._topology.devices) if self._topology else []
             self.initialize_topology(dict.fromkeys([*known, *devices]))
 
     def _destination(
