@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 HOST = -1
@@ -55,6 +56,75 @@ class Topology:
         """The kind of each: `gpu`, `nvswitch`, `pcie`, `cpu` or `nic`. A GPU's name is its id."""
         self.notes = tuple(notes)
         """What has been assumed, and what has been set aside."""
+
+    # The modules that make and store topologies import this one, and few programs need them.
+
+    @classmethod
+    def detect(
+        cls,
+        *,
+        gpu: str | None = None,
+        nvlink_gb_per_s: float | None = None,
+        pcie_gb_per_s: float | None = None,
+    ) -> Topology:
+        """The GPUs that this process can see, or else the host devices. No GPU is touched."""
+        from peerlane._topology import live, wiring
+
+        return live.detect(wiring.Overrides(gpu, nvlink_gb_per_s, pcie_gb_per_s))
+
+    @classmethod
+    def parse(
+        cls,
+        text: str | bytes,
+        *,
+        gpu: str | None = None,
+        nvlink_gb_per_s: float | None = None,
+        pcie_gb_per_s: float | None = None,
+    ) -> Topology:
+        """From a print-out of any known kind, or from what `save` wrote.
+
+        `gpu`, such as `"h100"`, and the one-way rates of one NVLink and of a GPU's PCIe link
+        replace what would be inferred. Measured rates beat them all.
+        """
+        from peerlane._topology import sources, wiring
+
+        overrides = wiring.Overrides(gpu, nvlink_gb_per_s, pcie_gb_per_s)
+        return sources.understand([(text, "the text")], overrides)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *more: str | os.PathLike[str],
+        gpu: str | None = None,
+        nvlink_gb_per_s: float | None = None,
+        pcie_gb_per_s: float | None = None,
+    ) -> Topology:
+        """Like `parse`, from files about one machine. `-` is standard input."""
+        from peerlane._topology import sources, wiring
+
+        overrides = wiring.Overrides(gpu, nvlink_gb_per_s, pcie_gb_per_s)
+        return sources.understand(list(map(sources.fetch, (path, *more))), overrides)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As versioned JSON, which `load` reads."""
+        from peerlane._topology import sources
+
+        sources.store(self, path)
+
+    def measured(self, rates: Mapping[tuple[int, int], float]) -> Topology:
+        """A copy in which these one-way GB/s replace the labels. `HOST` may be an end."""
+        from peerlane._topology.measurements import calibrated, checked_rate
+
+        checked, links = {}, dict(self._links)
+        for ends, rate in rates.items():
+            i, j = (HOST if end == HOST else self.number(end) for end in ends)
+            if i == j:
+                raise ValueError(f"a rate is measured between two different devices, not {ends}")
+            checked[i, j] = checked_rate(rate, f"the rate from {i} to {j}")
+            if HOST not in (i, j):
+                links[i, j] = replace(links[i, j], gb_per_s=checked[i, j])
+        return calibrated(self, checked, links)
 
     def __repr__(self) -> str:
         return f"<Topology of {', '.join(self.devices)}>"

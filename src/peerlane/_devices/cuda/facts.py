@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,18 @@ class GpuFacts:
 
     def reaches(self, other: "GpuFacts") -> bool:
         return bool(self.peers & (1 << other.index))
+
+
+@dataclass(frozen=True)
+class Ports:
+    """How one GPU is plugged in. What NVML does not tell is 0, or absent."""
+
+    nvlink_ends: list[str | None]
+    """The bus id at the other end of each live NVLink, or `None` for a switch."""
+    pcie_version: int
+    pcie_lanes: int
+    pcie_paths: dict[int, str]
+    """`PIX` to `SYS`, for each other GPU by its index."""
 
 
 def census() -> list[GpuFacts]:
@@ -115,6 +127,29 @@ def link_kind(source: GpuFacts | None, target: GpuFacts | None) -> str:
                 return f"NV{count}"
             return _PCIE_PATHS.get(nvml.nvmlDeviceGetTopologyCommonAncestor(here, *there), "SYS")
     return "unknown"
+
+
+def ports(gpus: Sequence[GpuFacts]) -> list[Ports] | None:
+    """Those of each GPU, or `None` where NVML is absent or does not know the GPUs."""
+    with _nvml() as nvml:
+        if nvml is not None:
+            handles = {gpu.index: nvml.nvmlDeviceGetHandleByPciBusId(gpu.bus_id) for gpu in gpus}
+            return [_ports(nvml, gpu.index, handles) for gpu in gpus]
+    return None
+
+
+def _ports(nvml: Any, index: int, handles: dict[int, object]) -> Ports:
+    here, version, lanes, paths = handles[index], 0, 0, {}
+    # Virtual machines refuse some of these questions, and answer the rest.
+    with contextlib.suppress(nvml.NVMLError):
+        version = nvml.nvmlDeviceGetMaxPcieLinkGeneration(here)  # the current one drops when idle
+        lanes = nvml.nvmlDeviceGetCurrPcieLinkWidth(here)
+    for other, there in handles.items():
+        with contextlib.suppress(nvml.NVMLError):
+            if other != index:
+                ancestor = nvml.nvmlDeviceGetTopologyCommonAncestor(here, there)
+                paths[other] = _PCIE_PATHS.get(ancestor, "SYS")
+    return Ports(list(_nvlink_ends(nvml, here)), version, lanes, paths)
 
 
 def _nvlink_ends(nvml: Any, gpu: object) -> Iterator[str | None]:
