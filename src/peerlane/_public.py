@@ -22,6 +22,7 @@ from peerlane._memory.buffer import Chunks, P2PBuffer, wrap
 from peerlane._memory.handles import BufferHandle
 from peerlane._memory.pool import DeviceBufferPool, PoolStatistics
 from peerlane._planning.plan import Plan, Route, TransferKind
+from peerlane._planning.planner import plan_broadcast, plan_transfer
 from peerlane._queues.drop_in import Queue, get_context
 from peerlane._queues.factory import P2PMessageQueueFactory, QueueConnectionInfo, open_queue
 from peerlane._queues.options import Backpressure, P2PMessageQueueOptions, QueueMode
@@ -83,5 +84,7 @@ __all__ = [
     "devices",
     "get_context",
     "open_queue",
+    "plan_broadcast",
+    "plan_transfer",
     "wrap",
 ]

@@ -16,12 +16,12 @@ class TransferKind(enum.StrEnum):
     MEMORY_MAPPED = enum.auto()
     """To, from or through a mapped file, none of which becomes resident."""
     MULTIPATH = enum.auto()
-    """Over several routes at once. No pair of devices has them yet."""
+    """Over several routes at once, or through other GPUs."""
 
 
 @dataclass(frozen=True)
 class Route:
-    """A chain of links, each as `(source id, target id, kind of link)`."""
+    """A path or a tree of `(source id, target id, kind of link)`, parents first, and its share."""
 
     edges: tuple[tuple[str, str, str], ...]
     gb_per_s: float
@@ -29,17 +29,25 @@ class Route:
 
 @dataclass(frozen=True)
 class Plan:
-    """The routes of a transfer. Its rates are estimates, from the probes of their links."""
+    """The routes of a transfer. Its rates are estimates, from those of their links."""
 
     kind: TransferKind
     routes: tuple[Route, ...]
     gb_per_s: float
     bound_gb_per_s: float
-    """The rate of the best route there is."""
+    """The rate that no schedule can beat on this wiring."""
     chunk_size: int
     reason: str
     nbytes: int = 0
+    latency: float = 0.0
+    """The seconds that it takes to start the routes and to fill their pipelines."""
+    bottleneck: tuple[tuple[str, str], ...] = ()
+    """The full wires that hold the rate down, each by the names of its two nodes."""
+    baseline_gb_per_s: float = 0.0
+    """The rate of a plain copy, or of a chain through a broadcast's targets; 0 if there is none."""
+    attainable_gb_per_s: float = 0.0
+    """The bound, or less where it is proved that targets which share wires cannot all have it."""
 
     @property
     def seconds(self) -> float:
-        return self.nbytes / self.gb_per_s / 1e9 if self.nbytes else 0.0
+        return self.latency + self.nbytes / self.gb_per_s / 1e9 if self.nbytes else 0.0
