@@ -38,3 +38,7 @@ class Survey:
     """A GPU's name as printed, or its compute capability as `sm_70`."""
     notes: list[str] = field(default_factory=list)
     """What was set aside, and why."""
+    implied: set[Pair] = field(default_factory=set)
+    """Pairs whose kind is a PCIe path worked out from a tree. A printed path takes its place."""
+    silent_on_links: bool = False
+    """Whether NVLinks may join implied pairs all the same, as the tree does not tell."""

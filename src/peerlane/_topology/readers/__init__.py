@@ -1,0 +1,61 @@
+"""Print-outs into surveys. The kind is recognized from the content, wherever in a text it is."""
+
+from dataclasses import replace
+
+from peerlane._errors import TopologyError
+from peerlane._topology.readers import (
+    bandwidth_test,
+    nccl,
+    nvbandwidth,
+    remarks,
+    rocm,
+    smi_matrix,
+    smi_p2p,
+)
+from peerlane._topology.readers.labelled import tables
+from peerlane._topology.readers.merging import absorb, merge
+from peerlane._topology.readers.text import MOST_BYTES, Findings, Text, decode, unwrap
+from peerlane._topology.survey import Survey
+
+__all__ = ["MOST_BYTES", "merge", "read"]
+
+
+def read(content: str | bytes, name: str = "the text") -> Survey:
+    """All that the print-outs in `content` say about one machine. Errors begin with `name`."""
+    raw = decode(content, name)
+    try:
+        return _survey(Text(raw, name))
+    except TopologyError as error:
+        # A terminal breaks lines in the middle of words. Each reading has to pass every check.
+        if (joined := unwrap(raw)) == raw:
+            raise
+        try:
+            return _survey(Text(joined, name))
+        except TopologyError:
+            raise error from None
+
+
+def _survey(text: Text) -> Survey:
+    survey = Survey()
+    for at, found in _findings(text):
+        try:
+            absorb(survey, found)
+        except TopologyError as error:
+            cause = f"this print-out and another differ in {error}"
+            raise text.error(at, cause, "keep those of one machine and one query") from None
+    if not survey.gpus:
+        raise TopologyError(
+            f"{text.name}: no matrix of GPUs is in it; give the whole output of nvidia-smi topo -m"
+            " or -p2p r, rocm-smi --showtopo, p2pBandwidthLatencyTest or nvbandwidth, or NCCL's XML"
+        )
+    remarks.add(text, survey)
+    return replace(survey, notes=list(dict.fromkeys(survey.notes)))
+
+
+def _findings(text: Text) -> Findings:
+    yield from nccl.read(text)
+    for table in tables(text):
+        if found := smi_p2p.read(table) or rocm.read(table) or smi_matrix.read(table):
+            yield table.at, found
+    yield from bandwidth_test.read(text)
+    yield from nvbandwidth.read(text)

@@ -1,0 +1,52 @@
+"""`nvbandwidth`: the tests that copy one way, with one copy at a time."""
+
+import re
+from collections import defaultdict
+
+from peerlane._topology.readers.numbered import matrix
+from peerlane._topology.readers.text import Findings, Text
+from peerlane._topology.survey import Survey
+
+_TITLE = re.compile(
+    r"memcpy\s+(?P<engine>CE|SM)\s+(?P<row>[CG]PU) ?\(row\)\s+(?P<arrow><-|->)\s+GPU ?\(column\)\s+"
+    r"bandwidth\s+\(GB/s\)"
+)
+_TEST = re.compile(r"(?:Running|SUM) +(\w+)")
+_CROWDED = re.compile("all_to|to_all|bidirectional|multinode")
+
+
+def read(text: Text) -> Findings:
+    titles = defaultdict(list)
+    for title in _TITLE.finditer(text.body):
+        text.admit(title.start(), 0, 0)
+        if not _CROWDED.search(_test(text, title)):
+            titles[title["row"] == "GPU" or title["arrow"]].append(title)
+    for alike in titles.values():
+        # Transfers are writes by copy engines, so those tests speak for the others.
+        best = min(map(_rank, alike))
+        yield from (
+            (title.start(), _survey(text, title)) for title in alike if _rank(title) == best
+        )
+
+
+def _test(text: Text, title: re.Match[str]) -> str:
+    """Its name, as tests of all GPUs at once have the same titles as those of one."""
+    above = list(_TEST.finditer(text.before(title.start(), 300)))
+    if above and above[-1][0].startswith("Running"):
+        return above[-1][1]
+    below = _TEST.search(text.body, title.end(), title.end() + 2000)
+    return below[1] if below and below[0].startswith("SUM") else ""
+
+
+def _rank(title: re.Match[str]) -> tuple[bool, bool]:
+    return title["engine"] != "CE", title["arrow"] != "<-"
+
+
+def _survey(text: Text, title: re.Match[str]) -> Survey:
+    gpus, rates = matrix(text, title, square=title["row"] == "GPU")
+    outward = title["arrow"] == "->"
+    if title["row"] == "GPU":
+        rates = rates if outward else {(b, a): rate for (a, b), rate in rates.items()}
+        return Survey(gpus, rates=rates)
+    by_gpu = {gpu: rate for (_, gpu), rate in rates.items()}
+    return Survey(gpus, upload_rates=by_gpu) if outward else Survey(gpus, download_rates=by_gpu)

@@ -1,0 +1,108 @@
+"""Undoes what terminals, editors, mail and Markdown do to a print-out."""
+
+import html
+import json
+import quopri
+import re
+from collections.abc import Iterator
+
+from peerlane._errors import TopologyError
+from peerlane._topology.survey import Survey
+
+MOST_BYTES = 16_000_000
+MOST_GPUS = 1024
+_MOST_CELLS = 4 * MOST_GPUS**2
+_MOST_MATRICES = 10_000
+
+Findings = Iterator[tuple[int, Survey]]
+"""Surveys, each with its place in the text."""
+
+_LINE_END = re.compile(r"\r+\n|\r+|[\x85\u2028\u2029]")
+_QUOTED_PRINTABLE = re.compile(r'GPU\d=09|P2P=3D|version=3D"')
+_ESCAPE = re.compile(
+    r"\x1b(?:\[[0-?]{0,32}[@-~]|\][^\x07\x1b\n]{0,256}\x07|\(B)"
+    # What is left of one that was shown or logged, not obeyed.
+    r"|(?:\^\[|\\e|\\x1[bB]|\\u001[bB]|[\\#]033|<0x1b>|ESC|[\u241b\u2190])?\[[\d;]{0,16}m"
+    r"|[\0\xad\u200b-\u200f\u2060\ufeff]"
+)
+_SPACE = re.compile(r"[^\S\n ]|[\x01-\x08\x0e-\x1f\ufffd]|\xc2(?=\xa0)|\\[tr]|\^[IM]|#01[15]")
+_QUOTE_MARKS = re.compile(r"^ *+>[> ]*+", re.MULTILINE)
+_LAYOUT = re.compile(
+    r"</?(?:t[dhr]|b|u|p|br|pre|code|span|strong)\b[^<>\n]{0,200}>"
+    r"""|[|*`;"'\u2500-\u257f]|(?<!\w)_++|(?<!_)_++(?!\w)|,(?!\d)|(?<!\d),"""
+    r"|(?<=NV\d),|(?<=NV\d\d),"
+)
+_GPU = re.compile(r"GPU[ \[]?(\d{1,6})(?!\d)\]?:?")
+
+
+def decode(content: str | bytes, name: str) -> str:
+    """Text with plain line ends and spaces, and without escape codes."""
+    if len(content) > MOST_BYTES:
+        raise TopologyError(f"{name}: it is over 16 MB; cut out the print-out and give that alone")
+    if not isinstance(content, str):
+        # All that matters is ASCII, so one 8-bit encoding is as good as another.
+        content = content.decode(json.detect_encoding(content), "replace")
+    content = _LINE_END.sub(lambda end: "\n" if "\n" in end[0] else "\n" * len(end[0]), content)
+    if _QUOTED_PRINTABLE.search(content):
+        content = quopri.decodestring(content.encode(errors="replace")).decode(errors="replace")
+    return _SPACE.sub(" ", _ESCAPE.sub("", content))
+
+
+def unwrap(raw: str) -> str:
+    """Joins each of the longest lines to the next, as if a terminal of that width had broken it."""
+    lines = raw.split("\n")
+    width = max(map(len, lines))
+    return "".join(line if len(line) == width else line + "\n" for line in lines).removesuffix("\n")
+
+
+class Text:
+    """One paste or file. Places in it are offsets into `body`."""
+
+    def __init__(self, raw: str, name: str) -> None:
+        self.name = name
+        self.raw = _QUOTE_MARKS.sub("", raw)
+        """With its markup, and the same lines as `body`."""
+        body = re.sub(r"&#?\w{2,6};", lambda entity: _character(entity[0]), self.raw)
+        # A break inside a logged string counts as none of the file's lines.
+        body = body.replace("\\n", "\r").replace("\\_", "_").replace("\\\\", "\\")
+        self._counted = _GPU.sub(r" GPU\1 ", _LAYOUT.sub(" ", _QUOTE_MARKS.sub("", body)))
+        self.body = self._counted.replace("\r", "\n")
+        """Words between spaces. Each GPU's name is a word of the form `GPU0`."""
+        self._cells = self._matrices = 0
+
+    def lines(self, start: int) -> Iterator[tuple[int, list[str]]]:
+        """The place and the words of each line from `start` on, but for blank lines and rules."""
+        for line in re.compile(r"[^\s:=+-].*").finditer(self.body, start):
+            yield line.start(), line[0].split()
+
+    def before(self, at: int, reach: int) -> str:
+        return self.body[max(at - reach, 0) : at]
+
+    def admit(self, at: int, gpus: int, cells: int) -> None:
+        """Refuses a matrix that is too large, or one too many, before any work goes into it."""
+        self._cells += cells
+        self._matrices += 1
+        if gpus > MOST_GPUS:
+            raise self.error(at, f"{gpus:,} GPUs are over {MOST_GPUS:,}", "give a part of them")
+        if self._cells > _MOST_CELLS or self._matrices > _MOST_MATRICES:
+            raise self.error(at, "there is too much to read at once", "give each print-out once")
+
+    def place(self, line: int) -> int:
+        """Where that line of `raw` begins in `body`."""
+        return len(self.body) - len(self._counted.split("\n", line - 1)[-1])
+
+    def error(
+        self, at: int, cause: str, remedy: str = "copy the whole print-out again, unedited"
+    ) -> TopologyError:
+        line = self._counted.count("\n", 0, at) + 1
+        return TopologyError(f"{self.name}, line {line}: {cause}; {remedy}")
+
+
+def _character(entity: str) -> str:
+    character = html.unescape(entity)
+    return " " if character.isspace() else character
+
+
+def quote(word: str) -> str:
+    """A word of the input, fit for a message of one line."""
+    return repr(word if len(word) <= 40 else word[:40] + "...")
