@@ -13,7 +13,7 @@ Tree = tuple[Pair, ...]
 Shares = dict[Tree, float]
 """The GB/s of each route."""
 
-CLOSE = 0.996
+CLOSE = 0.997
 """This much of a rate is as good as all of it: the rest is not worth another route."""
 
 

@@ -157,7 +157,10 @@ def _plan(network: Network, shares: Shares, bound: Cut) -> Plan:
         kind = TransferKind.DIRECT if direct else TransferKind.HOST_STAGED
     full = bound.wires
     if rate < AT_THE_BOUND * bound.gb_per_s:
-        full = tuple(wire for wire, used in network.usage(shares).items() if used > 0.9999)
+        full = tuple(wire for wire, used in network.usage(shares).items() if used > AT_THE_BOUND)
+        # A packing fills nearly every wire: those that hops contend for are what holds it down.
+        users = network.crossings(tuple(set(hops)))
+        full = tuple(wire for wire in full if users[wire] > 1) or full
     return Plan(kind, routes, rate, max(bound.gb_per_s, rate), 0, "", bottleneck=full)
 
 

@@ -54,7 +54,7 @@ def widest(network: Network, room: Mapping[Wire, float], enough: float = math.in
         for k in network.onward[j]:
             if k not in depths:
                 heapq.heappush(heap, rank(j, k))
-    return _tidied(network, hops)
+    return tidied(network, hops)
 
 
 def cheapest(network: Network, costs: Mapping[Pair, float]) -> Tree:
@@ -89,14 +89,31 @@ def cheapest(network: Network, costs: Mapping[Pair, float]) -> Tree:
     for node, members in reversed(cycles.items()):
         way = chosen.pop(node)
         chosen[next(member for member in members if way[1][1] in inside[member])] = way
-    return _tidied(network, (hop for _, hop in chosen.values()))
+    return tidied(network, (hop for _, hop in chosen.values()))
 
 
-def _width(wires: tuple[Wire, ...], room: Mapping[Wire, float], used: Counter[Wire]) -> float:
-    return min([room[wire] / (used.get(wire, 0) + 1) for wire in wires])
+def joined(network: Network, costs: Mapping[Pair, float]) -> Tree:
+    """A cheap tree that takes relays only as needed: the nearest target joins it, and so on."""
+    parents: dict[int, int] = {}
+    distances, left = {network.root: 0.0}, set(network.targets)
+    heap = [(0.0, network.root)]
+    while left:
+        distance, i = heapq.heappop(heap)
+        if i in left:
+            left.remove(i)
+            while distances[i]:  # its branch is paid for, and the search goes on from there too
+                distances[i] = 0.0
+                heapq.heappush(heap, (0.0, i))
+                i = parents[i]
+        elif distance == distances[i]:
+            for j in network.onward[i]:
+                if (farther := distance + max(costs[i, j], 1e-12)) < distances.get(j, math.inf):
+                    distances[j], parents[j] = farther, i
+                    heapq.heappush(heap, (farther, j))
+    return tidied(network, ((i, j) for j, i in parents.items()))
 
 
-def _tidied(network: Network, hops: Iterable[Pair]) -> Tree:
+def tidied(network: Network, hops: Iterable[Pair]) -> Tree:
     """Level by level, and without the branches that lead to no target."""
     parents = {j: i for i, j in hops}
     depths = {network.root: 0}
@@ -107,3 +124,7 @@ def _tidied(network: Network, hops: Iterable[Pair]) -> Tree:
             node = parents[node]
         depths.update({j: depth for depth, j in enumerate(reversed(branch), depths[node] + 1)})
     return tuple((parents[j], j) for j in sorted(depths, key=lambda j: (depths[j], j))[1:])
+
+
+def _width(wires: tuple[Wire, ...], room: Mapping[Wire, float], used: Counter[Wire]) -> float:
+    return min([room[wire] / (used.get(wire, 0) + 1) for wire in wires])
