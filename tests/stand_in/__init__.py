@@ -7,6 +7,8 @@ Each process reads these variables when it loads the driver:
     STAND_IN_DRIVER    the driver's CUDA version, such as 12080; newer functions are absent
     STAND_IN_MEMORY    bytes for each GPU; 8 GiB if unset
     STAND_IN_NVLINKS   links from each GPU to a switch; if unset, PCIe with 8 peers at most
+    STAND_IN_WIRING    dgx1: 8 GPUs in a hybrid cube mesh on PCIe 3, whatever GPUS and NVLINKS say;
+                       only NVLink neighbours and the GPUs of one socket are peers
     STAND_IN_FAIL      the number of the one call that fails
     STAND_IN_BAD_COPY  the number of the one copy over a peer link that delivers zeros
     STAND_IN_IGNORE    a function that reports success and does nothing
@@ -85,6 +87,11 @@ def initialized() -> bool:
 def set_p2p(mode: str) -> None:
     """Changes what peer links do to the calls that this process makes from now on."""
     _control("set_p2p", mode.encode())
+
+
+def break_link(source: int, target: int) -> None:
+    """Fails each later call that copies from one ordinal to the other with 999, not sticky."""
+    _control("break_link", source, target)
 
 
 def poison(ordinal: int, code: int = 700) -> None:

@@ -62,6 +62,12 @@ EXPORTED void stand_in_set_p2p(const char* mode) {
   driver->machine.p2p = p2p_named(mode);
 }
 
+EXPORTED void stand_in_break_link(uint64_t source, uint64_t target) {
+  std::lock_guard lock(driver->mutex);
+  if (source == target || source >= kMostGpus || target >= kMostGpus) die("there is no such link");
+  driver->broken_links.emplace(source, target);
+}
+
 EXPORTED void stand_in_poison(uint64_t device, uint64_t error) {
   std::lock_guard lock(driver->mutex);
   if (device >= driver->contexts.size()) die("there is no such GPU to poison, or no cuInit yet");

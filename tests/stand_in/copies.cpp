@@ -185,6 +185,8 @@ void locate(Copy& copy, const Context& context) {
 // Takes located copies, and queues them as one piece of work.
 void submit(std::vector<Copy> copies, const StreamPtr& stream, bool blocks = false) {
   check_independent(copies);
+  for (const Copy& copy : copies)
+    require(!driver->broken_links.contains({copy.source.device, copy.target.device}), UNKNOWN);
   Work work;
   for (Copy& copy : copies) {
     work.bytes += copy.shape.bytes();

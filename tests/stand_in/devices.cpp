@@ -162,7 +162,9 @@ void cuDeviceCanAccessPeer(int* can, int device, int peer) {
 
 void cuDeviceGetP2PAttribute(int* value, int attribute, int device, int peer) {
   enum { kRank = 1, kAccess, kAtomics, kArrayAccess, kPartialAtomics };
-  bool access = can_access_peer(device, peer), nvlink = driver->machine.nvlinks > 0;
+  bool access = can_access_peer(device, peer);
+  bool nvlink =
+      driver->machine.has_nvlink(device_context(device).gpu.index, device_context(peer).gpu.index);
   require(device != peer, INVALID_DEVICE);
   require(attribute >= kRank && attribute <= kPartialAtomics);
   required(value) = access && (attribute == kAccess || attribute == kArrayAccess ||
@@ -238,7 +240,8 @@ Context& current_context() {
 }
 
 bool can_access_peer(int device, int peer) {
-  return &device_context(device) != &device_context(peer) && driver->machine.p2p != P2p::none;
+  int gpu = device_context(device).gpu.index, other = device_context(peer).gpu.index;
+  return gpu != other && driver->machine.are_peers(gpu, other);
 }
 
 }  // namespace stand_in

@@ -11,6 +11,7 @@
 #include <memory>
 #include <mutex>
 #include <random>
+#include <set>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -192,6 +193,8 @@ struct Driver {
   int interruptions = 0;
   std::minstd_rand random{static_cast<uint32_t>(number_setting(
       "STAND_IN_SEED", std::chrono::steady_clock::now().time_since_epoch().count()))};
+
+  std::set<std::pair<int, int>> broken_links;  // from one ordinal to another
 
   Counts calls;
   uint64_t all_calls = 0, pageable_copies = 0, peer_copies = 0;

@@ -45,10 +45,33 @@ inline P2p p2p_named(const std::string& name) {
   die("there is no peer-to-peer mode called " + name);
 }
 
+inline bool is_dgx1(const std::string& wiring) {
+  if (wiring != "" && wiring != "dgx1") die("there is no wiring called " + wiring);
+  return wiring == "dgx1";
+}
+
+// A DGX-1's hybrid cube mesh: the GPU at the other end of each NVLink of each GPU.
+constexpr int kCubeMesh[8][6] = {{1, 2, 3, 3, 4, 4}, {0, 2, 2, 3, 5, 5}, {0, 1, 1, 3, 3, 6},
+                                 {0, 0, 1, 2, 2, 7}, {0, 0, 5, 6, 7, 7}, {1, 1, 4, 6, 6, 7},
+                                 {2, 4, 5, 5, 7, 7}, {3, 4, 4, 5, 6, 6}};
+
+// GPUs are named by their place in the machine.
 struct Machine {
-  int gpus = number_setting("STAND_IN_GPUS", 2, kMostGpus);
+  bool has_nvlink(int gpu, int other) const {
+    if (!dgx1) return nvlinks > 0;
+    for (int end : kCubeMesh[gpu])
+      if (end == other) return true;
+    return false;
+  }
+
+  bool are_peers(int gpu, int other) const {
+    return p2p != P2p::none && (!dgx1 || gpu / 4 == other / 4 || has_nvlink(gpu, other));
+  }
+
+  bool dgx1 = is_dgx1(text_setting("STAND_IN_WIRING", ""));
+  int gpus = dgx1 ? 8 : number_setting("STAND_IN_GPUS", 2, kMostGpus);
   int driver_version = number_setting("STAND_IN_DRIVER", 13000, 13999);
-  unsigned nvlinks = number_setting("STAND_IN_NVLINKS", 0, 36);
+  unsigned nvlinks = dgx1 ? 6 : number_setting("STAND_IN_NVLINKS", 0, 36);
   size_t memory = number_setting("STAND_IN_MEMORY", uint64_t{8} << 30);
   P2p p2p = p2p_named(text_setting("STAND_IN_P2P", "ok"));
 };

@@ -118,19 +118,21 @@ EXPORTED Status nvmlDeviceGetPciInfo_v3(const Gpu* gpu, PciInfo* info) {
   return check(gpu) ? check(gpu) : answer(kOk, info, pci_info(gpu->pci_bus(), 0xFFFE));
 }
 
-// --- NVLink: every link leads to the one switch ---
+// --- NVLink: in a DGX-1 each link leads to a GPU, and otherwise to the one switch ---
 
 EXPORTED Status nvmlDeviceGetNvLinkState(const Gpu* gpu, unsigned link, unsigned* active) {
   return answer(check_link(gpu, link), active, true);
 }
 
 EXPORTED Status nvmlDeviceGetNvLinkRemoteDeviceType(const Gpu* gpu, unsigned link, unsigned* type) {
-  constexpr unsigned kSwitch = 2;
-  return answer(check_link(gpu, link), type, kSwitch);
+  constexpr unsigned kGpu = 0, kSwitch = 2;
+  return answer(check_link(gpu, link), type, machine.dgx1 ? kGpu : kSwitch);
 }
 
 EXPORTED Status nvmlDeviceGetNvLinkRemotePciInfo_v2(const Gpu* gpu, unsigned link, PciInfo* info) {
-  return answer(check_link(gpu, link), info, pci_info(0xF0, 0xFFFD));
+  if (Status status = check_link(gpu, link)) return status;
+  if (!machine.dgx1) return answer(kOk, info, pci_info(0xF0, 0xFFFD));
+  return answer(kOk, info, pci_info(gpus[kCubeMesh[gpu->index][link]].pci_bus(), 0xFFFE));
 }
 
 // --- PCIe: two GPUs to a switch, and four to a socket ---
@@ -149,11 +151,11 @@ EXPORTED Status nvmlDeviceGetTopologyCommonAncestor(const Gpu* one, const Gpu* o
 EXPORTED Status nvmlDeviceGetP2PStatus(const Gpu* one, const Gpu* other, int ability, int* status) {
   enum { kNvLink = 2, kAtomics };
   enum { kWorks, kChipsetCannot, kCannot = 5 };
-  bool lacks_nvlink = (ability == kNvLink || ability == kAtomics) && machine.nvlinks == 0;
-  return answer(check(one, other), status,
-                lacks_nvlink               ? kCannot
-                : machine.p2p == P2p::none ? kChipsetCannot
-                                           : kWorks);
+  if (Status refusal = check(one, other)) return refusal;
+  bool needs_nvlink = ability == kNvLink || ability == kAtomics;
+  if (needs_nvlink && !machine.has_nvlink(one->index, other->index))
+    return answer(kOk, status, kCannot);
+  return answer(kOk, status, machine.are_peers(one->index, other->index) ? kWorks : kChipsetCannot);
 }
 
 // An idle GPU slows its link down, so the current generation says little about speed.
@@ -162,7 +164,7 @@ EXPORTED Status nvmlDeviceGetCurrPcieLinkGeneration(const Gpu* gpu, unsigned* ge
 }
 
 EXPORTED Status nvmlDeviceGetMaxPcieLinkGeneration(const Gpu* gpu, unsigned* generation) {
-  return answer(check(gpu), generation, 4);
+  return answer(check(gpu), generation, machine.dgx1 ? 3 : 4);
 }
 
 EXPORTED Status nvmlDeviceGetCurrPcieLinkWidth(const Gpu* gpu, unsigned* lanes) {
