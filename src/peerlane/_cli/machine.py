@@ -1,11 +1,12 @@
 """What the commands about a machine's wiring share: their options, loading and failing."""
 
+import contextlib
 import sys
 from typing import Annotated, NoReturn
 
 import typer
 
-from peerlane._errors import PeerlaneError
+from peerlane._errors import PeerlaneError, TopologyError
 from peerlane._topology.graph import Topology
 
 BAD_INPUT = 2
@@ -42,7 +43,11 @@ def load_topology(
         overrides = wiring.Overrides(gpu, nvlink, pcie)
         if files:
             return sources.understand(list(map(sources.fetch, files)), overrides)
-        if sys.stdin and not sys.stdin.isatty() and (piped := sources.fetch("-"))[0].strip():
+        piped: sources.Source = "", ""
+        if sys.stdin and not sys.stdin.isatty():
+            with contextlib.suppress(TopologyError):  # as under nohup, where it cannot be read
+                piped = sources.fetch("-")
+        if piped[0].strip():
             return sources.understand([piped], overrides)
         return Topology.detect(gpu=gpu, nvlink_gb_per_s=nvlink, pcie_gb_per_s=pcie)
     except (PeerlaneError, ValueError) as error:

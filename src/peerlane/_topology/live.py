@@ -33,8 +33,8 @@ def _survey(devices: list[Device]) -> Survey:
     ports = facts.ports(cards)
     if ports is None:
         survey.notes.append(
-            "NVML does not answer, so NVLinks and PCIe switches are unknown. "
-            "It needs the package nvidia-ml-py and the driver's libnvidia-ml.so.1."
+            "NVML does not answer, so NVLinks and PCIe switches are unknown; "
+            "it needs the package nvidia-ml-py and the driver's libnvidia-ml.so.1"
         )
         return survey
     survey.switched = any(None in port.nvlink_ends for port in ports)

@@ -33,7 +33,8 @@ def calibrated(
     for (i, j), rate in rates.items():
         hop, own = hops.get((i, j), Hop("host", ())), (names[i], names[j])
         if own not in hop.wires:
-            hop = hops[i, j] = Hop(hop.kind, (*hop.wires, own), hop.direct)
+            at = 0 if i == HOST else 1  # a hop still starts and ends with its GPUs' ports
+            hop = hops[i, j] = Hop(hop.kind, (*hop.wires[:at], own, *hop.wires[at:]), hop.direct)
         if HOST in (i, j):
             nodes[_HOST_NODE] = "cpu"
         for wire in hop.wires:

@@ -37,8 +37,8 @@ class NvLinks:
                 }
         if self.nodes and survey.switched is None:
             self.notes.append(
-                "More than four GPUs are fully connected, so an NVSwitch is assumed: "
-                "a GPU's links are one budget."
+                "more than four GPUs are fully connected, so an NVSwitch is assumed: "
+                "a GPU's links are one budget"
             )
         self.widest = max(self.counts.values(), default=0)
         """The most links between two GPUs."""
@@ -49,8 +49,8 @@ class NvLinks:
         """The most links of one GPU."""
         if self.most > max(_MOST_LINKS, self.widest) and not amd:
             self.notes.append(
-                f"The GPUs are taken as a mesh, but none is known to have {self.most} NVLinks. "
-                "If they are part of a machine with an NVSwitch, relaying gains nothing."
+                f"the GPUs are taken as a mesh, but none is known to have {self.most} NVLinks; "
+                "if they are part of a machine with an NVSwitch, relaying gains nothing"
             )
 
     def path(self, pair: Pair) -> tuple[Wire, ...]:

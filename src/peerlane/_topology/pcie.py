@@ -27,7 +27,7 @@ class PcieTree:
         self.nodes = dict.fromkeys(names.values(), "gpu")
         self.nodes |= {f"nic:{nic}": "nic" for nic in survey.nics}
         self.capacities: dict[Wire, float] = {}
-        self.between_processors = round(max(rates.values()) * _BETWEEN_PROCESSORS, 2)
+        self.between_processors = float(f"{max(rates.values()) * _BETWEEN_PROCESSORS:.3g}")
         self._branches = {end: [end] for end in self.nodes}  # each up to its processor
 
         apart = _by_distance(survey, names)

@@ -79,16 +79,16 @@ class _Wiring:
             hops[key], links[key] = hop, link(kind, rate, p2p)
             guessed |= p2p is None and pair not in measured
         if guessed:
-            self._notes.append("Peer access over PCIe is assumed where nothing denies it.")
+            self._notes.append("peer access over PCIe is assumed where nothing denies it")
         if len(pcie.processors) > 1 and not self._rates:
             self._notes.append(
-                f"Copies from one processor to another are assumed to share "
-                f"{pcie.between_processors:g} GB/s."
+                f"copies from one processor to another are assumed to share "
+                f"{pcie.between_processors:g} GB/s"
             )
         if any(pair not in survey.kinds for pair in self._rates):
             self._notes.append(
-                "Copies were measured one at a time and their wiring is unknown, "
-                "so a GPU's total is taken to be that of its fastest copy."
+                "copies were measured one at a time and their wiring is unknown, "
+                "so a GPU's total is taken to be that of its fastest copy"
             )
         nodes = pcie.nodes | self._nvlinks.nodes
         labelled = Topology(list(names.values()), links, hops, capacities, nodes, self._notes)
@@ -119,7 +119,10 @@ class _Wiring:
         else:
             generation, why = generations.inferred(nvlinks.most, nvlinks.widest, kinds)
         link_rate = float(given.nvlink_gb_per_s or generation.link_gb_per_s)
-        stated = {gpu: given.pcie_gb_per_s or survey.pcie_rates.get(gpu) for gpu in self._names}
+        stated = {
+            gpu: given.pcie_gb_per_s or round(survey.pcie_rates.get(gpu, 0), 2)
+            for gpu in self._names
+        }
         assumed = []
         if nvlinks.counts and not given.nvlink_gb_per_s:
             each = "an XGMI pair" if "XGMI" in kinds else "an NVLink"
@@ -128,7 +131,7 @@ class _Wiring:
             assumed.append(f"PCIe {generation.pcie} x16 at {generation.pcie_gb_per_s:g} GB/s")
         if assumed:
             unless = " where nothing was measured" * bool(survey.rates)
-            self._notes.append(f"Assuming {' and '.join(assumed)}{unless}, as {why}.")
+            self._notes.append(f"assuming {' and '.join(assumed)}{unless}, as {why}")
         default = generation.pcie_gb_per_s
         return link_rate, {gpu: float(rate or default) for gpu, rate in stated.items()}
 
@@ -148,20 +151,23 @@ class _Wiring:
         if slower:
             more = f" and {len(slower) - 3} more" * (len(slower) > 3)
             self._notes.append(
-                f"Staging beats peer access, and is used, from GPU {', '.join(slower[:3])}{more}."
+                f"staging beats peer access, and is used, from GPU {', '.join(slower[:3])}{more}"
             )
         return {(a, b): rate for (a, b), rate in rates.items() if a != b and rate > 0}, staged
 
     def _host_rates(self) -> dict[Pair, float]:
-        """As measured. Failing that, the fastest copy over a GPU's PCIe link stands for it."""
+        """As measured, or as the copies between GPUs suggest: a label would favour relays."""
+        uploads, downloads = self._survey.upload_rates, self._survey.download_rates
+        measured = {(HOST, gpu): rate for gpu, rate in uploads.items() if rate > 0}
+        measured |= {(gpu, HOST): rate for gpu, rate in downloads.items() if rate > 0}
         rates: dict[Pair, float] = {}
         for pair, rate in self._rates.items():
             over_pcie = pair in self._staged or not self._nvlinks.path(pair)
             if over_pcie and pair not in self._unnamed and not self._overrides.pcie_gb_per_s:
                 for ends in (pair[0], HOST), (HOST, pair[1]):
                     rates[ends] = max(rate, rates.get(ends, 0))
-        rates |= {(HOST, gpu): rate for gpu, rate in self._survey.upload_rates.items() if rate > 0}
-        rates |= {
-            (gpu, HOST): rate for gpu, rate in self._survey.download_rates.items() if rate > 0
-        }
-        return rates
+        if rates.keys() - measured.keys():
+            self._notes.append(
+                "a GPU's rate to and from the host is taken from its fastest copy over PCIe"
+            )
+        return rates | measured
