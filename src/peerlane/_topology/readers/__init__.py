@@ -1,5 +1,6 @@
 """Print-outs into surveys. The kind is recognized from the content, wherever in a text it is."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from peerlane._errors import TopologyError
@@ -19,20 +20,36 @@ from peerlane._topology.survey import Survey
 
 __all__ = ["MOST_BYTES", "merge", "read"]
 
+_MOST_ON_A_SCREEN = 1_000_000
+
 
 def read(content: str | bytes, name: str = "the text") -> Survey:
     """All that the print-outs in `content` say about one machine. Errors begin with `name`."""
     raw = decode(content, name)
     try:
-        return _survey(Text(raw, name))
-    except TopologyError as error:
-        # A terminal breaks lines in the middle of words. Each reading has to pass every check.
-        if (joined := unwrap(raw)) == raw:
-            raise
-        try:
-            return _survey(Text(joined, name))
-        except TopologyError:
-            raise error from None
+        survey = _survey(Text(raw, name))
+    except TopologyError:
+        if unwrapped := _unwrapped(raw, name):
+            return unwrapped
+        raise
+    if survey.kinds and not survey.sockets:
+        # A break may have spared the cells, and hit only an affinity or a NIC's name.
+        unwrapped = _unwrapped(raw, name)
+        if unwrapped and unwrapped.kinds == survey.kinds and _detail(unwrapped) > _detail(survey):
+            return unwrapped
+    return survey
+
+
+def _unwrapped(raw: str, name: str) -> Survey | None:
+    """A second reading, as if a terminal had broken lines in mid-word. The same checks hold."""
+    if len(raw) < _MOST_ON_A_SCREEN:
+        with suppress(TopologyError):
+            return _survey(Text(unwrap(raw), name))
+    return None
+
+
+def _detail(survey: Survey) -> int:
+    return len(survey.sockets) + len(survey.nics)
 
 
 def _survey(text: Text) -> Survey:

@@ -2,15 +2,16 @@
 
 import re
 
-from peerlane._topology.readers.numbered import FLAG, matrix
-from peerlane._topology.readers.text import Findings, Text
+from peerlane._topology.readers.numbered import FLAG, TITLE_END, matrix
+from peerlane._topology.readers.text import Findings, Text, phrase
 from peerlane._topology.survey import Survey
 
-_CONNECTIVITY = re.compile(r"P2P\s+Connectivity\s+Matrix(?=[ :]*+$)", re.MULTILINE)
+_CONNECTIVITY = re.compile(phrase("P2P Connectivity Matrix") + TITLE_END)
 _ONE_WAY = re.compile(
-    r"Unidirectional\s+P2P ?= ?(?P<access>Enabled|Disabled)\s+Bandwidth\s+"
-    r"(?:\(P2P\s+(?P<way>Writes|Reads)\)\s+)?Matrix(?:\s+\(GB/s\))?(?=[ :]*+$)",
-    re.MULTILINE,
+    rf"{phrase('Unidirectional P2P=')}\s*+(?:(?P<direct>{phrase('Enabled')})|{phrase('Disabled')})"
+    rf"\s*+{phrase('Bandwidth')}\s*+"
+    rf"(?:{phrase('(P2P Writes)')}|(?P<reads>{phrase('(P2P Reads)')}))?"
+    rf"\s*+{phrase('Matrix')}(?:\s*+{phrase('(GB/s)')})?{TITLE_END}"
 )
 
 
@@ -20,9 +21,9 @@ def read(text: Text) -> Findings:
         yield title.start(), Survey(gpus, p2p={pair: bool(flag) for pair, flag in flags.items()})
     for title in _ONE_WAY.finditer(text.body):
         gpus, rates = matrix(text, title)
-        if title["way"] == "Reads":  # the row's GPU fetches from the column's
+        if title["reads"]:  # the row's GPU fetches from the column's
             rates = {(b, a): rate for (a, b), rate in rates.items()}
-        if title["access"] == "Enabled":
+        if title["direct"]:
             yield title.start(), Survey(gpus, rates=rates)
         else:
             yield title.start(), Survey(gpus, staged_rates=rates)

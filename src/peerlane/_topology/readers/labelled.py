@@ -12,11 +12,13 @@ PATH = "PIX|PXB|PHB|NODE|SYS|SOC"
 LINK = rf"NV[1-9]\d?|C2C|{PATH}"
 STATUS = "OK|CNS|GNS|TNS|NS|DR|U"
 AFFINITY = r"\d[\d,-]*|N/A"
+OVERWRITTEN = rf"(?:PHB?|PIX?|PXB?|NO(?:DE?)?|SYS?|SOC?|[PNS])({AFFINITY})"
+"""A last cell that the terminal has run into the CPU affinity: `PHB` and `0-115` as `PH0-115`."""
 
 _CELL = f"[Xx]|{LINK}|{STATUS}|XGMI|PCIE|True|False"
 _NAME = re.compile(r" GPU(\d{1,6}) ")
 _ROW = re.compile(rf" GPU(\d{{1,6}}) \s*+(?:{_CELL}|0)(?!\S)")
-_RUN_ON = re.compile(f"{_CELL}|{AFFINITY}")
+_RUN_ON = re.compile(f"{_CELL}|{AFFINITY}|{OVERWRITTEN}")
 _MOST_STRAY_LINES = 8
 _REACH = 32 * MOST_GPUS  # the characters of the longest header or row
 
@@ -88,8 +90,7 @@ def tables(text: Text) -> Iterator[Table]:
             raise text.error(at, "the header above names a GPU twice")
         rows, done = _rows(text, first, set(columns))
         if len(columns) < len(rows) and columns == list(rows)[len(rows) - len(columns) :]:
-            # An escape code has taken the first name with it, or more.
-            columns = list(rows) if columns else []
+            columns = list(rows) if columns else []  # an escape code has taken a name with it
         yield Table(text, at, done, lead, columns, rest, rows)
     # A header with nothing under it is a print-out cut short.
     if cut := re.compile(r"^ *+(?:GPU\d++ ++){2}.*+\s*+\Z", re.M).search(text.body, done):
@@ -119,7 +120,10 @@ def _rows(text: Text, name: re.Match[str], columns: set[int]) -> tuple[dict[int,
         following = _NAME.search(text.body, start, start + _REACH)
         span = text.body[start : following.start() if following else start + _REACH]
         words, *below = (line.split() for line in span.split("\n"))
+        above = next(reversed(rows.values()), None)
         row = rows[gpu] = Row(start, words, wrapped=False)
+        if above and not above.wrapped and len(words) >= len(above.words):
+            below = []  # it is whole
         if following and below and not re.fullmatch(_CELL, "".join(below[-1][:1])):
             below.pop()  # the next row's log prefix
         for words in filter(None, below):
@@ -128,7 +132,7 @@ def _rows(text: Text, name: re.Match[str], columns: set[int]) -> tuple[dict[int,
             row.words += words
             row.wrapped = True
         if len(rows) > MOST_GPUS:
-            text.admit(start, len(rows), 0)
+            text.admit(start, len(rows), cells=0)
         if not following or len(_filled(span)) > _MOST_STRAY_LINES + len(row.words) // 4:
             return rows, start
         number = int(following[1])

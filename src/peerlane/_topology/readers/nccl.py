@@ -12,7 +12,7 @@ from peerlane._topology.survey import Pair, Survey
 
 _COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
 _SYSTEM = re.compile(r"<system(?=\s+version|>\s*+<cpu).*?(?:</system\s*>|\Z)", re.DOTALL)
-_TYPOGRAPHY = str.maketrans("\u201c\u201d\u201e\u2018\u2019", '"""\'\'')
+_QUOTES = re.compile(r'[\u201c\u201d\u201e]|\\"')  # a word processor's, or a logged string's
 _NVSWITCH = "0x068000"
 _MOST_DEPTH = 32
 _MOST_ELEMENTS = 200_000
@@ -58,7 +58,7 @@ class _System:
         self._text = text
         self._elements: list[_Element] = []
         self._notes: list[str] = []
-        self._parse(xml.translate(_TYPOGRAPHY), line)
+        self._parse(_QUOTES.sub('"', xml).replace("\\n", " ").replace("<br>", ""), line)
 
     def survey(self) -> Survey:
         gpus = self._gpus()
@@ -87,6 +87,7 @@ class _System:
         )
 
     def _parse(self, xml: str, first_line: int) -> None:
+        # Imported here, as they take longer to load than most print-outs take to read.
         from xml.sax import SAXParseException
         from xml.sax.handler import ContentHandler
 

@@ -3,13 +3,14 @@
 import re
 from collections import defaultdict
 
-from peerlane._topology.readers.numbered import matrix
-from peerlane._topology.readers.text import Findings, Text
+from peerlane._topology.readers.numbered import TITLE_END, matrix
+from peerlane._topology.readers.text import Findings, Text, phrase
 from peerlane._topology.survey import Survey
 
 _TITLE = re.compile(
-    r"memcpy\s+(?P<engine>CE|SM)\s+(?P<row>[CG]PU) ?\(row\)\s+(?P<arrow><-|->)\s+GPU ?\(column\)\s+"
-    r"bandwidth\s+\(GB/s\)"
+    r"memcpy\s+(?P<engine>CE|SM)\s+(?P<row>[CG]PU) ?\(row\)\s+(?P<arrow><-|->)\s+"
+    + phrase("GPU(column) bandwidth (GB/s)")
+    + TITLE_END
 )
 _TEST = re.compile(r"(?:Running|SUM) +(\w+)")
 _CROWDED = re.compile("all_to|to_all|bidirectional|multinode")
@@ -18,9 +19,9 @@ _CROWDED = re.compile("all_to|to_all|bidirectional|multinode")
 def read(text: Text) -> Findings:
     titles = defaultdict(list)
     for title in _TITLE.finditer(text.body):
-        text.admit(title.start(), 0, 0)
+        text.admit(title.start(), gpus=0, cells=0)
         if not _CROWDED.search(_test(text, title)):
-            titles[title["row"] == "GPU" or title["arrow"]].append(title)
+            titles["between GPUs" if title["row"] == "GPU" else title["arrow"]].append(title)
     for alike in titles.values():
         # Transfers are writes by copy engines, so those tests speak for the others.
         best = min(map(_rank, alike))

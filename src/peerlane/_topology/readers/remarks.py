@@ -9,7 +9,7 @@ from peerlane._topology.survey import Survey
 _MODEL = re.compile(
     r"(?:Device:? {1,4}| GPU)(\d{1,6})[: ]{1,4}"
     r"((?:NVIDIA|Tesla|GeForce|Quadro|TITAN|AMD|[ABHV]\d00)[\w -]{0,60}?)"
-    r" *+(?:pciBusID|\(|$)",
+    r" {0,200}+(?:pciBusID|\(|$)",
     re.MULTILINE,
 )
 _NUMA_NODE = re.compile(r" GPU(\d{1,6}) [ :]*+\(Topology\) +Numa +Node: +(\d{1,6})\b")

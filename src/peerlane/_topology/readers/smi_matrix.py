@@ -4,11 +4,11 @@ import re
 from collections import Counter
 from itertools import takewhile
 
-from peerlane._topology.readers.labelled import AFFINITY, LINK, PATH, Table
+from peerlane._topology.readers.labelled import AFFINITY, LINK, OVERWRITTEN, PATH, Table
 from peerlane._topology.survey import Survey
 
 _LINK = re.compile(f"[Xx]|{LINK}")
-_OVERWRITTEN = re.compile(r"[A-Z]{1,4}(\d[\d,-]*|N/A)")  # `PHB` and `0-115` as `PH0-115`
+_OVERWRITTEN = re.compile(OVERWRITTEN)
 _NIC = re.compile(r"[A-Za-z][\w.-]{0,40}\d")
 _FUSED = re.compile(r"(?=NIC\d|mlx\d|CPU|NUMA)")
 _HEADINGS = ("CPUAffinity", "NUMAAffinity", "GPUNUMAID")
@@ -23,7 +23,12 @@ def read(table: Table) -> Survey | None:
     _compare_directions(table, survey)
     width = _width(table)
     _read_nics(table, width, survey)
-    survey.sockets = _sockets(table, width)
+    sockets = _sockets(table, width)
+    apart = (pair for pair, kind in survey.kinds.items() if kind in ("SYS", "SOC"))
+    if sockets and any(sockets[a] == sockets[b] for a, b in apart):
+        survey.notes.append("the affinities are set aside, as they do not tell processors apart")
+    else:
+        survey.sockets = sockets
     return survey
 
 

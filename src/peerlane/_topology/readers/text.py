@@ -12,27 +12,25 @@ from peerlane._topology.survey import Survey
 MOST_BYTES = 16_000_000
 MOST_GPUS = 1024
 _MOST_CELLS = 4 * MOST_GPUS**2
-_MOST_MATRICES = 10_000
+_MOST_MATRICES = 1000
 
 Findings = Iterator[tuple[int, Survey]]
 """Surveys, each with its place in the text."""
 
 _LINE_END = re.compile(r"\r+\n|\r+|[\x85\u2028\u2029]")
-_QUOTED_PRINTABLE = re.compile(r'GPU\d=09|P2P=3D|version=3D"')
-_ESCAPE = re.compile(
-    r"\x1b(?:\[[0-?]{0,32}[@-~]|\][^\x07\x1b\n]{0,256}\x07|\(B)"
-    # What is left of one that was shown or logged, not obeyed.
-    r"|(?:\^\[|\\e|\\x1[bB]|\\u001[bB]|[\\#]033|<0x1b>|ESC|[\u241b\u2190])?\[[\d;]{0,16}m"
-    r"|[\0\xad\u200b-\u200f\u2060\ufeff]"
-)
-_SPACE = re.compile(r"[^\S\n ]|[\x01-\x08\x0e-\x1f\ufffd]|\xc2(?=\xa0)|\\[tr]|\^[IM]|#01[15]")
-_QUOTE_MARKS = re.compile(r"^ *+>[> ]*+", re.MULTILINE)
-_LAYOUT = re.compile(
-    r"</?(?:t[dhr]|b|u|p|br|pre|code|span|strong)\b[^<>\n]{0,200}>"
-    r"""|[|*`;"'\u2500-\u257f]|(?<!\w)_++|(?<!_)_++(?!\w)|,(?!\d)|(?<!\d),"""
-    r"|(?<=NV\d),|(?<=NV\d\d),"
-)
-_GPU = re.compile(r"GPU[ \[]?(\d{1,6})(?!\d)\]?:?")
+_QUOTED_PRINTABLE = re.compile(r'GPU\d=09|GPU\d=20=20|=20bandwidth=20|P2P=3D|version=3D"')
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,32}[@-~]|\][^\x07\x1b\n]{0,256}\x07|\(B)")
+# What is left of a colour that was shown or logged, not obeyed.
+_REMAINS = re.compile(r"\[[\d;]{0,16}+m")
+_SPELLED_ESCAPE = re.compile(r"(?:\^\[|\\(?:e|x1[bB]|u001[bB]|033)|#033|ESC|\u241b|\u2190)(?=\[)")
+_INVISIBLE = re.compile(r"[\0\xad\u200b-\u200f\u2060\ufeff]")
+_SPACE = re.compile(r"[^\S\n ]|[\x01-\x1f\ufffd](?<!\n)|\xc2(?=\xa0)|\\[tr]|\^[IM]|#01[15]")
+_MARGINS = re.compile(r"^ *+>[> ]*+|[\\$]$|<std(?:out|err)>", re.MULTILINE)
+_TAG = re.compile(r"</?(?:t[dhr]|b|u|p|br|pre|code|span|strong)\b[^<>\n]{0,200}+>")
+_RULES = re.compile(r"""[|*`;"'\u2500-\u257f]""")
+_EMPHASIS = re.compile(r"_(?<!\w_)_*+|_(?<!__)_*+(?!\w)")  # but not in `mlx5_0`
+_COMMA = re.compile(r",(?:(?!\d)|(?<!\d,)|(?<=NV\d,)|(?<=NV\d\d,))")  # but not in `0-7,16-23`
+_GPU = re.compile(r"GPU ?\[?(0|[1-9]\d{0,5})(?!\d)\]?:?")
 
 
 def decode(content: str | bytes, name: str) -> str:
@@ -45,7 +43,9 @@ def decode(content: str | bytes, name: str) -> str:
     content = _LINE_END.sub(lambda end: "\n" if "\n" in end[0] else "\n" * len(end[0]), content)
     if _QUOTED_PRINTABLE.search(content):
         content = quopri.decodestring(content.encode(errors="replace")).decode(errors="replace")
-    return _SPACE.sub(" ", _ESCAPE.sub("", content))
+    for noise in (_INVISIBLE, _ESCAPE, _SPELLED_ESCAPE, _REMAINS):
+        content = noise.sub("", content)
+    return _SPACE.sub(" ", content)
 
 
 def unwrap(raw: str) -> str:
@@ -60,12 +60,15 @@ class Text:
 
     def __init__(self, raw: str, name: str) -> None:
         self.name = name
-        self.raw = _QUOTE_MARKS.sub("", raw)
+        if "<system" not in raw:  # a web page's entities, not an XML file's
+            raw = re.sub(r"&#?\w{2,6};", _character, raw)
+        self.raw = _MARGINS.sub("", raw)
         """With its markup, and the same lines as `body`."""
-        body = re.sub(r"&#?\w{2,6};", lambda entity: _character(entity[0]), self.raw)
         # A break inside a logged string counts as none of the file's lines.
-        body = body.replace("\\n", "\r").replace("\\_", "_").replace("\\\\", "\\")
-        self._counted = _GPU.sub(r" GPU\1 ", _LAYOUT.sub(" ", _QUOTE_MARKS.sub("", body)))
+        body = self.raw.replace("\\n", "\r").replace("\\_", "_").replace("\\\\", "\\")
+        for layout in (_TAG, _RULES, _EMPHASIS, _COMMA):
+            body = layout.sub(" ", body)
+        self._counted = _GPU.sub(r" GPU\1 ", body)
         self.body = self._counted.replace("\r", "\n")
         """Words between spaces. Each GPU's name is a word of the form `GPU0`."""
         self._cells = self._matrices = 0
@@ -98,9 +101,14 @@ class Text:
         return TopologyError(f"{self.name}, line {line}: {cause}; {remedy}")
 
 
-def _character(entity: str) -> str:
-    character = html.unescape(entity)
+def _character(entity: re.Match[str]) -> str:
+    character = html.unescape(entity[0])
     return " " if character.isspace() else character
+
+
+def phrase(words: str) -> str:
+    """A pattern for a title, wherever a line break or white space has fallen into it."""
+    return r"\s*+".join(map(re.escape, words.replace(" ", "")))
 
 
 def quote(word: str) -> str:
