@@ -45,6 +45,8 @@ class Plan:
     """The full wires that hold the rate down, each by the names of its two nodes."""
     baseline_gb_per_s: float = 0.0
     """The rate of a plain copy, or of a chain through a broadcast's targets; 0 if there is none."""
+    widest_gb_per_s: float = 0.0
+    """The rate of the plan that a large transfer gets."""
     attainable_gb_per_s: float = 0.0
     """The bound, or less where it is proved that targets which share wires cannot all have it."""
 

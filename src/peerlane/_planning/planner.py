@@ -132,13 +132,16 @@ def _candidates(topology: Topology, request: _Request) -> _Candidates:
     for way in ways[1:]:
         if total(way) > _WORTH_A_ROUTE * total(kept[-1]):
             kept.append(way)
-    candidates = []
+    widest, candidates = total(kept[-1]), []
     for way in kept:
-        plan = _plan(network, way, bound)
-        most = min(max(attainable, plan.gb_per_s), plan.bound_gb_per_s)
-        plan = replace(plan, baseline_gb_per_s=baseline, attainable_gb_per_s=most)
-        reason = explained(plan, broadcast=broadcast, small=way is not kept[-1])
-        candidates.append((replace(plan, reason=reason), Delay.of(network, way)))
+        plan = replace(
+            _plan(network, way, bound),
+            baseline_gb_per_s=baseline,
+            widest_gb_per_s=widest,
+            attainable_gb_per_s=max(attainable, widest),
+        )
+        plan = replace(plan, reason=explained(plan, broadcast=broadcast))
+        candidates.append((plan, Delay.of(network, way)))
     return candidates
 
 
