@@ -146,6 +146,16 @@ def test_only_the_relays_help_some_targets(topology, data):
     assert plan.gb_per_s >= (0.85 if relays else 0.99) * bound
 
 
+def test_a_large_mesh_is_packed_to_its_bound():
+    random, links = np.random.default_rng(0), {}
+    for i, j in itertools.combinations(range(24), 2):
+        links[i, j] = links[j, i] = random.uniform(5, 100)
+    topology = mesh(links)
+    plan = pl.plan_broadcast(topology, 0, GIB)
+    check(topology, plan, 0, range(1, 24))
+    assert plan.gb_per_s >= 0.99 * min(flow(topology, 0, j) for j in range(1, 24))
+
+
 @pytest.mark.parametrize("path", REAL, ids=lambda path: path.name)
 def test_real_machines_are_planned_as_well_as_their_wires_allow(path):
     topology = pl.Topology.load(path)

@@ -11,6 +11,8 @@ from peerlane._topology.graph import Wire
 
 _TOLL = 1e-5
 """The cost of a hop and of each of its wires: it only decides between maximum flows."""
+_MOST_HOPS_SOLVED = 400_000
+"""Enough for every target among 72 GPUs. Beyond, the worst connected alone give a true bound."""
 _NOISE = 1e-9
 
 
@@ -49,7 +51,8 @@ def smallest_flow(network: Network, reached: float) -> Cut:
     bound, flows = network.ports(), None
     hops = [(network.root, target) for target in network.targets]
     plain = {hop[1]: network.rate((hop,)) if hop in network.wires else 0.0 for hop in hops}
-    for target in sorted(plain, key=plain.__getitem__):
+    most = max(1, _MOST_HOPS_SOLVED // len(network.wires))
+    for target in sorted(plain, key=plain.__getitem__)[:most]:
         if max(reached, plain[target]) < bound.gb_per_s * (1 - _NOISE):
             flows = flows or Flows(network)
             bound = min(bound, flows.solve(target)[0], key=lambda cut: cut.gb_per_s)

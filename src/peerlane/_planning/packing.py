@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from peerlane._planning import trees
 from peerlane._planning.disjoint import disjoint_trees
 from peerlane._planning.flows import smallest_flow
-from peerlane._planning.network import CLOSE, Cut, Network, Shares, Tree, total
+from peerlane._planning.network import CLOSE, Cut, Network, Pair, Shares, Tree, total
 from peerlane._planning.solver import Program
 from peerlane._topology.graph import Wire
 
 _MOST_ROUNDS, _MOST_HOPS_PRICED = 1000, 200_000
 """The work is counted, not timed, so that a machine always gets the same plan."""
+_LARGE_MESH, _MOST_SPREAD = 100, 150  # hops, and trees
 _MEMORY = 0.7
 """The weight of the best prices so far. The latest alone swing, and take many more rounds."""
 _NOISE = 1e-7
@@ -35,7 +36,8 @@ def route_broadcast(own: Network, helped: Network) -> tuple[Cut, float, list[Sha
         if best() < CLOSE * goal:
             ways += _greedy_packings(network, goal)
         if best() < CLOSE * goal:
-            packing = _Packing(network, goal, (tree for way in ways for tree in way))
+            known = [tree for way in ways for tree in way]
+            packing = _Packing(network, goal, known + _spread_trees(network, goal))
             ways.append(packing.widest())
             attainable = packing.limit if network is helped else attainable
     return bound, attainable, ways
@@ -63,6 +65,37 @@ def _greedy_packings(network: Network, goal: float) -> list[Shares]:
     if rate < (1 - CLOSE) * goal:
         return [network.fitted(shares)]
     return [network.fitted(shares), network.fitted(shares | {extra: shares.get(extra, 0) + rate})]
+
+
+def _spread_trees(network: Network, goal: float) -> list[Tree]:
+    """Each shuns the wires that those before it have filled. From a few trees alone, the solver
+    would take thousands of rounds to cover a large mesh."""
+    hops = len(network.wires)
+    count = min(hops // 3, _MOST_HOPS_PRICED // hops, _MOST_SPREAD)
+    if hops < _LARGE_MESH or not count:
+        return []
+    wires, scarce = network.crossings(tuple(network.wires)), set(network.ports().wires)
+    steps = {wire: goal / count / network.capacities[wire] for wire in wires}
+    used, found = dict.fromkeys(wires, 0.0), list[Tree]()
+
+    def price(wire: Wire) -> float:
+        ahead = used[wire] + steps[wire] - len(found) / count  # of an even pace
+        # At the bound, no tree can afford to cross the narrowest cut twice.
+        return steps[wire] * math.exp(min(8 * ahead, 50)) + 1000 * (wire in scarce)
+
+    for _ in range(count):
+        found.append(trees.cheapest(network, _hop_costs(network, {w: price(w) for w in wires})))
+        for wire, crossings in network.crossings(found[-1]).items():
+            used[wire] += crossings * steps[wire]
+    return found
+
+
+def _hop_costs(network: Network, prices: dict[Wire, float]) -> dict[Pair, float]:
+    """Among equals, the hop that starts nearer to the root is cheaper."""
+    return {
+        hop: sum([prices[wire] for wire in wires]) + _NOISE * network.levels[hop[0]]
+        for hop, wires in network.wires.items()
+    }
 
 
 class _Packing:
@@ -105,11 +138,7 @@ class _Packing:
         return False
 
     def _cheapest(self, prices: dict[Wire, float]) -> Tree:
-        network = self._network
-        costs = {  # among equals, the parent that is nearer to the root
-            hop: sum([prices[wire] for wire in wires]) + _NOISE * network.levels[hop[0]]
-            for hop, wires in network.wires.items()
-        }
+        network, costs = self._network, _hop_costs(self._network, prices)
         tree = trees.cheapest(network, costs)
         if not self._exact:
             tree = min(tree, trees.joined(network, costs), key=lambda t: self._cost(t, prices))
