@@ -3,6 +3,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include <cmath>
 #include <cstring>
 #include <system_error>
 
@@ -21,13 +22,15 @@ constexpr uint8_t kBytes = 0;
 
 PyObject* keep_for_children = nullptr;
 
-// Repeats a call for as long as it finds a lock busy. Ctrl-C interrupts it.
+// Repeats a call for as long as it finds a lock busy. Ctrl-C interrupts it, and at `deadline` on
+// the monotonic clock it raises `TimeoutError`.
 template <class Call>
-auto patiently(Call call) {
+auto patiently(Call call, double deadline = INFINITY) {
   for (;;) {
     try {
       return call();
     } catch (Busy&) {
+      if (Clock::now().time_since_epoch() / 1.0s > deadline) throw_errno(ETIMEDOUT);
       without_gil([] { std::this_thread::sleep_for(100us); });
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
     }
@@ -208,7 +211,11 @@ nb::object send_array(Port& port, uint8_t kind, nb::bytes label, nb::object arra
   View source = from_numpy(std::move(array), {}, {});
   nb::object holder = port.channel;  // another thread may close the handle meanwhile
   Channel& channel = port.attached();
-  auto grip = patiently([&] { return channel.depot().reuse(channel.member(), source.nbytes()); });
+  std::optional<Grip> grip;
+  try {
+    grip = channel.depot().reuse(channel.member(), source.nbytes());
+  } catch (Busy&) {
+  }
   if (!grip) return nb::none();
   Parcel parcel(holder, *grip);
   if (!parcel.fill(source)) return nb::none();
@@ -290,7 +297,7 @@ void bind_channel(nb::module_& module) {
       .def_ro_static("LONGEST_INLINE", &kLongestInline)
       .def("join", [](Channel& self, uint32_t roles) { patiently([&] { self.join(roles); }); })
       .def("attend", [](Channel& self, uint32_t reader,
-                        bool attends) { patiently([&] { self.attend(reader, attends); }); })
+                        Interest interest) { patiently([&] { self.attend(reader, interest); }); })
       .def("take_leave",
            [](Channel& self) {
              try {
@@ -311,10 +318,9 @@ void bind_channel(nb::module_& module) {
              return std::pair(self.deaths(role).count.load(), self.deaths(role).last_pid.load());
            })
       .def("allocate",
-           [](Pinned<Channel> self, uint64_t size) {
-             return Parcel(self.h, patiently([&] {
-                             return self.p->depot().allocate(self.p->member(), size);
-                           }));
+           [](Pinned<Channel> self, uint64_t size, double deadline) {
+             auto allocate = [&] { return self.p->depot().allocate(self.p->member(), size); };
+             return Parcel(self.h, patiently(allocate, deadline));
            })
       .def("allocate_in",
            [](Pinned<Channel> self, uint32_t space, uint64_t capacity,
@@ -325,7 +331,10 @@ void bind_channel(nb::module_& module) {
                             }));
            })
       .def("trim", [](Channel& self) { return patiently([&] { return self.depot().trim(); }); })
-      .def("enlarge", [](Channel& self) { patiently([&] { self.ring().enlarge(); }); })
+      .def("resize",
+           [](Channel& self, uint64_t room, double deadline) {
+             return patiently([&] { return self.ring().resize(room); }, deadline);
+           })
       .def("shut_down", [](Channel& self) { patiently([&] { self.ring().shut_down(); }); })
       .def("clear",
            [](Channel& self, uint32_t reader) {
@@ -369,6 +378,10 @@ void bind_queues(nb::module_& module) {
   nb::enum_<Role>(module, "Role", nb::is_arithmetic())
       .value("SENDS", kSends)
       .value("RECEIVES", kReceives);
+  nb::enum_<Interest>(module, "Interest")
+      .value("NONE", Interest::none)
+      .value("HOLDS", Interest::holds)
+      .value("RECEIVES", Interest::receives);
   nb::enum_<Policy>(module, "Policy")
       .value("BLOCK", Policy::block)
       .value("DROP_OLDEST", Policy::drop_oldest)
@@ -377,7 +390,7 @@ void bind_queues(nb::module_& module) {
   nb::enum_<Refusal>(module, "Refusal")
       .value("NONE", Refusal::none)
       .value("FULL", Refusal::full)
-      .value("RING_TOO_SMALL", Refusal::ring_too_small)
+      .value("RESIZE_RING", Refusal::resize_ring)
       .value("SHUT_DOWN", Refusal::shut_down)
       .value("BUSY", Refusal::busy);
   module.def("keep_parcels_with",
@@ -399,9 +412,11 @@ void bind_queues(nb::module_& module) {
   bind_channel(module);
   nb::class_<Port>(module, "Port")
       .def(nb::init<>())
-      .def("put", put, "message"_a.none(), "block"_a.none() = true, "timeout"_a = nb::none())
+      .def("put", put, "message"_a.none(), "block"_a.none() = true, "timeout"_a = nb::none(),
+           "Sends a copy of any picklable object. Raises `queue.Full` if no room comes in time.")
       .def("put", put, "obj"_a.none(), "block"_a.none() = true, "timeout"_a = nb::none())
-      .def("get", get, "block"_a.none() = true, "timeout"_a = nb::none())
+      .def("get", get, "block"_a.none() = true, "timeout"_a = nb::none(),
+           "Takes the next message. Raises `queue.Empty` if none comes in time.")
       .def("_send", send)
       .def("_send_short", send_short, "kind"_a, "payload"_a, "count"_a, "block"_a.none(),
            "timeout"_a.none())

@@ -92,11 +92,16 @@ bool Channel::take_place(uint32_t number) {
   return true;
 }
 
-void Channel::attend(uint32_t reader, bool attends) {
+void Channel::attend(uint32_t reader, Interest interest) {
   Guard guard = lock();
   if (!member()) return;
-  header_.roster[member_].readers[reader] = attends;
-  if (attends) ring_.readers()[reader].pid = getpid();
+  Member& own = header_.roster[member_];
+  own.holds[reader] = interest != Interest::none;
+  own.receives[reader] =
+      interest == Interest::receives || (own.holds[reader] && own.receives[reader]);
+  Reader& cursor = ring_.readers()[reader];
+  cursor.has_received |= own.receives[reader];
+  if (cursor.has_received ? own.receives[reader] : own.holds[reader]) cursor.pid = getpid();
   mark_abandoned_readers();
 }
 
@@ -105,17 +110,17 @@ void Channel::take_leave() {
   header_.roster[member_].state = State::leaving;
   Guard guard = lock();
   header_.roster[member_].roles = 0;
-  header_.roster[member_].readers.reset();
+  header_.roster[member_].holds = header_.roster[member_].receives = {};
   mark_abandoned_readers();
 }
 
 void Channel::mark_abandoned_readers() {
   if (!header_.ring.limits.broadcast) return;
-  std::bitset<Ring::kMostReaders> attended;
+  std::bitset<Ring::kMostReaders> held, received;
   for (Member& each : std::span(header_.roster + 1, header_.members))
-    if (each.state == State::present) attended |= each.readers;
-  size_t number = 0;
-  for (Reader& reader : ring_.readers()) reader.abandoned = !attended[number++] && reader.pid != 0;
+    if (each.state == State::present) held |= each.holds, received |= each.receives;
+  for (size_t number = 0; Reader& reader : ring_.readers())
+    reader.abandoned = !(reader.has_received ? received : held)[number++] && reader.pid != 0;
   header_.ring.room.ring();
 }
 

@@ -11,6 +11,9 @@ namespace peerlane::queue {
 
 enum Role : uint32_t { kSends = 1, kReceives = 2 };
 
+// In a broadcast's reader. Holding one counts only until some process has received from it.
+enum class Interest { none, holds, receives };
+
 class Channel {
  public:
   static constexpr uint32_t kVersion = 1, kMostMembers = 1024;
@@ -37,8 +40,7 @@ class Channel {
 
   // These throw `Busy`.
   void join(uint32_t roles);
-  // Whether this process takes a broadcast's reader up, or gives it up.
-  void attend(uint32_t reader, bool attends);
+  void attend(uint32_t reader, Interest interest);
   // From now until the next `join`, this process's end is no death. Its holds last.
   void take_leave();
   // Deals with the members that have gone. Unless `now`, only if nobody has done so lately.
@@ -54,7 +56,7 @@ class Channel {
     State state;
     uint32_t roles;
     int pid;
-    std::bitset<Ring::kMostReaders> readers;
+    std::bitset<Ring::kMostReaders> holds, receives;
   };
   struct Header;
 

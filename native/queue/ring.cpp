@@ -8,6 +8,7 @@ namespace peerlane::queue {
 namespace {
 
 constexpr auto kRelaxed = std::memory_order_relaxed;
+constexpr uint64_t kRoomyRing = 16 << 20;
 constexpr uint64_t kTimeEvery = 64;  // reading the clock costs as much as sending
 
 int64_t now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
@@ -29,11 +30,14 @@ void Cursor::commit(const Totals& totals) {
   intent = totals;
   position.store(totals.position, std::memory_order_release);
   then();
-  repair();
+  store_counts();
 }
 
 void Cursor::repair() {
-  if (intent.position != position.load(kRelaxed)) return;
+  if (intent.position == position.load(kRelaxed)) store_counts();
+}
+
+void Cursor::store_counts() {
   count.store(intent.count, kRelaxed);
   bytes.store(intent.bytes, kRelaxed);
   marked.store(intent.marked, kRelaxed);
@@ -95,7 +99,8 @@ std::pair<size_t, Refusal> Ring::put(Envelope envelope, const char* from,
       if (tail.position != cursor.position.load(kRelaxed)) cursor.commit(tail);
     };
     auto fits = [&] {
-      return tail.position + envelope.length() - cursor.other_end.position <= ring.size;
+      return tail.position + envelope.length() - cursor.other_end.position <= ring.size &&
+             !books_.oversized;
     };
     for (; done < count; ++done, from += envelope.size) {
       if (!admits(tail, cursor.other_end, envelope.weight) || !fits()) {
@@ -106,7 +111,9 @@ std::pair<size_t, Refusal> Ring::put(Envelope envelope, const char* from,
           refusal = Refusal::none;
           break;
         }
-        if (refusal == Refusal::none && !fits()) refusal = Refusal::ring_too_small;
+        uint64_t needed = tail.position + envelope.length() - cursor.other_end.position;
+        books_.oversized |= ring.size > kRoomyRing && needed < ring.size / 64;
+        if (refusal == Refusal::none && !fits()) refusal = Refusal::resize_ring;
         if (refusal != Refusal::none) break;
       }
       if (!blocks.empty()) {
@@ -160,19 +167,23 @@ Refusal Ring::make_room(const Totals& tail, const Envelope& envelope) {
   return has_room(head) ? Refusal::none : Refusal::full;
 }
 
-// Positions stay as they are, so the one store of `order` moves everybody to the larger ring.
-void Ring::enlarge() {
+// Positions stay as they are, so the one store of `order` moves everybody to the new ring.
+uint64_t Ring::resize(uint64_t room) {
   auto guards = lock_all();
-  int order = books_.order;
-  if (order + 1 == Region::kWindows) throw_errno(ENOMEM);
-  Bytes old = bytes(order), larger = bytes(order + 1);
-  for (uint64_t at = slowest().position, end = books_.tail.position; at < end;) {
+  uint64_t begin = slowest().position, end = books_.tail.position;
+  int order = std::max<int>(Region::kFirstWindow, std::bit_width((end - begin + room) * 5 / 4));
+  if (order >= Region::kWindows) throw_errno(ENOMEM);
+  books_.oversized = false;
+  if (order == books_.order) return 0;
+  Bytes old = bytes(books_.order), fresh = bytes(order);
+  for (uint64_t at = begin; at < end;) {
     uint64_t offset = at & (old.size - 1), count = std::min(end - at, old.size - offset);
-    larger.write(at, old.start + offset, count);
+    fresh.write(at, old.start + offset, count);
     at += count;
   }
-  books_.order = order + 1;
-  memory_.punch(0, larger.size);
+  books_.order = order;
+  memory_.punch(old.size, old.size);
+  return old.size - std::min(old.size, fresh.size);
 }
 
 // --- Receiving ---
@@ -263,7 +274,7 @@ void Ring::recover(const std::function<bool(uint32_t)>& gone) {
       at += envelope.length();
     }
   depot_.recount(gone, queued);
-  memory_.punch(0, ring.size);  // what an unfinished `enlarge` left
+  memory_.punch(0, ring.size);  // what an unfinished `resize` left
   memory_.punch(2 * ring.size, Region::kSpan - 2 * ring.size);
   books_.messages.ring(), books_.room.ring();
 }

@@ -46,6 +46,7 @@ struct Cursor {
   Totals load() const;
   void commit(const Totals& totals);
   void repair();
+  void store_counts();
 
   alignas(128) Mutex mutex;
   Totals intent;     // the last commit, or the one that a dead holder had begun
@@ -55,11 +56,12 @@ struct Cursor {
 
 struct Reader : Cursor {
   std::atomic<uint64_t> latency_sum, latency_samples;
-  std::atomic<int> pid;         // of the last process to take it up
+  std::atomic<int> pid;  // of the last process to take it up
+  bool has_received;
   std::atomic<bool> abandoned;  // all that took it up have gone, so it must hold up no sender
 };
 
-enum class Refusal { none, full, ring_too_small, shut_down, busy };
+enum class Refusal { none, full, resize_ring, shut_down, busy };
 
 // Messages as they were taken: one, or several records.
 struct Delivery {
@@ -77,6 +79,7 @@ class Ring {
     std::atomic<uint64_t> capacity, max_bytes;  // which `Policy::grow` raises
     std::atomic<int> order;                     // the ring is window `order` of its region
     std::atomic<bool> shut_down;
+    bool oversized;  // under the tail's lock
     alignas(128) std::atomic<uint64_t> refused;
     Bell messages, room;
     Cursor tail;
@@ -98,7 +101,8 @@ class Ring {
   Refusal take(Reader& reader, uint32_t member, size_t most, Delivery& delivery);
 
   // These throw `Busy`.
-  void enlarge();
+  // Fits the ring to its backlog and `room` more bytes. Returns the bytes by which it has shrunk.
+  uint64_t resize(uint64_t room);
   uint64_t clear(Reader& reader);
   void shut_down();
   // Finishes what the dead left half done, and frees what they held.

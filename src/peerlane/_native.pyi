@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from peerlane._devices.device import Device
 from peerlane._memory.store import Store
 from peerlane._planning.plan import Plan
-from peerlane._transfer.router import PlannedRoute
+from peerlane._transfer.routes import PlannedRoute
 
 _Result = TypeVar("_Result")
 
@@ -192,6 +192,10 @@ class Connection:
 class Staging:
     def __init__(self, memory: View, slot_size: int, /) -> None: ...
 
+class Wire:
+    def __init__(self, bytes_per_second: float, /) -> None: ...
+    def set_rate(self, bytes_per_second: float, /) -> None: ...
+
 class Hop:
     def __init__(
         self,
@@ -200,10 +204,14 @@ class Hop:
         staging: Staging | None,
         source: Gpu | None,
         target: Gpu | None,
+        station: tuple[int, int, int],
+        wires: list[Wire],
         verifies: bool = False,
     ) -> None: ...
 
 class Route:
+    window: int
+    def spread(self, ways: Sequence[Route], targets: int, /) -> None: ...
     def __init__(
         self,
         connection: Connection,
@@ -260,6 +268,7 @@ class Job:
     moved: int
     done: bool
     retired: bool
+    failed_ways: int
     committed: bool
     """A stream counts on it, so it cannot be cancelled."""
     spoiled: bool
@@ -347,6 +356,11 @@ class Role(enum.IntEnum):
     SENDS = 1
     RECEIVES = 2
 
+class Interest(enum.Enum):
+    NONE = 0
+    HOLDS = 1
+    RECEIVES = 2
+
 class Policy(enum.Enum):
     BLOCK = 0
     DROP_OLDEST = 1
@@ -357,7 +371,7 @@ class Refusal(enum.Enum):
     NONE = 0
     """The queue is empty."""
     FULL = 1
-    RING_TOO_SMALL = 2
+    RESIZE_RING = 2
     SHUT_DOWN = 3
     BUSY = 4
     """A lock's holder is stopped, or is not being scheduled."""
@@ -402,15 +416,15 @@ class Channel:
         /,
     ) -> None: ...
     def join(self, roles: int, /) -> None: ...
-    def attend(self, reader: int, attends: bool, /) -> None: ...
+    def attend(self, reader: int, interest: Interest, /) -> None: ...
     def take_leave(self) -> None: ...
     def sweep(self, now: bool, /) -> None: ...
     def deaths(self, role: Role, /) -> tuple[int, int]:
         """Their number, and the latest one's process."""
-    def allocate(self, size: int, /) -> Parcel: ...
+    def allocate(self, size: int, deadline: float, /) -> Parcel: ...
     def allocate_in(self, space: int, capacity: int, sizes: Sequence[int], /) -> list[Parcel]: ...
     def trim(self) -> int: ...
-    def enlarge(self) -> None: ...
+    def resize(self, room: int, deadline: float, /) -> int: ...
     def shut_down(self) -> None: ...
     def clear(self, reader: int, /) -> int: ...
     def arm(self, waiter: Role, /) -> int: ...

@@ -52,7 +52,7 @@ void send(Channel& channel, char sender) {
     until(ring.books().room, [&] {
       for (;;) {
         auto [sent, refusal] = ring.put(envelope, bytes.data(), blocks, 1);
-        if (refusal == Refusal::ring_too_small) patiently([&] { ring.enlarge(); });
+        if (refusal == Refusal::resize_ring) patiently([&] { ring.resize(envelope.length()); });
         if (sent || refusal == Refusal::full) return sent == 1;
       }
     });

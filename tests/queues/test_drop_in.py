@@ -4,6 +4,7 @@ import multiprocessing
 import pickle
 import queue
 
+import numpy as np
 import pytest
 import torch
 import workers
@@ -80,3 +81,11 @@ def test_a_data_loader_runs_on_it(run_program):
         print(sum(int(batch.sum()) for batch, in loader))
     """
     assert run_program(code) == "4950"
+
+
+def test_a_later_fork_does_not_share_received_arrays(start):
+    with pl.Queue() as channel:
+        channel.put_many([np.ones(3), [np.ones(3)]])
+        for array in (channel.get(), channel.get()[0]):
+            start(array.fill, 5, method="fork").join(LIMIT)
+            assert array.sum() == 3

@@ -191,6 +191,8 @@ REFUSALS = [
     (RECORD, lambda q: q.put_many(np.zeros(2, "i8")), TypeError, "int64"),
     (RECORD, lambda q: q.put_many([(1, 0, b""), None]), TypeError, "None"),
     (RECORD, lambda q: q.loan(1).__enter__(), TypeError, "records"),
+    (RECORD, lambda q: q.put((1.9, 0, b"")), TypeError, "1.9"),
+    (RECORD, lambda q: q.put((1, 0, b"long")), TypeError, "long"),
     ("i4", lambda q: q.put(1.5), TypeError, "1.5"),
     ("f4", lambda q: q.put(None), TypeError, "None"),
 ]
@@ -215,3 +217,25 @@ def test_a_message_that_cannot_be_unpickled_costs_no_other(make):
         except ValueError:
             outcomes.append("error")
     assert list(outcomes) == ["error", [1, 2], "error", b"3"]
+
+
+def test_a_generator_may_reuse_its_array(make):
+    channel, frame = make(), np.zeros(2)
+    channel.put_many({"frame": np.add(frame, 1, out=frame)} for _ in range(3))
+    assert [message["frame"][0] for message in channel.get_many(3)] == [1, 2, 3]
+
+
+def test_a_tensor_keeps_its_memory_format(through):
+    tensor = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    arrived = through(tensor)
+    assert (arrived.stride(), torch.equal(arrived, tensor)) == (tensor.stride(), True)
+
+
+def test_the_ring_shrinks_after_a_burst(make):
+    channel, burst = make(backpressure="grow"), [bytes(8000)] * 5000
+    channel.put_many(burst), channel.get_many(len(burst))
+    assert channel.cleanup() > 32 * MIB
+    channel.put_many(burst), channel.get_many(len(burst))
+    for message in burst * 2:
+        channel.put(message), channel.get()
+    assert channel.cleanup() == 0

@@ -1,11 +1,13 @@
 """Queues between processes, and what the end of one does."""
 
 import asyncio
+import contextlib
 import dataclasses
 import itertools
 import os
 import pickle
 import queue
+import shutil
 import signal
 import subprocess
 import sys
@@ -215,16 +217,22 @@ def test_a_forked_child_keeps_the_arrays_that_it_has_inherited(run_program, pare
     assert run_program(code) == "[1.]"
 
 
-def test_a_small_dev_shm_and_few_descriptors_do_not_matter(run_program):
+def test_a_tiny_dev_shm_and_few_descriptors_do_not_matter(run_program):
+    private = ["unshare", "--map-root-user", "--mount"]
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*private, "true"], capture_output=True).returncode
+    ):
+        pytest.skip("a tiny /dev/shm needs a mount namespace")
     code = """
         import resource
+        assert os.system("mount -t tmpfs -o size=1m tiny /dev/shm") == 0
         resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
-        before, queue = set(os.listdir("/dev/shm")), pl.Queue()
+        queue = pl.P2PMessageQueueFactory().create_queue("cpu", "cpu")
         queue.put([np.ones(25 * MIB), *(np.ones(9) for _ in range(20_000))])
-        kept = queue.get()
-        print(len(kept), any("peerlane" in name for name in set(os.listdir("/dev/shm")) - before))
+        print(len(queue.get()), os.listdir("/dev/shm"))
     """
-    assert run_program(code) == "20001 False"
+    assert run_program(code, launcher=private) == "20001 []"
 
 
 @pytest.mark.parametrize("shape", ["queue", "broadcast"])
@@ -249,3 +257,42 @@ def test_the_ring_is_clean_under_threadsanitizer(tmp_path):
     if "unexpected memory mapping" in ended.stderr:
         pytest.skip("this kernel's address layout is too random for ThreadSanitizer")
     assert (ended.returncode, ended.stderr) == (0, "")
+
+
+def test_a_reader_on_a_thread_that_outlasts_its_target_misses_nothing(fabric, make, start):
+    sender, replies = fabric.queues.create_broadcast("cpu:0", ["cpu:1"], capacity=2), make()
+    start(workers.receive_on_a_thread, sender.reader(0), replies)
+    sender.put_many(range(2000), timeout=LIMIT), sender.shutdown()
+    assert replies.get(timeout=LIMIT) == list(range(2000))
+
+
+def test_others_that_merely_hold_a_dead_reader_do_not_keep_it(fabric, make, start):
+    sender, go = fabric.queues.create_broadcast("cpu:0", ["cpu:1"], capacity=1), make()
+    sender.put(0)
+    assert sender.reader(0).qsize() == 1
+    start(workers.wait_with, [sender.reader(0)], go)
+    start(workers.die_with_one_of, [sender.reader(0)], 0).join(LIMIT)
+    sender.put_many(range(5), timeout=LIMIT), go.put(None)
+
+
+def test_a_death_counts_for_a_handle_that_has_not_been_used_yet(fabric, start):
+    channel = fabric.queues.create_mesh(["cpu:0", "cpu:1"])["cpu:0", "cpu:1"]
+    start(workers.die, {"nested": [channel]}, method="fork").join(LIMIT)
+    with pytest.raises(pl.PeerLostError):
+        channel.get(timeout=LIMIT)
+
+
+def test_timeouts_hold_wherever_another_process_is_stopped(make, start):
+    channel = make(backpressure="drop_oldest")
+    channel.put(np.ones(9))
+    process = start(workers.churn, channel, method="fork")
+    try:
+        for _ in range(20):
+            received = channel.statistics().received
+            wait_until(lambda before=received: channel.statistics().received > before)
+            os.kill(process.pid, signal.SIGSTOP), os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+            with contextlib.suppress(queue.Full):
+                channel.put_nowait(np.ones(9))
+            os.kill(process.pid, signal.SIGCONT)
+    finally:
+        process.kill()

@@ -161,3 +161,13 @@ def test_exit_survives_daemon_threads_inside_queues(run_program):
         print("leaving")
     """
     assert {run_program(code) for _ in range(3)} == {"leaving"}
+
+
+def test_a_busy_queue_lets_other_tasks_run(make):
+    async def main():
+        channel, other = make(), asyncio.ensure_future(asyncio.sleep(0.01))
+        channel.put(0)
+        while not other.done():
+            await channel.aput(await channel.aget())
+
+    run(main())

@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import threading
 
 import numpy as np
 from helpers import LIMIT, MIB
@@ -77,3 +78,20 @@ def mark_tensor(queue, done):
 
 def use_connection(queue):
     queue.get(timeout=LIMIT).send("hello")
+
+
+def receive_on_a_thread(queue, replies):
+    threading.Thread(target=lambda: replies.put(list(queue))).start()
+
+
+def die_with_one_of(readers, number):
+    take_and_die(readers[number])
+
+
+def wait_with(readers, go):
+    go.get(timeout=LIMIT)
+
+
+def churn(queue):
+    while True:
+        queue.put(np.ones(9)), queue.get()

@@ -65,3 +65,18 @@ def test_gpu_memory_is_reused_and_a_message_too_large_for_it_is_an_error(simulat
                 print(queue.qsize(), "on cuda:0" in str(error))
     """
     assert simulate(code, STAND_IN_MEMORY=str(64 << 20)) == ["1", "0 True"]
+
+
+def test_a_message_that_finds_no_room_waits_for_the_next_get(simulate):
+    code = """
+        with pl.Fabric(memory_limit=4 * MIB) as fabric:
+            queue = fabric.queues.create_queue("cpu", "cuda:0")
+            queue.put_many([pattern(3 * MIB), b"later"])
+            with fabric.pool("cuda:0").allocate(2 * MIB):
+                try:
+                    queue.get()
+                except pl.OutOfMemoryError:
+                    print("full")
+            print(same(queue.get(), pattern(3 * MIB)), queue.get())
+    """
+    assert simulate(code) == ["full", "True b'later'"]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import queue
+import time
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 _CHECK_EVERY = 4 * MIB  # reading the system's free memory takes as long as filling a megabyte
 _COMMIT_FROM, _COMMIT_STEP = 64 * KIB, 128 * MIB
 _REMEDY = "send less at a time, or drop arrays that have been received"
+LOCK_SECONDS = 1.0  # a call that must not wait still gives a lock's holder this long
+STOPPED_HOLDER = "a process that is stopped holds the queue's lock"
 _FIRST_GPU_PIECE = 16 * MIB
 
 _native.keep_parcels_with(forks.keep_for_children)
@@ -75,12 +79,12 @@ class Attachment(Channel):
         *counts, readers = self.counters()
         return State._make([*counts, list(map(ReaderState._make, readers))])
 
-    def new_parcel(self, size: int) -> Parcel:
+    def new_parcel(self, size: int, deadline: float) -> Parcel:
         """In host memory."""
         try:
             if size > _CHECK_EVERY and size > self.host.capabilities.memory_bytes:
                 raise OutOfMemoryError("that is more than the machine has")
-            parcel = self.allocate(size)
+            parcel = self.allocate(size, _with_grace(deadline))
             if not parcel.cold:
                 return parcel
             try:
@@ -90,16 +94,23 @@ class Attachment(Channel):
                 del parcel
                 self.trim()
                 raise
+        except TimeoutError:
+            raise queue.Full(STOPPED_HOLDER) from None
         except OutOfMemoryError as error:
             cause = str(error)
         except OSError as error:
             cause = f"the system says '{error.strerror}' (see ulimit -a)"
         raise OutOfMemoryError(f"no room in a queue for {size_text(size)}: {cause}; {_REMEDY}")
 
-    def enlarge_ring(self) -> None:
+    def fit_ring(self, room: int, deadline: float) -> int:
+        """Resizes it for its backlog and `room` more bytes. Returns the bytes that this frees."""
         try:
-            self._check_headroom(2 * self.state().ring_bytes)
-            self.enlarge()
+            state = self.state()
+            backlog = max(state.backlog(number)[1] for number in range(len(state.readers)))
+            self._check_headroom(min(backlog, state.ring_bytes) + room)
+            return self.resize(room, _with_grace(deadline))
+        except TimeoutError:
+            raise queue.Full(STOPPED_HOLDER) from None
         except (OutOfMemoryError, OSError) as error:
             raise OutOfMemoryError(f"a queue cannot grow ({error}); give it a capacity") from None
 
@@ -177,3 +188,7 @@ class Attachment(Channel):
         """Frees what processes that have gone were holding."""
         forks.let_go()
         self.sweep(now)
+
+
+def _with_grace(deadline: float) -> float:
+    return max(deadline, time.monotonic() + LOCK_SECONDS)

@@ -44,6 +44,7 @@ class Letter:
     payload: bytes
     weight: int
     staged: bool
+    deadline: float
     parcels: list[Parcel] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     """They fill the parcels."""
@@ -72,10 +73,10 @@ class Cargo:
 
     # Sending
 
-    def load(self, packed: packing.Packed, loaned: Loaned | None = None) -> Letter:
+    def load(self, packed: packing.Packed, deadline: float, loaned: Loaned | None = None) -> Letter:
         """Wait for the letter's transfers, and then `seal` it. A loan is the first array."""
         kind, payload, arrays = packed
-        letter = Letter(kind, payload, len(payload), self.staged)
+        letter = Letter(kind, payload, len(payload), self.staged, deadline)
         try:
             if arrays:
                 self._load_arrays(letter, arrays, loaned)
@@ -91,11 +92,11 @@ class Cargo:
         if self._strategy:
             letter.checksum = _checksum(letter.payload, letter.parcels)
 
-    def loan(self, dtype: DType, shape: tuple[int, ...], nbytes: int) -> Loaned:
+    def loan(self, dtype: DType, shape: tuple[int, ...], nbytes: int, deadline: float) -> Loaned:
         for place in self._gpus[:1]:
             if made := self._on_gpu(place, [nbytes]):
                 return Loaned(place, made[0][0], views.dense(made[0][1], dtype, shape))
-        parcel = self._channel.new_parcel(nbytes)
+        parcel = self._channel.new_parcel(nbytes, deadline)
         return Loaned(_HOST, parcel, views.dense(self._host_view(parcel), dtype, shape))
 
     def _load_arrays(self, letter: Letter, arrays: list[View], loaned: Loaned | None) -> None:
@@ -121,7 +122,7 @@ class Cargo:
             letter.payload = pickle.dumps((places, letter.payload), 5)
 
     def _to_host(self, array: View, letter: Letter) -> Parcel:
-        parcel = self._channel.new_parcel(nbytes := array.nbytes)
+        parcel = self._channel.new_parcel(nbytes := array.nbytes, letter.deadline)
         is_small = nbytes < SCHEDULED_FROM and array.device.capabilities.host_accessible
         if not (is_small and parcel.fill(array)):
             self._schedule(array, self._host_view(parcel), letter)
@@ -155,7 +156,8 @@ class Cargo:
     def unload(self, kind: int, payload: bytes, parcels: list[Parcel], *, copy: bool) -> Any:
         body: Any = payload
         if kind & _SPILLED:
-            body = memoryview(parcels.pop())[: int.from_bytes(payload, "little")]
+            *parcels, spilled = parcels
+            body = memoryview(spilled)[: int.from_bytes(payload, "little")]
         if kind & _PLACED:
             places, body = pickle.loads(body)
             own = self._destination.device
@@ -209,8 +211,12 @@ class _Landing:
     """With other readers."""
     copy: bool
 
-    def array(self, dtype: DType, shape: tuple[int, ...], *, writable: bool = False) -> Any:
-        writable = writable or not self.shared
+    @property
+    def private_ndarrays(self) -> bool:
+        return self.cargo._spec.like_multiprocessing
+
+    def array(self, dtype: DType, shape: tuple[int, ...], *, must_write: bool = False) -> Any:
+        writable = must_write or not self.shared
         if self.parcel.space:
             memory = self.cargo.gpu_view(self.parcel, self.device, writable=writable)
             buffer = P2PBuffer(views.dense(memory, dtype, shape))

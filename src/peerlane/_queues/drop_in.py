@@ -26,19 +26,22 @@ class Queue(P2PMessageQueue):
     raises `PeerLostError` when a process at the other end has been killed.
     """
 
-    _with_reducers = True
-
     def __init__(self, maxsize: int = 0, *, peer_lost: bool = False, ctx: object = None) -> None:
         capacity = max(0, integer("maxsize", maxsize)) or UNBOUNDED
         options = P2PMessageQueueOptions(capacity=capacity, max_bytes=UNBOUNDED)
         host = Destination("cpu:0", True, QueueMode.DIRECT)
-        spec = Spec(0, "cpu:0", (host,), False, options, reports_deaths=peer_lost)
+        spec = Spec(
+            0, "cpu:0", (host,), False, options, reports_deaths=peer_lost, like_multiprocessing=True
+        )
         super().__init__(file.create(1, for_gpus=False), spec)
         self._join()
 
     @property
     def _maxsize(self) -> int:  # programs read it, since there is no public way
         return self.capacity
+
+    def put_nowait(self, obj: Any) -> None:
+        self.put(obj, False)
 
     def join_thread(self) -> None:
         """Does nothing: a message is in the queue once `put` returns."""

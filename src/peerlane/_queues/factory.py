@@ -146,9 +146,8 @@ class P2PMessageQueueFactory(Component):
             raise ValueError(
                 f"a broadcast has 1 to {Channel.MOST_READERS} readers, not {len(ends)}"
             )
-        return self._create([(registry.device(source), ends)], options, overrides, broadcast=True)[
-            0
-        ]
+        route = registry.device(source), ends
+        return self._create([route], options, overrides, broadcast=True)[0]
 
     def _create(
         self,
@@ -232,7 +231,7 @@ def open_queue(name: str, reader: int | None = None) -> P2PMessageQueue:
         ) from None
     memory = file.adopt(key, fds)
     if reader is not None:
-        reader = P2PMessageQueue(memory, spec).reader(reader)._reader
+        reader = P2PMessageQueue(memory, spec).reader(reader)._number
     return reopen(P2PMessageQueue, memory, spec, reader)
 
 

@@ -3,9 +3,11 @@
 import contextlib
 import os
 import socket
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 from peerlane._errors import OutOfMemoryError
 from peerlane._native import Channel
@@ -31,7 +33,12 @@ class QueueFile(Offer):
         self._attachments = weakref.WeakValueDictionary()
         _files[self.key] = self
 
-    def __reduce__(self) -> tuple[object, tuple[Ticket]]:
+    def __reduce__(self) -> tuple[object, ...]:
+        context = sys.modules.get("multiprocessing.context")
+        if context and context.get_spawning_popen():  # its child needs nothing more of this process
+            from multiprocessing.reduction import DupFd
+
+            return _inherit, (rendezvous.VERSION, self.key, list(map(DupFd, self._fds)))
         return _redeem, (self.ticket(self),)
 
     @contextlib.contextmanager
@@ -72,8 +79,15 @@ def adopt(key: str, fds: list[int]) -> QueueFile:
 
 def _redeem(ticket: Ticket) -> QueueFile:
     rendezvous.check_version(ticket.version, "a queue")
-    known = _files.get(ticket.key)
-    return known if known and not ticket.claim else adopt(*ticket.redeem("a queue"))
+    return _files.get(ticket.key) or adopt(*ticket.redeem("a queue"))
+
+
+def _inherit(version: int, key: str, duplicates: list[Any]) -> QueueFile:
+    rendezvous.check_version(version, "a queue")
+    fds = [duplicate.detach() for duplicate in duplicates]
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    return adopt(key, fds)
 
 
 def _renew_lock() -> None:

@@ -1,21 +1,25 @@
 """What every handle of a queue does besides moving messages: joining, waiting, and leaving."""
 
 import errno
+import gc
+import itertools
 import math
 import numbers
 import os
 import queue
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Generator
+from types import FunctionType, ModuleType
 from typing import Any, Self, TypeVar
 
 from peerlane._buffers.factory import P2PBufferFactory
-from peerlane._component import at_process_end
+from peerlane._component import Component, at_process_end
 from peerlane._errors import ClosedError, OutOfMemoryError, PeerLostError, ShutDown
-from peerlane._native import Port, Refusal, Role
-from peerlane._queues.attachment import Attachment
+from peerlane._native import Interest, Port, Refusal, Role
+from peerlane._queues.attachment import LOCK_SECONDS, STOPPED_HOLDER, Attachment
 from peerlane._queues.cargo import Cargo
 from peerlane._queues.file import QueueFile
 from peerlane._queues.options import Spec
@@ -26,7 +30,8 @@ Wait = Generator[tuple[Attachment, int, float], None, _Result]
 """Yields a ticket of the queue's bell, and the time that is left, whenever it cannot go on."""
 
 _SWEEP_SECONDS = 0.1  # also the longest that Ctrl-C goes unnoticed
-_LOCK_SECONDS = 1.0  # a call that must not wait still gives a lock's holder this long
+_YIELD_SECONDS = 1e-3
+_MOST_SEARCHED = 2048
 _OTHER_END = {Role.SENDS: Role.RECEIVES, Role.RECEIVES: Role.SENDS}
 
 _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
@@ -44,20 +49,22 @@ class Handle(Port):
         """`reader` is None for an ordinary queue, and for the sending end of a broadcast."""
         super().__init__()
         self._file: QueueFile | None = file
-        self._spec, self._reader, self._buffers = spec, reader, buffers
+        self._spec, self._number, self._buffers = spec, reader, buffers
         self._dtype = spec.options.dtype
         self._has_shortcuts = not spec.options.verify
         # A lone array may skip the cargo if it stays on the host, and has a single receiver.
         self._is_plain = self._has_shortcuts and not spec.broadcast and spec.destinations[0].on_host
         self._joined: tuple[Attachment, Cargo] | None = None
         self._roles: set[Role | None] = set()
-        self._deaths_seen: dict[Role, int] = {}
-        self._deferred: Exception | None = None  # of a message behind those of a `get_many`
+        self._deaths_seen = dict.fromkeys(Role, 0)
+        self._yielded_at = 0.0
+        # For the next `get`: a message that found no memory, or the error of one behind a batch.
+        self._deferred: Any = None
         self._name_server: Server | None = None
         _handles.add(self)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return reopen, (type(self), self._open_file(), self._spec, self._reader)
+        return reopen, (type(self), self._open_file(), self._spec, self._number)
 
     def __del__(self) -> None:
         if not sys.is_finalizing() and getattr(self, "_joined", None):
@@ -106,24 +113,22 @@ class Handle(Port):
         if joined and role in self._roles:
             return joined
         file, spec = self._open_file(), self._spec
-        if spec.broadcast and role and (role == Role.SENDS) != (self._reader is None):
+        if spec.broadcast and role and (role == Role.SENDS) != (self._number is None):
             raise TypeError("a broadcast is sent on the queue, and received from its reader(i)")
         try:
             channel = file.attach(spec)
-            cargo = joined[1] if joined else Cargo(channel, spec, self._reader or 0, self._buffers)
+            cargo = joined[1] if joined else Cargo(channel, spec, self._number or 0, self._buffers)
             if role == Role.RECEIVES:
                 cargo.device()  # a GPU that this process cannot see must not cost it a message
-            channel.join(Role.RECEIVES if self._reader is not None else role or 0)
+            channel.join(Role.RECEIVES if self._number is not None else role or 0)
         except OSError as error:
             cause = "it has all the processes that it can" if error.errno == errno.EUSERS else error
             raise OutOfMemoryError(f"cannot attach to a queue: {cause}; see ulimit -a") from None
-        if not joined:
-            self._deaths_seen = {each: channel.deaths(each)[0] for each in Role}
-        if self._reader is not None or role == Role.RECEIVES:
-            channel.attend(self._reader or 0, True)
+        if role == Role.RECEIVES:
+            channel.attend(self._number or 0, Interest.RECEIVES)
         channel.handles.add(self)
         self._joined = joined = channel, cargo
-        self._plug(channel, self._reader or 0, cargo.staged, spec.options.dtype is not None)
+        self._plug(channel, self._number or 0, cargo.staged, spec.options.dtype is not None)
         self._roles |= {role, None}
         self._allow_shortcuts()
         at_process_end(_take_leave)
@@ -133,6 +138,16 @@ class Handle(Port):
             self._leave()
             self._open_file()
         return joined
+
+    def _take_up(self) -> None:
+        """For a process that has been given this handle: its death counts before its first call."""
+        channel, _ = self._join()
+        if self._number is not None:
+            channel.attend(self._number, Interest.HOLDS)
+
+    def _forget_deaths(self) -> None:
+        if self._joined:
+            self._deaths_seen = {role: self._joined[0].deaths(role)[0] for role in Role}
 
     def _allow_shortcuts(self) -> None:
         for role in Role:
@@ -152,8 +167,8 @@ class Handle(Port):
             others = [handle for handle in channel.handles if handle._roles]
             if not others:
                 channel.take_leave()
-            elif self._reader is not None and all(each._reader != self._reader for each in others):
-                channel.attend(self._reader, False)
+            elif self._number is not None and all(each._number != self._number for each in others):
+                channel.attend(self._number, Interest.NONE)
             for role in Role:
                 channel.ring(role)  # other threads may be waiting on this handle
 
@@ -185,7 +200,7 @@ class Handle(Port):
             if outcome == Refusal.SHUT_DOWN:
                 raise ShutDown("the queue has been shut down")
             left = deadline - time.monotonic()
-            if outcome == Refusal.BUSY and (left > 0 or time.monotonic() < start + _LOCK_SECONDS):
+            if outcome == Refusal.BUSY and (left > 0 or time.monotonic() < start + LOCK_SECONDS):
                 yield channel, channel.arm(role), 1e-3
                 continue
             if outcome != Refusal.BUSY:
@@ -207,8 +222,13 @@ class Handle(Port):
             return end.value  # type: ignore[no-any-return]
 
     async def _suspend(self, role: Role, wait: Wait[_Result]) -> _Result:
-        from peerlane._queues import watcher  # asyncio is too slow for `import peerlane`
+        import asyncio  # too slow for `import peerlane`
 
+        from peerlane._queues import watcher
+
+        if time.monotonic() > self._yielded_at + _YIELD_SECONDS:  # a busy queue never waits
+            await asyncio.sleep(0)
+            self._yielded_at = time.monotonic()
         try:
             while True:
                 channel, ticket, seconds = next(wait)
@@ -231,7 +251,7 @@ class Handle(Port):
     def _timed_out(self, role: Role, channel: Attachment, *, locked: bool) -> Exception:
         kind = queue.Empty if role == Role.RECEIVES else queue.Full
         if locked:
-            return kind("a process that is stopped holds the queue's lock")
+            return kind(STOPPED_HOLDER)
         if role == Role.RECEIVES:
             return kind("no message came in time")
         state = channel.state()
@@ -250,26 +270,39 @@ _Handle = TypeVar("_Handle", bound=Handle)
 def reopen(kind: type[_Handle], file: QueueFile, spec: Spec, reader: int | None) -> _Handle:
     handle = kind.__new__(kind)
     Handle.__init__(handle, file, spec, reader)
-    handle._join()
+    handle._take_up()
+    handle._forget_deaths()
     return handle
 
 
 def _take_leave() -> None:
     global _ending
+    # In a process of `multiprocessing`, this is called before the threads are joined.
+    others = {*threading.enumerate()} - {threading.main_thread(), threading.current_thread()}
+    if working := [thread for thread in others if not thread.daemon]:
+        threading.Thread(target=_take_leave_after, args=[working]).start()
+        return
     _ending = True
     for handle in list(_handles):
         if joined := handle._joined:
             joined[0].take_leave()
 
 
-def _join_as_arguments(_: object) -> None:
-    """A queue that a `Process` is given counts it as a member, before its first use too."""
-    process = sys.modules["multiprocessing"].current_process()
-    given = [*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values()]
-    for each in given:
-        for handle in each if isinstance(each, list | tuple) else [each]:
-            if isinstance(handle, Handle) and not handle.closed:
-                handle._join()
+def _take_leave_after(threads: list[threading.Thread]) -> None:
+    for thread in threads:
+        thread.join()
+    _take_leave()
+
+
+def _take_up_arguments(_: object) -> None:
+    """Finds the handles that would have been pickled, had this `Process` not been forked."""
+    handles = {id(handle): handle for handle in _handles if not handle.closed}
+    things: list[object] = [sys.modules["multiprocessing"].current_process()]
+    for thing in itertools.islice(things, _MOST_SEARCHED):  # which grows, nearest first
+        if id(thing) in handles:
+            handles.pop(id(thing))._take_up()
+        elif not issubclass(type(thing), type | ModuleType | FunctionType | Component | Handle):
+            things += gc.get_referents(thing)[: _MOST_SEARCHED // 8]
 
 
 def _start_as_no_member() -> None:
@@ -277,8 +310,10 @@ def _start_as_no_member() -> None:
     _ending = False
     for handle in list(_handles):
         handle._roles, handle._name_server = set(), None
+        handle._deferred = None
+        handle._forget_deaths()
     if _handles and (util := sys.modules.get("multiprocessing.util")):
-        util.register_after_fork(_handles, _join_as_arguments)
+        util.register_after_fork(_handles, _take_up_arguments)
 
 
 os.register_at_fork(after_in_child=_start_as_no_member)

@@ -4,16 +4,14 @@ They lie unread in a socket that all the queue's processes hold, and are only ev
 """
 
 import contextlib
-import fcntl
-import os
 import socket
 import struct
-import threading
+import time
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from peerlane._native import Lease
 from peerlane._sharing.rendezvous import receive_fds
 
 _SO_PEEK_OFF = 42
@@ -38,7 +36,6 @@ class Mailbox:
             weakref.finalize(self, end.close).atexit = False
         self._posting.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
         self._pieces: list[Piece] = []
-        self._locks: dict[int, threading.Lock] = defaultdict(threading.Lock)  # by process
 
     def post(self, piece: Piece, fd: int) -> None:
         """Raises `OSError` if it is full."""
@@ -69,9 +66,10 @@ class Mailbox:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         """All processes share the socket's offset."""
-        with self._locks[os.getpid()]:
-            fcntl.lockf(self._file_fd, fcntl.LOCK_EX, 1, _LOCK_BYTE)
-            try:
-                yield
-            finally:
-                fcntl.lockf(self._file_fd, fcntl.LOCK_UN, 1, _LOCK_BYTE)
+        while (locked := Lease.lock(self._file_fd, _LOCK_BYTE, True)) < 0:
+            time.sleep(1e-4)
+        lease = Lease(locked, False)
+        try:
+            yield
+        finally:
+            del lease

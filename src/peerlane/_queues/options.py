@@ -78,3 +78,5 @@ class Spec:
     broadcast: bool
     options: P2PMessageQueueOptions
     reports_deaths: bool = True
+    like_multiprocessing: bool = False
+    """Its reducers apply, and NumPy arrays arrive in memory that a fork does not share."""

@@ -31,7 +31,10 @@ class Landing(Protocol):
 
     device: Device
 
-    def array(self, dtype: DType, shape: tuple[int, ...], *, writable: bool = False) -> Any:
+    @property
+    def private_ndarrays(self) -> bool: ...
+
+    def array(self, dtype: DType, shape: tuple[int, ...], *, must_write: bool = False) -> Any:
         """A NumPy array on the host, and a `P2PBuffer` elsewhere."""
 
 
@@ -56,13 +59,18 @@ def pack(message: Any, with_reducers: bool) -> Packed:
 def lone_label(array: NDArray[Any]) -> bytes | None:
     """None for an array that needs the pickler."""
     dtype = array.dtype
-    return None if dtype.metadata or array.flags.fnc else _label(dtype, array.shape)
+    return None if array.flags.fnc or not _is_cacheable(dtype) else _label(dtype, array.shape)
+
+
+def _is_cacheable(dtype: DType) -> bool:
+    """Others compare equal to a dtype that they differ from."""
+    return dtype.metadata is None and dtype.type is not np.record
 
 
 def unpack(kind: int, payload: Any, landings: Sequence[Landing]) -> Any:
     if kind == PICKLE:
         return pickle.loads(payload, buffers=landings)
-    return landings[0].array(*read_label(bytes(payload))) if kind == ARRAY else bytes(payload)
+    return _land_ndarray(landings[0], bytes(payload), False) if kind == ARRAY else bytes(payload)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -103,7 +111,7 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, thing: Any) -> Any:
         kind = type(thing)
-        if kind is np.ndarray and not thing.dtype.metadata and _label(thing.dtype, thing.shape):
+        if kind is np.ndarray and _is_cacheable(thing.dtype) and _label(thing.dtype, thing.shape):
             flipped = thing.flags.fnc
             return self._beside(thing.T if flipped else thing, _land_ndarray, flipped)
         if kind is P2PBuffer:
@@ -124,7 +132,13 @@ class _Pickler(pickle.Pickler):
         if vars(tensor) or tensor.device.type not in ("cpu", "cuda"):
             return NotImplemented
         try:
-            return self._beside(tensor, _land_tensor, tensor.dtype, tensor.requires_grad)
+            if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
+                return NotImplemented
+            # It travels in the order of its memory, so that a channels-last tensor stays one.
+            order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+            dense = not tensor.is_contiguous() and tensor.permute(order).is_contiguous()
+            details = tensor.dtype, tensor.requires_grad, order if dense else None
+            return self._beside(tensor.permute(order) if dense else tensor, _land_tensor, *details)
         except TypeError:  # sparse, quantized and the like
             return NotImplemented
 
@@ -140,12 +154,19 @@ _idle_picklers: list[_Pickler] = []
 def _land_ndarray(landing: Landing, label: bytes, flipped: bool) -> Any:
     dtype, shape = read_label(label)
     array = landing.array(dtype, shape)
+    if landing.private_ndarrays:
+        array = array.copy()
     if not flipped:
         return array
     if isinstance(array, np.ndarray):
         return array.T
-    view = view_of(array)
-    return P2PBuffer(view.derive(dtype, 0, view.shape[::-1], view.strides[::-1]))
+    return _permuted(array, range(len(shape))[::-1])
+
+
+def _permuted(buffer: P2PBuffer, axes: Sequence[int]) -> P2PBuffer:
+    view = view_of(buffer)
+    shape, strides = ([numbers[axis] for axis in axes] for numbers in (view.shape, view.strides))
+    return P2PBuffer(view.derive(view.dtype, 0, shape, strides))
 
 
 def _land_buffer(landing: Landing, label: bytes) -> P2PBuffer:
@@ -156,15 +177,22 @@ def _land_buffer(landing: Landing, label: bytes) -> P2PBuffer:
     return P2PBuffer(_native.from_numpy(array, landing.device, dtype))
 
 
-def _land_tensor(landing: Landing, label: bytes, torch_dtype: Any, requires_grad: bool) -> Any:
+def _land_tensor(
+    landing: Landing, label: bytes, torch_dtype: Any, requires_grad: bool, order: list[int] | None
+) -> Any:
     dtype, shape = read_label(label)
     torch = sys.modules["torch"]  # unpickling `torch_dtype` has loaded it
     if not landing.device.capabilities.host_accessible and not torch.cuda.is_available():
-        return landing.array(dtype, shape)
+        return _permuted(
+            landing.array(dtype, shape), np.argsort(order or range(len(shape))).tolist()
+        )
     if 0 in shape:
         device = "cpu" if landing.device.capabilities.host_accessible else landing.device.id
         return torch.empty(shape, dtype=torch_dtype, device=device, requires_grad=requires_grad)
     # PyTorch has no read-only tensors.
-    raw = landing.array(_BYTE, (math.prod(shape) * dtype.itemsize,), writable=True)
+    raw = landing.array(_BYTE, (math.prod(shape) * dtype.itemsize,), must_write=True)
     tensor = torch.from_numpy(raw) if isinstance(raw, np.ndarray) else torch.from_dlpack(raw)
-    return tensor.view(torch_dtype).view(shape).detach().requires_grad_(requires_grad)
+    tensor = tensor.view(torch_dtype).view(shape)
+    if order:
+        tensor = tensor.permute(np.argsort(order).tolist())
+    return tensor.detach().requires_grad_(requires_grad)

@@ -14,7 +14,7 @@ from numpy import ndarray
 from peerlane._arguments import at_least, extents, integer
 from peerlane._devices import registry, streams
 from peerlane._devices.device import Device
-from peerlane._errors import ShutDown
+from peerlane._errors import OutOfMemoryError, ShutDown
 from peerlane._memory import dtypes
 from peerlane._memory.buffer import P2PBuffer
 from peerlane._memory.users import fences_for
@@ -28,6 +28,7 @@ from peerlane._queues.packing import ARRAY, BYTES, PICKLE, RECORD
 
 Taken = tuple[int, bytes, list[Parcel], int, Attachment]  # with its kind first, and its checksum
 
+_ENVELOPE = 64  # bytes, at most
 _SENDS, _RECEIVES = Role.SENDS, Role.RECEIVES
 
 
@@ -54,12 +55,11 @@ class P2PMessageQueue(Handle):
     take `block` and `timeout`, and raise `queue.Full` and `queue.Empty`, as the standard ones do.
     """
 
-    _with_reducers = False
     _last_statistics = QueueStatistics(0, 0, 0, 0, 0, 0, 0.0)
 
     def __repr__(self) -> str:
         spec = self._spec
-        ends = spec.destinations if self._reader is None else [spec.destinations[self._reader]]
+        ends = spec.destinations if self._number is None else [spec.destinations[self._number]]
         name = f" {self.name!r}" if self.name else ""
         route = f"from {spec.source} to {', '.join(end.device for end in ends)}"
         return f"<{type(self).__name__}{name} {route}{', closed' * self.closed}>"
@@ -71,11 +71,11 @@ class P2PMessageQueue(Handle):
     @property
     def destination(self) -> Device:
         """For the sending end of a broadcast, the first reader's."""
-        return registry.device(self._spec.destinations[self._reader or 0].device)
+        return registry.device(self._spec.destinations[self._number or 0].device)
 
     @property
     def mode(self) -> QueueMode:
-        return self._spec.destinations[self._reader or 0].mode
+        return self._spec.destinations[self._number or 0].mode
 
     @property
     def options(self) -> P2PMessageQueueOptions:
@@ -100,6 +100,7 @@ class P2PMessageQueue(Handle):
         made: dict[int, P2PMessageQueue] = vars(self).setdefault("_readers", {})
         if number not in made or made[number].closed:
             made[number] = P2PMessageQueue(self._open_file(), spec, number, self._buffers)
+            made[number]._deaths_seen = self._deaths_seen.copy()
         return made[number]
 
     # Sending
@@ -117,24 +118,24 @@ class P2PMessageQueue(Handle):
                     return
                 messages = messages[sent:]
             deadline = self._deadline(block, timeout)
-            for letter in self._letters(messages):
+            for letter in self._letters(messages, deadline):
                 begun.append(letter)
-                self._post(letter, deadline)
+                self._post(letter)
         except BaseException as error:
             vars(error)["sent"] = sent + sum(letter.sent for letter in begun)
             raise
 
     async def aput(self, message: Any, timeout: float | None = None) -> None:
         deadline = self._deadline(True, timeout)
-        await self._apost(self._join(_SENDS)[1].load(self._pack(message)), deadline)
+        await self._apost(self._join(_SENDS)[1].load(self._pack(message), deadline))
 
     async def aput_many(self, messages: Any, timeout: float | None = None) -> None:
         deadline = self._deadline(True, timeout)
         begun: list[Letter] = []
         try:
-            for letter in self._letters(messages):
+            for letter in self._letters(messages, deadline):
                 begun.append(letter)
-                await self._apost(letter, deadline)
+                await self._apost(letter)
         except BaseException as error:
             vars(error)["sent"] = sum(letter.sent for letter in begun)
             raise
@@ -147,23 +148,21 @@ class P2PMessageQueue(Handle):
 
         It arrives as a `P2PBuffer`, or as `(buffer, meta)`. `timeout` is for the sending.
         """
-        self._deadline(True, timeout)
-        loaned = self._loaned(shape, dtype)
+        loaned = self._loaned(shape, dtype, timeout)
         with P2PBuffer(loaned.view) as buffer:
             yield buffer
             P2PBuffer(loaned.view).wait()
-            self._post(self._loan_letter(loaned, meta), self._deadline(True, timeout))
+            self._post(self._loan_letter(loaned, meta, timeout))
 
     @contextlib.asynccontextmanager
     async def aloan(
         self, shape: Any, dtype: Any = "uint8", meta: Any = None, *, timeout: float | None = None
     ) -> AsyncIterator[P2PBuffer]:
-        self._deadline(True, timeout)
-        loaned = self._loaned(shape, dtype)
+        loaned = self._loaned(shape, dtype, timeout)
         with P2PBuffer(loaned.view) as buffer:
             yield buffer
             await P2PBuffer(loaned.view)
-            await self._apost(self._loan_letter(loaned, meta), self._deadline(True, timeout))
+            await self._apost(self._loan_letter(loaned, meta, timeout))
 
     def _put(self, message: Any, block: object, timeout: Any) -> None:
         """It tries the short ways first, since every call counts."""
@@ -173,42 +172,54 @@ class P2PMessageQueue(Handle):
         # Native `put` has tried that with bytes.
         if arrays or kind == BYTES or not self._send_short(kind, payload, 1, block, timeout):
             deadline = self._deadline(block, timeout)
-            self._post(self._join(_SENDS)[1].load(packed), deadline)
+            self._post(self._join(_SENDS)[1].load(packed, deadline))
 
     def _put_lone_array(self, array: Any, block: object, timeout: Any) -> bool:
         if not self._is_plain or self._dtype is not None or array.nbytes >= SCHEDULED_FROM:
             return False
-        label = packing.lone_label(array)
-        outcome = label and self._send_array(ARRAY, label, array, block, timeout)
-        if label and isinstance(outcome, Parcel):
+        if (label := packing.lone_label(array)) is None:
+            return False
+        outcome = self._send_array(ARRAY, label, array, block, timeout)
+        if isinstance(outcome, Parcel):  # filled, but the queue had no room
             weight, staged = len(label) + array.nbytes, self._join(_SENDS)[1].staged
             self._post(
-                Letter(ARRAY, label, weight, staged, [outcome]), self._deadline(block, timeout)
+                Letter(ARRAY, label, weight, staged, self._deadline(block, timeout), [outcome])
             )
         return outcome is not None
 
     def _pack(self, message: Any) -> packing.Packed:
         if self._dtype is None:
-            return packing.pack(message, self._with_reducers)
+            return packing.pack(message, self._spec.like_multiprocessing)
         return RECORD, records.to_bytes(message, self._dtype, batch=False), []
 
     def _is_batch(self, messages: Any) -> bool:
         is_flat = type(messages) is ndarray and messages.ndim == 1 and len(messages) > 0
         return is_flat and self._dtype is not None and messages.dtype == self._dtype
 
-    def _letters(self, messages: Iterable[Any]) -> Iterable[Letter]:
-        """A message that cannot be packed raises before any is sent."""
+    def _letters(self, messages: Iterable[Any], deadline: float) -> Iterable[Letter]:
+        """In a list, a message that cannot be packed raises before any is sent."""
         cargo, options = self._join(_SENDS)[1], self._spec.options
         if options.dtype is None:
-            return map(cargo.load, list(map(self._pack, messages)))
+            packed: Iterable[packing.Packed] = map(self._pack, messages)
+            if isinstance(messages, list | tuple):  # a generator may reuse its arrays
+                packed = list(packed)
+            return (cargo.load(each, deadline) for each in packed)
         batch, size = records.to_bytes(messages, options.dtype, batch=True), options.dtype.itemsize
         step = size if options.verify else len(batch) or 1  # each has a checksum of its own
         return [
-            Letter(RECORD, batch[start : start + step], size, cargo.staged, count=step // size)
+            Letter(
+                RECORD,
+                batch[start : start + step],
+                size,
+                cargo.staged,
+                deadline,
+                count=step // size,
+            )
             for start in range(0, len(batch), step)
         ]
 
-    def _loaned(self, shape: Any, dtype: Any) -> Loaned:
+    def _loaned(self, shape: Any, dtype: Any, timeout: Any) -> Loaned:
+        deadline = self._deadline(True, timeout)
         if self._spec.options.dtype is not None:
             raise TypeError("a queue of records has no loans; use put_many()")
         resolved = dtypes.resolve(dtype)
@@ -216,32 +227,34 @@ class P2PMessageQueue(Handle):
         if min(full_shape, default=0) < 0:
             raise ValueError(f"a shape cannot have a negative extent: {full_shape}")
         nbytes = math.prod(full_shape) * resolved.base.itemsize
-        return self._join(_SENDS)[1].loan(resolved.base, full_shape, nbytes)
+        return self._join(_SENDS)[1].loan(resolved.base, full_shape, nbytes, deadline)
 
-    def _loan_letter(self, loaned: Loaned, meta: Any) -> Letter:
+    def _loan_letter(self, loaned: Loaned, meta: Any, timeout: Any) -> Letter:
         streams.wait(fences_for(loaned.view))
         buffer = P2PBuffer(loaned.view)
         message = buffer if meta is None else (buffer, meta)
-        return self._join(_SENDS)[1].load(self._pack(message), loaned)
+        return self._join(_SENDS)[1].load(
+            self._pack(message), self._deadline(True, timeout), loaned
+        )
 
-    def _post(self, letter: Letter, deadline: float) -> None:
+    def _post(self, letter: Letter) -> None:
         if letter.transfers:
             with _cancelling(letter):
                 for transfer in letter.transfers:
                     transfer.result()
         self._join(_SENDS)[1].seal(letter)
-        if self._offer(letter, deadline > 0) is not None:
-            self._block(_SENDS, self._until_sent(letter, deadline))
+        if self._offer(letter, letter.deadline > 0) is not None:
+            self._block(_SENDS, self._until_sent(letter))
 
-    async def _apost(self, letter: Letter, deadline: float) -> None:
+    async def _apost(self, letter: Letter) -> None:
         with _cancelling(letter):
             for transfer in letter.transfers:
                 await transfer
         self._join(_SENDS)[1].seal(letter)
-        await self._suspend(_SENDS, self._until_sent(letter, deadline))
+        await self._suspend(_SENDS, self._until_sent(letter))
 
-    def _until_sent(self, letter: Letter, deadline: float) -> Wait[None]:
-        return self._until(_SENDS, lambda: self._offer(letter, False), deadline)
+    def _until_sent(self, letter: Letter) -> Wait[None]:
+        return self._until(_SENDS, lambda: self._offer(letter, False), letter.deadline)
 
     def _offer(self, letter: Letter, spin: bool) -> Refusal | None:
         while True:
@@ -260,8 +273,9 @@ class P2PMessageQueue(Handle):
             if letter.sent == letter.count:
                 letter.parcels.clear()
                 return None
-            if refusal == Refusal.RING_TOO_SMALL:
-                self._join(_SENDS)[0].enlarge_ring()
+            if refusal == Refusal.RESIZE_RING:
+                room = len(letter.payload) // letter.count + 4 * len(letter.parcels) + _ENVELOPE
+                self._join(_SENDS)[0].fit_ring(room, letter.deadline)
             elif not sent:
                 return refusal
 
@@ -310,7 +324,8 @@ class P2PMessageQueue(Handle):
         return self._open(self._take(1, self._deadline(block, timeout)))
 
     def _take(self, most: int, deadline: float) -> Any:
-        self._before_taking()
+        if earlier := self._deferred_message(most):
+            return earlier
         has_spun = self._joins_records or (most == 1 and self._has_shortcuts)
         spin = deadline > 0 and not has_spun
         taken = self._attempt(most, spin)
@@ -319,8 +334,9 @@ class P2PMessageQueue(Handle):
         return self._block(_RECEIVES, self._until_taken(most, deadline))
 
     async def _atake(self, most: int, deadline: float) -> Any:
-        self._before_taking()
-        return await self._suspend(_RECEIVES, self._until_taken(most, deadline))
+        return self._deferred_message(most) or await self._suspend(
+            _RECEIVES, self._until_taken(most, deadline)
+        )
 
     def _until_taken(self, most: int, deadline: float) -> Wait[Any]:
         return self._until(_RECEIVES, lambda: self._attempt(most, False), deadline)
@@ -331,14 +347,18 @@ class P2PMessageQueue(Handle):
             return self._receive_joined(most, spin)
         return self._receive(most > 0, spin)
 
-    def _before_taking(self) -> None:
+    def _deferred_message(self, most: int) -> Taken | None:
         self._join(_RECEIVES)
-        if self._deferred is not None:
-            try:
-                raise self._deferred
-            finally:
-                self._deferred = None
-                self._allow_shortcuts()
+        deferred = self._deferred
+        if deferred is not None and (most or isinstance(deferred, Exception)):
+            self._defer(None)
+        if isinstance(deferred, Exception):
+            raise deferred
+        return deferred  # type: ignore[no-any-return]
+
+    def _defer(self, outcome: Taken | Exception | None) -> None:
+        self._deferred = outcome
+        self._allow_shortcuts()
 
     @functools.cached_property
     def _joins_records(self) -> bool:
@@ -348,7 +368,8 @@ class P2PMessageQueue(Handle):
         kind, payload, parcels, checksum, channel = taken
         if kind == ARRAY and self._is_plain and not copy:
             dtype, shape = packing.read_label(payload)
-            return ndarray(shape, dtype, parcels[0])
+            array = ndarray(shape, dtype, parcels[0])
+            return array.copy() if self._spec.like_multiprocessing else array
         if kind == PICKLE and not parcels and self._has_shortcuts:
             return pickle.loads(payload)
         if not self._has_shortcuts:
@@ -356,8 +377,13 @@ class P2PMessageQueue(Handle):
         if kind == RECORD:
             return np.frombuffer(bytearray(payload), self._dtype)[0]
         joined = self._joined  # closing the handle now must not cost the message
-        cargo = joined[1] if joined else Cargo(channel, self._spec, self._reader or 0, None)
-        return cargo.unload(kind, payload, parcels, copy=copy)
+        cargo = joined[1] if joined else Cargo(channel, self._spec, self._number or 0, None)
+        try:
+            return cargo.unload(kind, payload, parcels, copy=copy)
+        except OutOfMemoryError:
+            if not copy:
+                self._defer(taken)
+            raise
 
     def _open_many(self, taken: Taken | bytearray | Refusal, most: int) -> Any:
         dtype = self._spec.options.dtype
@@ -373,8 +399,7 @@ class P2PMessageQueue(Handle):
         except Exception as error:
             if not messages:
                 raise
-            self._deferred = error
-            self._allow_shortcuts()
+            self._defer(self._deferred or error)
         return messages if dtype is None else np.array(messages, dtype.base)
 
     # The whole queue
@@ -412,7 +437,7 @@ class P2PMessageQueue(Handle):
         """Gives its unused host memory back to the system, and returns the size of that."""
         channel = self._join()[0]
         channel.reclaim(now=True)
-        return channel.trim()
+        return channel.trim() + channel.fit_ring(0, math.inf)
 
     def statistics(self) -> QueueStatistics:
         if self.closed:
@@ -439,14 +464,14 @@ class P2PMessageQueue(Handle):
         super().close()
 
     def _own_readers(self) -> range:
-        if self._reader is None:
+        if self._number is None:
             return range(len(self._spec.destinations))
-        return range(self._reader, self._reader + 1)
+        return range(self._number, self._number + 1)
 
     def _backlog(self) -> tuple[int, int]:
         """Of the slowest reader that holds senders up."""
         state = self._join()[0].state()
-        number = state.slowest() if self._reader is None else self._reader
+        number = state.slowest() if self._number is None else self._number
         return (0, 0) if number is None else state.backlog(number)
 
 

@@ -29,18 +29,26 @@ def to_bytes(values: Any, dtype: DType, *, batch: bool) -> bytes:
 
 
 def _convert(value: Any, dtype: DType) -> Any:
-    """NumPy alone would spread a number over all fields, and turn None into NaN."""
     try:
-        if dtype.names:
-            fits = isinstance(value, tuple)
-        elif dtype.kind in _NUMBERS:
-            given = np.asarray(value).dtype.kind.replace("i", "u")
-            fits = given in _NUMBERS[: _NUMBERS.index(dtype.kind) + 1]
-        else:
-            fits = True
-        if fits:
+        if _fits(value, dtype):
             return np.array(value, dtype)
     except (ValueError, OverflowError) as error:
         raise ValueError(f"{value!r} is no record of {dtype}: {error}") from None
     wanted = "a tuple or a record" if dtype.names else "a value"
     raise TypeError(f"a message of this queue is {wanted} of {dtype}, not {value!r}")
+
+
+def _fits(value: Any, dtype: DType) -> bool:
+    """NumPy alone would spread a number over all fields, cut 1.9 to 1, and turn None into NaN."""
+    if dtype.names:
+        if not isinstance(value, tuple):
+            return isinstance(value, np.void) and value.dtype == dtype
+        fields = [dtype[name] for name in dtype.names]
+        return all(
+            each.base.names or _fits(part, each.base)
+            for part, each in zip(value, fields, strict=False)
+        )
+    given = np.asarray(value).dtype
+    if dtype.kind in _NUMBERS:
+        return given.kind.replace("i", "u") in _NUMBERS[: _NUMBERS.index(dtype.kind) + 1]
+    return dtype.kind not in "SU" or (given.kind == dtype.kind and given.itemsize <= dtype.itemsize)

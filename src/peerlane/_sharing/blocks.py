@@ -1,7 +1,6 @@
 """A pool's block in other processes. Each holds a lease on it, until which it is not reused."""
 
 import contextlib
-import itertools
 import os
 import weakref
 from collections.abc import Iterator
@@ -13,6 +12,8 @@ from peerlane._native import Lease
 from peerlane._sharing import offers
 from peerlane._sharing.offers import Offer, Ticket
 
+_BLOCKS_IN_A_FILE = 1024  # the kernel searches a file's locks one by one
+
 
 class _LeaseFile:
     """An empty file, on which each of a process's shared blocks has a byte to lock."""
@@ -20,7 +21,7 @@ class _LeaseFile:
     def __init__(self) -> None:
         self.fd = os.memfd_create("peerlane-leases")
         weakref.finalize(self, os.close, self.fd).atexit = False
-        self.numbers = itertools.count()
+        self.numbers = iter(range(_BLOCKS_IN_A_FILE))
 
 
 _lease_files: "weakref.WeakValueDictionary[int, _LeaseFile]" = weakref.WeakValueDictionary()
@@ -33,9 +34,11 @@ class SharedBlock(Offer):
         super().__init__()
         self.arena, self.address = arena, address
         self._memory, self._size = memory, size
-        pid = os.getpid()
-        self._leases = _lease_files.get(pid) or _lease_files.setdefault(pid, _LeaseFile())
-        self._number = next(self._leases.numbers)
+        leases = _lease_files.get(os.getpid())
+        if leases is None or (number := next(leases.numbers, None)) is None:
+            leases = _LeaseFile()
+            number, _lease_files[os.getpid()] = next(leases.numbers), leases
+        self._leases, self._number = leases, number
 
     def is_leased(self) -> bool:
         """Once the block has been withdrawn, no stays no."""

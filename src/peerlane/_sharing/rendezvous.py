@@ -8,6 +8,7 @@ import pickle
 import socket
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -25,6 +26,7 @@ _GREETING = struct.Struct("<8sII")  # a magic, the version, and how many descrip
 _MAGIC = b"peerlane"
 _MOST_AT_ONCE = 200  # descriptors in one packet
 _LONGEST_PACKET = 1 << 17
+_BIND_TRIES = 200
 _PATIENCE_SECONDS = 30.0
 
 
@@ -35,7 +37,7 @@ class Server:
         self.name = name
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
-            listener.bind(_address(name))
+            _bind(listener, _address(name))
             listener.listen(socket.SOMAXCONN)
             thread = threading.Thread(target=_serve, args=[listener, answer], daemon=True)
             thread.name = "peerlane-sharing"
@@ -121,6 +123,18 @@ def _address(name: str) -> str:
     return f"\0peerlane-{os.geteuid()}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:48]}"
 
 
+def _bind(listener: socket.socket, address: str) -> None:
+    """A child that has just been forked holds, for a moment, a name that its parent has closed."""
+    for _ in range(_BIND_TRIES):
+        with contextlib.suppress(OSError):
+            return listener.bind(address)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as line:
+            if line.connect_ex(address) != errno.ECONNREFUSED:
+                break
+        time.sleep(0.01)
+    return listener.bind(address)
+
+
 def _is_same_user(line: socket.socket) -> bool:
     _, uid, _ = struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return bool(uid == os.geteuid())
@@ -133,7 +147,7 @@ def _serve(listener: socket.socket, answer: Callable[[str], Answer]) -> None:
         except OSError as error:
             if error.errno in (errno.EINVAL, errno.EBADF):  # it has been stopped
                 return
-            threading.Event().wait(0.05)  # out of descriptors
+            time.sleep(0.05)  # out of descriptors
             continue
         with line, contextlib.suppress(OSError, LookupError, UnicodeError):
             line.settimeout(_PATIENCE_SECONDS / 6)
