@@ -21,11 +21,13 @@ nanobind_add_module(_native NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   native/lanes.cpp
   native/layout.cpp
   native/ledger.cpp
+  native/pacer.cpp
   native/pump.cpp
   native/queue/channel.cpp
   native/queue/depot.cpp
   native/queue/ring.cpp
   native/queue/shared.cpp
+  native/spread.cpp
   native/stream_copy.cpp
   native/python/gpus.cpp
   native/python/heap.cpp

@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 DRIVER := $(shell $(PYTHON) -c 'import ctypes; print(ctypes.CDLL("libcuda.so.1"))' >/dev/null 2>&1 && echo yes)
 
-.PHONY: run test test-gpu lint format bench bench-queues soak clean
+.PHONY: run test test-gpu lint format bench bench-queues bench-rehearsal soak clean
 
 run: .venv/built $(if $(DRIVER),.venv/extra-cuda)
 	@$(BIN)/peerlane bench $(if $(FILE),"$(FILE)")
@@ -29,7 +29,7 @@ test-gpu:
 	    python=$(BIN)/python; \
 	fi; \
 	$$python -c 'import peerlane; print(peerlane.device("cuda:0").name)' || exit; \
-	$$python -m pytest -m gpu --hypothesis-profile=brief --timeout-method=thread $(ARGS); tested=$$?; \
+	$$python -m pytest -m gpu tests/contract tests/gpu --hypothesis-profile=brief --timeout-method=thread $(ARGS); tested=$$?; \
 	$$python -m benchmarks.gpu && exit $$tested
 
 lint: .venv/built .venv/extra-lint
@@ -49,6 +49,9 @@ bench: .venv/built .venv/extra-test
 
 bench-queues: .venv/built .venv/extra-test .venv/extra-peers
 	$(BIN)/python -m benchmarks.messages --write docs/benchmarks.md
+
+bench-rehearsal: .venv/built
+	$(BIN)/python -m benchmarks.rehearsal --write docs/routing.md
 
 soak: .venv/built .venv/extra-test
 	$(BIN)/python tests/queues/soak.py --kills 1000

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import peerlane as pl
-from benchmarks import copies, footprint, scheduling
+from benchmarks import copies, footprint, planning, scheduling
 from benchmarks.timing import HEADER
 
 CASES = {
@@ -24,6 +24,7 @@ CASES = {
         scheduling.urgent,
         scheduling.pending,
         scheduling.live_buffers,
+        planning.broadcast_planning,
         footprint.churn,
         footprint.importing,
         footprint.idle,

@@ -53,17 +53,6 @@ void hand_on(const Job& blocker, Job& job, Tie tie) {
   }
 }
 
-Failure work_on(const Step& step) {
-  const Hop& hop = step.current_hop();
-  bool bypass_cache = !step.to_slot && step.job->size >= step.part->route->bypass_cache_from;
-  Failure failure = step.with_places([&](Place target, Place source) {
-    return hop.verifies ? compare(hop.link, target, source, step.size)
-                        : copy(target, source, step.size, bypass_cache);
-  });
-  failure.offset += step.offset;
-  return failure;
-}
-
 }  // namespace
 
 Engine& Engine::instance() {
@@ -77,14 +66,12 @@ Engine::Engine() {
   pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
 }
 
-Lane& Engine::lane(const std::string& name) {
+Lane& Engine::lane_for(const Hop& hop, const std::string& name) {
   Lock lock(mutex_);
-  return lanes_.named(name);
-}
-
-Lane& Engine::lane(cuda::Link link) {
-  Lock lock(mutex_);
-  return pump_.lane(link);
+  if (hop.on_stream()) return pump_.lane(hop.link);
+  if (hop.wires.empty()) return lanes_.named(name);
+  pacer_.start();
+  return pacer_.lane(name);
 }
 
 // --- Workers ---
@@ -109,6 +96,7 @@ void Engine::start_pump() {
 void Engine::stop_workers() {
   Lock lock(mutex_);
   pump_.stop(lock);
+  pacer_.stop(lock);
   stopping_ = true;
   lock.unlock();
   work_posted_.notify_all();
@@ -160,7 +148,7 @@ void Engine::help(Lock& lock, const JobPtr& job, uint32_t seen) {
 }
 
 void Engine::run(Lock& lock, Step step) {
-  begin(step);
+  if (!begin(step)) return;
   lock.unlock();
   Failure failure = work_on(step);
   lock.lock();
@@ -169,14 +157,16 @@ void Engine::run(Lock& lock, Step step) {
 
 // --- The life of a chunk ---
 
-void Engine::begin(const Step& step) {
+bool Engine::begin(Step& step) {
   Job& job = *step.job;
   auto now = Clock::now();
+  if (Failure failure = job.failure) return pass_on(std::move(step), failure, now), false;
   step.current_hop().meter->begin(now);
   if (!std::exchange(job.started, true)) {
     --job.account->queued, ++job.account->active;
     job.account->meter.begin(now);
   }
+  return true;
 }
 
 void Engine::note_launch(const JobPtr& job, cuda::Lease event) {
@@ -185,41 +175,97 @@ void Engine::note_launch(const JobPtr& job, cuda::Lease event) {
 }
 
 void Engine::end(Step step, Failure failure) {
-  Job& job = *step.job;
-  const auto& hops = step.part->route->hops;
-  const Hop& hop = hops[step.hop];
   auto now = Clock::now();
-  hop.meter->add(now, failure ? 0 : step.size);
-  hop.meter->end(now);
-  if (step.from_slot) free_slot(hops[step.hop - 1], step.from_slot);
-  if (failure && !job.failure) job.failure = failure;
-  bool is_last = step.hop + 1 == hops.size();
-  if (!is_last && !job.failure) {
-    step.from_slot = std::exchange(step.to_slot, 0);
-    ++step.hop;
-    return queue(std::move(step));
+  Meter& meter = *step.current_hop().meter;
+  meter.add(now, failure ? 0 : step.size);
+  meter.end(now);
+  pass_on(std::move(step), failure, now);
+}
+
+// Queues the hops that follow this one, or ends the chunk.
+void Engine::pass_on(Step step, Failure failure, Clock::time_point now) {
+  Job& job = *step.job;
+  const auto& hops = step.route().hops;
+  const Hop& hop = hops[step.hop];
+  if (step.from_slot) free_slot(*hops[hop.station.parent].staging, step.from_slot);
+  if (failure && step.to_slot) free_slot(*hop.staging, step.to_slot);
+  size_t onward = failure ? 0 : queue_hops_after(step.hop, step);
+  if (Journey* journey = step.journey.get()) {
+    if (failure) journey->failure = failure;
+    if ((journey->hops_under_way += onward - 1) > 0) return;
+    failure = journey->failure;
+  } else if (onward > 0) {
+    return;
   }
-  if (step.to_slot) free_slot(hop, step.to_slot);
-  if (is_last && !failure) land(step, now);
+  if (!failure) land(step, now);
+  if (step.journey && end_journey(step, failure)) failure = {};
+  if (failure && !job.failure) job.failure = failure;
   --job.chunks_in_flight;
+  if (step.journey) deal(step.job, *step.part);
   advance(step.job, now);
 }
 
+size_t Engine::queue_hops_after(int parent, const Step& step) {
+  const auto& hops = step.route().hops;
+  size_t count = 0;
+  for (size_t hop = parent + 1; hop < hops.size(); ++hop) {
+    if (hops[hop].station.parent != parent) continue;
+    queue({step.job, step.part, hop, step.offset, step.size, step.to_slot, 0, step.journey});
+    ++count;
+  }
+  return count;
+}
+
+void Engine::deal(const JobPtr& job, Part& part) {
+  Spread& spread = *part.spread;
+  while (!job->failure) {
+    size_t uncut = (part.size - part.next + part.chunk_size - 1) / part.chunk_size;
+    Way* way =
+        uncut + spread.returned.size() ? spread.choose(uncut + spread.returned.size()) : nullptr;
+    if (!way) return;
+    Step step{job, &part};
+    if (spread.returned.empty()) {
+      step = cut_chunk(job, part);
+    } else {
+      step.offset = spread.returned.back().begin, step.size = spread.returned.back().size();
+      spread.returned.pop_back();
+      ++job->chunks_in_flight;
+    }
+    ++way->in_flight;
+    step.journey = std::make_shared<Journey>(Journey{way});
+    step.journey->hops_under_way = queue_hops_after(-1, step);
+  }
+}
+
+// True if the chunk has arrived, or can take another way.
+bool Engine::end_journey(const Step& step, Failure failure) {
+  Way& way = *step.journey->way;
+  --way.in_flight, way.arrived += !failure;
+  if (!failure || step.job->failure) return !failure;
+  step.job->failed_ways += !way.failed;
+  step.part->spread->returned.push_back({step.offset, step.offset + step.size});
+  return step.part->spread->give_up(way);
+}
+
 void Engine::queue(Step step) {
-  if (step.current_hop().on_stream()) return pump_.push(std::move(step));
+  const Hop& hop = step.current_hop();
+  if (hop.on_stream()) return pump_.push(std::move(step));
+  if (!hop.wires.empty()) return pacer_.push(std::move(step));
   lanes_.push(std::move(step));
   work_posted_.notify_one();
 }
 
-void Engine::free_slot(const Hop& hop, Address slot) {
-  hop.staging->free_slots.push_back(slot);
-  hop.on_stream() ? pump_.ring() : work_posted_.notify_one();
+void Engine::free_slot(Staging& staging, Address slot) {
+  staging.free_slots.push_back(slot);
+  if (staging.free_slots.size() > 1) return;
+  pump_.ring(), pacer_.ring(), work_posted_.notify_one();
 }
 
 void Engine::land(const Step& step, Clock::time_point now) {
   Part& part = *step.part;
-  step.job->moved += step.size;
-  if (part.delivers) step.job->account->meter.add(now, step.size);
+  size_t landed = step.size * part.route->targets;
+  step.job->moved += landed;
+  if (part.delivers) step.job->account->meter.add(now, landed);
   // The last chunk is announced by the end of its job.
   if (!part.route->streams || step.job->moved == step.job->size) return;
   std::erase(part.in_flight, step.offset);
@@ -360,7 +406,11 @@ void Engine::release_phase(const JobPtr& job) {
 }
 
 void Engine::enqueue(const JobPtr& job, Part& part) {
-  if (!job->in_caller && !job->committed && part.next < part.size) queue({job, &part});
+  if (job->in_caller || job->committed || part.next == part.size || part.route->targets == 0)
+    return;
+  if (part.route->ways.empty()) return queue({job, &part});
+  if (!part.spread) part.spread = std::make_shared<Spread>(part.route->ways);
+  deal(job, part);
 }
 
 void Engine::finish(const JobPtr& job, Clock::time_point now) {
@@ -463,6 +513,7 @@ void Engine::restart_after_fork(const std::vector<JobPtr>& pending) {
   // These describe the parent's threads, so their destructors must not run.
   new (&workers_) decltype(workers_);
   new (&pump_) Pump(*this);
+  new (&pacer_) Pacer(*this);
   new (&work_posted_) std::condition_variable;
   new (&news_posted_) std::condition_variable;
   Lock lock(mutex_);

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <thread>
 
+#include "pacer.hpp"
 #include "pump.hpp"
 
 namespace peerlane {
@@ -20,13 +21,12 @@ class Engine {
 
   // For reading meters, counters and a job's edges.
   Lock lock() { return Lock(mutex_); }
-  Lane& lane(const std::string& name);
-  Lane& lane(cuda::Link link);
+  Lane& lane_for(const Hop& hop, const std::string& name);
 
   // Brings the number of workers up to `count`; throws if not even one can be started.
   void start_workers(size_t count);
   void start_pump();
-  // Stops the pump too. Requires that no job is pending.
+  // Stops the pump and the pacer too. Requires that no job is pending.
   void stop_workers();
 
   // True if the job is the caller's to run, with `run_in_caller`.
@@ -57,6 +57,7 @@ class Engine {
 
  private:
   friend Pump;
+  friend Pacer;
 
   Engine();
 
@@ -64,11 +65,16 @@ class Engine {
   void help(Lock& lock, const JobPtr& job, uint32_t seen);
   void run(Lock& lock, Step step);
 
-  void begin(const Step& step);
+  // False, and the step is over, if its job has failed.
+  bool begin(Step& step);
   void note_launch(const JobPtr& job, cuda::Lease event);
   void end(Step step, Failure failure);
+  void pass_on(Step step, Failure failure, Clock::time_point now);
+  size_t queue_hops_after(int parent, const Step& step);
+  void deal(const JobPtr& job, Part& part);
+  bool end_journey(const Step& step, Failure failure);
   void queue(Step step);
-  void free_slot(const Hop& hop, Address slot);
+  void free_slot(Staging& staging, Address slot);
   void land(const Step& step, Clock::time_point now);
 
   void tie(const JobPtr& job, const Edge& blocker);
@@ -86,6 +92,7 @@ class Engine {
   std::mutex mutex_;
   Lanes lanes_;
   Pump pump_{*this};
+  Pacer pacer_{*this};
   std::vector<std::thread> workers_;
   std::condition_variable work_posted_, news_posted_;
   bool stopping_ = false, has_news_ = false;

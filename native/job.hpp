@@ -5,8 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "copy.hpp"
-#include "route.hpp"
+#include "spread.hpp"
 
 namespace peerlane {
 
@@ -24,7 +23,8 @@ struct Part {
   int phase = 0;  // a phase starts when the one before it has landed
   bool delivers = true;  // false where the target is scratch memory
 
-  size_t next = 0;  // the first byte that no chunk has taken
+  size_t next = 0;                 // the first byte that no chunk has taken
+  std::shared_ptr<Spread> spread;  // once a part with several ways has been released
   // Streaming parts only: the chunks that have not landed, by offset, and the bytes before them.
   std::vector<size_t> in_flight;
   size_t prefix = 0;
@@ -68,6 +68,7 @@ struct Job {
   std::atomic<size_t> moved = 0;
   std::atomic<bool> spoiled = false;  // its target holds bytes that nobody should read unwarned
   std::atomic<bool> fills = false;    // the target was never readable, so a warning does not do
+  std::atomic<int> failed_ways = 0;
   Failure failure;
   bool in_caller = false, started = false, covers_spoiled = false;
   size_t needs = 0, follows = 0;        // unretired blockers for which `is_need` is true, and false

@@ -10,19 +10,24 @@ constexpr int kPatience = 32;
 
 // Failing, promoting or committing a job leaves its steps in the queues; they are dropped here.
 bool is_stale(const Step& step) {
-  return step.hop == 0 &&
+  return step.size == 0 &&
          (step.job->failure || step.job->committed || step.part->next == step.part->size);
 }
 
-std::optional<Step> pop_front(std::deque<Step>& queue) {
-  while (!queue.empty() && is_stale(queue.front())) queue.pop_front();
-  if (queue.empty()) return {};
-  Step& front = queue.front();
-  Staging* staging = front.current_hop().staging;
-  if (staging && staging->free_slots.empty()) return {};
-  Step step = front.hop == 0 ? cut_chunk(front.job, *front.part) : front;
-  if (front.hop > 0 || is_stale(front)) queue.pop_front();
-  if (staging) {
+bool has_slot(const Step& step) {
+  Staging* staging = step.current_hop().staging;
+  return !staging || !staging->free_slots.empty();
+}
+
+// Chunks under way come first, and one that waits for a slot holds up none that could free it.
+std::optional<Step> pop_first(std::deque<Step>& queue) {
+  auto first = queue.begin();
+  while (first != queue.end() && first->size > 0 && !has_slot(*first)) ++first;
+  while (first != queue.end() && is_stale(*first)) first = queue.erase(first);
+  if (first == queue.end() || !has_slot(*first)) return {};
+  Step step = first->size == 0 ? cut_chunk(first->job, *first->part) : *first;
+  if (first->size > 0 || is_stale(*first)) queue.erase(first);
+  if (Staging* staging = step.current_hop().staging) {
     step.to_slot = staging->free_slots.back();
     staging->free_slots.pop_back();
   }
@@ -30,6 +35,17 @@ std::optional<Step> pop_front(std::deque<Step>& queue) {
 }
 
 }  // namespace
+
+Failure work_on(const Step& step) {
+  const Hop& hop = step.current_hop();
+  bool bypass_cache = !step.to_slot && step.job->size >= step.part->route->bypass_cache_from;
+  Failure failure = step.with_places([&](Place target, Place source) {
+    return hop.verifies ? compare(hop.link, target, source, step.size)
+                        : copy(target, source, step.size, bypass_cache);
+  });
+  failure.offset += step.offset;
+  return failure;
+}
 
 Step cut_chunk(const JobPtr& job, Part& part) {
   Step step{job, &part, 0, part.next, std::min(part.chunk_size, part.size - part.next)};
@@ -44,8 +60,7 @@ void Lanes::push(Step step) {
   int priority = step.job->priority;
   auto& queue = lane->queues[priority];
   if (queue.empty()) busy_[priority].push_back(lane);
-  // A chunk under way holds a slot that the steps in the queue may be waiting for.
-  auto place = step.hop > 0 ? std::ranges::find(queue, 0u, &Step::hop) : queue.end();
+  auto place = step.size > 0 ? std::ranges::find(queue, 0u, &Step::size) : queue.end();
   queue.insert(place, std::move(step));
 }
 
@@ -66,7 +81,7 @@ std::optional<Step> Lanes::pop_at(int priority) {
   for (size_t left = turns.size(); left > 0; --left) {
     Lane* lane = turns.front();
     turns.pop_front();
-    auto step = pop_front(lane->queues[priority]);
+    auto step = pop_first(lane->queues[priority]);
     if (!lane->queues[priority].empty()) turns.push_back(lane);
     if (!step) continue;
     passed_over_[priority] = 0;

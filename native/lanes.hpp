@@ -11,23 +11,30 @@
 
 namespace peerlane {
 
-// One hop of one chunk. Queued at hop 0, it stands for all that is left of its part.
+// One hop of one chunk. With no size, it stands for all that is left of its part.
 struct Step {
   JobPtr job;
   Part* part;
   size_t hop = 0, offset = 0, size = 0;
   Address from_slot = 0, to_slot = 0;
+  std::shared_ptr<Journey> journey;  // if its part is spread
 
-  const Hop& current_hop() const { return part->route->hops[hop]; }
+  const Route& route() const { return journey ? *journey->way->route : *part->route; }
+  const Hop& current_hop() const { return route().hops[hop]; }
 
   // Calls `use(target, source)`.
   template <class Use>
   auto with_places(Use use) const {
+    Station station = current_hop().station;
+    const Layout& source = station.from < 0 ? part->source : part[station.from].target;
     Layout to(to_slot, size), from(from_slot, size);
-    return use(to_slot ? Place{to, 0} : Place{part->target, offset},
-               from_slot ? Place{from, 0} : Place{part->source, offset});
+    return use(to_slot ? Place{to, 0} : Place{part[station.to].target, offset},
+               from_slot ? Place{from, 0} : Place{source, offset});
   }
 };
+
+// Does a step that needs no stream.
+Failure work_on(const Step& step);
 
 // The work waiting for one link, by priority.
 struct Lane {

@@ -87,13 +87,13 @@ void Pump::launch_for(Lock& lock, Address waiter, Step step, std::span<const cud
   Track track{link, waiter};
   Flight flight{std::move(step), &link.worker()};
   if (flights_.contains(track)) flight.stream = flights_[track].back().stream;
-  engine_.begin(flight.step);
+  if (!engine_.begin(flight.step)) return;
   lock.unlock();
   try {
     cuda::Gpu::Current current(link.worker());
     if (!flight.stream) flight.stream = link.worker().idle_stream();
     flight.event = flight.step.with_places([&](Place target, Place source) {
-      return cuda::launch(link, flight.step.part->route->shut_to_peers, flight.stream.get(), fences,
+      return cuda::launch(link, flight.step.route().shut_to_peers, flight.stream.get(), fences,
                           target, source, flight.step.size);
     });
   } catch (cuda::Error& error) {

@@ -17,12 +17,28 @@ struct Staging {
   std::vector<Address> free_slots;
 };
 
+// One direction of a link in a rehearsed machine.
+struct Wire {
+  double bytes_per_second;
+  Clock::time_point free_at;
+};
+
+// Where a hop stands in its route, which is a chain or a tree. A tree's targets are those of
+// consecutive parts, and are counted from the first.
+struct Station {
+  int parent;     // the hop that a chunk takes before this one, or -1
+  int from = -1;  // the target that it reads, or -1 for the source. Staging takes their place
+  int to = 0;
+};
+
 struct Hop {
   Lane* lane;
   Meter* meter;
   Staging* staging;  // where it puts a chunk; null if that is the target
   cuda::Link link;   // the GPUs at its ends
   bool verifies;     // instead of copying, it compares the target with the source
+  Station station;
+  std::vector<Wire*> wires;  // in a rehearsal
 
   bool on_stream() const { return link && !verifies; }
 };
@@ -42,7 +58,12 @@ struct Route {
   size_t bypass_cache_from;  // a job from this size on does not store through the cache
   bool streams;              // chunks may be used as they land
   bool unattended;           // once a chunk is on its stream, it needs nothing more of the host
-  bool shut_to_peers;        // an array of another library crosses a peer link
+  bool shut_to_peers;        // it moves an array of another library
+
+  // A route with `ways` only deals its chunks out to those, each of which has a `window`.
+  std::vector<Route*> ways;
+  size_t window = 0;   // chunks in flight
+  size_t targets = 1;  // 0 for a part that an earlier part's trees serve
 };
 
 // One scheduler's jobs.

@@ -31,10 +31,6 @@ class Enqueuer {
   }
 
  private:
-  bool between_peers() const {
-    return link_.source && link_.target && link_.source != link_.target;
-  }
-
   void add_run(Address to, Address from, size_t size) {
     constexpr size_t kLongestBatch = 8192;
     if (!sizes_.empty() && to == to_.back() + sizes_.back() &&
@@ -47,9 +43,9 @@ class Enqueuer {
   }
 
   void send(Address to, Address from, size_t size) {
-    check(between_peers() ? driver.copy_peer(to, link_.target->context, from, link_.source->context,
-                                             size, stream_)
-                          : driver.copy(to, from, size, stream_));
+    check(link_.joins_peers() ? driver.copy_peer(to, link_.target->context, from,
+                                                 link_.source->context, size, stream_)
+                              : driver.copy(to, from, size, stream_));
   }
 
   bool send_batch() {
@@ -69,14 +65,14 @@ class Enqueuer {
       if (row.stride < static_cast<int64_t>(row.width) || row.stride > INT_MAX) return false;
     auto end = [&](const Gpu* gpu, Row row) {
       PitchedCopy::End end{.memory = gpu ? kDeviceMemory : kHostMemory,
-                           .context = between_peers() ? gpu->context : nullptr,
+                           .context = link_.joins_peers() ? gpu->context : nullptr,
                            .pitch = static_cast<size_t>(row.stride),
                            .height = count};
       (gpu ? end.on_device : end.on_host) = row.address;
       return end;
     };
     PitchedCopy copy{end(link_.source, from), end(link_.target, to), to.width, count, 1};
-    auto call = between_peers() ? driver.copy_pitched_peer : driver.copy_pitched;
+    auto call = link_.joins_peers() ? driver.copy_pitched_peer : driver.copy_pitched;
     return accepted(call(&copy, stream_));
   }
 
@@ -92,7 +88,8 @@ class Enqueuer {
 Lease launch(Link link, bool shut_to_peers, Handle stream, std::span<const Fence> fences,
              Place target, Place source, size_t size) try {
   for (const Fence& fence : fences) check(driver.wait_for_event(stream, fence.event.get(), 0));
-  Enqueuer copies(link, link.worker().takes_batches && !shut_to_peers, stream);
+  Enqueuer copies(link, link.worker().takes_batches && !(shut_to_peers && link.joins_peers()),
+                  stream);
   for_each_row(target, source, size,
                [&](Row to, Row from, size_t count) { copies.add(to, from, count); });
   copies.flush();

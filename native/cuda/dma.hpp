@@ -10,6 +10,7 @@ struct Link {
   Gpu *source = nullptr, *target = nullptr;
   // Writes cross a peer link faster than reads, so the source does the work.
   Gpu& worker() const { return source ? *source : *target; }
+  bool joins_peers() const { return source && target && source != target; }
   explicit operator bool() const { return source || target; }
   auto operator<=>(const Link&) const = default;
 };

@@ -147,6 +147,7 @@ void bind_job_and_account(nb::module_& module) {
       .def_prop_ro("done", [](JobHandle& job) { return job->stage >= Stage::done; })
       .def_prop_ro("retired", [](JobHandle& job) { return job->stage == Stage::retired; })
       .def_prop_ro("committed", [](JobHandle& job) { return job->committed.load(); })
+      .def_prop_ro("failed_ways", [](JobHandle& job) { return job->failed_ways.load(); })
       .def_prop_ro("spoiled", [](JobHandle& job) { return job->spoiled.load(); })
       .def_prop_ro("failure",
                    [](JobHandle& job) -> nb::object {

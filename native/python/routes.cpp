@@ -1,6 +1,7 @@
 // What Python builds to describe a job: routes and parts.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "jobs.hpp"
@@ -91,21 +92,39 @@ void bind_routes(nb::module_& module) {
               staging->free_slots.push_back(memory.address + slot * slot_size);
           },
           nb::keep_alive<1, 2>());
+  nb::class_<Wire>(module, "Wire")
+      .def(nb::init<double>())
+      .def("set_rate", [](Wire& wire, double bytes_per_second) {
+        auto lock = engine().lock();
+        wire.bytes_per_second = bytes_per_second;
+      });
   nb::class_<Hop>(module, "Hop")
       .def(
           "__init__",
           [](Hop* hop, const std::string& name, Meter* meter, Staging* staging, cuda::Gpu* source,
-             cuda::Gpu* target, bool verifies) {
-            new (hop) Hop{nullptr, meter, staging, {source, target}, verifies};
-            hop->lane = hop->on_stream() ? &engine().lane(hop->link) : &engine().lane(name);
+             cuda::Gpu* target, std::tuple<int, int, int> station, std::vector<Wire*> wires,
+             bool verifies) {
+            auto [parent, from, to] = station;
+            new (hop)
+                Hop{nullptr,         meter, staging, {source, target}, verifies, {parent, from, to},
+                    std::move(wires)};
+            hop->lane = &engine().lane_for(*hop, name);
           },
           "lane"_a, "meter"_a, "staging"_a.none(), "source"_a.none(), "target"_a.none(),
-          "verifies"_a = false, nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>());
+          "station"_a, "wires"_a, "verifies"_a = false, nb::keep_alive<1, 3>(),
+          nb::keep_alive<1, 4>(), nb::keep_alive<1, 8>());
   nb::class_<Route>(module, "Route")
       .def(nb::init<Connection*, std::vector<Hop>, size_t, size_t, size_t, bool, bool, bool>(),
            "connection"_a, "hops"_a, "chunk_size"_a, "caller_limit"_a, "bypass_cache_from"_a,
            "streams"_a, "unattended"_a, "shut_to_peers"_a, nb::keep_alive<1, 2>(),
-           nb::keep_alive<1, 3>());
+           nb::keep_alive<1, 3>())
+      .def_rw("window", &Route::window)
+      .def(
+          "spread",
+          [](Route& route, std::vector<Route*> ways, size_t targets) {
+            route.ways = std::move(ways), route.targets = targets;
+          },
+          nb::keep_alive<1, 2>());
   bind_parts(module);
 }
 

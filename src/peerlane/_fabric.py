@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterable
+from typing import Self
 
 from peerlane._buffers.factory import P2PBufferFactory
-from peerlane._component import Component
+from peerlane._component import Component, in_thread
 from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
@@ -13,14 +14,19 @@ from peerlane._memory.handles import BufferHandle
 from peerlane._memory.pool import DeviceBufferPool
 from peerlane._queues.factory import P2PMessageQueueFactory
 from peerlane._topology.detector import P2PCapabilityDetector
+from peerlane._topology.graph import Topology
+from peerlane._transfer import calibration
+from peerlane._transfer.machine import Machine, Rehearsal, Relays
 from peerlane._transfer.scheduler import P2PTransferScheduler
+from peerlane._transfer.transfer import Transfer
 
 
 class Fabric(Component):
     """The components for a set of devices: by default every GPU, or else `cpu:0` and `cpu:1`.
 
     Any device serves in every fabric, listed or not, and no GPU is touched until it is used.
-    `memory_limit` is bytes for each device.
+    `memory_limit` is bytes for each device. `relays` lists the GPUs that may carry others'
+    traffic, or is "all"; by default, those that this process already uses.
     """
 
     devices: list[Device]
@@ -34,12 +40,41 @@ class Fabric(Component):
         devices: Iterable[DeviceLike] | None = None,
         *,
         memory_limit: int | None = None,
+        relays: Relays = None,
         logger: logging.Logger | None = None,
     ) -> None:
+        machine = Machine(P2PCapabilityDetector(logger=logger), relays)
+        self._assemble(registry.select(devices), machine, memory_limit, logger)
+
+    @classmethod
+    def rehearse(
+        cls,
+        topology: Topology,
+        pace: float,
+        *,
+        memory_limit: int | None = None,
+        relays: Relays = None,
+        logger: logging.Logger | None = None,
+    ) -> Self:
+        """A fabric in which `cpu:N` stands for GPU N, and each link has `pace` times its rate."""
+        machine = Rehearsal(P2PCapabilityDetector(logger=logger), topology, pace, relays)
+        fabric = cls.__new__(cls)
+        fabric._assemble(list(machine.devices), machine, memory_limit, logger)
+        return fabric
+
+    def _assemble(
+        self,
+        devices: list[Device],
+        machine: Machine,
+        memory_limit: int | None,
+        logger: logging.Logger | None,
+    ) -> None:
         super().__init__(logger, "fabric")
-        self.devices = registry.select(devices)
-        self.detector = self._own(P2PCapabilityDetector(logger=logger))
-        self.scheduler = self._own(P2PTransferScheduler(self.detector, logger=logger))
+        self.devices, self._machine = devices, machine
+        self.detector = self._own(machine.detector)
+        self.scheduler = self._own(
+            P2PTransferScheduler(self.detector, machine=machine, logger=logger)
+        )
         self.buffers = self._own(
             P2PBufferFactory(
                 self.detector, scheduler=self.scheduler, memory_limit=memory_limit, logger=logger
@@ -53,7 +88,32 @@ class Fabric(Component):
 
     def __repr__(self) -> str:
         state = ", closed" if self._closed else ""
+        state = ", rehearsing" * isinstance(self._machine, Rehearsal) + state
         return f"<Fabric of {', '.join(map(str, self.devices))}{state}>"
+
+    @property
+    def topology(self) -> Topology:
+        """The wiring that transfers are planned for. Looking touches no GPU."""
+        return self._machine.topology
+
+    def calibrate(self) -> Topology:
+        """Measures the links among `devices`, and has later plans go by that. It uses each GPU."""
+        self._check_open()
+
+        def copy(source: P2PBuffer, target: P2PBuffer, kind: str) -> Transfer:
+            return self.scheduler.schedule(source, target, strategy=kind)
+
+        calibration.calibrate(self._machine, self.devices, copy)
+        return self.topology
+
+    async def acalibrate(self) -> Topology:
+        return await in_thread(self.calibrate)
+
+    def throttle(self, source: DeviceLike, target: DeviceLike, factor: float) -> None:
+        """In a rehearsal, slows one direction of a link, and does not tell the planner."""
+        if not isinstance(self._machine, Rehearsal):
+            raise TypeError("only a rehearsal's links can be throttled; see Fabric.rehearse()")
+        self._machine.throttle((registry.device(source), registry.device(target)), factor)
 
     def pool(self, device: DeviceLike) -> DeviceBufferPool:
         self._check_open()

@@ -1,140 +1,28 @@
-"""The commands, and how their results are shown."""
+"""The `peerlane` program."""
 
-import json
 import sys
-from pathlib import Path
-from typing import Annotated, NoReturn
 
 import typer
-from rich import box, filesize
-from rich.console import Console
-from rich.progress import Progress
-from rich.table import Column, Table
 
-from peerlane._cli import messages, weights
-from peerlane._cli.bench import ROUNDS, Bench, Rate
-from peerlane._devices.cuda import driver
-from peerlane._errors import PeerlaneError
-from peerlane._fabric import Fabric
-
-_FAILED_CHECK, _BAD_INPUT = 1, 2
+from peerlane._cli.bench_command import bench
+from peerlane._cli.machine import fail
+from peerlane._cli.plan import plan
+from peerlane._cli.topo import topo
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.callback()
 def _commands() -> None:
-    """Move arrays between devices at memory speed."""
+    """Move arrays between GPUs, the host and processes."""
 
 
-@app.command()
-def bench(
-    file: Annotated[
-        Path | None,
-        typer.Argument(
-            metavar="[FILE.safetensors]",
-            help="The tensors to move. Without it, a transformer-shaped set is generated.",
-            readable=False,
-        ),
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-) -> None:
-    """Move a model's tensors to every device and back, check every byte, and time some queues."""
-    console = Console(markup=False, highlight=False, emoji=False, quiet=as_json)
-    try:
-        tensors = weights.generated() if file is None else weights.from_file(file)
-        with Fabric() as fabric:
-            run = Bench(fabric, tensors)
-            console.print(_device_table(fabric), _link_table(fabric), sep="\n")
-            if fabric.devices[0].capabilities.host_accessible and (cause := driver.missing()):
-                console.print(f"No GPU is used: {cause}", style="dim")
-            origin = "generated in a transformer's shapes" if file is None else f"from {file.name}"
-            console.print(f"{len(tensors)} tensors, {filesize.decimal(run.nbytes)}, {origin}")
-            rates = _with_progress(run, console)
-        figures = messages.measure()
-        run.damaged += [figure.name for figure in figures if not figure.intact]
-    except (weights.BadFileError, PeerlaneError, MemoryError, ValueError) as error:
-        _fail(str(error), _BAD_INPUT)
-    if as_json:
-        results = [{"name": rate.name, "value": rate.gb_per_s, "unit": "GB/s"} for rate in rates]
-        results += [
-            {"name": f"{queue}: {figure.name}", "value": value, "unit": figure.unit}
-            for figure in figures
-            for queue, value in (("queue", figure.ours), ("multiprocessing.Queue", figure.theirs))
-        ]
-        names = {device.id: device.name for device in fabric.devices}
-        report = {"verified": not run.damaged, "bytes": run.nbytes, "results": results}
-        print(json.dumps(report | {"devices": names}))
-    console.print(_rate_table(rates, fabric), _message_table(figures), sep="\n")
-    if run.damaged:
-        _fail(f"{len(run.damaged)} copies came back changed, first {run.damaged[0]}", _FAILED_CHECK)
-    console.print(f"Every byte verified. Warm rates are medians of {ROUNDS} rounds.", style="green")
+for command in (bench, topo, plan):
+    app.command()(command)
 
 
 def main() -> None:
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="peerlane", standalone_mode=False))
     except typer.TyperException as error:
-        _fail(f"{error} (see peerlane --help)", _BAD_INPUT)
-
-
-def _with_progress(run: Bench, console: Console) -> list[Rate]:
-    hidden = console.quiet or not console.is_terminal
-    # A thread that redraws the bar would take time from the copies.
-    with Progress(console=console, auto_refresh=False, transient=True, disable=hidden) as progress:
-        task = progress.add_task("Moving", total=run.steps)
-        return run.run(lambda steps: progress.update(task, advance=steps, refresh=True))
-
-
-def _table(*columns: str | Column) -> Table:
-    return Table(*columns, box=box.SIMPLE_HEAD)
-
-
-def _number(header: str) -> Column:
-    return Column(header, justify="right")
-
-
-def _device_table(fabric: Fabric) -> Table:
-    table = _table("Device", "Name", _number("Memory"), _number("Copy engines"))
-    for device in fabric.devices:
-        offers = device.capabilities
-        memory = filesize.decimal(offers.memory_bytes)
-        table.add_row(device.id, device.name, memory, str(offers.copy_engines))
-    return table
-
-
-def _link_table(fabric: Fabric) -> Table:
-    table = _table("Link", "Kind", "Route", "Why")
-    for source, row in fabric.detector.matrix(fabric.devices).items():
-        for target, link in row.items():
-            if source != target:
-                route = "direct" if link.direct else "staged"
-                table.add_row(f"{source} -> {target}", link.kind, route, link.reason)
-    return table
-
-
-def _rate_table(rates: list[Rate], fabric: Fabric) -> Table:
-    by_name = {rate.name: rate.gb_per_s for rate in rates}
-    names = ", ".join(dict.fromkeys(device.name for device in fabric.devices))
-    compared = any(rate.peer for rate in rates)
-    table = _table(f"Work, on {names}", _number("GB/s"), *[_number("Against NumPy")] * compared)
-    for rate in rates:
-        if rate.is_numpys:
-            table.add_section()
-        ratio = [f"{rate.gb_per_s / by_name[rate.peer]:.2f}x"] if rate.peer else []
-        table.add_row(rate.name, f"{rate.gb_per_s:.1f}", *ratio, style="dim" * rate.is_numpys)
-    return table
-
-
-def _message_table(figures: list[messages.Figure]) -> Table:
-    table = _table("To another process", *map(_number, ("Queue", "multiprocessing.Queue", "Gain")))
-    for figure in figures:
-        values = (f"{value:.3g} {figure.unit}" for value in (figure.ours, figure.theirs))
-        table.add_row(figure.name, *values, f"{figure.gain:.0f}x")
-    return table
-
-
-def _fail(cause: str, status: int) -> NoReturn:
-    printable = "".join(letter if letter.isprintable() else " " for letter in cause)
-    print(f"peerlane: {printable}", file=sys.stderr)
-    sys.exit(status)
+        fail(f"{error} (see peerlane --help)")

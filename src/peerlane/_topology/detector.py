@@ -40,7 +40,7 @@ class P2PCapabilityDetector(Component):
     def capability(self, a: DeviceLike, b: DeviceLike) -> P2PConnectionCapability:
         """The link from `a` to `b`. Asking touches no GPU that this process has not used."""
         pair = device(a), device(b)
-        return self._capabilities([pair])[pair]
+        return self.capabilities([pair])[pair]
 
     async def acapability(self, a: DeviceLike, b: DeviceLike) -> P2PConnectionCapability:
         return await in_thread(self.capability, device(a), device(b))
@@ -50,7 +50,7 @@ class P2PCapabilityDetector(Component):
     ) -> dict[str, dict[str, P2PConnectionCapability]]:
         """Every link among `devices`, as `{source id: {target id: capability}}`."""
         ends = list(map(device, devices))
-        known = self._capabilities(itertools.product(ends, ends))
+        known = self.capabilities(itertools.product(ends, ends))
         return {a.id: {b.id: known[a, b] for b in ends} for a in ends}
 
     async def amatrix(
@@ -83,13 +83,15 @@ class P2PCapabilityDetector(Component):
     def _is_connected(self, source: Device, target: Device) -> bool:
         return (source, target) in self._connected
 
-    def _capabilities(self, pairs: Iterable[Pair]) -> dict[Pair, P2PConnectionCapability]:
+    def capabilities(self, pairs: Iterable[Pair]) -> dict[Pair, P2PConnectionCapability]:
+        """Probes all that are unknown in one go."""
         self._check_open()
+        pairs = list(pairs)
         unknown = {frozenset(pair): pair for pair in pairs if pair not in self._known}
         if unknown:
             with self._lock:
                 self._detect([pair for pair in unknown.values() if pair not in self._known])
-        return self._known
+        return {pair: self._known[pair] for pair in pairs}
 
     def _detect(self, pairs: list[Pair]) -> None:
         if os.environ.get("PEERLANE_P2P") == "0":
@@ -101,7 +103,7 @@ class P2PCapabilityDetector(Component):
         wanted = [pair for pair in pairs if pair not in probes]
         probes |= zip(wanted, links.probe(wanted), strict=True)
         # Staged links are rated by their hops, which one scout had better probe together.
-        self._capabilities(
+        self.capabilities(
             (end, host_near(end)) for pair in probes if probes[pair].fault for end in pair
         )
         for pair, probe in probes.items():

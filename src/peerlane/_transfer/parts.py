@@ -17,7 +17,8 @@ from peerlane._memory.pools import Pools
 from peerlane._native import Blocks, Part, View, block_part, range_part
 from peerlane._transfer import checks
 from peerlane._transfer.blocks import BlockRequest
-from peerlane._transfer.router import PlannedRoute, Router
+from peerlane._transfer.router import Router
+from peerlane._transfer.routes import PlannedRoute
 from peerlane._transfer.strategy import StrategyLike, TransferStrategy
 
 _WINDOW = 4 * MIB  # the scratch memory of a contiguous copy onto itself
@@ -57,7 +58,7 @@ class PartBuilder:
                     deliver = range_part(outward, scratch, target, 0, target_offset + start, n)
                     parts += _in_sequence([gather], [deliver], first_phase=len(parts))
                 return parts
-        route = self._router.route(source, target, strategy, streams)
+        route = self._router.route(source, target, strategy, streams, count * source.dtype.itemsize)
         return [range_part(route, source, target, source_offset, target_offset, count)]
 
     def for_broadcast(
@@ -74,10 +75,18 @@ class PartBuilder:
             route = self._inward(source, scratch, strategy)
             gathers.append(range_part(route, source, scratch, 0, 0, source.size))
             source = scratch
-        deliveries = []
-        for target, buffer in zip(targets, target_buffers, strict=True):
-            route = self._router.route(source, target, strategy, is_streaming(buffer))
-            deliveries.append(range_part(route, source, target, 0, 0, source.size))
+        streams = list(map(is_streaming, target_buffers))
+        routes = [] if any(streams) else self._router.trees(source, targets, strategy)
+        # Relays would gain nothing for several copies, which compete for the source's links.
+        nbytes = source.nbytes if len(targets) == 1 else 0
+        routes = routes or [
+            self._router.route(source, target, strategy, streaming, nbytes)
+            for target, streaming in zip(targets, streams, strict=True)
+        ]
+        deliveries = [
+            range_part(route, source, target, 0, 0, source.size)
+            for route, target in zip(routes, targets, strict=True)
+        ]
         return _in_sequence(gathers, deliveries)
 
     def for_blocks(self, request: BlockRequest, strategy: StrategyLike) -> list[Part]:
@@ -94,7 +103,9 @@ class PartBuilder:
                     block_part(route, source, scratch, source_axis, 0, taken, in_order, count)
                 )
                 source, source_axis, blocks = scratch, 0, in_order
-            route = self._router.route(source, target, strategy, False)
+            route = self._router.route(
+                source, target, strategy, False, count * source.dtype.itemsize
+            )
             deliveries.append(
                 block_part(route, source, target, source_axis, target_axis, blocks, placed, count)
             )

@@ -25,6 +25,7 @@ from peerlane._planning.plan import Plan
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import runtime
 from peerlane._transfer.blocks import BlockRequest
+from peerlane._transfer.machine import Machine
 from peerlane._transfer.parts import PartBuilder
 from peerlane._transfer.router import Router
 from peerlane._transfer.statistics import TransferStatistics
@@ -45,11 +46,15 @@ class P2PTransferScheduler(Component):
     """
 
     def __init__(
-        self, detector: P2PCapabilityDetector | None = None, *, logger: logging.Logger | None = None
+        self,
+        detector: P2PCapabilityDetector | None = None,
+        *,
+        machine: Machine | None = None,
+        logger: logging.Logger | None = None,
     ) -> None:
         if detector is None:
             detector = P2PCapabilityDetector(logger=logger)
-        self._detector = detector
+        self._detector, self._machine = detector, machine or Machine(detector)
         self._pools = Pools(None, logger)  # for staging and scratch memory
         super().__init__(logger, "transfer")
         self._own(self._pools)
@@ -156,8 +161,8 @@ class P2PTransferScheduler(Component):
             cancelled=account.cancelled,
             average_gb_per_s=average / 1e9,
             peak_gb_per_s=max(average, meter.peak_rate) / 1e9,
-            links=self._router.links(),
-            pairs=self._router.pairs(),
+            links=self._router.builder.links(),
+            pairs=self._router.builder.pairs(),
         )
 
     def _fill(
@@ -256,7 +261,9 @@ class P2PTransferScheduler(Component):
         self._account = _native.Account()
         self._gates: weakref.WeakKeyDictionary[Future[Any], Job] = weakref.WeakKeyDictionary()
         self._shortcuts = _native.Shortcuts(self._account, registry.device("cpu:0"))
-        self._router = Router(self._detector, self._pools, self._shortcuts, self._log)
+        self._router = Router(
+            self._detector, self._machine, self._pools, self._shortcuts, self._log
+        )
         self._builder = PartBuilder(self._router, self._pools)
 
     def _release(self) -> None:

@@ -15,6 +15,8 @@ from peerlane._memory.pools import Pools
 HOST_CHUNK_SIZE = 512 * KIB
 _GPU_SLOT_SIZE = 2 * MIB  # some 40 µs of PCIe 5, against a few for launching its copy
 _SLOTS_ON_A_LINK = 4
+MOST_RELAYS = 4  # in one route
+_RELAY_BYTES = 64 * MIB // MOST_RELAYS
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,17 @@ class Rest:
     device: Device
     pinned: bool = False
     in_file: bool = False
+    is_relay: bool = False
 
     @property
     def slot_size(self) -> int:
-        return _GPU_SLOT_SIZE if self.pinned else HOST_CHUNK_SIZE
+        on_host = self.device.capabilities.host_accessible
+        return HOST_CHUNK_SIZE if on_host and not self.pinned else _GPU_SLOT_SIZE
+
+
+def relay(device: Device, depth: int) -> Rest:
+    """A chunk only ever waits for a slot at a greater depth, so no routes can lock each other."""
+    return Rest(f"relay {depth}", device, is_relay=True)
 
 
 def rests_between(source: Device, target: Device, *, through_file: bool) -> list[Rest]:
@@ -52,7 +61,7 @@ class Stagings:
     def __getitem__(self, rest: Rest) -> _native.Staging:
         if rest not in self._made:
             slots = 2 * rest.device.capabilities.copy_engines + rest.pinned * _SLOTS_ON_A_LINK
-            memory = self._allocate(rest, slots * rest.slot_size)
+            memory = self._allocate(rest, _RELAY_BYTES if rest.is_relay else slots * rest.slot_size)
             self._made[rest] = _native.Staging(view_of(memory), rest.slot_size)
         return self._made[rest]
 

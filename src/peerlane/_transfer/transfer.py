@@ -44,6 +44,8 @@ class Transfer(Untracked):
         reasons = [plan.reason for plan in plans]
         if self._job.size > self._job.nbytes:
             reasons.append("source and target overlap, so the bytes pass through scratch memory")
+        if self._job.failed_ways:
+            reasons.append(f"{self._job.failed_ways} of the routes failed")
         return dataclasses.replace(
             min(reversed(plans), key=lambda plan: plan.gb_per_s),
             routes=tuple(dict.fromkeys(route for plan in plans for route in plan.routes)),

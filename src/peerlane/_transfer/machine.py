@@ -1,0 +1,222 @@
+"""The machine that a scheduler plans for: this one, or one that host devices rehearse."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, TypeAlias
+
+from peerlane._arguments import GIB, MIB
+from peerlane._devices import registry
+from peerlane._devices.cuda import gpus
+from peerlane._devices.device import Device
+from peerlane._devices.host import host_device
+from peerlane._devices.registry import DeviceLike
+from peerlane._errors import TopologyError
+from peerlane._native import Wire
+from peerlane._planning.plan import Plan, Route, TransferKind
+from peerlane._planning.planner import plan_broadcast, plan_transfer
+from peerlane._topology.detector import P2PCapabilityDetector
+from peerlane._topology.graph import HOST, Topology
+from peerlane._transfer.staging import MOST_RELAYS
+
+Link: TypeAlias = tuple[Device, Device]
+Relays: TypeAlias = Iterable[DeviceLike] | Literal["all"] | None
+Hops: TypeAlias = frozenset[tuple[int, int]]
+
+_WORTHWHILE = 1.25  # a gain that repays relay memory, other GPUs' links, and the model's errors
+_ANY_LARGE_SIZE = 64 * GIB
+
+
+class Machine:
+    """This machine. Its wiring is looked at only when a plan could gain by it."""
+
+    plans_from = 16 * MIB
+    """Below this size, planning takes longer than it can save."""
+    pace = 1.0
+
+    def __init__(self, detector: P2PCapabilityDetector, relays: Relays = None) -> None:
+        self.detector = detector
+        self._relays = relays if relays is None or relays == "all" else _listed(relays)
+        self._topology: Topology | None = None
+        self.faster_staged: dict[Link, str] = {}
+        """The links that measured slower than staging, each with the figures."""
+        self.revision = 0
+
+    @property
+    def topology(self) -> Topology:
+        self._topology = self._topology or Topology.detect()
+        return self._topology
+
+    def learn(self, rates: dict[Link, float], faster_staged: dict[Link, str]) -> None:
+        """Takes measured GB/s in place of the labels."""
+        numbered = {self._pair(link): rate / self.pace for link, rate in rates.items()}
+        self._topology = self.topology.measured(numbered)
+        self.faster_staged = faster_staged
+        self.revision += 1
+
+    def relays(self) -> list[Device]:
+        if self._relays is None:
+            return [gpus.visible()[backend.facts.index] for backend in gpus.in_use()]
+        return gpus.visible() if self._relays == "all" else self._relays
+
+    def has_plans_for(self, ends: Sequence[Device]) -> bool:
+        on_gpus = [end for end in ends if not end.capabilities.host_accessible]
+        return len(set(ends)) == len(ends) and len(on_gpus) >= len(ends) - 1 > 0
+
+    def wires(self, link: Link) -> list[Wire]:
+        """What paces a link."""
+        return []
+
+    def plan_transfer(self, source: Device, target: Device, nbytes: int | None) -> Plan | None:
+        """A plan with relays, if it pays for this size; without a size, if there is any."""
+        relays = [each for each in self.relays() if each not in (source, target)]
+        if not relays or not self.has_plans_for((source, target)):
+            return None
+        ends, helpers = self._pair((source, target)), self._numbers(relays)
+        size = _ANY_LARGE_SIZE if nbytes is None else nbytes
+        planner = functools.partial(plan_transfer, self.topology, *ends, size, relays=helpers)
+        least = 0.0 if nbytes is None else self.topology.rate(*ends) * _WORTHWHILE
+        return self._workable(planner, least, (source, target), most_edges=MOST_RELAYS + 1)
+
+    def plan_broadcast(self, root: Device, targets: Sequence[Device], nbytes: int) -> Plan | None:
+        """Trees in which targets pass chunks on, if that pays."""
+        first, *others = self._numbers((root, *targets))
+        if HOST in others:
+            return None
+        topology = self.topology
+        planner = functools.partial(plan_broadcast, topology, first, nbytes, others, relays=())
+        least = _star_rate(topology, first, others) * _WORTHWHILE
+        return self._workable(planner, least, (root, *targets), most_edges=len(targets))
+
+    def _workable(
+        self, planner: Callable[..., Plan], least: float, ends: Sequence[Device], most_edges: int
+    ) -> Plan | None:
+        """Plans again until every hop of the plan has passed its probe."""
+        avoid = self._unusable()
+        while True:
+            try:
+                plan = planner(avoid=avoid)
+            except TopologyError:
+                return None
+            routes = [
+                self._run_as(each, ends) for each in plan.routes if len(each.edges) <= most_edges
+            ]
+            rate = sum(route.gb_per_s for route in routes)
+            if plan.kind is not TransferKind.MULTIPATH or not routes or rate < least * self.pace:
+                return None
+            links = {link for route in routes for link in links_of(route)}
+            self.detector.capabilities(links)  # together, they take one scout
+            failed = [link for link in links if not self.detector.connect(*link).direct]
+            if not failed:
+                bound = plan.bound_gb_per_s * self.pace
+                return dataclasses.replace(
+                    plan, routes=tuple(routes), gb_per_s=rate, bound_gb_per_s=bound, nbytes=0
+                )
+            avoid |= {self._pair(link) for link in failed}
+
+    def _unusable(self) -> Hops:
+        staged = {pair for pair, hop in self.topology.hops.items() if not hop.direct}
+        return frozenset(staged | set(map(self._pair, self.faster_staged)))
+
+    def _run_as(self, route: Route, ends: Sequence[Device]) -> Route:
+        """With the ids of the devices that do the work, and at their pace."""
+        edges = tuple((self._id(a, ends), self._id(b, ends), kind) for a, b, kind in route.edges)
+        return dataclasses.replace(route, edges=edges, gb_per_s=route.gb_per_s * self.pace)
+
+    def _id(self, planned: str, ends: Sequence[Device]) -> str:
+        if planned != "host":
+            return planned
+        return next(end.id for end in ends if end.capabilities.host_accessible)
+
+    def _numbers(self, devices: Iterable[Device]) -> tuple[int, ...]:
+        ids = self.topology.devices
+        return tuple(ids.index(each.id) if each.id in ids else HOST for each in devices)
+
+    def _pair(self, link: Link) -> tuple[int, int]:
+        i, j = self._numbers(link)
+        return i, j
+
+
+class Rehearsal(Machine):
+    """`cpu:N` stands for GPU N of a topology, each of whose wires carries `pace` times its rate."""
+
+    plans_from = MIB
+    devices: list[Device]
+    _actual: Topology
+    """What paces the links, whatever the planner has been told."""
+    _wires: dict[tuple[str, str], Wire]
+
+    def __init__(
+        self,
+        detector: P2PCapabilityDetector,
+        topology: Topology,
+        pace: float,
+        relays: Relays = None,
+    ) -> None:
+        if not isinstance(topology, Topology):
+            raise TypeError(
+                f"a rehearsal needs a Topology, as from Topology.load(), not {topology!r}"
+            )
+        if not isinstance(pace, numbers.Real):
+            raise TypeError(f"pace must be a number, such as 0.001, not {pace!r}")
+        if not 1e-9 <= float(pace) < math.inf:
+            raise ValueError(f"pace must be above 0, such as 0.001, not {pace}")
+        self.devices = [host_device(number) for number in range(len(topology.devices))]
+        super().__init__(detector, self.devices if relays is None or relays == "all" else relays)
+        self.pace, self._topology, self._actual = float(pace), topology, topology
+        self._wires = {name: Wire(self._speed(rate)) for name, rate in topology.capacities.items()}
+        self._throttles: dict[Link, Wire] = {}
+
+    def throttle(self, link: Link, factor: float) -> None:
+        if not self.wires(link):
+            raise ValueError(f"{link[0]} to {link[1]} is no link of the rehearsed machine")
+        if not 1e-6 <= factor <= 1:
+            raise ValueError(f"factor must be above 0 and at most 1, not {factor}")
+        self._throttles[link].set_rate(self._speed(self._actual.rate(*self._pair(link)) * factor))
+
+    def relays(self) -> list[Device]:
+        return [each for each in super().relays() if each in self.devices]
+
+    def has_plans_for(self, ends: Sequence[Device]) -> bool:
+        return len(set(ends) & set(self.devices)) == len(ends) > 1
+
+    def wires(self, link: Link) -> list[Wire]:
+        if not self.has_plans_for(link):
+            return []
+        pair = self._pair(link)
+        own = self._throttles.setdefault(link, Wire(self._speed(self._actual.rate(*pair))))
+        return [own, *(self._wires[name] for name in self._actual.hops[pair].wires)]
+
+    def describe(self, link: Link) -> tuple[str, float]:
+        pair = self._pair(link)
+        return self.topology.hops[pair].kind, self.topology.rate(*pair) * self.pace
+
+    def _speed(self, gb_per_s: float) -> float:
+        return gb_per_s * 1e9 * self.pace
+
+    def _unusable(self) -> Hops:
+        return frozenset()
+
+    def _id(self, planned: str, ends: Sequence[Device]) -> str:
+        return self.devices[self.topology.number(planned)].id
+
+    def _numbers(self, devices: Iterable[Device]) -> tuple[int, ...]:
+        return tuple(map(self.devices.index, devices))
+
+
+def links_of(route: Route) -> list[Link]:
+    return [(registry.device(a), registry.device(b)) for a, b, _ in route.edges]
+
+
+def _listed(relays: Iterable[DeviceLike]) -> list[Device]:
+    if isinstance(relays, str) or not isinstance(relays, Iterable):
+        raise TypeError(f"relays must be a list of devices, or 'all', not {relays!r}")
+    return list(dict.fromkeys(map(registry.device, relays)))
+
+
+def _star_rate(topology: Topology, root: int, targets: Sequence[int]) -> float:
+    """The rate at which the root can send to each target by itself, all at once."""
+    wires = [wire for target in targets for wire in topology.hops[root, target].wires]
+    return min(topology.capacities[wire] / wires.count(wire) for wire in set(wires))

@@ -1,0 +1,228 @@
+"""Builds the core's routes, and owns the meters and the staging memory that they refer to."""
+
+import dataclasses
+import itertools
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from peerlane import _native
+from peerlane._arguments import KIB, MIB
+from peerlane._devices.device import Device
+from peerlane._memory.pools import Pools
+from peerlane._native import Hop
+from peerlane._planning.plan import Plan, Route, TransferKind
+from peerlane._topology.detector import P2PCapabilityDetector
+from peerlane._transfer import staging
+from peerlane._transfer.machine import Link, Machine, Rehearsal, links_of
+from peerlane._transfer.staging import HOST_CHUNK_SIZE, Rest, Stagings
+from peerlane._transfer.statistics import LinkStatistics, PairStatistics
+from peerlane._transfer.strategy import TransferStrategy
+
+# Up to here, a copy takes less time than waking a worker and being woken by it.
+_CALLER_LIMIT = 256 * KIB
+# From here on, a copy would push out of the cache more than it could leave there for its reader.
+_BYPASS_CACHE_FROM = 8 * MIB
+# Long against the gap between two copies of an engine, and short for an urgent one behind them.
+_GPU_CHUNK_SECONDS = 1e-3
+_LAUNCH_SECONDS = 8e-6  # of the one thread that feeds all GPUs, for each hop of a chunk
+_FILLS = 48  # a spread transfer lasts this many times as long as its pipelines take to fill
+_SMALLEST_PACED_CHUNK = 16 * KIB
+
+
+class PlannedRoute(_native.Route):
+    plans: tuple[Plan]  # as a Transfer keeps them, so that most can share this tuple
+    ends: Link
+    can_fail: bool
+    uses_gpu: bool
+    is_simple: bool
+    """One plain copy on the host."""
+
+
+class Arrays(NamedTuple):
+    """What matters to a route about its two arrays, besides their devices."""
+
+    has_file: bool = False
+    packs: bool = False
+    """They cannot be copied without a stop in staging memory."""
+    pageable: bool = False
+    """One is on a GPU, and the other in host memory that is not pinned."""
+    shut_to_peers: bool = False
+    """One is another library's, on a GPU."""
+
+
+class Order(NamedTuple):
+    """What has been asked for."""
+
+    strategy: TransferStrategy
+    streams: bool
+    arrays: Arrays
+
+
+class RouteBuilder:
+    """Not thread-safe, but for its statistics: the router's lock guards it."""
+
+    def __init__(
+        self, detector: P2PCapabilityDetector, machine: Machine, pools: Pools, log: logging.Logger
+    ) -> None:
+        self._detector, self._machine = detector, machine
+        self.stagings = Stagings(pools, log)
+        self._meters: dict[Link, _native.Meter] = defaultdict(_native.Meter)
+        self._connections: dict[Link, tuple[_native.Connection, bool]] = {}
+        self._started = time.monotonic()
+
+    def links(self) -> tuple[LinkStatistics, ...]:
+        meters = {link: meter.snapshot() for link, meter in self._meters.copy().items()}
+        age = time.monotonic() - self._started
+        return tuple(
+            LinkStatistics(*link, meter.bytes, meter.busy_seconds / age)
+            for link, meter in meters.items()
+        )
+
+    def pairs(self) -> tuple[PairStatistics, ...]:
+        pairs = []
+        for pair, (connection, direct) in self._connections.copy().items():
+            counts = connection.snapshot()
+            pairs.append(PairStatistics(*pair, direct, counts.transfers, counts.bytes))
+        return tuple(pairs)
+
+    def single(
+        self, ends: Link, rests: list[Rest], kind: TransferKind, reason: str, order: Order
+    ) -> PlannedRoute:
+        """One chain of hops, with a rest between each two."""
+        links = list(itertools.pairwise([ends[0], *(rest.device for rest in rests), ends[1]]))
+        path, paced = self._describe(links), any(map(self._machine.wires, links))
+        natural = HOST_CHUNK_SIZE
+        if paced or not on_host(ends):
+            least = _SMALLEST_PACED_CHUNK if paced else 2 * MIB
+            natural = _power_of_two(max(least, path.gb_per_s * 1e9 * _GPU_CHUNK_SECONDS))
+        chunk_size = _fitting(order.strategy.chunk_size or natural, rests)
+        link = self._detector.connect(*ends)
+        bound = max(link.gb_per_s, path.gb_per_s) if link.direct and not paced else path.gb_per_s
+        plan = Plan(kind, (path,), path.gb_per_s, bound, chunk_size, reason)
+        hops = self._chain(links, rests, order)
+        is_one_copy = len(hops) == 1 and not (
+            order.arrays.has_file or order.arrays.pageable or paced
+        )
+        return self._route(ends, hops, plan, order, is_one_copy=is_one_copy)
+
+    def spread(
+        self, plan: Plan, source: Device, targets: Sequence[Device], nbytes: int, order: Order
+    ) -> list[PlannedRoute]:
+        """A route for each target, of which the first deals chunks to the plan's paths or trees."""
+        shapes = [links_of(route) for route in plan.routes]
+        rests = [
+            [
+                staging.relay(stop, depth)
+                for depth, (_, stop) in enumerate(links)
+                if stop not in targets
+            ]
+            for links in shapes
+        ]
+        depths = list(map(_depth, shapes))
+        natural = self._spread_chunk_size(plan, nbytes, max(depths))
+        chunk_size = _fitting(order.strategy.chunk_size or natural, [*itertools.chain(*rests)])
+        plan, ends = dataclasses.replace(plan, chunk_size=chunk_size), (source, targets[0])
+        ways, usual_rate = [], sorted(route.gb_per_s for route in plan.routes)[len(shapes) // 2]
+        for route, links, stops, depth in zip(plan.routes, shapes, rests, depths, strict=True):
+            hops = self._tree(links, targets) if targets[1:] else self._chain(links, stops, order)
+            ways.append(way := self._route(ends, hops, plan, order))
+            way.window = math.ceil(1.5 * (depth + 1) * max(0.5, route.gb_per_s / usual_rate))
+        # They have the hops of a way, from which the core learns whether a GPU reads strides.
+        routes = [self._route((source, target), hops, plan, order) for target in targets]
+        for number, each in enumerate(routes):
+            each.spread(ways, 0 if number else len(targets))
+        return routes
+
+    def _route(
+        self, ends: Link, hops: list[Hop], plan: Plan, order: Order, *, is_one_copy: bool = False
+    ) -> PlannedRoute:
+        if ends not in self._connections:
+            direct = self._detector.capability(*ends).direct
+            self._connections[ends] = _native.Connection(ends[0].id, ends[1].id), direct
+        uses_gpu = not on_host(ends)
+        is_simple = is_one_copy and not uses_gpu and not order.streams
+        route = PlannedRoute(
+            connection=self._connections[ends][0],
+            hops=hops,
+            chunk_size=plan.chunk_size,
+            caller_limit=_CALLER_LIMIT if is_simple else 0,
+            bypass_cache_from=_BYPASS_CACHE_FROM,
+            streams=order.streams,
+            unattended=is_one_copy and uses_gpu,
+            shut_to_peers=order.arrays.shut_to_peers,
+        )
+        route.plans, route.ends, route.uses_gpu, route.is_simple = (
+            (plan,),
+            ends,
+            uses_gpu,
+            is_simple,
+        )
+        route.can_fail = order.strategy.verify or order.arrays.has_file
+        return route
+
+    def _chain(self, links: list[Link], rests: list[Rest], order: Order) -> list[Hop]:
+        stages = enumerate(itertools.zip_longest(links, rests))
+        hops = [self._hop(link, rest, (number - 1, -1, 0)) for number, (link, rest) in stages]
+        if order.strategy.verify:
+            gpus = links[0][0].backend.open(), links[-1][1].backend.open()
+            last = len(hops) - 1, -1, 0
+            hops.append(Hop("verify", _native.Meter(), None, *gpus, last, [], verifies=True))
+        return hops
+
+    def _tree(self, links: list[Link], targets: Sequence[Device]) -> list[Hop]:
+        reached_by = {target: number for number, (_, target) in enumerate(links)}
+        places = {target: number for number, target in enumerate(targets)}
+        return [
+            self._hop((a, b), None, (reached_by.get(a, -1), places.get(a, -1), places[b]))
+            for a, b in links
+        ]
+
+    def _hop(self, link: Link, rest: Rest | None, station: tuple[int, int, int]) -> Hop:
+        wires = self._machine.wires(link)
+        # On the host, chunks that wait for one kind of staging need not stand in front of others.
+        lane = f"{link[0]} {link[1]} {rest.name if rest and not wires else ''}"
+        slots = self.stagings[rest] if rest else None
+        source, target = (end.backend.open() for end in link)
+        return Hop(lane, self._meters[link], slots, source, target, station, wires)
+
+    def _describe(self, links: list[Link]) -> Route:
+        edges, shared_seconds, own_seconds = [], 0.0, []
+        for link in links:
+            found = self._detector.connect(*link)
+            kind, rate = found.kind, found.gb_per_s
+            if isinstance(self._machine, Rehearsal) and self._machine.wires(link):
+                kind, rate = self._machine.describe(link)
+            edges.append((link[0].id, link[1].id, kind))
+            # The same threads work every hop on the host, so those times add up.
+            shared_seconds += on_host(link) / rate
+            own_seconds.append(1 / rate)
+        return Route(tuple(edges), 1 / max(shared_seconds, *own_seconds))
+
+    def _spread_chunk_size(self, plan: Plan, nbytes: int, depth: int) -> int:
+        fills_quickly = nbytes / (_FILLS * len(plan.routes) * depth)
+        hop_rate = sum(route.gb_per_s * len(route.edges) for route in plan.routes) * 1e9
+        least = max(_SMALLEST_PACED_CHUNK, hop_rate * _LAUNCH_SECONDS)
+        return _power_of_two(min(max(fills_quickly, least), 32 * MIB))
+
+
+def on_host(link: Link) -> bool:
+    return link[0].capabilities.host_accessible and link[1].capabilities.host_accessible
+
+
+def _depth(links: list[Link]) -> int:
+    depths: dict[Device, int] = {}
+    for a, b in links:
+        depths[b] = depths.get(a, 0) + 1
+    return max(depths.values())
+
+
+def _fitting(chunk_size: int, rests: list[Rest]) -> int:
+    return min(chunk_size, 2**62, *(rest.slot_size for rest in rests))
+
+
+def _power_of_two(nbytes: float) -> int:
+    return 1 << int(math.log2(nbytes))

@@ -1,0 +1,86 @@
+"""Plans on the GPUs of a simulated DGX-1."""
+
+import textwrap
+
+import pytest
+
+PROGRAM = """
+def main(fabric):
+    create, sent = fabric.buffers.create, pattern(40 * MIB)
+    def carriers():
+        used = {{link.source.id for link in fabric.scheduler.statistics().links if link.bytes}}
+        return sorted(id[-1] for id in used if "cuda" in id)
+{}
+with pl.Fabric(relays={!r}) as fabric:
+    main(fabric)
+"""
+
+
+@pytest.fixture
+def on_dgx1(simulate):
+    def run(code, relays=None, options=""):
+        body = textwrap.indent(textwrap.dedent(code), "    ")
+        return simulate(PROGRAM.format(body, relays), f"--wiring dgx1 {options}")
+
+    return run
+
+
+def test_by_default_only_gpus_in_use_relay(on_dgx1):
+    code = """
+        source = create(sent, "cuda:0")
+        print(create(source, "cuda:7").transfer.plan.kind, stand_in.contexts())
+        create(sent[:1], "cuda:4")
+        copy = create(source, "cuda:7")
+        print(copy.transfer.plan.kind, same(copy, sent), stand_in.contexts(), *carriers())
+    """
+    assert on_dgx1(code) == ["host_staged [0, 7]", "multipath True [0, 4, 7] 0 4"]
+
+
+def test_all_gpus_relay_within_their_memory_and_a_failed_route_loses_nothing(on_dgx1):
+    code = """
+        source = create(sent, "cuda:0")
+        copy = create(source, "cuda:7")
+        print(same(copy, sent), len(copy.transfer.plan.routes) >= 4, len(carriers()) >= 5)
+        tools = [Toolbox(gpu) for gpu in fabric.devices[1:7]]
+        print(min(each.call("MemGetInfo") for each in tools) >= 8 * GIB - 64 * MIB)
+        stand_in.break_link(4, 7)
+        again = create(source, "cuda:7")
+        print(same(again, sent), "1 of the routes failed" in again.transfer.plan.reason)
+        for relay in (3, 5, 6):
+            stand_in.break_link(relay, 7)
+        print(type(create(source, "cuda:7").transfer.exception(LIMIT)).__name__)
+    """
+    assert on_dgx1(code, "all") == ["True True True", "True", "True True", "TransferError"]
+
+
+def test_uploads_and_broadcasts_use_the_other_links(on_dgx1):
+    code = """
+        pinned = create(sent, "cpu:0", pinned=True)
+        first = create(pinned, "cuda:0")
+        print(first.transfer.plan.kind, same(first, sent))
+        for source, devices in ((first, fabric.devices[1:]), (pinned, fabric.devices[2:6])):
+            targets = [fabric.buffers.create_empty(gpu, sent.size) for gpu in devices]
+            transfer = fabric.scheduler.broadcast(source, targets)
+            print(transfer.plan.kind, all(same(target, sent) for target in targets))
+    """
+    assert on_dgx1(code, "all") == ["multipath True"] * 3
+
+
+def test_links_that_fail_their_probe_carry_no_route(on_dgx1):
+    code = """
+        logging.disable()
+        copy = create(create(sent, "cuda:0"), "cuda:7")
+        print(copy.transfer.plan.kind, same(copy, sent), stand_in.peer_copies())
+    """
+    assert on_dgx1(code, ["cuda:3", "cuda:4"], "--p2p zeros") == ["host_staged True 0"]
+
+
+def test_calibrating_replaces_the_labels(simulate):
+    code = """
+        with pl.Fabric() as fabric:
+            labelled = fabric.topology.link(0, 1).gb_per_s
+            print(fabric.calibrate().link(0, 1).gb_per_s != labelled)
+            with fabric.buffers.create(pattern(MIB), "cuda:0") as source:
+                print(same(fabric.buffers.create(source, "cuda:1"), source))
+    """
+    assert simulate(code) == ["True", "True"]
