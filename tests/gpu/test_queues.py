@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -110,3 +111,54 @@ def test_a_buffer_on_a_gpu_is_shared_across_its_pieces(fabric, gpu):
         buffer = pool.allocate(9 * MIB)[MIB:]
         start(overwrite, buffer).join(2 * LIMIT)
         assert same(pickle.loads(pickle.dumps(buffer)), pattern(8 * MIB))
+
+
+def streamed(fabric, source):
+    """Whole and split, from a generator that overwrites what it has given."""
+    for seed, shape in enumerate([(300, 70), (0,), (700, 900), (5,), (200, 300)]):
+        buffer = fabric.buffers.create(pattern(shape, "f4", seed), source)
+        yield (seed, shape), buffer
+        fabric.scheduler.schedule(np.zeros(shape, "f4"), buffer).result()
+    yield (8, (30, 50)), np.asfortranarray(pattern((30, 50), "f4", 8))
+    yield (9, (600, 500)), torch.tensor(pattern((600, 500), "f4", 9))
+
+
+def is_streamed(arrived, end):
+    return (
+        len(arrived) == 7
+        and all(same(as_numpy(got), pattern(key[1], "f4", key[0])) for key, got in arrived.items())
+        and {array.device for array in list(arrived.values())[:5]} == {pl.device(end)}
+    )
+
+
+@pytest.mark.parametrize("mode", ["adaptive", "host_staged"])
+@pytest.mark.parametrize("route", ["gpu peer", "gpu cpu", "cpu gpu"])
+def test_a_stream_arrives_on_the_destination(fabric, gpus, route, mode):
+    source, end = ({"gpu": gpus[-1], "peer": gpus[0]}.get(name, "cpu:1") for name in route.split())
+    channel = fabric.queues.create_queue(source, end, mode=mode)
+    with ThreadPoolExecutor() as threads:
+        receiving = threads.submit(dict, channel.get_stream(LIMIT))
+        channel.put_stream(streamed(fabric, source), MIB, timeout=LIMIT)
+        assert is_streamed(receiving.result(LIMIT), end)
+
+
+def test_a_stream_is_broadcast_to_every_device(fabric, gpus):
+    ends = [gpus[0], "cpu:1", gpus[-1], gpus[0]]
+    sender = fabric.queues.create_broadcast(gpus[0], ends, verify=True)
+    with ThreadPoolExecutor(len(ends)) as threads:
+        receiving = [threads.submit(dict, sender.reader(i).get_stream(LIMIT)) for i in range(4)]
+        sender.put_stream(streamed(fabric, gpus[0]), MIB, timeout=LIMIT)
+        assert all(map(is_streamed, [each.result(LIMIT) for each in receiving], ends))
+
+
+def test_a_piece_is_not_reused_while_a_stream_reads_it(fabric, gpu, tools, stream):
+    channel = fabric.queues.create_queue(gpu, gpu)
+    seen = tools.pinned(np.zeros(MIB, "u1"))
+    channel.put_stream({"sevens": np.full(MIB, 7, "u1")})
+    stream.hold()
+    for _, array in channel.get_stream(LIMIT):
+        stream.copy(seen.ctypes.data, Consumed(array, stream).address, MIB)
+    del array
+    channel.put_stream({"zeros": np.zeros(MIB, "u1")})
+    stream.finish()
+    assert set(seen) == {7}

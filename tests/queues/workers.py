@@ -95,3 +95,12 @@ def wait_with(readers, go):
 def churn(queue):
     while True:
         queue.put(np.ones(9)), queue.get()
+
+
+def add_up_stream(queue, replies):
+    replies.put(sum(int(array.sum()) for _, array in queue.get_stream(LIMIT)))
+
+
+def begin_stream_and_die(queue):
+    for _ in queue.get_stream(LIMIT):
+        die()

@@ -67,10 +67,10 @@ class Attachment(Channel):
         options, first = spec.options, spec.destinations[0]
         policy = Policy[options.backpressure.upper()]
         limits = options.capacity, options.max_bytes, policy, len(spec.destinations), spec.broadcast
-        super().__init__(file, spec.index, *limits)
+        super().__init__(file, spec.stretch, *limits)
         self.handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self.host = host_device(int(first.device[len("cpu:") :]) if first.on_host else 0)
-        self._index, self._mailbox = spec.index, file.mailbox
+        self._index, self._mailbox = spec.stretch, file.mailbox
         self._gpu_pieces: dict[int, tuple[Arena, int]] = {}  # by space
         self._unchecked = 0
         forks.users.add(self)

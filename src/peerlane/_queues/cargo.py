@@ -99,6 +99,9 @@ class Cargo:
         parcel = self._channel.new_parcel(nbytes, deadline)
         return Loaned(_HOST, parcel, views.dense(self._host_view(parcel), dtype, shape))
 
+    def copy(self, source: P2PBuffer, target: P2PBuffer, start: int, count: int | None) -> Transfer:
+        return self.buffers()._scheduler.schedule(source, target, start, 0, count, self._strategy)
+
     def _load_arrays(self, letter: Letter, arrays: list[View], loaned: Loaned | None) -> None:
         places: list[str] = []
         for place in [*self._gpus, _HOST]:
@@ -140,8 +143,7 @@ class Cargo:
 
     def _schedule(self, array: View, memory: View, letter: Letter) -> None:
         target = P2PBuffer(views.dense(memory, array.dtype, array.shape))
-        schedule = self.buffers()._scheduler.schedule
-        letter.transfers.append(schedule(P2PBuffer(array), target, strategy=self._strategy))
+        letter.transfers.append(self.copy(P2PBuffer(array), target, 0, None))
 
     def _spill(self, letter: Letter) -> None:
         spilled = _native.from_numpy(

@@ -47,9 +47,9 @@ class QueueFile(Offer):
 
     def attach(self, spec: Spec) -> Attachment:
         with _lock:
-            attachment = self._attachments.get(spec.index)
+            attachment = self._attachments.get(spec.stretch)
             if attachment is None:
-                attachment = self._attachments[spec.index] = Attachment(self, spec)
+                attachment = self._attachments[spec.stretch] = Attachment(self, spec)
             return attachment
 
 
@@ -57,7 +57,7 @@ def create(queues: int, *, for_gpus: bool) -> QueueFile:
     fds: list[int] = []
     try:
         fds.append(os.memfd_create("peerlane-queue"))
-        os.ftruncate(fds[0], queues * Channel.SPAN)
+        os.ftruncate(fds[0], 2 * queues * Channel.SPAN)  # see `Spec.stretch`
         if for_gpus:
             fds += [end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET)]
     except OSError as error:

@@ -29,10 +29,10 @@ _Result = TypeVar("_Result")
 Wait = Generator[tuple[Attachment, int, float], None, _Result]
 """Yields a ticket of the queue's bell, and the time that is left, whenever it cannot go on."""
 
-_SWEEP_SECONDS = 0.1  # also the longest that Ctrl-C goes unnoticed
+SWEEP_SECONDS = 0.1  # also the longest that Ctrl-C goes unnoticed
 _YIELD_SECONDS = 1e-3
 _MOST_SEARCHED = 2048
-_OTHER_END = {Role.SENDS: Role.RECEIVES, Role.RECEIVES: Role.SENDS}
+OTHER_END = {Role.SENDS: Role.RECEIVES, Role.RECEIVES: Role.SENDS}
 
 _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 _ending = False
@@ -193,7 +193,7 @@ class Handle(Port):
         while True:
             channel, _ = self._join(role)
             channel.sweep(False)
-            deaths, pid = channel.deaths(_OTHER_END[role])  # first: their messages come before them
+            deaths, pid = channel.deaths(OTHER_END[role])  # first: their messages come before them
             outcome = attempt()
             if not isinstance(outcome, Refusal):
                 return outcome
@@ -217,18 +217,14 @@ class Handle(Port):
         try:
             while True:
                 channel, ticket, seconds = next(wait)
-                channel.sleep(role, ticket, min(seconds, _SWEEP_SECONDS))
+                channel.sleep(role, ticket, min(seconds, SWEEP_SECONDS))
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
 
     async def _suspend(self, role: Role, wait: Wait[_Result]) -> _Result:
-        import asyncio  # too slow for `import peerlane`
+        from peerlane._queues import watcher  # too slow for `import peerlane`
 
-        from peerlane._queues import watcher
-
-        if time.monotonic() > self._yielded_at + _YIELD_SECONDS:  # a busy queue never waits
-            await asyncio.sleep(0)
-            self._yielded_at = time.monotonic()
+        await self._share_the_loop()
         try:
             while True:
                 channel, ticket, seconds = next(wait)
@@ -236,8 +232,16 @@ class Handle(Port):
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
 
+    async def _share_the_loop(self) -> None:
+        """A busy queue never waits, and would starve other tasks."""
+        if time.monotonic() > self._yielded_at + _YIELD_SECONDS:
+            import asyncio
+
+            await asyncio.sleep(0)
+            self._yielded_at = time.monotonic()
+
     def _report_death(self, role: Role, deaths: int, pid: int) -> None:
-        other, spec = _OTHER_END[role], self._spec
+        other, spec = OTHER_END[role], self._spec
         if not spec.reports_deaths or (spec.broadcast and role == Role.SENDS):
             return
         if deaths > self._deaths_seen[other]:

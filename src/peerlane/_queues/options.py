@@ -1,7 +1,7 @@
 """What a caller can ask of a queue, and what every process has to know about one."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from peerlane._arguments import GIB, at_least, member
@@ -80,3 +80,19 @@ class Spec:
     reports_deaths: bool = True
     like_multiprocessing: bool = False
     """Its reducers apply, and NumPy arrays arrive in memory that a fork does not share."""
+    of_pieces: bool = False
+    """It carries the streams of the queue that has its index."""
+
+    @property
+    def stretch(self) -> int:
+        """Of the file."""
+        return 2 * self.index + self.of_pieces
+
+    def for_pieces(self) -> "Spec":
+        """A stream keeps its own pace, so this has no bounds."""
+        options = P2PMessageQueueOptions(
+            capacity=UNBOUNDED, max_bytes=UNBOUNDED, verify=self.options.verify
+        )
+        return replace(
+            self, options=options, reports_deaths=False, like_multiprocessing=False, of_pieces=True
+        )

@@ -4,7 +4,7 @@ import functools
 import math
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -21,9 +21,12 @@ BYTES, RECORD, ARRAY, PICKLE = range(4)
 """Kinds of message. A lone NumPy array is spared the pickler."""
 
 Packed = tuple[int, bytes, list[View]]
+Form = tuple[Callable[..., Any], tuple[Any, ...]]
+"""`land, details`: `land(landing, *details)` makes an array of the type that was sent."""
 
 _ATOMS = frozenset((int, float, str, bool, type(None)))
 _BYTE = np.dtype(np.uint8)
+_INTEGERS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
 
 class Landing(Protocol):
@@ -54,6 +57,33 @@ def pack(message: Any, with_reducers: bool) -> Packed:
     packed = pickler.pack(message, with_reducers)
     _idle_picklers.append(pickler)  # making one takes longer than most messages
     return packed
+
+
+def take_apart(array: Any) -> tuple[View, Form]:
+    """Its elements, in the order in which they travel, and what makes an array of them again.
+
+    A subclass comes back as its base, and another library's array as a `P2PBuffer`.
+    """
+    details: tuple[Any, ...]
+    land: Callable[..., Any]
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        view, order = view_of(array), None
+        if not view.contiguous:
+            # It travels in the order of its memory, so that a channels-last tensor stays one.
+            axes = sorted(range(array.ndim), key=lambda axis: -array.stride(axis))
+            if (permuted := _permuted_view(view, axes)).contiguous:
+                view, order = permuted, axes
+        is_parameter = type(array) is not torch.Tensor and isinstance(array, torch.nn.Parameter)
+        land = _land_parameter if is_parameter else _land_tensor
+        details = array.dtype, array.requires_grad, order
+    elif isinstance(array, np.ndarray | np.generic):
+        flipped = array.flags.fnc
+        view, land, details = view_of(array.T if flipped else array), _land_ndarray, (flipped,)
+    else:
+        view, land, details = view_of(array), _land_buffer, ()
+    label = _label if _is_cacheable(dtype := view.dtype) else _label.__wrapped__
+    return view, (land, (label(dtype, view.shape), *details))
 
 
 def lone_label(array: NDArray[Any]) -> bytes | None:
@@ -112,10 +142,9 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         kind = type(thing)
         if kind is np.ndarray and _is_cacheable(thing.dtype) and _label(thing.dtype, thing.shape):
-            flipped = thing.flags.fnc
-            return self._beside(thing.T if flipped else thing, _land_ndarray, flipped)
+            return self._beside(thing)
         if kind is P2PBuffer:
-            return self._beside(thing, _land_buffer)
+            return self._beside(thing)
         torch = sys.modules.get("torch")
         if torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
             by_reference = (
@@ -132,20 +161,14 @@ class _Pickler(pickle.Pickler):
         if vars(tensor) or tensor.device.type not in ("cpu", "cuda"):
             return NotImplemented
         try:
-            if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
-                return NotImplemented
-            # It travels in the order of its memory, so that a channels-last tensor stays one.
-            order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
-            dense = not tensor.is_contiguous() and tensor.permute(order).is_contiguous()
-            details = tensor.dtype, tensor.requires_grad, order if dense else None
-            return self._beside(tensor.permute(order) if dense else tensor, _land_tensor, *details)
+            return self._beside(tensor)
         except TypeError:  # sparse, quantized and the like
             return NotImplemented
 
-    def _beside(self, array: Any, land: object, *details: object) -> Any:
-        view = view_of(array)
+    def _beside(self, array: Any) -> Any:
+        view, (land, details) = take_apart(array)
         self.arrays.append(view)
-        return land, (pickle.PickleBuffer(_MARKER), _label(view.dtype, view.shape), *details)
+        return land, (pickle.PickleBuffer(_MARKER), *details)
 
 
 _idle_picklers: list[_Pickler] = []
@@ -164,9 +187,12 @@ def _land_ndarray(landing: Landing, label: bytes, flipped: bool) -> Any:
 
 
 def _permuted(buffer: P2PBuffer, axes: Sequence[int]) -> P2PBuffer:
-    view = view_of(buffer)
+    return P2PBuffer(_permuted_view(view_of(buffer), axes))
+
+
+def _permuted_view(view: View, axes: Sequence[int]) -> View:
     shape, strides = ([numbers[axis] for axis in axes] for numbers in (view.shape, view.strides))
-    return P2PBuffer(view.derive(view.dtype, 0, shape, strides))
+    return view.derive(view.dtype, 0, shape, strides)
 
 
 def _land_buffer(landing: Landing, label: bytes) -> P2PBuffer:
@@ -190,9 +216,21 @@ def _land_tensor(
         device = "cpu" if landing.device.capabilities.host_accessible else landing.device.id
         return torch.empty(shape, dtype=torch_dtype, device=device, requires_grad=requires_grad)
     # PyTorch has no read-only tensors.
-    raw = landing.array(_BYTE, (math.prod(shape) * dtype.itemsize,), must_write=True)
-    tensor = torch.from_numpy(raw) if isinstance(raw, np.ndarray) else torch.from_dlpack(raw)
-    tensor = tensor.view(torch_dtype).view(shape)
+    if not landing.device.capabilities.host_accessible:
+        raw = landing.array(_BYTE, (math.prod(shape) * dtype.itemsize,), must_write=True)
+        tensor = torch.from_dlpack(raw).view(torch_dtype).view(shape).detach()
+    elif dtype.type.__module__ == "numpy":
+        tensor = torch.from_numpy(landing.array(dtype, shape, must_write=True))
+    else:
+        raw = landing.array(_INTEGERS[dtype.itemsize], shape, must_write=True)
+        tensor = torch.from_numpy(raw).view(torch_dtype)
     if order:
-        tensor = tensor.permute(np.argsort(order).tolist())
-    return tensor.detach().requires_grad_(requires_grad)
+        tensor = tensor.permute(np.argsort(order).tolist()).detach()
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _land_parameter(landing: Landing, *details: Any) -> Any:
+    tensor = _land_tensor(landing, *details)
+    if isinstance(tensor, P2PBuffer):
+        return tensor
+    return sys.modules["torch"].nn.Parameter(tensor.detach(), tensor.requires_grad)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from peerlane._arguments import at_least, extents, integer
+from peerlane._arguments import MIB, at_least, extents, integer
 from peerlane._devices import registry, streams
 from peerlane._devices.device import Device
 from peerlane._errors import OutOfMemoryError, ShutDown
@@ -19,12 +19,13 @@ from peerlane._memory import dtypes
 from peerlane._memory.buffer import P2PBuffer
 from peerlane._memory.users import fences_for
 from peerlane._native import Parcel, Refusal, Role
-from peerlane._queues import packing, records
+from peerlane._queues import packing, records, stream_out
 from peerlane._queues.attachment import Attachment
 from peerlane._queues.cargo import SCHEDULED_FROM, Cargo, Letter, Loaned, check
 from peerlane._queues.handle import Handle, Wait
 from peerlane._queues.options import Backpressure, P2PMessageQueueOptions, QueueMode
 from peerlane._queues.packing import ARRAY, BYTES, PICKLE, RECORD
+from peerlane._queues.stream_in import ArrayStream
 
 Taken = tuple[int, bytes, list[Parcel], int, Attachment]  # with its kind first, and its checksum
 
@@ -56,6 +57,7 @@ class P2PMessageQueue(Handle):
     """
 
     _last_statistics = QueueStatistics(0, 0, 0, 0, 0, 0, 0.0)
+    _beside: "P2PMessageQueue | None" = None
 
     def __repr__(self) -> str:
         spec = self._spec
@@ -402,6 +404,46 @@ class P2PMessageQueue(Handle):
             self._defer(self._deferred or error)
         return messages if dtype is None else np.array(messages, dtype.base)
 
+    # Streams
+
+    def put_stream(
+        self, named_arrays: Any, bucket_bytes: int = 256 * MIB, *, timeout: float | None = None
+    ) -> None:
+        """Sends a dict, or an iterable of `(name, array)`, of any size through two buckets.
+
+        Each array has been read when the next is asked for. `timeout` is for each wait for room.
+        """
+        stream_out.put_stream(self, named_arrays, bucket_bytes, timeout)
+
+    async def aput_stream(
+        self, named_arrays: Any, bucket_bytes: int = 256 * MIB, *, timeout: float | None = None
+    ) -> None:
+        """It takes an asynchronous iterable too."""
+        await stream_out.aput_stream(self, named_arrays, bucket_bytes, timeout)
+
+    def get_stream(self, timeout: float | None = None) -> ArrayStream:
+        """Iterates over the next stream. One that breaks off raises; it never just ends.
+
+        `timeout` is for each wait, and raises `queue.Empty`.
+        """
+        return ArrayStream(self, timeout)
+
+    def aget_stream(self, timeout: float | None = None) -> ArrayStream:
+        """For `async for`."""
+        return ArrayStream(self, timeout)
+
+    def _pieces(self) -> "P2PMessageQueue":
+        """The queue beside this one that carries its streams: see `lane.py`."""
+        made = self._beside or P2PMessageQueue(
+            self._open_file(), self._spec.for_pieces(), self._number, self._buffers
+        )
+        self._beside = pieces = self._beside or made  # in one step, for another thread's sake
+        return pieces
+
+    def _is_shut_down(self) -> bool:
+        """Found out by sending no messages."""
+        return self._send(BYTES, b"", 1, 1, [], 0, 0, False, False)[1] == Refusal.SHUT_DOWN
+
     # The whole queue
 
     def qsize(self) -> int:
@@ -418,8 +460,11 @@ class P2PMessageQueue(Handle):
         return reached and options.backpressure is not Backpressure.GROW
 
     def clear(self) -> int:
-        """Drops the waiting messages, and returns their number."""
-        channel = self._join()[0]
+        """Drops the waiting messages and streams, and returns the number of messages."""
+        channel, pieces = self._channels()
+        for reader in self._own_readers():
+            pieces.clear(reader)
+        pieces.trim()
         return max(map(channel.clear, self._own_readers()))
 
     def shutdown(self, immediate: bool = False) -> None:
@@ -427,17 +472,19 @@ class P2PMessageQueue(Handle):
 
         With `immediate`, the waiting messages are dropped.
         """
-        channel = self._join()[0]
-        channel.shut_down()
-        if immediate:
-            for reader in range(len(self._spec.destinations)):
-                channel.clear(reader)
+        for channel in self._channels():
+            channel.shut_down()
+            if immediate:
+                for reader in range(len(self._spec.destinations)):
+                    channel.clear(reader)
 
     def cleanup(self) -> int:
         """Gives its unused host memory back to the system, and returns the size of that."""
-        channel = self._join()[0]
-        channel.reclaim(now=True)
-        return channel.trim() + channel.fit_ring(0, math.inf)
+        freed = 0
+        for channel in self._channels():
+            channel.reclaim(now=True)
+            freed += channel.trim() + channel.fit_ring(0, math.inf)
+        return freed
 
     def statistics(self) -> QueueStatistics:
         if self.closed:
@@ -462,6 +509,12 @@ class P2PMessageQueue(Handle):
             with contextlib.suppress(ValueError):  # another thread has closed it
                 self._last_statistics = self.statistics()
         super().close()
+        if self._beside:
+            self._beside.close()
+
+    def _channels(self) -> tuple[Attachment, Attachment]:
+        """Those of its messages and of its streams."""
+        return self._join()[0], self._open_file().attach(self._spec.for_pieces())
 
     def _own_readers(self) -> range:
         if self._number is None:

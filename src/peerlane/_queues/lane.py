@@ -1,0 +1,134 @@
+"""The way that a queue's streams take, and what their two ends know of each other.
+
+Streams have a ring and a depot of their own, beside the queue's. So neither `get` nor a
+back-pressure policy meets a piece, and what is left of a broken stream can be dropped at no cost to
+any message. A stream is an *opening*, whose place in that ring is the stream's number, and then its
+pieces. Each end holds a lease for as long as it takes part, which no way of leaving can outlast.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from peerlane._errors import OutOfMemoryError
+from peerlane._native import Channel, Lease, Refusal, Role
+from peerlane._queues import packing
+from peerlane._queues.attachment import Attachment
+from peerlane._queues.handle import OTHER_END, SWEEP_SECONDS
+from peerlane._transfer.transfer import Transfer
+
+if TYPE_CHECKING:
+    from peerlane._queues.queue import P2PMessageQueue
+
+_Result = TypeVar("_Result")
+
+OPENING = packing.BYTES  # as a kind of message
+SENDER = Channel.MOST_READERS  # as a party; the others are the readers' numbers
+
+_FIRST_LEASE = 1 << 20  # clear of the members'
+_NUMBERS = 1 << 24  # of streams, before their leases repeat
+_DYING_SECONDS = 0.02
+
+
+@dataclass(slots=True)
+class Sleep:
+    channel: Attachment
+    role: Role
+    ticket: int
+    seconds: float
+
+
+Step = Transfer | Sleep
+Steps = Generator[Step, None, _Result]
+"""Both ends are written once, and yield what they have to wait for."""
+
+Entry = tuple[Any, packing.Form, int, int, int, int]
+"""An array's name and form; where its bytes are in the piece, their count, how many came before
+them, and how many there are in all."""
+
+
+class Index(NamedTuple):
+    """What a piece holds."""
+
+    stream: int
+    number: int
+    entries: list[Entry]
+    last: bool
+    failure: str | None
+
+
+class Lane:
+    """One end's use of it, for one stream."""
+
+    def __init__(self, queue: P2PMessageQueue, role: Role, timeout: Any) -> None:
+        if queue.options.dtype is not None:
+            raise TypeError("a queue of records has no streams; make one without a dtype")
+        queue._deadline(True, timeout)
+        queue._join(role)
+        self.queue, self.pieces, self._role, self._timeout = queue, queue._pieces(), role, timeout
+        self.channel, self.cargo = self.pieces._join(role)
+        self._file = queue._open_file()
+        self._first_byte = self.pieces._spec.stretch * Channel.SPAN + _FIRST_LEASE
+
+    def deadline(self) -> float:
+        return self.queue._deadline(True, self._timeout)
+
+    def until(self, attempt: Callable[[], _Result | Refusal]) -> Steps[_Result]:
+        """Repeats `attempt` until it is not refused, also unwoken: no bell rings for a lease."""
+        wait = self.pieces._until(self._role, attempt, self.deadline())
+        try:
+            while True:
+                channel, ticket, seconds = next(wait)
+                yield Sleep(channel, self._role, ticket, min(seconds, SWEEP_SECONDS))
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+
+    def lease(self, party: int, stream: int | None) -> Lease | None:
+        """On its part in a stream, or without one, on its turn. None if another has that."""
+        try:
+            locked = Lease.lock(self._file.fd, self._byte(party, stream), True)
+            return Lease(locked, False) if locked >= 0 else None
+        except OSError as error:
+            raise OutOfMemoryError(f"cannot begin a stream: {error}; see ulimit -a") from None
+
+    def takes_part(self, party: int, stream: int | None) -> bool:
+        return Lease.is_held(self._file.fd, self._byte(party, stream))
+
+    def leave(self, leases: list[Lease]) -> None:
+        leases.clear()
+        for role in Role:
+            self.channel.ring(role)
+
+    def report_death(self, *, now: bool = False) -> None:
+        """Raises `PeerLostError` for one at the other end that the handle has not heard of."""
+        channel = self.queue._join(self._role)[0]
+        channel.sweep(now)
+        self.queue._report_death(self._role, *channel.deaths(OTHER_END[self._role]))
+
+    def report_death_of_leaver(self) -> Steps[None]:
+        """A dying process gives up its leases one by one, so its membership may take a moment."""
+        self.report_death(now=True)
+        yield Sleep(self.channel, self._role, self.channel.arm(self._role), _DYING_SECONDS)
+        self.report_death(now=True)
+
+    def _byte(self, party: int, stream: int | None) -> int:
+        row = 0 if stream is None else 1 + stream % _NUMBERS
+        return self._first_byte + row * (SENDER + 1) + party
+
+
+def block(step: Step) -> None:
+    if isinstance(step, Transfer):
+        step.result()
+    else:
+        step.channel.sleep(step.role, step.ticket, step.seconds)
+
+
+async def suspend(step: Step) -> None:
+    from peerlane._queues import watcher  # too slow for `import peerlane`
+
+    if isinstance(step, Transfer):
+        await step
+    else:
+        await watcher.until_rung(step.channel, step.role, step.ticket, step.seconds)

@@ -1,0 +1,296 @@
+"""The receiving end of a stream: makes arrays over its pieces, and joins those that were split."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import sys
+import threading
+import weakref
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from peerlane import _native
+from peerlane._errors import ClosedError, PeerLostError, TransferError
+from peerlane._memory import exports, views
+from peerlane._memory.buffer import P2PBuffer, view_of
+from peerlane._memory.dtypes import DType
+from peerlane._native import Lease, Refusal, Role, View
+from peerlane._queues.attachment import Attachment
+from peerlane._queues.lane import OPENING, SENDER, Index, Lane, Step, Steps, block, suspend
+
+if TYPE_CHECKING:
+    from peerlane._queues.queue import P2PMessageQueue, Taken
+
+Pair = tuple[Any, Any]
+
+_BYTE = np.dtype(np.uint8)
+
+# For each reader whose turn it is in this process: the thread or task, and its leases.
+_reading: weakref.WeakKeyDictionary[Attachment, dict[int, tuple[object, list[Lease]]]]
+_reading = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_reading.clear)
+
+
+class ArrayStream:
+    """The `(name, array)` of one stream, for `for` or `async for`.
+
+    It ends only after the last array that the sender had. Closing or dropping it gives up the rest.
+    """
+
+    def __init__(self, channel: P2PMessageQueue, timeout: Any) -> None:
+        self._receiver = _Receiver(Lane(channel, Role.RECEIVES, timeout))
+        self._events = self._receiver.events()
+        self._count, self._closed = 0, False
+
+    def __repr__(self) -> str:
+        state = "ended" if self._receiver.has_ended else "closed" if self._closed else "open"
+        return f"<ArrayStream of {self._receiver.lane.queue}, {self._count} arrays so far, {state}>"
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Pair:
+        try:
+            for event in self._events:
+                if isinstance(event, tuple):
+                    self._count += 1
+                    return event
+                block(event)
+        except BaseException:
+            self._interrupt()
+            raise
+        raise self._end(StopIteration)
+
+    async def __anext__(self) -> Pair:
+        try:
+            await self._receiver.lane.queue._share_the_loop()
+            for event in self._events:
+                if isinstance(event, tuple):
+                    self._count += 1
+                    return event
+                await suspend(event)
+        except BaseException:
+            self._interrupt()
+            raise
+        raise self._end(StopAsyncIteration)
+
+    def close(self) -> None:
+        """Gives up the rest. Arrays that it has given stay valid."""
+        self._closed = True
+        self._events.close()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    def _interrupt(self) -> None:
+        """Before a stream has begun, nothing is lost, and it can be waited for again."""
+        self._events.close()
+        if self._receiver.stream is None and not self._closed:
+            self._events = self._receiver.events()
+
+    def _end(self, regular: type[Exception]) -> Exception:
+        if self._receiver.has_ended:
+            return regular()
+        if self._closed:
+            return ClosedError("the stream is closed")
+        return _broken("it has raised before")
+
+
+class _Receiver:
+    def __init__(self, lane: Lane) -> None:
+        self.lane, self._reader = lane, lane.queue._number or 0
+        self.stream: int | None = None
+        self.has_ended = False
+        self._leases: list[Lease] = []
+        self._dropped = 0
+        self._pid = 0
+        self._sweeper = _Sweeper(lane.channel)
+
+    def events(self) -> Generator[Step | Pair, None, None]:
+        """The arrays, and between them whatever has to be waited for."""
+        lane, number = self.lane, 0
+        whole: P2PBuffer | None = None
+        try:
+            yield from lane.until(self._open)
+            while True:
+                memory, index = yield from self._next_piece(number)
+                landing = None if memory is None else self._landing(memory)
+                for name, (land, details), offset, nbytes, before, total in index.entries:
+                    if nbytes == total:
+                        assert landing is not None
+                        landing.offset = offset
+                        yield name, land(landing, *details)
+                        continue
+                    buffers = lane.cargo.buffers()
+                    if whole is None:
+                        whole = buffers.create_empty(lane.cargo.device(), total)
+                    yield buffers._scheduler.schedule(memory, whole, offset, before, nbytes)
+                    if before + nbytes == total:
+                        yield name, land(self._landing(whole), *details)
+                        whole = None
+                if index.failure is not None:
+                    raise _broken(f"its sender raised {index.failure}")
+                if index.last:
+                    self.has_ended = True
+                    return
+                memory = landing = None
+                number += 1
+        finally:
+            memory = landing = whole = None  # a traceback must not keep them
+            self._leave()
+
+    def _leave(self) -> None:
+        try:
+            with contextlib.suppress(ClosedError, TransferError):  # a later receiver skips them
+                while self.stream is not None and isinstance(self._take(), tuple):
+                    pass
+        finally:
+            self.lane.leave(self._leases)
+            if self.stream is not None:
+                self._sweeper.start()
+
+    def _open(self) -> Refusal | None:
+        """Skips what is left of earlier streams."""
+        lane = self.lane
+        if not self._leases and not self._take_turn():
+            return Refusal.NONE
+        while not isinstance(head := lane.pieces._receive(False, False), Refusal):
+            stream = int(head[1]) if head[0] == OPENING else None
+            if stream is not None:  # first, since the sender looks for it once the opening has gone
+                self._leases += filter(None, [lane.lease(self._reader, stream)])
+            self._dropped = lane.channel.state().readers[self._reader].dropped
+            taken = lane.pieces._receive(True, False)
+            if stream is not None and not isinstance(taken, Refusal) and taken[:2] == head[:2]:
+                self.stream, self._pid = stream, os.getpid()
+                return None
+            del self._leases[1:]
+        if head == Refusal.NONE:
+            lane.report_death()
+        return head
+
+    def _take_turn(self) -> bool:
+        """Receivers take turns. One that asks anew has finished with the stream that it had."""
+        lane, asker = self.lane, _asker()
+        turns = _reading.setdefault(lane.channel, {})
+        earlier, leases = turns.get(self._reader, (None, []))
+        if earlier == asker and leases:
+            lane.leave(leases)
+        self._leases += filter(None, [lane.lease(self._reader, None)])
+        if self._leases:
+            turns[self._reader] = asker, self._leases
+        return bool(self._leases)
+
+    def _next_piece(self, number: int) -> Steps[tuple[P2PBuffer | None, Index]]:
+        lane = self.lane
+        if (taken := (yield from lane.until(self._take))) is None:
+            if lane.channel.state().readers[self._reader].dropped > self._dropped:
+                raise _broken("the queue was cleared")
+            yield from lane.report_death_of_leaver()
+            raise PeerLostError(
+                "the stream broke off: its sender has gone. The queue still works, so wait for "
+                "the next"
+            )
+        memory, index = lane.pieces._open(taken)
+        index = pickle.loads(index)
+        if (index.stream, index.number) != (self.stream, number):
+            raise _broken("the queue was cleared")
+        if index.last:
+            lane.leave(self._leases)
+        if memory is not None and memory.transfer is not None:  # an upload
+            yield memory.transfer
+        return memory, index
+
+    def _take(self) -> Taken | Refusal | None:
+        """None if no more of the stream will come."""
+        lane = self.lane
+        if self._pid != os.getpid():
+            raise _broken("it belongs to the process from which this one was forked")
+        if not self._leases:
+            raise _broken("its reader has gone on to another get_stream()")
+        is_sending = lane.takes_part(SENDER, self.stream)  # first: its pieces come before its end
+        for takes in (False, True):  # the opening of the next stream stays
+            head = lane.pieces._receive(takes, False)
+            if isinstance(head, Refusal):
+                return head if is_sending or head != Refusal.NONE else None
+            if head[0] == OPENING:
+                return None
+        return head
+
+    def _landing(self, memory: P2PBuffer) -> _Landing:
+        view, spec = view_of(memory), self.lane.queue._spec
+        on_host = view.device.capabilities.host_accessible
+        owner = _Hold(view, self._sweeper) if on_host else view.owner
+        return _Landing(view, owner, spec.broadcast, spec.like_multiprocessing)
+
+
+class _Sweeper:
+    """Gives the memory of pieces back to the system, once their stream has no more use for it."""
+
+    def __init__(self, channel: Attachment) -> None:
+        self._channel, self._has_started = channel, False
+
+    def start(self) -> None:
+        self._has_started = True
+        self.sweep()
+
+    def sweep(self) -> None:
+        if self._has_started and not sys.is_finalizing():
+            self._channel.trim()
+
+
+class _Hold:
+    """The arrays of a piece, which may outlive the stream, keep its memory by this."""
+
+    def __init__(self, memory: View, sweeper: _Sweeper) -> None:
+        self._memory, self._sweeper = memory, sweeper
+
+    def __del__(self) -> None:
+        del self._memory
+        self._sweeper.sweep()
+
+
+class _Landing:
+    """For each array of a piece in turn."""
+
+    def __init__(self, memory: View, owner: object, shared: bool, private_ndarrays: bool) -> None:
+        self.device, self.offset = memory.device, 0
+        self.private_ndarrays = private_ndarrays
+        layout = owner, memory.device, _BYTE, memory.address, [memory.nbytes], [1]
+        # By whether an array must be writable
+        self._views = [_native.make_view(*layout, each, -1) for each in (not shared, True)]
+        on_host = memory.device.capabilities.host_accessible
+        self._bytes = [exports.described(view) for view in self._views] if on_host else None
+
+    def array(self, dtype: DType, shape: tuple[int, ...], *, must_write: bool = False) -> Any:
+        if self._bytes:
+            return np.ndarray(shape, dtype, self._bytes[must_write], self.offset)
+        return P2PBuffer(views.dense(self._views[must_write], dtype, shape, self.offset))
+
+
+def _asker() -> object:
+    asyncio = sys.modules.get("asyncio")
+    task = asyncio and asyncio._get_running_loop() and asyncio.current_task()
+    return weakref.ref(task or threading.current_thread())
+
+
+def _broken(cause: str) -> TransferError:
+    return TransferError(f"the stream broke off, and is incomplete: {cause}")

@@ -1,0 +1,261 @@
+"""The sending end of a stream: packs arrays into pieces, and keeps pace with the readers.
+
+A piece is a loan of up to half a bucket. Those that are being filled or are waiting make one
+bucket. The other is the receiver's: the piece that it reads, and the one that its last array is in.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import queue
+from collections.abc import AsyncIterable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from peerlane._arguments import KIB, MIB, at_least, round_up
+from peerlane._errors import PeerlaneError, TransferError
+from peerlane._memory import views
+from peerlane._memory.buffer import P2PBuffer
+from peerlane._native import Lease, Refusal, Role, View
+from peerlane._queues import packing
+from peerlane._queues.attachment import ReaderState
+from peerlane._queues.cargo import Letter, Loaned
+from peerlane._queues.lane import OPENING, SENDER, Entry, Index, Lane, Steps, block, suspend
+from peerlane._transfer.transfer import Transfer
+
+if TYPE_CHECKING:
+    from peerlane._queues.queue import P2PMessageQueue
+
+_BYTE = np.dtype(np.uint8)
+_ALIGNMENT = 256
+_LEAST_PIECE, _FIRST_PIECE = 4 * KIB, 256 * KIB
+_AMPLE_PIECE = 16 * MIB  # larger ones cost more to set up, and only spare an array its splitting
+_ALL_THERE: tuple[type, ...] = list, tuple, dict, type({}.items())  # these reuse no array
+
+
+def put_stream(channel: P2PMessageQueue, named: Any, bucket_bytes: Any, timeout: Any) -> None:
+    pairs = iter(_pairs(named, Iterable))
+    with _Sender(channel, bucket_bytes, timeout, isinstance(named, _ALL_THERE)) as sender:
+        for pair in pairs:
+            for step in sender.add(pair):
+                block(step)
+            del pair  # or the generator makes the next array beside this one
+        for step in sender.finish():
+            block(step)
+
+
+async def aput_stream(
+    channel: P2PMessageQueue, named: Any, bucket_bytes: Any, timeout: Any
+) -> None:
+    pairs = _pairs(named, Iterable | AsyncIterable)
+    with _Sender(channel, bucket_bytes, timeout, isinstance(named, _ALL_THERE)) as sender:
+        async for pair in pairs if isinstance(pairs, AsyncIterable) else _one_by_one(pairs):
+            await channel._share_the_loop()
+            for step in sender.add(pair):
+                await suspend(step)
+            del pair
+        for step in sender.finish():
+            await suspend(step)
+
+
+def _pairs(named: Any, kind: Any) -> Any:
+    if not isinstance(named, kind) or isinstance(named, str) or hasattr(named, "shape"):
+        hint = "; use aput_stream()" * isinstance(named, AsyncIterable)
+        raise TypeError(
+            f"a stream is a dict or an iterable of (name, array), not a {type(named).__name__}"
+            + hint
+        )
+    return named.items() if isinstance(named, Mapping) else named
+
+
+async def _one_by_one(pairs: Iterable[Any]) -> AsyncIterable[Any]:
+    for pair in pairs:
+        yield pair
+        del pair
+
+
+def _checked(pair: Any) -> tuple[Any, View, packing.Form]:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"a stream is made of (name, array), not of {type(pair).__name__}s")
+    name, array = pair
+    if type(name) is not str:
+        pickle.dumps(name)
+    try:
+        return name, *packing.take_apart(array)
+    except TypeError as error:
+        raise TypeError(f"cannot stream {name!r:.200}: {error}") from None
+
+
+class _Sender:
+    def __init__(
+        self, channel: P2PMessageQueue, bucket_bytes: Any, timeout: Any, all_there: bool
+    ) -> None:
+        half = max(at_least(1, "bucket_bytes", bucket_bytes) // 2, _LEAST_PIECE)
+        step = max(1 << half.bit_length() - 4, _LEAST_PIECE)
+        self._largest = half // step * step  # a size that the depot does not round up
+        self._lane, self._all_there = Lane(channel, Role.SENDS, timeout), all_there
+        self._leases: list[Lease] = []
+        self._stream: int | None = None
+        self._is_checking = self._is_waiting = False
+        self._pieces = self._bytes = self._size = 0
+
+        # The piece that is being filled
+        self._piece: Loaned | None = None
+        self._used = self._room = 0
+        self._entries: list[Entry] = []
+        self._transfers: list[Transfer] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is not None:
+                with contextlib.suppress(PeerlaneError, queue.Full):  # the lease tells them too
+                    self._break_off(error)
+            self._drop_for_leavers()
+        finally:
+            self._piece = None
+            self._lane.leave(self._leases)
+            self._lane.channel.trim()
+
+    def add(self, pair: Any) -> Steps[None]:
+        self._is_checking = True
+        name, view, form = _checked(pair)
+        if self._stream is None:
+            yield from self._lane.until(self._open)
+        self._is_checking = False
+        dtype, total, done = view.dtype, view.nbytes, 0
+        source, itemsize = P2PBuffer(view), dtype.itemsize
+        while True:
+            if self._piece is None or total - done > self._room:
+                yield from self._next_piece(total, itemsize)
+            assert self._piece is not None
+            count = min(total - done, self._room) // itemsize
+            place = self._piece.view.derive(dtype, self._used, (count,), (itemsize,))
+            transfer = self._lane.cargo.copy(source, P2PBuffer(place), done // itemsize, count)
+            if not transfer._job.settle():
+                self._transfers.append(transfer)
+                if not self._all_there:
+                    yield from self._until_filled()
+            nbytes = count * itemsize
+            self._entries.append((name, form, self._used, nbytes, done, total))
+            taken = min(round_up(nbytes or 1, _ALIGNMENT), self._room)
+            self._used += taken
+            self._room -= taken
+            if (done := done + nbytes) == total:
+                return
+
+    def finish(self) -> Steps[None]:
+        if self._stream is None:
+            yield from self._lane.until(self._open)
+        yield from self._send(last=True)
+
+    def _open(self) -> Refusal | None:
+        """Senders take turns, so that the pieces of two streams never mix."""
+        lane = self._lane
+        if (turn := lane.lease(SENDER, None)) is None:
+            return Refusal.FULL
+        self._leases.append(turn)
+        del turn  # a traceback must not keep it
+        stream = lane.channel.state().sent
+        self._leases += filter(None, [lane.lease(SENDER, stream)])
+        lane.pieces._post(Letter(OPENING, b"%d" % stream, 0, False, lane.deadline()))
+        self._stream = stream
+        return None
+
+    def _next_piece(self, array_bytes: int, itemsize: int) -> Steps[None]:
+        """Pieces start small, so that a short stream is cheap. They only grow, to be reused."""
+        if self._piece is not None:
+            yield from self._send(last=False)
+        whole = array_bytes if array_bytes <= self._largest else _AMPLE_PIECE
+        wanted = max(_FIRST_PIECE, whole, min(8 * self._bytes, _AMPLE_PIECE))
+        size = min(1 << (wanted - 1).bit_length(), self._largest)
+        self._size = size = max(size, self._size, round_up(itemsize, _ALIGNMENT))
+        lane = self._lane
+        self._is_waiting = True
+        has_receiver = yield from lane.until(self._find_room)
+        self._is_waiting = False
+        if not has_receiver:
+            yield from lane.report_death_of_leaver()
+            raise TransferError(
+                "the stream broke off: its receiver has stopped reading it, or the queue was "
+                "cleared. The queue still works, so send it again"
+            )
+        self._piece = lane.cargo.loan(_BYTE, (size,), size, lane.deadline())
+        self._room = size
+        if self._piece.parcel.cold:
+            lane.channel.trim()  # the pieces that it has outgrown
+
+    def _find_room(self) -> bool | Refusal:
+        """False if the only receiver has left. A broadcast goes on without those that have."""
+        lane = self._lane
+        if lane.pieces._is_shut_down():
+            return Refusal.SHUT_DOWN
+        if self._drop_for_leavers() and not lane.queue._spec.broadcast:
+            return False
+        state, has_room = lane.channel.state(), True
+        for number, reader in enumerate(state.readers):
+            backlog = state.backlog(number)[1]
+            if not backlog or backlog + self._size <= 2 * self._largest:
+                continue
+            if not self._has_begun(reader):
+                lane.report_death()
+                if lane.queue._join()[0].state().readers[number].abandoned:
+                    lane.channel.clear(number)
+                    continue
+            has_room = False
+        return has_room or Refusal.FULL
+
+    def _has_begun(self, reader: ReaderState) -> bool:
+        return self._stream is not None and reader.taken > self._stream
+
+    def _drop_for_leavers(self) -> bool:
+        """Whether any reader has left the stream. All that waits for it is of this stream."""
+        lane = self._lane
+        leavers = [
+            number
+            for number, reader in enumerate(lane.channel.state().readers)
+            if self._has_begun(reader) and not lane.takes_part(number, self._stream)
+        ]
+        for number in leavers:
+            lane.channel.clear(number)
+        return bool(leavers)
+
+    def _until_filled(self) -> Steps[None]:
+        yield from self._transfers
+        self._transfers.clear()
+
+    def _send(self, *, last: bool, failure: str | None = None) -> Steps[None]:
+        lane, piece = self._lane, self._piece
+        assert self._stream is not None
+        yield from self._until_filled()
+        index = Index(self._stream, self._pieces, self._entries, last, failure)
+        memory = piece and P2PBuffer(views.dense(piece.view, _BYTE, (self._used,)))
+        packed = packing.pack((memory, pickle.dumps(index, 5)), False)
+        letter = lane.cargo.load(packed, lane.deadline(), piece)
+        letter.weight = self._used + self._room
+        self._transfers += letter.transfers  # to the other devices of a broadcast
+        yield from self._until_filled()
+        lane.pieces._post(letter)
+        self._pieces += 1
+        self._bytes += self._used
+        self._piece, self._used, self._room, self._entries = None, 0, 0, []
+
+    def _break_off(self, error: BaseException) -> None:
+        """Tells the readers why, after the arrays that are complete."""
+        lane = self._lane
+        if self._transfers:
+            for transfer in self._transfers:
+                transfer.cancel()
+            self._transfers, self._piece, self._entries = [], None, []
+        if self._stream is None and (self._is_checking or self._open() is not None):
+            return  # it was refused, and never began
+        for step in self._send(last=True, failure=f"{type(error).__name__}: {error}"):
+            block(step)
+        if self._is_waiting:  # a stream that nobody came for is taken back, to spare the next
+            for number, reader in enumerate(lane.channel.state().readers):
+                if reader.taken == self._stream:
+                    lane.channel.clear(number)
