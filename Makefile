@@ -13,7 +13,8 @@ run: .venv/built $(if $(DRIVER),.venv/extra-cuda)
 	@$(BIN)/peerlane bench $(if $(FILE),"$(FILE)")
 
 test: .venv/built .venv/extra-test .venv/extra-cuda
-	$(BIN)/pytest $(ARGS)
+	@$(BIN)/python -m compileall -q src  # hundreds of the tests' processes load it
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 # Where $(PYTHON) has the dependencies, this builds against them, and so needs no network.
 NEEDED := cuda.bindings hypothesis ml_dtypes nanobind pynvml pytest_timeout \

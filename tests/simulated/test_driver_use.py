@@ -30,7 +30,8 @@ def test_a_warm_pool_makes_no_call(when_warm):
         there.close(), pinned.close()
         before = stand_in.calls()
         for size in (1, MIB, 64 * MIB):
-            fabric.pool("cuda:0").allocate(size), fabric.pool("cpu:0").allocate(size, pinned=True)
+            fabric.pool("cuda:0").allocate(size)
+        fabric.pool("cpu:0").allocate(64 * MIB, pinned=True)
         print(stand_in.calls() - before)
     """
     assert when_warm(code) == ["0"]

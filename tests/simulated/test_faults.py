@@ -64,6 +64,8 @@ SCENARIOS = {
         target = fabric.buffers.create_empty(gpus[1], (128, 1024))[::2]
         scheduler.schedule(there[::-1], target).order_before(stream)
         scheduler.schedule(target, there, strategy=pl.TransferStrategy(verify=True))
+        for _ in range(2):  # the order of calls varies, so a lone one may never be the Nth
+            scheduler.schedule(target, there).result()
         return there""",
         "cuMemcpyBatchAsync cuMemcpy3DPeerAsync cuStreamQuery cuCtxRecordEvent cuStreamGetCtx "
         "cuCtxEnablePeerAccess cuStreamSynchronize",
