@@ -1,6 +1,7 @@
 #include "engine.hpp"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "threads.hpp"
@@ -17,17 +18,32 @@ bool fits_caller(const Job& job) {
       job.parts, [&](const Part& part) { return job.size <= part.route->caller_limit; });
 }
 
+bool has_one_phase(const Job& job) {
+  return !job.parts.empty() && job.parts.front().phase == job.parts.back().phase;
+}
+
 bool is_unattended(const Job& job) {
-  return !job.parts.empty() && job.parts.front().phase == job.parts.back().phase &&
+  return has_one_phase(job) &&
          std::ranges::all_of(job.parts, [](const Part& part) { return part.route->unattended; });
+}
+
+// Relays need the host for each chunk, so a part that has not set out takes the direct link.
+std::pair<const Route*, size_t> route_and_chunk_for_streams(const Part& part) {
+  const Route* direct = part.spread ? nullptr : part.route->when_committed;
+  bool is_dense = part.source.contiguous() && part.target.contiguous();
+  return {direct ? direct : part.route, direct && is_dense ? direct->chunk_size : part.chunk_size};
 }
 
 // True if streams can take all that is left of the job, and keep its order.
 bool can_commit(const Job& job) {
   constexpr size_t kMostChunks = 512;  // more would fill the driver's queue, and block
   size_t chunks = 0;
-  for (const Part& part : job.parts) chunks += (part.size - part.next) / part.chunk_size;
-  return is_unattended(job) && !job.failure && job.needs + job.follows == 0 &&
+  for (const Part& part : job.parts) {
+    auto [route, chunk_size] = route_and_chunk_for_streams(part);
+    if (!route->unattended) return false;
+    chunks += (part.size - part.next) / chunk_size;
+  }
+  return has_one_phase(job) && !job.failure && job.needs + job.follows == 0 &&
          chunks <= kMostChunks;
 }
 
@@ -191,6 +207,7 @@ void Engine::pass_on(Step step, Failure failure, Clock::time_point now) {
   if (failure && step.to_slot) free_slot(*hop.staging, step.to_slot);
   size_t onward = failure ? 0 : queue_hops_after(step.hop, step);
   if (Journey* journey = step.journey.get()) {
+    if (failure && !job.failure) step.route().failed_hop = step.hop;
     if (failure) journey->failure = failure;
     if ((journey->hops_under_way += onward - 1) > 0) return;
     failure = journey->failure;
@@ -313,6 +330,7 @@ bool Engine::abort(const JobPtr& job, Failure failure) {
   Lock lock(mutex_);
   if (has_outcome(*job) || job->committed) return false;
   job->failure = failure;
+  pacer_.hasten(*job);
   advance(job, Clock::now());
   return true;
 }
@@ -337,6 +355,8 @@ bool Engine::order_before(const JobPtr& job, const cuda::Stream& stream) {
 
 void Engine::commit(Lock& lock, const JobPtr& job, Address waiter) {
   job->committed = true;
+  for (Part& part : job->parts)
+    std::tie(part.route, part.chunk_size) = route_and_chunk_for_streams(part);
   auto fences = std::exchange(job->fences, {});
   advance(job, Clock::now());
   for (Part& part : job->parts)

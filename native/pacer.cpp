@@ -31,6 +31,7 @@ void Pacer::stop(Lock& lock) {
   thread_.join();
   lock.lock();
   stopping_ = false;
+  links_.clear(), links_by_lane_.clear();
 }
 
 Lane& Pacer::lane(const std::string& name) {
@@ -43,6 +44,17 @@ Lane& Pacer::lane(const std::string& name) {
 void Pacer::push(Step step) {
   link_of(step).lanes.push(std::move(step));
   ring();
+}
+
+void Pacer::hasten(const Job& job) {
+  for (auto it = flights_.upper_bound({}); it != flights_.end();) {
+    if ((it++)->second.step.job.get() != &job) continue;
+    auto flight = flights_.extract(std::prev(it));
+    for (Wire* wire : flight.mapped().step.current_hop().wires) wire->free_at = {};
+    flight.key() = {};
+    flights_.insert(std::move(flight));
+    ring();
+  }
 }
 
 void Pacer::run() {
@@ -73,7 +85,9 @@ bool Pacer::feed(Lock& lock) {
     lock.unlock();
     Failure failure = work_on(*step);
     lock.lock();
+    JobPtr job = step->job;
     flights_.emplace(arrival, Flight{std::move(*step), failure});
+    if (job->failure) hasten(*job);
   }
   return fed;
 }

@@ -19,11 +19,13 @@ class Pacer {
   explicit Pacer(Engine& engine) : engine_(engine) {}
 
   void start();
-  // Requires that no job is pending.
+  // Requires that no job is pending, and that the routes so far are used no more.
   void stop(Lock& lock);
 
   Lane& lane(const std::string& name);
   void push(Step step);
+  // Has the chunks of a job that has failed arrive now.
+  void hasten(const Job& job);
   void ring() { changed_.notify_one(); }
 
  private:

@@ -62,8 +62,10 @@ struct Route {
 
   // A route with `ways` only deals its chunks out to those, each of which has a `window`.
   std::vector<Route*> ways;
-  size_t window = 0;   // chunks in flight
+  size_t window = 0;   // chunks in flight; 0 for a last way, which serves if all others fail
   size_t targets = 1;  // 0 for a part that an earlier part's trees serve
+  const Route* when_committed = nullptr;  // takes its place if a stream is to wait for it
+  mutable int failed_hop = -1;            // of a way; the engine's mutex guards it
 };
 
 // One scheduler's jobs.

@@ -7,6 +7,10 @@ Spread::Spread(const std::vector<Route*>& routes) {
 }
 
 Way* Spread::choose(size_t left) {
+  constexpr size_t kLastWindow = 8;
+  auto is_spent = [](const Way& way) { return way.failed || way.route->window == 0; };
+  if (Way& last = ways_.back(); std::ranges::all_of(ways_, is_spent))
+    return !last.failed && last.in_flight < kLastWindow ? &last : nullptr;
   Way* emptiest = nullptr;
   for (Way& way : ways_) {
     if (way.failed || way.in_flight >= way.route->window || would_come_last(way, left)) continue;

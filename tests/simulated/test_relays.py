@@ -48,9 +48,75 @@ def test_all_gpus_relay_within_their_memory_and_a_failed_route_loses_nothing(on_
         print(same(again, sent), "1 of the routes failed" in again.transfer.plan.reason)
         for relay in (3, 5, 6):
             stand_in.break_link(relay, 7)
-        print(type(create(source, "cuda:7").transfer.exception(LIMIT)).__name__)
+        print(all(same(create(source, "cuda:7"), sent) for _ in range(3)))
     """
-    assert on_dgx1(code, "all") == ["True True True", "True", "True True", "TransferError"]
+    lines = on_dgx1("\n        logging.disable()" + code, "all")
+    assert lines == ["True True True", "True", "True True", "True"]
+
+
+def test_a_link_that_has_failed_is_named_and_left_out_of_later_plans(on_dgx1):
+    code = """
+        source = create(sent, "cuda:0")
+        targets = [fabric.buffers.create_empty(f"cuda:{n}", sent.size) for n in (1, 2, 3, 5)]
+        create(source, "cuda:7").wait(), fabric.scheduler.broadcast(source, targets).result()
+        stand_in.break_link(4, 7), stand_in.break_link(1, 5)
+        for _ in range(2):
+            copy = create(source, "cuda:7")
+            print(same(copy, sent), copy.transfer.plan.kind)
+        fabric.scheduler.broadcast(create(sent[::-1], "cuda:0"), targets)
+        print(all(same(target, sent[::-1]) for target in targets))
+    """
+    assert on_dgx1(code, ["cuda:4"]) == [
+        "True multipath",
+        "WARNING a copy from cuda:4 to cuda:7 has failed, so plans now avoid that link",
+        "True host_staged",
+        "True",
+    ]
+
+
+def test_a_faulty_bystander_costs_no_transfer(on_dgx1):
+    code = """
+        source = create(sent, "cuda:0")
+        create(create(source[:1], "cuda:4"), "cuda:7").wait()
+        stand_in.poison(4)
+        print(same(create(source, "cuda:7"), sent))
+        sys.stdout.flush(), os._exit(0)  # what is on that GPU cannot be freed
+    """
+    warning, outcome = on_dgx1(code)
+    assert (warning.startswith("WARNING cuda:4 relays no more"), outcome) == (True, "True")
+
+
+def test_a_stream_waits_for_a_large_copy_without_the_host(on_dgx1):
+    code = """
+        tools = Toolbox(fabric.devices[0])
+        stream, source = tools.stream(), create(sent, "cuda:0")
+        target = create(source, "cuda:1").wait()
+        stream.hold()
+        transfer = fabric.scheduler.schedule(source, target, stream=stream)
+        transfer.order_before(stream, LIMIT)
+        print(transfer.done(), "direct link instead" in transfer.plan.reason)
+        stream.release()
+        print(same(target, sent))
+        tools.close()
+    """
+    assert on_dgx1(code, ["cuda:2", "cuda:3"]) == ["False True", "True"]
+
+
+def test_trees_serve_the_targets_that_they_can(on_dgx1):
+    code = """
+        source, empty = create(sent, "cuda:0"), fabric.buffers.create_empty
+        targets = [empty(end, sent.size) for end in ("cuda:0", "cuda:1", "cpu", "cuda:5", "cuda:5")]
+        for size, kind in ((1000, "multipath"), (sent.size, "auto")):
+            transfer = fabric.scheduler.broadcast(source[:size], targets, strategy=kind)
+            hops = {edge[:2] for route in transfer.plan.routes for edge in route.edges}
+            print(("cuda:1", "cuda:5") in hops, all(same(t[:size], sent[:size]) for t in targets))
+        try:
+            verified = pl.TransferStrategy("multipath", verify=True)
+            fabric.scheduler.broadcast(source, targets, strategy=verified)
+        except ValueError as error:
+            print("cannot be verified" in str(error))
+    """
+    assert on_dgx1(code, []) == ["True True", "True True", "True"]
 
 
 def test_uploads_and_broadcasts_use_the_other_links(on_dgx1):
@@ -77,7 +143,7 @@ def test_links_that_fail_their_probe_carry_no_route(on_dgx1):
 
 def test_calibrating_replaces_the_labels(simulate):
     code = """
-        with pl.Fabric() as fabric:
+        with pl.Fabric(["cuda:0", "cuda:1", "cpu:0", "cpu:1"]) as fabric:
             labelled = fabric.topology.link(0, 1).gb_per_s
             print(fabric.calibrate().link(0, 1).gb_per_s != labelled)
             with fabric.buffers.create(pattern(MIB), "cuda:0") as source:

@@ -162,3 +162,11 @@ def test_the_bench_command_labels_its_figures_as_rehearsed(tmp_path):
     report = json.loads(ended.stdout)
     assert (ended.returncode, report["verified"], report["rehearsed"]) == (0, True, True)
     assert ["rehearsed" in row["name"] for row in report["results"]] == [True] * 4
+
+
+def test_a_crawling_transfer_holds_up_neither_its_cancelling_nor_another_rehearsal(fabric):
+    with pl.Fabric.rehearse(DGX1, 1e-9) as slow:
+        crawl = slow.scheduler.schedule(*blank(slow, 64 * KIB)[:2])
+        wait_until(lambda: slow.scheduler.statistics().active)
+        fabric.scheduler.schedule(*blank(fabric, 64 * KIB)[:2]).result(LIMIT)
+        assert crawl.cancel()

@@ -139,7 +139,7 @@ def test_the_user_overrides_what_is_inferred(given, nvlink, pcie):
     "given", [{"gpu": "abacus"}, {"pcie_gb_per_s": 0}, {"nvlink_gb_per_s": float("nan")}]
 )
 def test_a_senseless_override_is_refused(given):
-    with pytest.raises(ValueError, match=r"unknown GPU|positive"):
+    with pytest.raises(ValueError, match=r"unknown GPU|must be from"):
         Topology.parse(DGX1, **given)
 
 

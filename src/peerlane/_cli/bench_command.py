@@ -100,6 +100,8 @@ def _rehearse(topology: Topology, pace: float | None, as_json: bool) -> None:
             share = f"{each.gb_per_s / each.bound_gb_per_s:.0%}"
             table.add_row(each.name, f"{each.gb_per_s:.1f}", f"{each.bound_gb_per_s:.1f}", share)
         method = f"Host memory at {pace:.2g} of each link's rate; the figures are scaled back up."
+        if figures[0].gb_per_s < figures[0].bound_gb_per_s / 2:
+            method += " The host may be the limit: try a lower --pace."
         Console(markup=False, highlight=False).print(table, method, sep="\n")
     if not intact:
         fail("a copy came back changed", _FAILED_CHECK)

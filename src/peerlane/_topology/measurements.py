@@ -13,7 +13,7 @@ def checked_rate(rate: object, what: str) -> float:
     if isinstance(rate, bool) or not isinstance(rate, numbers.Real):
         raise TypeError(f"{what} must be a number of GB/s, not {rate!r}")
     if not (rate <= _FASTEST and float(rate) >= _SLOWEST):
-        raise ValueError(f"{what} must be a positive and finite number of GB/s, not {rate}")
+        raise ValueError(f"{what} must be from 1e-9 to 1e9 GB/s, not {rate}")
     return float(rate)
 
 

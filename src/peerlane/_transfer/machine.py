@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import numbers
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, TypeAlias
@@ -13,7 +12,7 @@ from peerlane._devices.cuda import gpus
 from peerlane._devices.device import Device
 from peerlane._devices.host import host_device
 from peerlane._devices.registry import DeviceLike
-from peerlane._errors import TopologyError
+from peerlane._errors import DeviceError, TopologyError
 from peerlane._native import Wire
 from peerlane._planning.plan import Plan, Route, TransferKind
 from peerlane._planning.planner import plan_broadcast, plan_transfer
@@ -42,6 +41,8 @@ class Machine:
         self._topology: Topology | None = None
         self.faster_staged: dict[Link, str] = {}
         """The links that measured slower than staging, each with the figures."""
+        self._distrusted: set[Link] = set()
+        self._faulty: set[Device] = set()
         self.revision = 0
 
     @property
@@ -52,14 +53,33 @@ class Machine:
     def learn(self, rates: dict[Link, float], faster_staged: dict[Link, str]) -> None:
         """Takes measured GB/s in place of the labels."""
         numbered = {self._pair(link): rate / self.pace for link, rate in rates.items()}
+        numbered.pop((HOST, HOST), None)
         self._topology = self.topology.measured(numbered)
         self.faster_staged = faster_staged
+        self._distrusted -= rates.keys()
         self.revision += 1
+
+    def distrust(self, links: Iterable[Link]) -> None:
+        """Keeps them out of plans, until they have been measured again."""
+        self._distrusted = self._distrusted | set(links)
+        self.revision += 1
+
+    def drop_faulty_relays(self, *, but: Sequence[Device]) -> list[Device]:
+        faulty = [each for each in self.relays() if each not in but and not _answers(each)]
+        self._faulty.update(faulty)
+        self.revision += bool(faulty)
+        return faulty
 
     def relays(self) -> list[Device]:
         if self._relays is None:
-            return [gpus.visible()[backend.facts.index] for backend in gpus.in_use()]
-        return gpus.visible() if self._relays == "all" else self._relays
+            allowed = [gpus.visible()[backend.facts.index] for backend in gpus.in_use()]
+        else:
+            allowed = gpus.visible() if self._relays == "all" else self._relays
+        return [each for each in allowed if each not in self._faulty]
+
+    def can_branch(self, root: Device, target: Device) -> bool:
+        """Whether `target` can be in a tree that starts at `root`."""
+        return self.has_plans_for((root, target)) and HOST not in self._numbers([target])
 
     def has_plans_for(self, ends: Sequence[Device]) -> bool:
         on_gpus = [end for end in ends if not end.capabilities.host_accessible]
@@ -80,15 +100,13 @@ class Machine:
         least = 0.0 if nbytes is None else self.topology.rate(*ends) * _WORTHWHILE
         return self._workable(planner, least, (source, target), most_edges=MOST_RELAYS + 1)
 
-    def plan_broadcast(self, root: Device, targets: Sequence[Device], nbytes: int) -> Plan | None:
-        """Trees in which targets pass chunks on, if that pays."""
-        first, *others = self._numbers((root, *targets))
-        if HOST in others:
-            return None
-        topology = self.topology
-        planner = functools.partial(plan_broadcast, topology, first, nbytes, others, relays=())
-        least = _star_rate(topology, first, others) * _WORTHWHILE
-        return self._workable(planner, least, (root, *targets), most_edges=len(targets))
+    def plan_broadcast(self, ends: Sequence[Device], nbytes: int | None) -> Plan | None:
+        """Trees from the first end in which the others pass chunks on; the size is as above."""
+        root, *others = self._numbers(ends)
+        size = _ANY_LARGE_SIZE if nbytes is None else nbytes
+        planner = functools.partial(plan_broadcast, self.topology, root, size, others, relays=())
+        least = 0.0 if nbytes is None else _star_rate(self.topology, root, others) * _WORTHWHILE
+        return self._workable(planner, least, ends, most_edges=len(others))
 
     def _workable(
         self, planner: Callable[..., Plan], least: float, ends: Sequence[Device], most_edges: int
@@ -118,7 +136,7 @@ class Machine:
 
     def _unusable(self) -> Hops:
         staged = {pair for pair, hop in self.topology.hops.items() if not hop.direct}
-        return frozenset(staged | set(map(self._pair, self.faster_staged)))
+        return frozenset(staged | set(map(self._pair, {*self.faster_staged, *self._distrusted})))
 
     def _run_as(self, route: Route, ends: Sequence[Device]) -> Route:
         """With the ids of the devices that do the work, and at their pace."""
@@ -161,10 +179,14 @@ class Rehearsal(Machine):
             )
         if not isinstance(pace, numbers.Real):
             raise TypeError(f"pace must be a number, such as 0.001, not {pace!r}")
-        if not 1e-9 <= float(pace) < math.inf:
-            raise ValueError(f"pace must be above 0, such as 0.001, not {pace}")
+        if not 1e-9 <= float(pace) <= 1000:
+            raise ValueError(f"pace must be from 1e-9 to 1000, such as 0.001, not {pace}")
         self.devices = [host_device(number) for number in range(len(topology.devices))]
         super().__init__(detector, self.devices if relays is None or relays == "all" else relays)
+        if strangers := [each for each in self.relays() if each not in self.devices]:
+            raise ValueError(
+                f"{strangers[0]} cannot relay: the rehearsal has cpu:0 to {self.devices[-1]}"
+            )
         self.pace, self._topology, self._actual = float(pace), topology, topology
         self._wires = {name: Wire(self._speed(rate)) for name, rate in topology.capacities.items()}
         self._throttles: dict[Link, Wire] = {}
@@ -172,12 +194,11 @@ class Rehearsal(Machine):
     def throttle(self, link: Link, factor: float) -> None:
         if not self.wires(link):
             raise ValueError(f"{link[0]} to {link[1]} is no link of the rehearsed machine")
-        if not 1e-6 <= factor <= 1:
-            raise ValueError(f"factor must be above 0 and at most 1, not {factor}")
+        if not isinstance(factor, numbers.Real):
+            raise TypeError(f"factor must be a number, such as 0.1, not {factor!r}")
+        if not 1e-6 <= float(factor) <= 1:
+            raise ValueError(f"factor must be from 1e-6 to 1, not {factor}")
         self._throttles[link].set_rate(self._speed(self._actual.rate(*self._pair(link)) * factor))
-
-    def relays(self) -> list[Device]:
-        return [each for each in super().relays() if each in self.devices]
 
     def has_plans_for(self, ends: Sequence[Device]) -> bool:
         return len(set(ends) & set(self.devices)) == len(ends) > 1
@@ -197,7 +218,7 @@ class Rehearsal(Machine):
         return gb_per_s * 1e9 * self.pace
 
     def _unusable(self) -> Hops:
-        return frozenset()
+        return frozenset(map(self._pair, self._distrusted))
 
     def _id(self, planned: str, ends: Sequence[Device]) -> str:
         return self.devices[self.topology.number(planned)].id
@@ -208,6 +229,14 @@ class Rehearsal(Machine):
 
 def links_of(route: Route) -> list[Link]:
     return [(registry.device(a), registry.device(b)) for a, b, _ in route.edges]
+
+
+def _answers(device: Device) -> bool:
+    try:
+        device.backend.memory.headroom()
+    except DeviceError:
+        return False
+    return True
 
 
 def _listed(relays: Iterable[DeviceLike]) -> list[Device]:

@@ -1,14 +1,15 @@
 """Chooses the route for each pair of arrays, and remembers it."""
 
+import dataclasses
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Set
 
 from peerlane import _native
 from peerlane._arguments import KIB
 from peerlane._devices import pinning
 from peerlane._devices.device import Device
-from peerlane._errors import ClosedError, OutOfMemoryError
+from peerlane._errors import ClosedError, DeviceError, OutOfMemoryError
 from peerlane._memory.pools import Pools
 from peerlane._memory.users import Foreign
 from peerlane._native import View
@@ -25,6 +26,8 @@ _SHORTEST_GPU_RUN = 4 * KIB
 _MOST_CACHED_ROUTES = 4096
 _PLAIN = Arrays()
 
+Key = tuple[object, ...]
+
 
 class Router:
     def __init__(
@@ -40,46 +43,50 @@ class Router:
         self.builder = RouteBuilder(detector, machine, pools, log)
         self._lock = threading.RLock()
         self._closed = False
-        self._routes: dict[tuple[object, ...], Sequence[PlannedRoute]] = {}
+        self._routes: dict[tuple[Key, int], Sequence[PlannedRoute]] = {}
 
     def route(
         self, source: View, target: View, strategy: StrategyLike, streams: bool, nbytes: int = 0
     ) -> PlannedRoute:
         arrays, ends = _examine(source, target), (source.device, target.device)
         outlook = self._outlook(ends, nbytes) if nbytes >= self._machine.plans_from else None
-        key = (ends[0].id, ends[1].id, strategy, streams, arrays, outlook, self._machine.revision)
-        try:
-            return self._routes[key][0]
-        except (KeyError, TypeError):
-            pass
-        self._check_open()
+        key = (ends[0].id, ends[1].id, strategy, streams, arrays, outlook)
+        if routes := self._known(key):
+            return routes[0]
         chosen = _as_strategy(strategy)
         order = Order(chosen, streams or chosen.kind is TransferKind.STREAMING, arrays)
         routes = self._spread(ends, nbytes if outlook else 0, order) or [self._single(ends, order)]
         return self._keep(key, routes)[0]
 
     def trees(
-        self, source: View, targets: Sequence[View], strategy: StrategyLike
-    ) -> Sequence[PlannedRoute]:
-        """A route for each target, of which the first serves all; or none, if that does not pay."""
+        self, source: View, targets: Sequence[View], strategy: StrategyLike, streaming: Set[int]
+    ) -> dict[int, PlannedRoute]:
+        """Routes, by number, for the targets that trees serve. The first route serves them all."""
         chosen, nbytes = _as_strategy(strategy), source.nbytes
-        ends = source.device, *(target.device for target in targets)
-        is_wanted = chosen.kind is TransferKind.MULTIPATH or (
-            chosen.kind is TransferKind.AUTO and nbytes >= self._machine.plans_from
-        )
-        if not is_wanted or chosen.verify or len(ends) < 3 or not self._machine.has_plans_for(ends):
-            return []
-        found = [_examine(source, target) for target in targets]
-        if any(_needs_staging(each) for each in found) or not all(t.contiguous for t in targets):
-            return []
-        arrays = Arrays(shut_to_peers=any(each.shut_to_peers for each in found))
-        key = (ends, chosen, arrays, nbytes.bit_length(), self._machine.revision)
-        if (routes := self._routes.get(key)) is None:
-            self._check_open()
-            plan = self._machine.plan_broadcast(source.device, ends[1:], nbytes)
-            order = Order(chosen, False, arrays)
-            routes = self._keep(key, self._run(plan, ends, nbytes, order) if plan else [])
-        return routes
+        is_forced = chosen.kind is TransferKind.MULTIPATH
+        is_large = chosen.kind is TransferKind.AUTO and nbytes >= self._machine.plans_from
+        if len(targets) < 2 or not (is_forced or is_large):
+            return {}
+        members: dict[Device, int] = {}
+        for number, target in enumerate(targets):
+            is_plain = target.contiguous and not _needs_staging(_examine(source, target))
+            if (
+                is_plain
+                and number not in streaming
+                and self._machine.can_branch(source.device, target.device)
+            ):
+                members.setdefault(target.device, number)
+        routes: Sequence[PlannedRoute] = []
+        if len(members) > 1 and not chosen.verify:
+            shut = any(_examine(source, targets[i]).shut_to_peers for i in members.values())
+            order = Order(chosen, False, Arrays(shut_to_peers=shut))
+            routes = self._trees((source.device, *members), nbytes, order)
+        if is_forced and not routes:
+            raise ValueError(
+                "a multipath broadcast needs contiguous targets on two other GPUs that can pass "
+                "chunks on, and cannot be verified; use 'auto'"
+            )
+        return dict(zip(members.values(), routes, strict=False))
 
     def start(self, *, with_gpus: bool = False) -> None:
         with self._lock:
@@ -103,14 +110,26 @@ class Router:
         relays = tuple(each.id for each in self._machine.relays() if each not in ends)
         return (relays, nbytes.bit_length()) if relays else None
 
-    def _keep(
-        self, key: tuple[object, ...], routes: Sequence[PlannedRoute]
-    ) -> Sequence[PlannedRoute]:
+    def _known(self, key: Key) -> Sequence[PlannedRoute] | None:
+        """None if they have to be chosen, or chosen again."""
+        try:
+            routes = self._routes[key, self._machine.revision]
+        except (KeyError, TypeError):
+            self._check_open()
+            return None
+        if routes and routes[0].ways and (failed := routes[0].failed_links()):
+            names = ", ".join(f"{a} to {b}" for a, b in failed)
+            self._log.warning("a copy from %s has failed, so plans now avoid that link", names)
+            self._machine.distrust(failed)
+            return None
+        return routes
+
+    def _keep(self, key: Key, routes: Sequence[PlannedRoute]) -> Sequence[PlannedRoute]:
         with self._lock:
             self._check_open()
             if len(self._routes) >= _MOST_CACHED_ROUTES:
                 self._routes.clear()
-            self._routes[key] = routes
+            self._routes[key, self._machine.revision] = routes
         for route in routes[:1]:
             self._log.debug("%s to %s: %s", *route.ends, *route.plans)
         return routes
@@ -122,26 +141,52 @@ class Router:
                 raise ValueError(
                     "multipath cannot use files or pageable memory; pin it, or use 'auto'"
                 )
-            if plan := self._machine.plan_transfer(*ends, None):
-                return self._run(plan, ends, nbytes or self._machine.plans_from, order)
+            if routes := self._run(
+                lambda: self._machine.plan_transfer(*ends, None), ends, nbytes, order
+            ):
+                return routes
             raise ValueError(
                 f"multipath needs several routes, and from {ends[0]} to {ends[1]} there is one, "
                 "through the relays that are allowed; see Fabric(relays=), or use 'auto'"
             )
-        if order.strategy.kind is TransferKind.AUTO and nbytes and not _needs_staging(order.arrays):
-            try:
-                if plan := self._machine.plan_transfer(*ends, nbytes):
-                    return self._run(plan, ends, nbytes, order)
-            except OutOfMemoryError as error:
-                self._log.info("a relay has no room, so one route is used: %s", str(error))
-        return []
+        if (
+            order.strategy.kind is not TransferKind.AUTO
+            or not nbytes
+            or _needs_staging(order.arrays)
+        ):
+            return []
+        routes = self._run(lambda: self._machine.plan_transfer(*ends, nbytes), ends, nbytes, order)
+        if routes and not on_host(ends):
+            routes[0].commit_by(self._single(ends, order))
+        return routes
+
+    def _trees(self, ends: Sequence[Device], nbytes: int, order: Order) -> Sequence[PlannedRoute]:
+        key = (ends, order, nbytes.bit_length())
+        if (routes := self._known(key)) is not None:
+            return routes
+        size = None if order.strategy.kind is TransferKind.MULTIPATH else nbytes
+        routes = self._run(lambda: self._machine.plan_broadcast(ends, size), ends, nbytes, order)
+        return self._keep(key, routes)
 
     def _run(
-        self, plan: Plan, ends: Sequence[Device], nbytes: int, order: Order
+        self, planner: Callable[[], Plan | None], ends: Sequence[Device], nbytes: int, order: Order
     ) -> list[PlannedRoute]:
-        with self._lock:
-            self.start(with_gpus=not on_host((ends[0], ends[1])))
-            return self.builder.spread(plan, ends[0], ends[1:], nbytes, order)
+        """Nothing if there is no plan, or if a GPU that it counts on is full or faulty."""
+        try:
+            if (plan := planner()) is None:
+                return []
+            with self._lock:
+                self.start(with_gpus=not on_host((ends[0], ends[1])))
+                size = max(nbytes, self._machine.plans_from)
+                return self.builder.spread(plan, ends[0], ends[1:], size, order)
+        except (OutOfMemoryError, DeviceError) as error:
+            if faulty := self._machine.drop_faulty_relays(but=ends):
+                self._log.warning("%s relays no more: %s", ", ".join(map(str, faulty)), str(error))
+                return self._run(planner, ends, nbytes, order)
+            if order.strategy.kind is TransferKind.MULTIPATH:
+                raise
+            self._log.info("one route is used, since relaying failed: %s", str(error))
+            return []
 
     def _single(self, ends: Link, order: Order) -> PlannedRoute:
         link = self._detector.connect(*ends)  # it may take seconds, so outside the lock
@@ -163,6 +208,10 @@ class Router:
         if route.is_simple and order.strategy == TransferStrategy():
             self._shortcuts.add(*ends, route, route.plans)
         return route
+
+
+def unforced(strategy: StrategyLike) -> TransferStrategy:
+    return dataclasses.replace(_as_strategy(strategy), kind=TransferKind.AUTO)
 
 
 def _as_strategy(strategy: StrategyLike) -> TransferStrategy:

@@ -40,6 +40,12 @@ class PlannedRoute(_native.Route):
     uses_gpu: bool
     is_simple: bool
     """One plain copy on the host."""
+    ways: Sequence[tuple[_native.Route, list[Link]]] = ()
+
+    def failed_links(self) -> list[Link]:
+        # The hop after the last link is the one that verifies, which any of them may have failed.
+        failed = [(hop, links) for way, links in self.ways if (hop := way.failed_hop) >= 0]
+        return [link for hop, links in failed for link in links[hop : hop + 1] or links]
 
 
 class Arrays(NamedTuple):
@@ -124,17 +130,28 @@ class RouteBuilder:
         ]
         depths = list(map(_depth, shapes))
         natural = self._spread_chunk_size(plan, nbytes, max(depths))
-        chunk_size = _fitting(order.strategy.chunk_size or natural, [*itertools.chain(*rests)])
+        last_rests = [
+            staging.rests_between(source, target, through_file=False)[0]
+            for target in targets
+            if not on_host((source, target))
+        ]
+        chunk_size = order.strategy.chunk_size or natural
+        chunk_size = _fitting(chunk_size, [*itertools.chain(*rests), *last_rests])
         plan, ends = dataclasses.replace(plan, chunk_size=chunk_size), (source, targets[0])
         ways, usual_rate = [], sorted(route.gb_per_s for route in plan.routes)[len(shapes) // 2]
         for route, links, stops, depth in zip(plan.routes, shapes, rests, depths, strict=True):
             hops = self._tree(links, targets) if targets[1:] else self._chain(links, stops, order)
             ways.append(way := self._route(ends, hops, plan, order))
             way.window = math.ceil(1.5 * (depth + 1) * max(0.5, route.gb_per_s / usual_rate))
+        watched = list(zip(ways, shapes, strict=True))
+        if last_rests:
+            staged = self._through_host(source, targets, last_rests, order)
+            ways.append(self._route(ends, staged, plan, order))
         # They have the hops of a way, from which the core learns whether a GPU reads strides.
         routes = [self._route((source, target), hops, plan, order) for target in targets]
         for number, each in enumerate(routes):
             each.spread(ways, 0 if number else len(targets))
+        routes[0].ways = watched
         return routes
 
     def _route(
@@ -181,10 +198,24 @@ class RouteBuilder:
             for a, b in links
         ]
 
+    def _through_host(
+        self, source: Device, targets: Sequence[Device], rests: list[Rest], order: Order
+    ) -> list[Hop]:
+        """The way that is left when every route of a plan has failed."""
+        if len(targets) == 1:
+            stop = rests[0].device
+            return self._chain([(source, stop), (stop, targets[0])], rests, order)
+        hops: list[Hop] = []
+        for place, (target, rest) in enumerate(zip(targets, rests, strict=True)):
+            hops.append(self._hop((source, rest.device), rest, (-1, -1, place)))
+            hops.append(self._hop((rest.device, target), None, (len(hops) - 1, -1, place)))
+        return hops
+
     def _hop(self, link: Link, rest: Rest | None, station: tuple[int, int, int]) -> Hop:
         wires = self._machine.wires(link)
         # On the host, chunks that wait for one kind of staging need not stand in front of others.
-        lane = f"{link[0]} {link[1]} {rest.name if rest and not wires else ''}"
+        # No two rehearsals share a link.
+        lane = f"{link[0]} {link[1]} {id(wires[0]) if wires else rest.name if rest else ''}"
         slots = self.stagings[rest] if rest else None
         source, target = (end.backend.open() for end in link)
         return Hop(lane, self._meters[link], slots, source, target, station, wires)

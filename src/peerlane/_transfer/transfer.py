@@ -44,6 +44,8 @@ class Transfer(Untracked):
         reasons = [plan.reason for plan in plans]
         if self._job.size > self._job.nbytes:
             reasons.append("source and target overlap, so the bytes pass through scratch memory")
+        if self._job.committed and plans[0].kind is TransferKind.MULTIPATH:
+            reasons.append("a stream waits for it, so it took the direct link instead")
         if self._job.failed_ways:
             reasons.append(f"{self._job.failed_ways} of the routes failed")
         return dataclasses.replace(
