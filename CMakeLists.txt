@@ -17,6 +17,7 @@ nanobind_add_module(_native NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   native/cuda/dma.cpp
   native/cuda/driver.cpp
   native/cuda/gpu.cpp
+  native/delta.cpp
   native/engine.cpp
   native/lanes.cpp
   native/layout.cpp
@@ -29,6 +30,7 @@ nanobind_add_module(_native NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   native/queue/shared.cpp
   native/spread.cpp
   native/stream_copy.cpp
+  native/python/deltas.cpp
   native/python/gpus.cpp
   native/python/heap.cpp
   native/python/jobs.cpp

@@ -35,6 +35,17 @@ Layout::Layout(Address address, size_t itemsize, std::span<const Axis> axes, Fil
     if (i != axis) add_outer_axis(axes[i]);
 }
 
+Layout::Layout(RunList runs)
+    : address_(runs->front().address),
+      run_(runs->back().end / runs->size()),
+      hull_{address_, address_},
+      runs_(std::move(runs)) {
+  for (size_t start = 0; auto [address, end] : *runs_) {
+    hull_ = {std::min(hull_.begin, address), std::max(hull_.end, address + end - start)};
+    start = end;
+  }
+}
+
 void Layout::add_outer_axis(Axis axis) {
   if (axis.extent == 1) return;
   if (axes_.empty() && axis.stride == static_cast<int64_t>(run_))
@@ -48,6 +59,11 @@ void Layout::add_outer_axis(Axis axis) {
 Row Layout::at(size_t offset) const {
   offset += skipped_;
   if (contiguous()) return {address_ + offset, run_ - offset, 1, 0};
+  if (runs_) {
+    auto run = std::ranges::upper_bound(*runs_, offset, {}, &Run::end);
+    size_t start = run == runs_->begin() ? 0 : run[-1].end;
+    return {run->address + offset - start, run->end - offset, 1, 0};
+  }
   size_t index = offset / run_, within = offset % run_;
   Row row{address_ + within, run_ - within, 1, 0};
   if (within == 0 && !axes_.empty()) {

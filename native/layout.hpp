@@ -42,7 +42,14 @@ struct Row {
 
 using BlockList = std::shared_ptr<const std::vector<int64_t>>;
 
-// A contiguous, strided or block-listed array, seen as one sequence of bytes.
+// One of several runs that lie anywhere. In the sequence of their bytes, it ends at `end`.
+struct Run {
+  Address address;
+  size_t end;
+};
+using RunList = std::shared_ptr<const std::vector<Run>>;
+
+// A contiguous, strided or block-listed array, or a list of runs, seen as one sequence of bytes.
 class Layout {
  public:
   Layout(Address address, size_t size)
@@ -52,9 +59,12 @@ class Layout {
   // The slices `blocks` along `axis`, one after another.
   Layout(Address address, size_t itemsize, std::span<const Axis> axes, File file, size_t axis,
          BlockList blocks);
+  // At least one run, and none empty.
+  explicit Layout(RunList runs);
 
   bool operator==(const Layout&) const = default;
-  bool contiguous() const { return axes_.empty() && !blocks_; }
+  bool contiguous() const { return axes_.empty() && !blocks_ && !runs_; }
+  bool spans_allocations() const { return runs_ != nullptr; }
   size_t run() const { return run_; }
   const File& file() const { return file_; }
   // The bytes from `offset` on, as far as one row describes them.
@@ -69,10 +79,11 @@ class Layout {
   void add_outer_axis(Axis axis);
 
   Address address_;
-  size_t run_;              // bytes that are adjacent in memory
+  size_t run_;              // bytes that are adjacent in memory; of a list, their mean
   Range hull_;              // of the whole array
   std::vector<Axis> axes_;  // around the runs, innermost first
   BlockList blocks_;        // around the axes
+  RunList runs_;            // instead of axes and blocks
   int64_t block_stride_ = 0;
   size_t skipped_ = 0;
   File file_;

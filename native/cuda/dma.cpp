@@ -14,8 +14,8 @@ bool accepted(Result result) {
 // Sends long rows as pitched copies. It merges the other runs, and sends them in batches.
 class Enqueuer {
  public:
-  Enqueuer(Link link, bool batches, Handle stream)
-      : link_(link), batches_(batches), stream_(stream) {}
+  Enqueuer(Link link, bool batches, bool merges, Handle stream)
+      : link_(link), batches_(batches), merges_(merges), stream_(stream) {}
 
   void add(Row to, Row from, size_t count) {
     constexpr size_t kLongRow = 16;
@@ -33,7 +33,7 @@ class Enqueuer {
  private:
   void add_run(Address to, Address from, size_t size) {
     constexpr size_t kLongestBatch = 8192;
-    if (!sizes_.empty() && to == to_.back() + sizes_.back() &&
+    if (merges_ && !sizes_.empty() && to == to_.back() + sizes_.back() &&
         from == from_.back() + sizes_.back()) {
       sizes_.back() += size;
       return;
@@ -77,7 +77,7 @@ class Enqueuer {
   }
 
   Link link_;
-  bool batches_;
+  bool batches_, merges_;
   Handle stream_;
   std::vector<Address> to_, from_;
   std::vector<size_t> sizes_;
@@ -88,8 +88,10 @@ class Enqueuer {
 Lease launch(Link link, bool shut_to_peers, Handle stream, std::span<const Fence> fences,
              Place target, Place source, size_t size) try {
   for (const Fence& fence : fences) check(driver.wait_for_event(stream, fence.event.get(), 0));
-  Enqueuer copies(link, link.worker().takes_batches && !(shut_to_peers && link.joins_peers()),
-                  stream);
+  bool batches = link.worker().takes_batches && !(shut_to_peers && link.joins_peers());
+  // The driver refuses a copy that crosses from one allocation into its neighbour.
+  bool merges = !target.layout.spans_allocations() && !source.layout.spans_allocations();
+  Enqueuer copies(link, batches, merges, stream);
   for_each_row(target, source, size,
                [&](Row to, Row from, size_t count) { copies.add(to, from, count); });
   copies.flush();

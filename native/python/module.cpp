@@ -10,4 +10,5 @@ NB_MODULE(_native, module) {
   peerlane::bind_jobs(module);
   peerlane::bind_queues(module);
   peerlane::bind_shortcuts(module);
+  peerlane::bind_deltas(module);
 }

@@ -70,6 +70,11 @@ class Parcel {
     return true;
   }
 
+  bool is_sole() {
+    Depot& depot = nb::inst_ptr<Channel>(channel_)->depot();
+    return patiently([&] { return depot.references(grip.block); }) == 1;
+  }
+
   static int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
     const Grip& grip = nb::inst_ptr<Parcel>(self)->grip;
     return PyBuffer_FillInfo(buffer, self, reinterpret_cast<void*>(grip.address),
@@ -407,6 +412,7 @@ void bind_queues(nb::module_& module) {
       .def_prop_ro("address", [](Parcel& parcel) { return parcel.grip.address; })
       .def_prop_ro("nbytes", [](Parcel& parcel) { return parcel.grip.size; })
       .def_prop_ro("cold", [](Parcel& parcel) { return parcel.grip.cold; })
+      .def("is_sole", &Parcel::is_sole)
       .def("fill", &Parcel::fill);
 
   bind_channel(module);

@@ -4,6 +4,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <numeric>
+
 #include "jobs.hpp"
 
 namespace peerlane {
@@ -52,9 +54,23 @@ PinnedPart block_part(Pinned<Route> route, const View& source, const View& targe
   return pin(std::move(part), route, source, target);
 }
 
+using Numbers = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig>;
+
+PinnedPart runs_part(Pinned<Route> route, const View& like_sources, const View& like_targets,
+                     Numbers from, Numbers to, Numbers sizes) {
+  auto layout = [&](const Numbers& addresses) {
+    auto runs = std::make_shared<std::vector<Run>>(sizes.size());
+    for (size_t i = 0, end = 0; i < sizes.size(); ++i)
+      (*runs)[i] = {static_cast<Address>(addresses(i)), end += sizes(i)};
+    return Layout(std::move(runs));
+  };
+  size_t size = std::accumulate(sizes.data(), sizes.data() + sizes.size(), size_t{0});
+  Part part{route.p, layout(from), layout(to), size, route.p->chunk_size, like_targets.managed};
+  return pin(std::move(part), route, like_sources, like_targets);
+}
+
 void bind_parts(nb::module_& module) {
-  using Indices = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig>;
-  nb::class_<Blocks>(module, "Blocks").def("__init__", [](Blocks* blocks, Indices indices) {
+  nb::class_<Blocks>(module, "Blocks").def("__init__", [](Blocks* blocks, Numbers indices) {
     const int64_t* first = indices.data();
     new (blocks) Blocks{std::make_shared<std::vector<int64_t>>(first, first + indices.size())};
   });
@@ -67,6 +83,7 @@ void bind_parts(nb::module_& module) {
       });
   module.def("range_part", range_part);
   module.def("block_part", block_part);
+  module.def("runs_part", runs_part);
 }
 
 }  // namespace
@@ -119,6 +136,10 @@ void bind_routes(nb::module_& module) {
            "streams"_a, "unattended"_a, "shut_to_peers"_a, nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>())
       .def_rw("window", &Route::window)
+      .def_prop_ro("failed_hop", [](const Route& route) { return snapshot(route.failed_hop); })
+      .def(
+          "commit_by", [](Route& route, const Route& direct) { route.when_committed = &direct; },
+          nb::keep_alive<1, 2>())
       .def(
           "spread",
           [](Route& route, std::vector<Route*> ways, size_t targets) {

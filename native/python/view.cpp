@@ -118,6 +118,7 @@ void bind_view(nb::module_& module) {
       .def_ro("dtype", &View::dtype)
       .def_ro("address", &View::address)
       .def_ro("writable", &View::writable)
+      .def_ro("managed", &View::managed)
       .def_prop_ro("size", &View::size)
       .def_prop_ro("nbytes", &View::nbytes)
       .def_prop_ro("run", [](const View& view) { return view.layout().run(); })

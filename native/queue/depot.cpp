@@ -107,6 +107,11 @@ void Depot::release(uint32_t index) {
   refer(dropped.block, -1);
 }
 
+uint32_t Depot::references(uint32_t index) {
+  Guard guard = lock();
+  return block(index).references;
+}
+
 uint64_t Depot::trim() {
   Guard guard = lock();
   return trim_to(0);

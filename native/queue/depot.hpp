@@ -50,6 +50,7 @@ class Depot {
   std::vector<Grip> allocate_in(uint32_t member, uint32_t space, uint64_t capacity,
                                 std::span<const uint64_t> sizes);
   void release(uint32_t hold);
+  uint32_t references(uint32_t block);
   // Gives all free memory back to the system, and returns its size.
   uint64_t trim();
 

@@ -39,6 +39,9 @@ class View:
     @property
     def writable(self) -> bool: ...
     @property
+    def managed(self) -> bool:
+        """Whether its owner tells the ledger when the memory is freed."""
+    @property
     def contiguous(self) -> bool: ...
     @property
     def run(self) -> int:
@@ -211,6 +214,10 @@ class Hop:
 
 class Route:
     window: int
+    failed_hop: int
+    """For a way on which a chunk has failed; otherwise -1."""
+    def commit_by(self, direct: Route, /) -> None:
+        """The route to take instead if a stream is to wait before the first chunk has left."""
     def spread(self, ways: Sequence[Route], targets: int, /) -> None: ...
     def __init__(
         self,
@@ -250,6 +257,16 @@ def block_part(
     count: int,
     /,
 ) -> Part: ...
+def runs_part(
+    route: Route,
+    like_sources: View,
+    like_targets: View,
+    sources: NDArray[np.int64],
+    targets: NDArray[np.int64],
+    sizes: NDArray[np.int64],
+    /,
+) -> Part:
+    """Runs between addresses; at least one, and none empty. The views give the owners."""
 
 class Cause(enum.Enum):
     CANCELLED = 1
@@ -350,6 +367,11 @@ def wait_for_news(turn: int, /) -> tuple[list[Job], bool]:
 def restart_after_fork() -> None: ...
 def stream_copy(target: int, source: int, size: int, /) -> None: ...
 
+# Deltas, as `native/python/deltas.cpp` describes them
+
+def encode_deltas(rows: NDArray[np.int64], codes: int, /) -> None: ...
+def apply_deltas(rows: NDArray[np.int64], /) -> bool: ...
+
 # Queues
 
 class Role(enum.IntEnum):
@@ -392,6 +414,8 @@ class Parcel(mmap):  # it is no subclass, but NumPy's stubs know no other way to
     address: int
     nbytes: int
     cold: bool
+    def is_sole(self) -> bool:
+        """Whether no other parcel holds its block, and no message either."""
     def fill(self, source: View, /) -> bool:
         """False, and nothing is copied, for a file or memory that a transfer is writing."""
 

@@ -73,8 +73,13 @@ def _import_tensor(tensor: Any, torch: Any) -> View:
     strides = [stride * dtype.itemsize for stride in tensor.stride()]
     owner = storage
     if not tensor.is_cpu:
-        owner = Foreign(storage, functools.partial(_current_torch_stream, torch, place))
+        owner = Foreign(storage, _torch_users(torch, place))
     return _native.make_view(owner, place, dtype, address, tensor.shape, strides, True, -1)
+
+
+@functools.cache
+def _torch_users(torch: Any, gpu: Device) -> Callable[[], Users]:
+    return functools.partial(_current_torch_stream, torch, gpu)
 
 
 def _current_torch_stream(torch: Any, gpu: Device) -> Users:

@@ -54,6 +54,13 @@ class Borrowed(Foreign):
             after_streams(self._device.backend.memory.watch_streams, [self.memory].clear)
 
 
+class Several:
+    """The owner of many arrays on one device."""
+
+    def __init__(self, owners: list[object]) -> None:
+        self.owners = owners
+
+
 def lend(view: View, loan: Loan) -> None:
     if isinstance(view.owner, Foreign | PinnedOwner):
         view.owner.loan = max(view.owner.loan, loan)
@@ -68,13 +75,17 @@ def fences_for(view: View) -> list[Fence]:
 def users_of(arrays: Iterable[tuple[Device, object]]) -> Users:
     """For arrays that are given by their device and their owner."""
     found, loans = Users(), dict[Device, int]()
-    for device, owner in arrays:
-        if isinstance(owner, Foreign):
-            own = owner.users()
-            found.streams += own.streams
-            found.unnamed += own.unnamed
-        loan = owner.loan if isinstance(owner, Foreign) else _native.loan_of(owner)
-        loans[device] = max(loans.get(device, Loan.NONE), loan)
+    askers: dict[Callable[[], Users], None] = {}  # all tensors on a GPU have the same one
+    for device, held in arrays:
+        for owner in held.owners if isinstance(held, Several) else [held]:
+            if isinstance(owner, Foreign):
+                askers[owner.users] = None
+            loan = owner.loan if isinstance(owner, Foreign) else _native.loan_of(owner)
+            loans[device] = max(loans.get(device, Loan.NONE), loan)
+    for ask in askers:
+        own = ask()
+        found.streams += own.streams
+        found.unnamed += own.unnamed
     for device, loan in loans.items():
         if loan == Loan.ANY_STREAM:
             found.unnamed.append(functools.partial(streams.mark_all, device))

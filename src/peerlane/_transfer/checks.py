@@ -44,6 +44,22 @@ def check_apart(targets: Sequence[View]) -> None:
         raise ValueError(f"targets {i} and {j} share memory; list each target once")
 
 
+def check_pairs(sources: Sequence[View], targets: Sequence[View]) -> None:
+    if len(sources) != len(targets):
+        raise ValueError(f"there are {len(sources)} sources for {len(targets)} targets")
+    for number, (source, target) in enumerate(zip(sources, targets, strict=True)):
+        try:
+            check_pair(source, target)
+            checked_range("target", target.size, 0, source.size)
+        except (TypeError, ValueError, IndexError) as error:
+            raise type(error)(f"in pair {number}, {error}") from None
+    check_apart(targets)
+    for i, j in sharing_pairs([*sources, *targets], across=len(sources)):
+        raise ValueError(
+            f"source {i} and target {j - len(sources)} share memory; use schedule() for those"
+        )
+
+
 def sharing_pairs(views: Sequence[View], *, across: int | None = None) -> Iterator[tuple[int, int]]:
     """The views with a byte in common. With `across`, only pairs that this index separates."""
     reaching: list[tuple[int, int]] = []

@@ -14,10 +14,11 @@ from peerlane._arguments import MIB
 from peerlane._memory import views
 from peerlane._memory.buffer import is_streaming, view_of
 from peerlane._memory.pools import Pools
-from peerlane._native import Blocks, Part, View, block_part, range_part
+from peerlane._native import Blocks, Part, View, block_part, range_part, runs_part
 from peerlane._transfer import checks
 from peerlane._transfer.blocks import BlockRequest
-from peerlane._transfer.router import Router
+from peerlane._transfer.bundles import LOOSE, Bundle, Numbers, Starts
+from peerlane._transfer.router import Router, unforced
 from peerlane._transfer.routes import PlannedRoute
 from peerlane._transfer.strategy import StrategyLike, TransferStrategy
 
@@ -75,17 +76,16 @@ class PartBuilder:
             route = self._inward(source, scratch, strategy)
             gathers.append(range_part(route, source, scratch, 0, 0, source.size))
             source = scratch
-        streams = list(map(is_streaming, target_buffers))
-        routes = [] if any(streams) else self._router.trees(source, targets, strategy)
+        streaming = {i for i, each in enumerate(target_buffers) if is_streaming(each)}
+        routes = self._router.trees(source, targets, strategy, streaming)
         # Relays would gain nothing for several copies, which compete for the source's links.
         nbytes = source.nbytes if len(targets) == 1 else 0
-        routes = routes or [
-            self._router.route(source, target, strategy, streaming, nbytes)
-            for target, streaming in zip(targets, streams, strict=True)
-        ]
+        rest = unforced(strategy) if routes else strategy
+        for i, target in enumerate(targets):
+            if i not in routes:
+                routes[i] = self._router.route(source, target, rest, i in streaming, nbytes)
         deliveries = [
-            range_part(route, source, target, 0, 0, source.size)
-            for route, target in zip(routes, targets, strict=True)
+            range_part(route, source, targets[i], 0, 0, source.size) for i, route in routes.items()
         ]
         return _in_sequence(gathers, deliveries)
 
@@ -110,6 +110,44 @@ class PartBuilder:
                 block_part(route, source, target, source_axis, target_axis, blocks, placed, count)
             )
         return _in_sequence(gathers, deliveries)
+
+    def for_pairs(
+        self, source_buffers: Sequence[Any], target_buffers: Sequence[Any], strategy: StrategyLike
+    ) -> list[Part]:
+        sources, targets = list(map(view_of, source_buffers)), list(map(view_of, target_buffers))
+        checks.check_pairs(sources, targets)
+        taken, placed = Starts.of_each(Bundle(sources)), Starts.of_each(Bundle(targets))
+        return self.for_runs(taken, placed, taken.bundle.sizes, strategy)
+
+    def for_runs(
+        self, taken: Starts, placed: Starts, sizes: Numbers, strategy: StrategyLike
+    ) -> list[Part]:
+        """The caller has checked the runs, of which no target overlaps a source."""
+        sources, targets, parts = taken.bundle, placed.bundle, []
+        kinds = np.stack([sources.kinds[taken.arrays], targets.kinds[placed.arrays]])
+        is_loose = (kinds == LOOSE).any(axis=0)
+        for run in np.flatnonzero(is_loose & (sizes > 0)).tolist():
+            source, target = sources.views[taken.arrays[run]], targets.views[placed.arrays[run]]
+            start, nbytes, itemsize = (
+                int(taken.offsets[run]),
+                int(sizes[run]),
+                source.dtype.itemsize,
+            )
+            first = int(placed.offsets[run]) // target.dtype.itemsize
+            route = self._router.route(source, target, strategy, False, nbytes)
+            parts.append(
+                range_part(route, source, target, start // itemsize, first, nbytes // itemsize)
+            )
+        pairings = np.where(is_loose | (sizes == 0), -1, kinds[0] * len(targets.samples) + kinds[1])
+        for pairing in np.flatnonzero(np.bincount(pairings + 1)[1:]).tolist():
+            (i, j), chosen = divmod(pairing, len(targets.samples)), pairings == pairing
+            runs = taken.addresses()[chosen], placed.addresses()[chosen], sizes[chosen]
+            nbytes = int(runs[2].sum())
+            route = self._router.route(
+                sources.samples[i], targets.samples[j], strategy, False, nbytes
+            )
+            parts.append(runs_part(route, sources.stand_ins[i], targets.stand_ins[j], *runs))
+        return parts
 
     def _inward(self, source: View, scratch: View, strategy: StrategyLike) -> PlannedRoute:
         """The way into scratch memory: the quickest, but verified if the transfer is."""

@@ -25,6 +25,7 @@ from peerlane._planning.plan import Plan
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import runtime
 from peerlane._transfer.blocks import BlockRequest
+from peerlane._transfer.bundles import Numbers, Starts
 from peerlane._transfer.machine import Machine
 from peerlane._transfer.parts import PartBuilder
 from peerlane._transfer.router import Router
@@ -118,6 +119,21 @@ class P2PTransferScheduler(Component):
         parts = self._builder.for_blocks(request, strategy)
         return _filling(targets, self._submit(parts, priority, after, stream, False))
 
+    def schedule_many(
+        self,
+        sources: Iterable[Any],
+        targets: Iterable[Any],
+        *,
+        strategy: StrategyLike = None,
+        priority: Priority | str = "normal",
+        after: After = _NOTHING,
+        stream: object = None,
+    ) -> Transfer:
+        """Copies each source to the start of its target, on any devices, as one transfer."""
+        sources, targets = _as_list("sources", sources), _as_list("targets", targets)
+        parts = self._builder.for_pairs(sources, targets, strategy)
+        return _filling(targets, self._submit(parts, priority, after, stream, False))
+
     def broadcast(
         self,
         source: Any,
@@ -129,9 +145,7 @@ class P2PTransferScheduler(Component):
         stream: object = None,
     ) -> Transfer:
         """Copies all of `source` to the start of each target, as one transfer."""
-        if hasattr(targets, "shape") or not isinstance(targets, Iterable):
-            raise TypeError(f"targets must be a list of buffers, not a {type(targets).__name__}")
-        listed = list(targets)
+        listed = _as_list("targets", targets)
         parts = self._builder.for_broadcast(source, listed, strategy)
         return _filling(listed, self._submit(parts, priority, after, stream, False))
 
@@ -173,6 +187,11 @@ class P2PTransferScheduler(Component):
             return done
         parts = self._builder.for_range(source, target, start, 0, count, strategy)
         return _filling([target], self._submit(parts, "normal", _NOTHING, None, True))
+
+    def _copy_runs(self, taken: Starts, placed: Starts, sizes: Numbers) -> Transfer:
+        """For versions, which check their arrays once and copy them many times."""
+        parts = self._builder.for_runs(taken, placed, sizes, None)
+        return self._submit(parts, "normal", _NOTHING, None, False)
 
     def _copy_at_once(
         self, source: Any, target: Any, source_offset: int, target_offset: int, count: int | None
@@ -283,6 +302,12 @@ class P2PTransferScheduler(Component):
         if self._closed:
             self._account.closed = True
             self._router.close()
+
+
+def _as_list(name: str, buffers: Iterable[Any]) -> list[Any]:
+    if hasattr(buffers, "shape") or not isinstance(buffers, Iterable):
+        raise TypeError(f"{name} must be a list of buffers, not a {type(buffers).__name__}")
+    return list(buffers)
 
 
 def _listed(buffers: Any) -> Sequence[Any]:
