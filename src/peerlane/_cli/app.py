@@ -5,6 +5,7 @@ import sys
 import typer
 
 from peerlane._cli.bench_command import bench
+from peerlane._cli.doctor.command import doctor
 from peerlane._cli.machine import fail
 from peerlane._cli.plan import plan
 from peerlane._cli.topo import topo
@@ -17,7 +18,7 @@ def _commands() -> None:
     """Move arrays between GPUs, the host and processes."""
 
 
-for command in (bench, topo, plan):
+for command in (bench, doctor, topo, plan):
     app.command()(command)
 
 

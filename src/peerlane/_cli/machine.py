@@ -9,7 +9,7 @@ import typer
 from peerlane._errors import PeerlaneError, TopologyError
 from peerlane._topology.graph import Topology
 
-BAD_INPUT = 2
+FAILED_CHECK, BAD_INPUT = 1, 2
 
 Files = Annotated[
     list[str] | None,

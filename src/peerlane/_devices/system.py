@@ -41,8 +41,8 @@ def processors(root: Path = ROOT) -> int:
     """How many threads can run at once, by affinity and by cgroup quota."""
     counts = [len(os.sched_getaffinity(0))]
     for group in _cgroups("cpu", root):
-        words = _text(group / "cpu.max").split() or [
-            _text(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+        words = read_text(group / "cpu.max").split() or [
+            read_text(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
         ]
         if all(word.isdigit() for word in words):
             counts.append(math.ceil(int(words[0]) / int(words[1])))
@@ -51,11 +51,15 @@ def processors(root: Path = ROOT) -> int:
 
 def numa_nodes(root: Path = ROOT) -> list[int]:
     """The nodes whose memory this process may use."""
-    allowed = re.search(r"^Mems_allowed_list:\s*(\S+)", _text(root / "proc/self/status"), re.M)
+    allowed = re.search(r"^Mems_allowed_list:\s*(\S+)", read_text(root / "proc/self/status"), re.M)
+    nodes = machine_numa_nodes(root)
+    return sorted(nodes & number_set(allowed[1]) if allowed else nodes)
+
+
+def machine_numa_nodes(root: Path = ROOT) -> set[int]:
     # A node without processors is slow memory, or a GPU's.
-    nodes = _number_set(_text(root / "sys/devices/system/node/has_cpu"))
-    nodes &= _number_set(_text(root / "sys/devices/system/node/has_memory"))
-    return sorted(nodes & _number_set(allowed[1]) if allowed else nodes)
+    folder = root / "sys/devices/system/node"
+    return number_set(read_text(folder / "has_cpu")) & number_set(read_text(folder / "has_memory"))
 
 
 def numa_node_of(bus_id: str, root: Path = ROOT) -> int | None:
@@ -63,7 +67,7 @@ def numa_node_of(bus_id: str, root: Path = ROOT) -> int | None:
 
 
 def iommu_translates(bus_id: str, root: Path = ROOT) -> bool:
-    return _text(root / "sys/bus/pci/devices" / bus_id / "iommu_group/type").startswith("DMA")
+    return read_text(root / "sys/bus/pci/devices" / bus_id / "iommu_group/type").startswith("DMA")
 
 
 @functools.cache
@@ -72,21 +76,21 @@ def _memory_limits(root: Path) -> list[tuple[Path, Path, str]]:
         (group / limit, group / usage, prefix)
         for group in _cgroups("memory", root)
         for limit, usage, prefix in _MEMORY_FILES
-        if _text(group / limit)
+        if read_text(group / limit)
     ]
 
 
 @functools.cache
 def _cgroups(controller: str, root: Path) -> tuple[Path, ...]:
     """This process's cgroups and their ancestors, in version 1 and version 2 hierarchies."""
-    membership = _text(root / "proc/self/cgroup")
+    membership = read_text(root / "proc/self/cgroup")
     paths = {
         name: Path(path)
         for _, names, path in (line.split(":", 2) for line in membership.splitlines())
         for name in names.split(",")
     }
     folders = []
-    for line in _text(root / "proc/self/mountinfo").splitlines():
+    for line in read_text(root / "proc/self/mountinfo").splitlines():
         _, _, _, mounted, mount_point, *_, kind, _, options = line.split(" ")
         if kind == "cgroup2":
             path = paths.get("")
@@ -100,7 +104,7 @@ def _cgroups(controller: str, root: Path) -> tuple[Path, ...]:
     return tuple(folders)
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> str:
     # As few system calls as can be: in a busy program, each costs 5 ms to get the GIL back.
     try:
         fd = os.open(path, os.O_RDONLY)
@@ -113,15 +117,17 @@ def _text(path: Path) -> str:
 
 
 def _number(path: Path) -> int | None:
-    text = _text(path)
+    text = read_text(path)
     return int(text) if text.isdigit() else None
 
 
 def _counts(path: Path) -> dict[str, int]:
-    return {name: int(count) for name, count in re.findall(r"^(\w+):? +(\d+)", _text(path), re.M)}
+    return {
+        name: int(count) for name, count in re.findall(r"^(\w+):? +(\d+)", read_text(path), re.M)
+    }
 
 
-def _number_set(text: str) -> set[int]:
+def number_set(text: str) -> set[int]:
     """The numbers in a list such as `0-2,5`."""
     spans = re.findall(r"(\d+)(?:-(\d+))?", text)
     return {number for first, last in spans for number in range(int(first), int(last or first) + 1)}

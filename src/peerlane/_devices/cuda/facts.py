@@ -42,8 +42,15 @@ class Ports:
     """The bus id at the other end of each live NVLink, or `None` for a switch."""
     pcie_version: int
     pcie_lanes: int
+    most_pcie_lanes: int
     pcie_paths: dict[int, str]
     """`PIX` to `SYS`, for each other GPU by its index."""
+
+    def kind_to(self, other: GpuFacts, theirs: "Ports") -> str | None:
+        """The link to another GPU, as `nvidia-smi topo -m` writes it."""
+        switched = min(self.nvlink_ends.count(None), theirs.nvlink_ends.count(None))
+        count = switched + self.nvlink_ends.count(other.bus_id)
+        return f"NV{count}" if count else self.pcie_paths.get(other.index)
 
 
 def census() -> list[GpuFacts]:
@@ -139,17 +146,18 @@ def ports(gpus: Sequence[GpuFacts]) -> list[Ports] | None:
 
 
 def _ports(nvml: Any, index: int, handles: dict[int, object]) -> Ports:
-    here, version, lanes, paths = handles[index], 0, 0, {}
+    here, version, lanes, most_lanes, paths = handles[index], 0, 0, 0, {}
     # Virtual machines refuse some of these questions, and answer the rest.
     with contextlib.suppress(nvml.NVMLError):
         version = nvml.nvmlDeviceGetMaxPcieLinkGeneration(here)  # the current one drops when idle
         lanes = nvml.nvmlDeviceGetCurrPcieLinkWidth(here)
+        most_lanes = nvml.nvmlDeviceGetMaxPcieLinkWidth(here)
     for other, there in handles.items():
         with contextlib.suppress(nvml.NVMLError):
             if other != index:
                 ancestor = nvml.nvmlDeviceGetTopologyCommonAncestor(here, there)
                 paths[other] = _PCIE_PATHS.get(ancestor, "SYS")
-    return Ports(list(_nvlink_ends(nvml, here)), version, lanes, paths)
+    return Ports(list(_nvlink_ends(nvml, here)), version, lanes, most_lanes, paths)
 
 
 def _nvlink_ends(nvml: Any, gpu: object) -> Iterator[str | None]:
