@@ -1,0 +1,160 @@
+"""A fabric's statistics, for Prometheus. It needs the extra `peerlane[metrics]`."""
+
+import contextlib
+import itertools
+import re
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from peerlane._errors import ClosedError
+from peerlane._fabric import Fabric
+from peerlane._queues.queue import P2PMessageQueue
+
+try:
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+    from prometheus_client.registry import Collector
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        'peerlane.metrics needs prometheus-client; pip install "peerlane[metrics]"', name=error.name
+    ) from error
+
+__all__ = ["FabricCollector"]
+
+
+class _Figure(NamedTuple):
+    name: str
+    """A counter's ends in `_total`."""
+    field: str
+    meaning: str
+    scale: float = 1
+
+
+class _Subject(NamedTuple):
+    labels: Sequence[str]
+    figures: Sequence[_Figure]
+
+
+_SCHEDULER = _Subject(
+    [],
+    [
+        _Figure("transfers_succeeded_total", "transfers", "Transfers that succeeded"),
+        _Figure("transfers_failed_total", "failed", "Transfers that failed"),
+        _Figure("transfers_cancelled_total", "cancelled", "Transfers that were cancelled"),
+        _Figure("transfers_active", "active", "Transfers that are running"),
+        _Figure("transfers_queued", "queued", "Transfers that wait for their turn"),
+        _Figure("transfer_bytes_total", "bytes", "Bytes that have landed in targets"),
+        _Figure("transfer_average_bytes_per_second", "average_gb_per_s", "Rate while busy", 1e9),
+        _Figure("transfer_peak_bytes_per_second", "peak_gb_per_s", "Rate of the best 10 ms", 1e9),
+    ],
+)
+_LINK = _Subject(
+    ["source", "target"],
+    [
+        _Figure("link_bytes_total", "bytes", "Bytes over the link, each hop of a route counted"),
+        _Figure("link_utilization_ratio", "utilization", "Share of the fabric's life it was busy"),
+    ],
+)
+_PAIR = _Subject(
+    ["source", "target"],
+    [
+        _Figure("pair_transfers_total", "transfers", "Transfers that succeeded, by any route"),
+        _Figure("pair_bytes_total", "bytes", "Bytes of those transfers"),
+        _Figure("pair_direct", "direct", "1 with a direct link, and 0 without"),
+    ],
+)
+_POOL = _Subject(
+    ["device"],
+    [
+        _Figure("pool_allocated_bytes", "allocated_bytes", "Memory in live buffers"),
+        _Figure("pool_cached_bytes", "cached_bytes", "Memory that is free for reuse"),
+        _Figure("pool_reserved_bytes", "reserved_bytes", "Memory taken from the system"),
+        _Figure("pool_peak_bytes", "peak_bytes", "The most memory in live buffers so far"),
+        _Figure("pool_pinned_bytes", "pinned_bytes", "Reserved memory that is pinned"),
+        _Figure("pool_mapped_bytes", "mapped_bytes", "Files in live buffers"),
+        _Figure("pool_buffers", "active_buffers", "Live buffers"),
+        _Figure("pool_allocations_total", "allocations", "Buffers allocated"),
+        _Figure("pool_deallocations_total", "deallocations", "Buffers given back"),
+        _Figure("pool_hit_ratio", "hit_rate", "Share of allocations served from the cache"),
+    ],
+)
+_QUEUE = _Subject(
+    ["queue", "number", "source", "destination"],
+    [
+        _Figure("queue_sent_total", "sent", "Messages sent, by all processes"),
+        _Figure("queue_received_total", "received", "Messages received, by all processes"),
+        _Figure("queue_dropped_total", "dropped", "Messages dropped or cleared"),
+        _Figure("queue_direct_total", "direct", "Messages sent into the destination's memory"),
+        _Figure("queue_staged_total", "staged", "Messages staged through the host"),
+        _Figure("queue_bytes_total", "bytes", "Bytes of the messages sent"),
+        _Figure("queue_latency_seconds", "latency", "Mean time from put to get, sampled"),
+        _Figure("queue_messages", "waiting", "Messages that wait"),
+        _Figure("queue_capacity_messages", "capacity", "Messages that may wait"),
+    ],
+)
+_SUBJECTS = _SCHEDULER, _LINK, _PAIR, _POOL, _QUEUE
+
+_Row = tuple[Sequence[object], dict[str, Any]]
+"""The values of a subject's labels, and of its fields."""
+
+
+class FabricCollector(Collector):
+    """Reads a fabric's statistics at each scrape, and costs nothing in between.
+
+    Pass it to a registry's `register`; it opens no port. Each metric's name starts with
+    `namespace`, which must differ between the collectors of one registry.
+    """
+
+    def __init__(self, fabric: Fabric, *, namespace: str = "peerlane") -> None:
+        if not isinstance(fabric, Fabric):
+            raise TypeError(f"fabric must be a peerlane.Fabric, not {fabric!r}")
+        if not (isinstance(namespace, str) and re.fullmatch(r"[a-zA-Z_]\w*", namespace, re.ASCII)):
+            error = ValueError if isinstance(namespace, str) else TypeError
+            raise error(f"namespace must be an ASCII identifier, such as 'job', not {namespace!r}")
+        self._fabric, self._namespace = fabric, namespace
+        self._numbers = weakref.WeakKeyDictionary[P2PMessageQueue, int]()
+        self._next_number = itertools.count()
+
+    def __repr__(self) -> str:
+        return f"<FabricCollector of {self._namespace}_* for {self._fabric!r}>"
+
+    def describe(self) -> Iterator[Metric]:
+        for subject in _SUBJECTS:
+            yield from self._families(subject, [])
+
+    def collect(self) -> Iterator[Metric]:
+        transfers = self._fabric.scheduler.statistics()
+        pools = self._fabric.buffers.pool_statistics()
+        yield from self._families(_SCHEDULER, [([], vars(transfers))])
+        for subject, entries in (_LINK, transfers.links), (_PAIR, transfers.pairs):
+            yield from self._families(subject, [([e.source, e.target], vars(e)) for e in entries])
+        yield from self._families(_POOL, [([pool.device], vars(pool)) for pool in pools])
+        yield from self._families(_QUEUE, list(self._queues()))
+
+    def _queues(self) -> Iterator[_Row]:
+        for queue in list(self._fabric.queues._queues):
+            with contextlib.suppress(ClosedError):
+                fields = {"waiting": queue.qsize(), "capacity": queue.capacity}
+                labels = [queue.name or "", self._number(queue), queue.source, queue.destination]
+                yield labels, vars(queue.statistics()) | fields
+
+    def _number(self, queue: P2PMessageQueue) -> int | str:
+        """Tells apart the queues that have no name, since no two series may look alike."""
+        if queue.name:
+            return ""
+        if queue in self._numbers:
+            return self._numbers[queue]
+        return self._numbers.setdefault(queue, next(self._next_number))
+
+    def _families(self, subject: _Subject, rows: Sequence[_Row]) -> Iterator[Metric]:
+        for name, field, meaning, scale in subject.figures:
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"{self._namespace}_{name}", meaning, labels=subject.labels)
+            for labels, fields in rows:
+                family.add_metric(_texts(labels), fields[field] * scale)
+            yield family
+
+
+def _texts(labels: Iterable[object]) -> list[str]:
+    """The client escapes all else, but a lone surrogate would fail the whole scrape."""
+    return [str(label).encode(errors="backslashreplace").decode() for label in labels]

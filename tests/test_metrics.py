@@ -1,0 +1,133 @@
+"""The collector, as a Prometheus server would read it."""
+
+import os
+import threading
+
+import numpy as np
+import pytest
+from helpers import MIB
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from prometheus_client import CollectorRegistry, exposition, parser
+from prometheus_client.openmetrics import exposition as open_exposition
+from prometheus_client.openmetrics import parser as open_parser
+
+import peerlane as pl
+from peerlane.metrics import FabricCollector
+
+LINK = {"source": "cpu:0", "target": "cpu:1"}
+
+
+def registry_of(fabric):
+    registry = CollectorRegistry()
+    registry.register(FabricCollector(fabric))
+    return registry
+
+
+def scrape(registry, writer=open_exposition, reader=open_parser):
+    """By default in OpenMetrics, whose parser refuses duplicates and misnamed samples."""
+    families = reader.text_string_to_metric_families(writer.generate_latest(registry).decode())
+    return [sample for family in families for sample in family.samples]
+
+
+def value(samples, name, **labels):
+    wanted = (s for s in samples if s.name == f"peerlane_{name}")
+    (found,) = (s.value for s in wanted if labels.items() <= s.labels.items())
+    return found
+
+
+def test_transfers_links_and_pools_are_counted(fabric, gate):
+    registry = registry_of(fabric)
+    assert value(scrape(registry), "transfers_succeeded_total") == 0
+    copy = fabric.buffers.create(np.ones(3 * MIB, "uint8"), "cpu:1").wait()
+    held = fabric.scheduler.schedule(np.ones(3 * MIB, "uint8"), copy, after=[gate])
+    samples = scrape(registry)
+    held.cancel()
+    assert value(samples, "transfers_succeeded_total") == value(samples, "transfers_queued") == 1
+    assert value(samples, "link_bytes_total", **LINK) == 3 * MIB
+    assert value(samples, "pair_direct", **LINK) == 1
+    assert value(samples, "pool_allocated_bytes", device="cpu:1") == 3 * MIB
+    assert value(samples, "pool_allocated_bytes", device="cpu:0") == 0
+    rate = fabric.scheduler.statistics().average_gb_per_s * 1e9
+    assert value(samples, "transfer_average_bytes_per_second") == pytest.approx(rate)
+    fabric.close()
+    assert value(scrape(registry), "transfers_cancelled_total") == 1
+
+
+def test_queues_without_names_stay_apart_and_closed_ones_go(fabric):
+    registry = registry_of(fabric)
+    first = fabric.queues.create_queue("cpu:0", "cpu:1")
+    scrape(registry)
+    second = fabric.queues.create_queue("cpu:0", "cpu:1", capacity=2, backpressure="drop_new")
+    second.put_many([b"a", b"b", b"c"])
+    second.get()
+    assert value(scrape(registry), "queue_sent_total", number="0") == 0
+    first.close()
+    samples = scrape(registry)
+    names = "sent_total", "received_total", "dropped_total", "messages", "capacity_messages"
+    assert [value(samples, f"queue_{name}", number="1") for name in names] == [2, 1, 1, 1, 2]
+    assert not any(sample.labels.get("number") == "0" for sample in samples)
+
+
+@settings(max_examples=20)
+@given(st.text(min_size=1, max_size=12))
+@example('a"} 1\npeerlane_forged 2\n# EOF\n\\')
+@example("\r\x1b[2J\0{,=}")
+def test_any_name_stays_a_label(fabric, name):
+    name = f"{os.getpid()}{name}"
+    with fabric.queues.create_queue("cpu:0", "cpu:1", name=name):
+        registry = registry_of(fabric)
+        for samples in scrape(registry), scrape(registry, exposition, parser):
+            assert value(samples, "queue_sent_total", queue=name) == 0
+            assert "peerlane_forged" not in {sample.name for sample in samples}
+
+
+def test_scrapes_go_on_while_queues_come_and_go(fabric):
+    collector, stop = FabricCollector(fabric), threading.Event()
+
+    def churn():
+        while not stop.is_set():
+            for queue in fabric.queues.create_ring(["cpu:0", "cpu:1", "cpu:2"]):
+                queue.close()
+
+    thread = threading.Thread(target=churn)
+    thread.start()
+    try:
+        counts = {len(list(collector.collect())) for _ in range(100)}
+    finally:
+        stop.set()
+        thread.join()
+    assert counts == {len(list(collector.describe()))}
+
+
+def test_two_fabrics_need_two_namespaces(fabric):
+    registry = registry_of(fabric)
+    with pl.Fabric(["cpu:2"]) as other:
+        with pytest.raises(ValueError, match="Duplicated"):
+            registry.register(FabricCollector(other))
+        registry.register(FabricCollector(other, namespace="spare"))
+        assert registry.get_sample_value("spare_pool_buffers", {"device": "cpu:2"}) == 0
+
+
+def test_bad_arguments_are_refused(fabric):
+    with pytest.raises(TypeError, match=r"peerlane\.Fabric"):
+        FabricCollector(fabric.scheduler)
+    with pytest.raises(ValueError, match="identifier"):
+        FabricCollector(fabric, namespace="my job")
+
+
+def test_it_is_an_extra_and_opens_no_socket(run_program):
+    code = """
+        fabric = pl.Fabric()
+        assert "prometheus_client" not in sys.modules
+        sys.modules["prometheus_client"] = None
+        try:
+            import peerlane.metrics
+        except ImportError as error:
+            print(error)
+        del sys.modules["prometheus_client"]
+        sys.addaudithook(lambda event, _: event.startswith("socket.") and print(event))
+        from peerlane.metrics import FabricCollector
+        list(FabricCollector(fabric).collect())
+    """
+    assert run_program(code).endswith('pip install "peerlane[metrics]"')
