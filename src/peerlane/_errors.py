@@ -20,6 +20,10 @@ class TransferCancelledError(TransferError, CancelledError):
     """A transfer was cancelled. Also a `concurrent.futures.CancelledError`."""
 
 
+class ConflictError(PeerlaneError):
+    """Two copies of the same bytes have been written, each without seeing the other."""
+
+
 class ClosedError(PeerlaneError, ValueError):
     """A buffer or a component was used after `close()`."""
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._coherence.manager import P2PMemoryCoherenceManager
 from peerlane._component import Component, in_thread
 from peerlane._devices import registry
 from peerlane._devices.device import Device
@@ -33,6 +34,7 @@ class Fabric(Component):
     detector: P2PCapabilityDetector
     scheduler: P2PTransferScheduler
     buffers: P2PBufferFactory
+    coherence: P2PMemoryCoherenceManager
     queues: P2PMessageQueueFactory
 
     def __init__(
@@ -80,6 +82,7 @@ class Fabric(Component):
                 self.detector, scheduler=self.scheduler, memory_limit=memory_limit, logger=logger
             )
         )
+        self.coherence = self._own(P2PMemoryCoherenceManager(buffers=self.buffers, logger=logger))
         self.queues = self._own(
             P2PMessageQueueFactory(self.detector, buffers=self.buffers, logger=logger)
         )

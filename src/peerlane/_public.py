@@ -2,10 +2,16 @@
 
 from peerlane._buffers.factory import ConnectionStatistics, P2PBufferFactory, P2PConnection
 from peerlane._buffers.options import P2PBufferOptions
+from peerlane._coherence.history import AccessPattern
+from peerlane._coherence.manager import P2PMemoryCoherenceManager
+from peerlane._coherence.options import AccessKind, ConflictPolicy, SyncMode
+from peerlane._coherence.placement import Placement
+from peerlane._coherence.statistics import CoherenceStatistics
 from peerlane._devices.device import Device, DeviceCapabilities
 from peerlane._devices.registry import device, devices
 from peerlane._errors import (
     ClosedError,
+    ConflictError,
     DeviceError,
     OutOfMemoryError,
     PeerlaneError,
@@ -35,10 +41,15 @@ from peerlane._transfer.strategy import Priority, TransferStrategy
 from peerlane._transfer.transfer import Transfer
 
 __all__ = [
+    "AccessKind",
+    "AccessPattern",
     "Backpressure",
     "BufferHandle",
     "Chunks",
     "ClosedError",
+    "CoherenceStatistics",
+    "ConflictError",
+    "ConflictPolicy",
     "ConnectionStatistics",
     "Device",
     "DeviceBufferPool",
@@ -54,6 +65,7 @@ __all__ = [
     "P2PCapabilityDetector",
     "P2PConnection",
     "P2PConnectionCapability",
+    "P2PMemoryCoherenceManager",
     "P2PMessageQueue",
     "P2PMessageQueueFactory",
     "P2PMessageQueueOptions",
@@ -61,6 +73,7 @@ __all__ = [
     "PairStatistics",
     "PeerLostError",
     "PeerlaneError",
+    "Placement",
     "Plan",
     "PoolStatistics",
     "Priority",
@@ -71,9 +84,10 @@ __all__ = [
     "Route",
     "ShutDown",
     "StaleHandleError",
+    "SyncMode",
     "Topology",
-    "Transfer",
     "TopologyError",
+    "Transfer",
     "TransferCancelledError",
     "TransferError",
     "TransferKind",

@@ -33,6 +33,7 @@ class Family:
     chunk_size = 0  # not streaming
     exports = 0
     still_there: Callable[[], bool] | None = None  # for a wrapped array that can move its memory
+    on_close: Callable[[P2PBuffer], None] | None = None  # for a tracked copy
 
 
 _DLPACK_HOST = 1, 0
@@ -240,12 +241,20 @@ class P2PBuffer(BufferExporter):
     # Closing
 
     def close(self) -> None:
-        """Lets go of the memory. It never waits: views, exports and transfers stay valid."""
+        """Lets go of the memory. Views, exports and transfers stay valid.
+
+        It waits for nothing, unless it is a tracked copy whose bytes an exported one has to get.
+        """
         self._closed = True
         self._view = self._view.owned_by(None)
+        if self._family is not None and self._family.on_close is not None:
+            self._family.on_close(self)
 
     async def aclose(self) -> None:
-        self.close()
+        if self._family is not None and self._family.on_close is not None:
+            await in_thread(self.close)
+        else:
+            self.close()
 
     def __enter__(self) -> Self:
         view_of(self)
@@ -258,7 +267,7 @@ class P2PBuffer(BufferExporter):
         return self.__enter__()
 
     async def __aexit__(self, *exception: object) -> None:
-        self.close()
+        await self.aclose()
 
 
 class Chunks:

@@ -6,7 +6,7 @@ so the result is as if the whole source had been read before any of it was writt
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,16 @@ from peerlane._transfer.strategy import StrategyLike, TransferStrategy
 
 _WINDOW = 4 * MIB  # the scratch memory of a contiguous copy onto itself
 _MOST_CACHED = 32 * MIB  # beyond this, scratch memory goes back to the system after its transfer
+
+
+class Ranges(NamedTuple):
+    """Ranges to copy between two arrays of bytes."""
+
+    source: View
+    target: View
+    rows: list[tuple[int, int, int]]
+    """For each: the source's offset, the target's, and the size."""
+    strategy: StrategyLike = None
 
 
 class PartBuilder:
@@ -118,6 +128,18 @@ class PartBuilder:
         checks.check_pairs(sources, targets)
         taken, placed = Starts.of_each(Bundle(sources)), Starts.of_each(Bundle(targets))
         return self.for_runs(taken, placed, taken.bundle.sizes, strategy)
+
+    def for_ranges(self, ranges: Ranges) -> list[Part]:
+        source, target, rows, strategy = ranges
+        if len(rows) == 1:
+            route = self._router.route(source, target, strategy, False, rows[0][2])
+            return [range_part(route, source, target, *rows[0])]
+        source_offsets, target_offsets, sizes = np.array(rows, np.int64).T
+        first = np.zeros_like(sizes)
+        taken = Starts(Bundle([source]), first, source_offsets)
+        return self.for_runs(
+            taken, Starts(Bundle([target]), first, target_offsets), sizes, strategy
+        )
 
     def for_runs(
         self, taken: Starts, placed: Starts, sizes: Numbers, strategy: StrategyLike

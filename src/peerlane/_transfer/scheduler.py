@@ -14,20 +14,23 @@ from peerlane import _native
 from peerlane._arguments import member
 from peerlane._component import Component
 from peerlane._devices import registry, streams
+from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
+from peerlane._memory import tracking
 from peerlane._memory.buffer import P2PBuffer, family_of, note_transfer, view_of
 from peerlane._memory.ledger import explain
 from peerlane._memory.pools import Pools
+from peerlane._memory.tracking import Flow
 from peerlane._memory.users import users_of
 from peerlane._memory.waiting import Wait, block, suspend, until_done
 from peerlane._native import Cause, Fence, Job, Part
 from peerlane._planning.plan import Plan
 from peerlane._topology.detector import P2PCapabilityDetector
-from peerlane._transfer import runtime
+from peerlane._transfer import flows, runtime
 from peerlane._transfer.blocks import BlockRequest
 from peerlane._transfer.bundles import Numbers, Starts
-from peerlane._transfer.machine import Machine
-from peerlane._transfer.parts import PartBuilder
+from peerlane._transfer.machine import Machine, Rehearsal
+from peerlane._transfer.parts import PartBuilder, Ranges
 from peerlane._transfer.router import Router
 from peerlane._transfer.statistics import TransferStatistics
 from peerlane._transfer.strategy import Priority, StrategyLike
@@ -93,7 +96,8 @@ class P2PTransferScheduler(Component):
         parts = self._builder.for_range(
             source, target, source_offset, target_offset, count, strategy
         )
-        return _filling([target], self._submit(parts, priority, after, stream, False))
+        moved = flows.of_range(source, target, source_offset, target_offset, count)
+        return _filling([target], self._submit(parts, moved, priority, after, stream))
 
     def schedule_blocks(
         self,
@@ -117,7 +121,8 @@ class P2PTransferScheduler(Component):
         axes = axis if isinstance(axis, tuple | list) else (axis, axis)
         request = BlockRequest(_listed(source), targets, source_blocks, target_blocks, axes)
         parts = self._builder.for_blocks(request, strategy)
-        return _filling(targets, self._submit(parts, priority, after, stream, False))
+        moved = flows.of_blocks(request)
+        return _filling(targets, self._submit(parts, moved, priority, after, stream))
 
     def schedule_many(
         self,
@@ -132,7 +137,8 @@ class P2PTransferScheduler(Component):
         """Copies each source to the start of its target, on any devices, as one transfer."""
         sources, targets = _as_list("sources", sources), _as_list("targets", targets)
         parts = self._builder.for_pairs(sources, targets, strategy)
-        return _filling(targets, self._submit(parts, priority, after, stream, False))
+        moved = flows.of_pairs(sources, targets)
+        return _filling(targets, self._submit(parts, moved, priority, after, stream))
 
     def broadcast(
         self,
@@ -147,7 +153,8 @@ class P2PTransferScheduler(Component):
         """Copies all of `source` to the start of each target, as one transfer."""
         listed = _as_list("targets", targets)
         parts = self._builder.for_broadcast(source, listed, strategy)
-        return _filling(listed, self._submit(parts, priority, after, stream, False))
+        moved = flows.of_pairs([source] * len(listed), listed)
+        return _filling(listed, self._submit(parts, moved, priority, after, stream))
 
     def wait_for_device(self, device: DeviceLike, timeout: float | None = None) -> None:
         """Blocks until all schedulers' transfers so far, to or from `device`, have ended."""
@@ -186,12 +193,26 @@ class P2PTransferScheduler(Component):
         if strategy is None and (done := self._copy_at_once(source, target, start, 0, count)):
             return done
         parts = self._builder.for_range(source, target, start, 0, count, strategy)
-        return _filling([target], self._submit(parts, "normal", _NOTHING, None, True))
+        moved = flows.of_range(source, target, start, 0, count)
+        return _filling([target], self._submit(parts, moved, fills=True))
 
     def _copy_runs(self, taken: Starts, placed: Starts, sizes: Numbers) -> Transfer:
         """For versions, which check their arrays once and copy them many times."""
         parts = self._builder.for_runs(taken, placed, sizes, None)
-        return self._submit(parts, "normal", _NOTHING, None, False)
+        return self._submit(parts, flows.of_runs(taken, placed, sizes))
+
+    def _copy_ranges(
+        self, copies: Iterable[Ranges], priority: Priority, after: list[Transfer]
+    ) -> Transfer:
+        """For coherence, whose own copies are no accesses."""
+        parts = [part for ranges in copies for part in self._builder.for_ranges(ranges)]
+        return self._submit(parts, None, priority, after)
+
+    def _rate(self, source: Device, target: Device) -> float:
+        """The GB/s of a link: as rehearsed, or else as probed."""
+        if isinstance(self._machine, Rehearsal) and self._machine.wires((source, target)):
+            return self._machine.describe((source, target))[1]
+        return self._detector.capability(source, target).gb_per_s
 
     def _copy_at_once(
         self, source: Any, target: Any, source_offset: int, target_offset: int, count: int | None
@@ -199,6 +220,8 @@ class P2PTransferScheduler(Component):
         """The short way for a tiny copy, where every call counts. None if it does not apply."""
         family = family_of(target) if type(target) is P2PBuffer else None
         if family is not None and family.chunk_size:
+            return None
+        if tracking.observer and (tracking.concerns(source) or tracking.concerns(target)):
             return None
         copied = self._shortcuts.copy(
             source if type(source) is ndarray else view_of(source),
@@ -215,7 +238,14 @@ class P2PTransferScheduler(Component):
         return transfer
 
     def _submit(
-        self, parts: list[Part], priority: Priority | str, after: After, stream: object, fills: bool
+        self,
+        parts: list[Part],
+        moved: Iterable[Flow] | None,
+        priority: Priority | str = "normal",
+        after: After = _NOTHING,
+        stream: object = None,
+        *,
+        fills: bool = False,
     ) -> Transfer:
         level = Priority.NORMAL if priority == "normal" else member(Priority, "priority", priority)
         plans: tuple[Plan, ...] = ()
@@ -226,13 +256,31 @@ class P2PTransferScheduler(Component):
             uses_gpu |= route.uses_gpu
         fences = self._fences(parts, stream) if uses_gpu or stream is not None else ()
         prerequisites = () if after is _NOTHING else self._prerequisites(after)
-        job = self._account.submit(parts, level, prerequisites, fences, fills)
-        if job is None:
-            raise self._closed_error()
-        transfer = Transfer(job, plans, self._log)
+        request = parts, plans, level, prerequisites, fences, fills
+        if moved is not None and (observer := tracking.observer):
+            transfer = observer.submit(moved, functools.partial(self._start, *request))
+        else:
+            transfer = self._start(*request)
         if can_fail:
             transfer.add_done_callback(_log_failure)
         return transfer
+
+    def _start(
+        self,
+        parts: list[Part],
+        plans: tuple[Plan, ...],
+        level: Priority,
+        prerequisites: Sequence[Job],
+        fences: Sequence[Fence],
+        fills: bool,
+        fetches: Sequence[Transfer] = (),
+    ) -> Transfer:
+        if fetches:
+            prerequisites = [*prerequisites, *(each._job for each in fetches)]
+        job = self._account.submit(parts, level, prerequisites, fences, fills)
+        if job is None:
+            raise self._closed_error()
+        return Transfer(job, plans, self._log)
 
     def _fences(self, parts: list[Part], stream: object) -> list[Fence]:
         if stream is None:

@@ -1,0 +1,1 @@
+"""Replicas in one process: which copy has which bytes, and how the others get them."""

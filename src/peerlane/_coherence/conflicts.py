@@ -1,0 +1,126 @@
+"""Ends conflicts, by a policy."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from peerlane._coherence.addresses import as_bytes
+from peerlane._coherence.copies import Copy, Piece
+from peerlane._coherence.directory import lock
+from peerlane._coherence.group import transfers_of
+from peerlane._coherence.journal import Change
+from peerlane._coherence.options import ConflictPolicy, Merge, Policy
+from peerlane._coherence.validity import Validity, Versions
+from peerlane._errors import ConflictError
+from peerlane._memory.buffer import view_of
+from peerlane._memory.waiting import Wait, until_done
+from peerlane._transfer.parts import Ranges
+from peerlane._transfer.strategy import Priority
+from peerlane._transfer.transfer import Transfer
+
+
+class Conflict(NamedTuple):
+    reader: Copy
+    start: int
+    end: int
+    versions: Versions
+
+
+def resolve(pieces: Iterable[Piece], policy: Policy | None = None) -> list[Wait]:
+    """Under the lock. Returns the merges, for the caller to run outside it, and to look again."""
+    merges = []
+    for conflict in _conflicts(pieces):
+        group = conflict.reader.group
+        chosen = group.domain.policy if policy is None else policy
+        if chosen is ConflictPolicy.RAISE:
+            raise _error(conflict)
+        if isinstance(chosen, ConflictPolicy):
+            _, start, end, _ = conflict
+            choose = functools.partial(Validity.resolve, start=start, end=end, policy=chosen)
+            group.journal.append(Change(choose))
+        else:
+            merges.append(_until_merged(conflict, chosen))
+    return merges
+
+
+def _conflicts(pieces: Iterable[Piece]) -> list[Conflict]:
+    found = {
+        (copy.group, entry[0]): Conflict(copy, *entry)
+        for copy, spans in pieces
+        if copy.group.state.conflicts
+        for span in spans
+        for entry in copy.group.state.conflicts.touching(*span)
+    }
+    return list(found.values())
+
+
+def _error(conflict: Conflict) -> ConflictError:
+    reader, start, end, versions = conflict
+    itemsize = reader.footprint.view.dtype.itemsize
+    first = (max(start, reader.span[0]) - reader.span[0]) // itemsize
+    last = -((reader.span[0] - min(end, reader.span[1])) // itemsize)
+    sides = ("/".join(sorted({copy.device.id for copy in each.holders})) for each in versions)
+    return ConflictError(
+        f"elements {first} to {last} of the copy on {reader.device} have conflicting versions, on "
+        f"{' and on '.join(sides)}: each was written without seeing the other. They are all kept; "
+        "choose with synchronize(buffer, on_conflict=...)"
+    )
+
+
+def _until_merged(conflict: Conflict, merge: Merge) -> Wait:
+    """Does nothing if the conflict changes meanwhile."""
+    reader, start, end, versions = conflict
+    group = reader.group
+    holders = [next(iter(version.holders)) for version in versions]
+    is_aligned = not (start % group.dtype.itemsize or end % group.dtype.itemsize)
+    dtype = group.dtype if is_aligned else np.dtype(np.uint8)
+    sides = [np.empty((end - start) // dtype.itemsize, dtype) for _ in holders]
+    with lock:
+        if not _stands(conflict):
+            return
+        writes = group.domain.counts.conflicts
+        downloads = [
+            _exchange(copy, start, side, upward=False)
+            for copy, side in zip(holders, sides, strict=True)
+        ]
+    yield from until_done(each._job for each in downloads)
+    for download in downloads:
+        download.result()
+    merged = functools.reduce(functools.partial(_checked, merge), sides)
+    with lock:
+        if _stands(conflict) and writes == group.domain.counts.conflicts:
+            upload = _exchange(holders[-1], start, merged, upward=True)
+            group.overwrite(holders[-1], [(start, end)], upload)
+
+
+def _stands(conflict: Conflict) -> bool:
+    reader, start, end, versions = conflict
+    group = reader.group
+    if group not in group.domain.groups:
+        return False
+    group.settle()
+    return group.state.conflicts.touching(start, end) == [(start, end, versions)]
+
+
+def _exchange(copy: Copy, start: int, array: NDArray[Any], *, upward: bool) -> Transfer:
+    """Copies between a host array and the bytes of `copy` from `start` on."""
+    ours, theirs, offset = as_bytes(view_of(array)), as_bytes(copy.view), start - copy.span[0]
+    if upward:
+        ranges, after = Ranges(ours, theirs, [(0, offset, array.nbytes)]), []
+    else:
+        ranges = Ranges(theirs, ours, [(offset, 0, array.nbytes)])
+        after = transfers_of(copy.group.journal.filling(copy, [(start, start + array.nbytes)]))
+    return copy.group.domain.scheduler._copy_ranges([ranges], Priority.NORMAL, after)
+
+
+def _checked(merge: Merge, older: NDArray[Any], newer: NDArray[Any]) -> NDArray[Any]:
+    merged = merge(older, newer)
+    if merged is None or np.shape(merged) != older.shape:
+        raise ValueError(
+            f"merge(older, newer) must return an array of shape {older.shape}, like its "
+            f"arguments, not {'None' if merged is None else np.shape(merged)}; the conflict stands"
+        )
+    return np.array(merged, older.dtype)

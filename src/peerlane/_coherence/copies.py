@@ -1,0 +1,125 @@
+"""`Copy`: one tracked array."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from peerlane._coherence.addresses import Footprint
+from peerlane._coherence.options import SyncMode
+from peerlane._coherence.ranges import Spans
+from peerlane._memory.buffer import Family, P2PBuffer, family_of, view_of, wrap
+from peerlane._native import View
+from peerlane._topology.detector import P2PConnectionCapability
+
+if TYPE_CHECKING:
+    from peerlane._coherence.group import Group
+
+
+class Copy:
+    """It holds the memory but not the user's buffer, so that its bytes outlast a drop.
+
+    Another library's array is its memory, so that is held for as long as it has a fellow copy.
+    """
+
+    group: Group
+    source: Copy | None = None
+    capability: P2PConnectionCapability | None = None
+    """Of the link to its source, as the user has described it."""
+    sync = SyncMode.LAZY
+    is_original = False
+    departed = False
+    """Untracked. It stays in its group for as long as others need bytes that it alone has."""
+    placed = False
+    """Made by `optimize_placement`, and so kept though the user has no handle of it."""
+    written_unannounced = False
+    """Its user calls `record_access`, and so may have written bytes that are yet to be recorded."""
+
+    def __init__(self, buffer: Any, start: int) -> None:
+        view = view_of(buffer)
+        self.footprint, self.device = Footprint(view), view.device
+        self.span = start, start + view.nbytes
+        """Its bytes, as positions in the group's original."""
+        self.open_writes: list[Spans] = []
+        self.watchers: list[weakref.finalize[Any, Any]] = []
+        self.is_foreign = type(buffer) is not P2PBuffer
+        self._array = buffer if self.is_foreign else None
+        self._handle: weakref.ref[Any] | None = None
+        with contextlib.suppress(TypeError):  # a bytearray has no weak references
+            self._handle = weakref.ref(buffer)
+        self._family = None if self.is_foreign else weakref.ref(family_of(buffer))
+        self._memory: P2PBuffer | None = _private(buffer)
+
+    @property
+    def view(self) -> View:
+        return view_of(self._memory)
+
+    @property
+    def handle(self) -> Any:
+        """The object that the user knows it by, if that still exists."""
+        return self._handle() if self._handle else None
+
+    @property
+    def family(self) -> Family | None:
+        """None unless the user has a buffer, a view or an export of it."""
+        return self._family() if self._family else None
+
+    @property
+    def is_wanted(self) -> bool:
+        return not self.departed and (not self.placed or self.family is not None)
+
+    @property
+    def is_exposed(self) -> bool:
+        """Whether other code can reach the memory without waiting for transfers."""
+        family = self.family
+        return self.is_foreign or (family is not None and family.exports > 0)
+
+    @property
+    def is_writable(self) -> bool:
+        return self.footprint.view.writable
+
+    def covers(self, start: int, end: int) -> bool:
+        return self.span[0] <= start and end <= self.span[1]
+
+    def ancestors(self) -> Iterator[Copy]:
+        copy = self.source
+        while copy is not None:
+            yield copy
+            copy = copy.source
+
+    def buffer(self) -> P2PBuffer:
+        """For the user: the handle that they have, or else a new one."""
+        handle = self.handle
+        if self.is_foreign:
+            return wrap(self._array if handle is None else handle)
+        if handle is None or handle.closed:
+            handle = P2PBuffer(self.view, self.family)
+            self._handle, self._family = weakref.ref(handle), weakref.ref(family_of(handle))
+        return handle  # type: ignore[no-any-return]
+
+    def loosen(self) -> None:
+        """Lets another library's array go when its user does."""
+        if self.is_foreign and self._handle:
+            self._array = self._memory = None
+
+    def tighten(self) -> None:
+        if self._memory is None:
+            array = self.handle
+            if array is None or view_of(array).hull != self.footprint.hull:
+                raise ValueError("the tracked array has been resized or moved; untrack it")
+            self._array, self._memory = array, _private(array)
+
+    def release(self) -> None:
+        self._array = self._memory = None
+
+
+Piece: TypeAlias = tuple[Copy, Spans]
+
+
+def _private(buffer: Any) -> P2PBuffer:
+    """A handle that is not of the user's family, but notices a resized tensor as that does."""
+    wrapped, family = wrap(buffer), Family()
+    family.still_there = family_of(wrapped).still_there
+    return P2PBuffer(view_of(wrapped), family)

@@ -1,0 +1,228 @@
+"""Every tracked copy of the process, by address, and the one lock that guards them all.
+
+A transfer may touch the copies of several managers, so they share both. Nobody waits for a transfer
+while holding the lock.
+"""
+
+import functools
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
+
+from peerlane import _native
+from peerlane._coherence.copies import Copy, Piece
+from peerlane._coherence.group import Group, Move
+from peerlane._coherence.ranges import RangeMap
+from peerlane._errors import PeerlaneError
+from peerlane._memory import tracking
+from peerlane._memory.buffer import P2PBuffer
+from peerlane._memory.tracking import Observer, Region
+from peerlane._memory.waiting import Wait, block, until_done
+from peerlane._native import View
+from peerlane._transfer.transfer import Transfer
+
+_Chore: TypeAlias = Callable[[], list[Transfer]]
+
+
+class Lock:
+    """A buffer can be dropped anywhere, even inside this lock. Its chore then waits its turn."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock, self._depth = threading.RLock(), 0
+        self._chores: deque[_Chore] = deque()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._depth += 1
+        if self._chores:
+            try:
+                self._do_chores()
+            except BaseException:
+                self._leave()
+                raise
+
+    def __exit__(self, *exception: object) -> None:
+        self._leave()
+        if self._chores:
+            self._attend(blocking=False)
+
+    def do(self, chore: _Chore, *, blocking: bool = False) -> None:
+        """Runs `chore` under the lock and waits for its transfers, or leaves it to the holder."""
+        self.defer(chore)
+        block(until_ended(self._attend(blocking=blocking)))
+
+    def defer(self, chore: _Chore) -> None:
+        self._chores.append(chore)
+
+    def _attend(self, *, blocking: bool) -> list[Transfer]:
+        started: list[Transfer] = []
+        while self._chores and self._lock.acquire(blocking):
+            self._depth += 1
+            try:
+                if self._depth > 1:
+                    break
+                started += self._do_chores()
+            finally:
+                self._leave()
+        return started
+
+    def _do_chores(self) -> list[Transfer]:
+        started = []
+        while self._depth == 1 and self._chores:
+            started += self._chores.popleft()()
+        return started
+
+    def _leave(self) -> None:
+        self._depth -= 1
+        self._lock.release()
+
+
+lock = Lock()
+_by_address: RangeMap[frozenset[Copy]] = RangeMap()
+_NONE: frozenset[Copy] = frozenset()
+
+
+def near(view: View) -> frozenset[Copy]:
+    entries = _by_address.touching(*view.hull)
+    return entries[0][2] if len(entries) == 1 else _NONE.union(*(entry[2] for entry in entries))
+
+
+def locate(region: Region) -> list[Piece]:
+    """The tracked bytes of a region. Their groups are settled."""
+    pieces = []
+    for copy in near(region.view) if region.view.size else ():
+        if spans := copy.footprint.find(region, copy.span[0]):
+            copy.group.settle()
+            pieces.append((copy, spans))
+            if copy.group.leaving:  # the caller may be about to fetch what they are kept for
+                lock.defer(functools.partial(_tidy, copy.group))
+    return pieces
+
+
+def enter(copy: Copy, observer: Observer) -> None:
+    """Lists a copy until its user closes or drops it."""
+    _by_address.update(*copy.footprint.hull, lambda copies: copies | {copy}, _NONE)
+    tracking.observer = observer
+    if copy.placed:
+        return
+    family = copy.family
+    if family is not None:
+        family.on_close = _closing
+    if (anchor := copy.handle if family is None else family) is not None:
+        _when_dropped(anchor, copy, functools.partial(leave, copy))
+
+
+def lend(copy: Copy) -> P2PBuffer:
+    """A handle for the user. It keeps a placed copy, and with that its group, from going."""
+    is_new = copy.placed and copy.family is None
+    buffer = copy.buffer()
+    if is_new:
+        _when_dropped(copy.family, copy, lambda: _tidy(copy.group))
+    return buffer
+
+
+def leave(copy: Copy) -> list[Transfer]:
+    """Untracks a copy. Returns the transfers that its caller has to wait for."""
+    if copy.departed:
+        return []
+    group, started = copy.group, []
+    group.settle()
+    _strike(copy)
+    copy.departed = True
+    if any(each.is_wanted for each in group.copies):
+        try:
+            started = push(group.depart(copy))
+        except (PeerlaneError, ValueError) as error:
+            group.domain.log.warning("an untracked copy is kept for its bytes: %s", str(error))
+    return started + _tidy(group)
+
+
+def dissolve(group: Group) -> None:
+    for copy in group.state.stale:
+        _strike(copy)
+        copy.departed = True
+        copy.release()
+    group.domain.groups.pop(group, None)
+
+
+def push(moves: list[Move]) -> list[Transfer]:
+    """Starts moves that nobody has asked for. Returns their transfer if it must be waited for."""
+    if not moves:
+        return []
+    transfer = moves[0].target.group.domain.send(moves)
+    return [transfer] if any(move.target.is_exposed for move in moves) else []
+
+
+def until_ended(transfers: Iterable[Transfer]) -> Wait:
+    """Not for those behind a future, which this very thread may be the one to resolve."""
+    if serials := {each._job.serial for each in transfers if not each._job.done}:
+        yield from until_done(job for job in _native.pending(gated=False) if job.serial in serials)
+
+
+def _tidy(group: Group) -> list[Transfer]:
+    """Lets go of what a group no longer needs."""
+    if group not in group.domain.groups:
+        return []
+    group.settle()
+    if not any(copy.is_wanted for copy in group.copies):
+        dissolve(group)
+    elif len(group.state.stale) == 1:
+        group.home.loosen()
+    elif group.leaving and group.journal.running:
+        oldest = next(iter(group.journal.running)).transfer
+        if oldest is not None and oldest is not group.awaited:
+            group.awaited = oldest
+            oldest.add_done_callback(lambda _: lock.do(functools.partial(_tidy, group)))
+    return []
+
+
+def _strike(copy: Copy) -> None:
+    for watcher in copy.watchers:
+        watcher.detach()
+    _by_address.update(*copy.footprint.hull, lambda copies: copies - {copy}, _NONE)
+    if not _by_address:
+        tracking.observer = None
+
+
+def _when_dropped(anchor: object, copy: Copy, chore: _Chore) -> None:
+    watcher = weakref.finalize(anchor, lock.do, chore)
+    watcher.atexit = False
+    copy.watchers = [*(each for each in copy.watchers if each.alive), watcher]
+
+
+def _closing(buffer: P2PBuffer) -> None:
+    """Closing a mere view of a copy leaves it tracked, unless its own handle is gone."""
+    view = buffer._view
+
+    def leave_closed() -> list[Transfer]:
+        closed = [
+            copy
+            for copy in near(view)
+            if copy.handle is buffer
+            or (copy.handle is None and not copy.placed and _lies_within(copy, view))
+        ]
+        return [transfer for copy in closed for transfer in leave(copy)]
+
+    lock.do(leave_closed, blocking=True)
+
+
+def _lies_within(copy: Copy, view: View) -> bool:
+    return copy.footprint.find(tracking.whole(view), copy.span[0]) == [copy.span]
+
+
+def _forget_parents_copies() -> None:
+    """Pooled memory is shared with the parent, which goes on keeping the books for it."""
+    lock.reset()
+    with lock:
+        for group in {copy.group for _, _, copies in _by_address for copy in copies}:
+            dissolve(group)
+
+
+os.register_at_fork(before=lock.__enter__, after_in_parent=lock.__exit__)
+os.register_at_fork(after_in_child=_forget_parents_copies)

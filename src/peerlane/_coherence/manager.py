@@ -1,0 +1,397 @@
+"""`P2PMemoryCoherenceManager`: replicas that follow their sources."""
+
+import functools
+import logging
+import math
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from peerlane._arguments import member
+from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._coherence import access, directory, membership
+from peerlane._coherence.copies import Copy, Piece
+from peerlane._coherence.directory import lock
+from peerlane._coherence.group import Domain
+from peerlane._coherence.journal import Change
+from peerlane._coherence.open_range import OpenRange
+from peerlane._coherence.options import AccessKind, Policy, SyncMode, as_policy
+from peerlane._coherence.placement import Placement, Placer, Rate
+from peerlane._coherence.ranges import length
+from peerlane._coherence.statistics import CoherenceStatistics
+from peerlane._component import Component, in_thread
+from peerlane._devices import registry
+from peerlane._devices.device import Device
+from peerlane._devices.registry import DeviceLike
+from peerlane._errors import PeerlaneError
+from peerlane._memory import views
+from peerlane._memory.buffer import P2PBuffer, family_of, view_of, wrap
+from peerlane._memory.ledger import until_unclaimed
+from peerlane._memory.tracking import Elements, whole
+from peerlane._memory.waiting import Wait, block
+from peerlane._topology.detector import P2PCapabilityDetector, P2PConnectionCapability
+from peerlane._transfer import checks
+from peerlane._transfer.strategy import Priority
+from peerlane._transfer.transfer import Transfer
+
+Matrix: TypeAlias = Mapping[str, Mapping[str, P2PConnectionCapability]]
+Devices: TypeAlias = Iterable[DeviceLike] | None
+
+
+class P2PMemoryCoherenceManager(Component):
+    """Keeps copies of an array in step, range by range, and moves only the bytes that are stale.
+
+    It learns of accesses from `read`, `write` and `record_access`, and from every scheduler's
+    transfers. `on_conflict` is "raise", "last", "first", "source" or `merge(older, newer)`.
+    A detector or a factory that is passed in stays open when the manager is closed.
+    """
+
+    def __init__(
+        self,
+        detector: P2PCapabilityDetector | None = None,
+        *,
+        on_conflict: Policy | str = "raise",
+        buffers: P2PBufferFactory | None = None,
+        logger: logging.Logger | None = None,
+    ) -> None:
+        policy = as_policy(on_conflict)
+        super().__init__(logger, "coherence")
+        self._buffers = buffers or self._own(P2PBufferFactory(detector, logger=logger))
+        self._domain = Domain(self._buffers._scheduler, policy, self._log)
+        self._first_tracked = math.inf
+
+    def __repr__(self) -> str:
+        counts = self.statistics()
+        state = (
+            "closed" if self._closed else f"{counts.incoherent} of {counts.tracked} copies stale"
+        )
+        return f"<P2PMemoryCoherenceManager, {state}>"
+
+    @property
+    def on_conflict(self) -> Policy:
+        return self._domain.policy
+
+    @on_conflict.setter
+    def on_conflict(self, policy: Policy | str) -> None:
+        self._domain.policy = as_policy(policy)
+
+    # Tracking
+
+    def track(
+        self,
+        buffer: Any,
+        source: Any = None,
+        offset: int = 0,
+        count: int | None = None,
+        capability: P2PConnectionCapability | None = None,
+        *,
+        sync: SyncMode | str = "lazy",
+    ) -> None:
+        """Makes `buffer` a replica of a range of `source`, to be filled when it is first needed.
+
+        `capability` describes the link between the two, in place of what is detected. Without a
+        source, the buffer is tracked by itself, for `optimize_placement` to work on.
+        """
+        self._domain.run(self._until_tracked(buffer, source, offset, count, capability, sync))
+
+    async def atrack(
+        self,
+        buffer: Any,
+        source: Any = None,
+        offset: int = 0,
+        count: int | None = None,
+        capability: P2PConnectionCapability | None = None,
+        *,
+        sync: SyncMode | str = "lazy",
+    ) -> None:
+        await self._domain.arun(
+            self._until_tracked(buffer, source, offset, count, capability, sync)
+        )
+
+    def replicate(
+        self,
+        source: Any,
+        device: DeviceLike,
+        offset: int = 0,
+        count: int | None = None,
+        *,
+        sync: SyncMode | str = "lazy",
+    ) -> P2PBuffer:
+        """A new replica on `device`: of the source's shape, or flat if it is of a part."""
+        buffer = self._buffers.create_empty(device, *self._layout(source, offset, count))
+        self.track(buffer, source, offset, count, sync=sync)
+        return buffer
+
+    async def areplicate(
+        self,
+        source: Any,
+        device: DeviceLike,
+        offset: int = 0,
+        count: int | None = None,
+        *,
+        sync: SyncMode | str = "lazy",
+    ) -> P2PBuffer:
+        buffer = await self._buffers.acreate_empty(device, *self._layout(source, offset, count))
+        await self._buffers._detector.aconnect(view_of(source).device, buffer.device)
+        await self.atrack(buffer, source, offset, count, sync=sync)
+        return buffer
+
+    def untrack(self, buffer: Any) -> None:
+        """Ends a copy's tracking, as closing it does. Bytes that it alone has are saved first."""
+        self._domain.run(self._until_untracked(buffer))
+
+    async def auntrack(self, buffer: Any) -> None:
+        await self._domain.arun(self._until_untracked(buffer))
+
+    # Accesses
+
+    def record_access(
+        self,
+        buffer: Any,
+        access: AccessKind | str,
+        offset: int = 0,
+        count: int | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        """Call it before a "read", which it brings up to date, and after any kind of write."""
+        self._domain.run(self._until_recorded(buffer, access, offset, count), timeout)
+
+    async def arecord_access(
+        self,
+        buffer: Any,
+        access: AccessKind | str,
+        offset: int = 0,
+        count: int | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        await self._domain.arun(self._until_recorded(buffer, access, offset, count), timeout)
+
+    def read(
+        self,
+        buffer: Any,
+        offset: int = 0,
+        count: int | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> OpenRange:
+        """For `with` or `async with`: the range, flat and up to date."""
+        return self._open(buffer, offset, count, timeout, writes=False)
+
+    def write(
+        self,
+        buffer: Any,
+        offset: int = 0,
+        count: int | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> OpenRange:
+        """Like `read`, and leaving the block records a write, which never conflicts."""
+        return self._open(buffer, offset, count, timeout, writes=True)
+
+    aread, awrite = read, write
+
+    def synchronize(
+        self, buffer: Any, on_conflict: Policy | str | None = None, *, timeout: float | None = None
+    ) -> None:
+        """Blocks until all copies agree. `on_conflict` replaces the manager's, for this call."""
+        self._domain.run(self._until_synchronized(buffer, on_conflict), timeout)
+
+    async def asynchronize(
+        self, buffer: Any, on_conflict: Policy | str | None = None, *, timeout: float | None = None
+    ) -> None:
+        await self._domain.arun(self._until_synchronized(buffer, on_conflict), timeout)
+
+    def prefetch(
+        self, buffer: Any, devices: Devices = None, *, priority: Priority | str = "normal"
+    ) -> Transfer:
+        """Starts to bring the copies of the buffer's bytes up to date: those on `devices`, or all.
+
+        Leave those copies alone until it is done. Bytes in conflict stay as they are.
+        """
+        level, chosen = member(Priority, "priority", priority), _chosen(devices)
+        with self._domain.timed(), lock:
+            wanted = access.joined(
+                (copy, spans)
+                for each, spans in self._pieces(whole(view_of(buffer)))
+                for copy in each.group.copies
+                if chosen is None or copy.device in chosen
+            )
+            moves = [move for copy, spans in wanted for move in copy.group.plan_for([copy], spans)]
+            under_way = [
+                change
+                for copy, spans in wanted
+                for change in copy.group.journal.filling(copy, copy.group.state.valid(copy, spans))
+            ]
+            return self._domain.send(moves, level, under_way)
+
+    # Placement
+
+    def optimize_placement(
+        self, devices: Devices = None, matrix: Matrix | None = None
+    ) -> list[Placement]:
+        """Makes and evicts copies on `devices` (default: any), as the accesses so far suggest.
+
+        `matrix` is as `P2PCapabilityDetector.matrix` gives it. `replica` hands out the new copies.
+        """
+        placer = Placer(self._domain, self._buffers, _chosen(devices), self._rates(matrix))
+        with self._domain.timed(), lock:
+            self._check_open()
+            return placer.optimize()
+
+    async def aoptimize_placement(
+        self, devices: Devices = None, matrix: Matrix | None = None
+    ) -> list[Placement]:
+        return await in_thread(self.optimize_placement, devices, matrix)
+
+    def replica(self, buffer: Any, device: DeviceLike) -> P2PBuffer:
+        """The copy of `buffer` that `device` should use now: its own, or else the nearest.
+
+        It has the buffer's shape, and is read and written as any copy is.
+        """
+        view, user = view_of(buffer), registry.device(device)
+        with self._domain.timed(), lock:
+            if not self._pieces(whole(view)) or not (
+                found := membership.holder(self._domain, view)
+            ):
+                return wrap(buffer)
+            given, start = found
+            group, span = given.group, (start, start + view.nbytes)
+            self._domain.count_access()
+            group.history.note_request(user, span)
+
+            def merit(copy: Copy) -> tuple[object, ...]:
+                is_current = not group.state.stale[copy].touching(*span)
+                rate = self._domain.rate(copy.device, user)
+                return copy.device == user, is_current, rate, copy is group.home
+
+            usable = (
+                copy
+                for copy in group.copies
+                if copy is given or (copy.covers(*span) and copy.footprint.view.contiguous)
+            )
+            best = max(usable, key=merit)
+            if best is given:
+                return buffer if type(buffer) is P2PBuffer else wrap(buffer)
+            handle = directory.lend(best)
+            if (handle.shape, handle.dtype) == (view.shape, view.dtype):
+                return handle
+            part = views.dense(view_of(handle), view.dtype, view.shape, start - best.span[0])
+            return P2PBuffer(part, family_of(handle))
+
+    # Statistics
+
+    @property
+    def overhead_percentage(self) -> float:
+        """The time inside coherence calls, as a percentage of the time since the first `track`."""
+        elapsed = time.perf_counter() - self._first_tracked
+        return min(100.0, 100 * self._domain.counts.seconds / elapsed) if elapsed > 0 else 0.0
+
+    def statistics(self) -> CoherenceStatistics:
+        with lock:
+            for group in self._domain.groups:
+                group.settle()
+            states = [g.state.is_coherent(copy) for g in self._domain.groups for copy in g.copies]
+            return self._domain.counts.report(len(states), sum(states))
+
+    # The work
+
+    def _layout(self, source: Any, offset: int, count: int | None) -> tuple[Any, Any]:
+        self._check_open()
+        view, _, size = _region("source", source, offset, count)
+        return view.shape if size == view.size else size, view.dtype
+
+    def _pieces(self, region: Elements) -> list[Piece]:
+        """Under the lock. All of the region has to be tracked, and by this manager."""
+        self._check_open()
+        view = region.view
+        pieces = directory.locate(region if region.size else whole(view))
+        found = sum([length(spans) for copy, spans in pieces if copy.group.domain is self._domain])
+        # Elements of a broadcast view share their bytes, so those cannot be counted.
+        least = 1 if 0 in view.strides or not region.size else region.size * view.dtype.itemsize
+        if view.size and found < least:
+            raise ValueError(
+                f"the buffer on {view.device} is not tracked by this manager"
+                f"{', or not all of it' * bool(found)}; call track() or replicate() first"
+            )
+        return pieces if region.size else []
+
+    def _until_tracked(
+        self, buffer: Any, source: Any, offset: int, count: int | None, link: object, sync: object
+    ) -> Wait:
+        self._check_open()
+        self._first_tracked = min(self._first_tracked, time.perf_counter())
+        yield from membership.until_tracked(self._domain, buffer, source, offset, count, link, sync)
+
+    def _until_untracked(self, buffer: Any) -> Wait:
+        with lock:
+            pieces = self._pieces(whole(view_of(buffer)))
+            started = [transfer for copy, _ in pieces for transfer in directory.leave(copy)]
+        yield from directory.until_ended(started)
+        yield from until_unclaimed(view_of(buffer))  # its user may write it from now on
+
+    def _until_recorded(self, buffer: Any, kind: object, offset: int, count: int | None) -> Wait:
+        kind, region = member(AccessKind, "access", kind), _region("buffer", buffer, offset, count)
+        find = functools.partial(self._pieces, region)
+        if kind is AccessKind.READ:
+            return access.until_read(find, region)
+        return access.until_written(find, reads=kind is AccessKind.READ_WRITE)
+
+    def _open(
+        self, buffer: Any, offset: int, count: int | None, timeout: float | None, *, writes: bool
+    ) -> OpenRange:
+        region = _region("buffer", buffer, offset, count)
+        if writes and not region.view.writable:
+            raise ValueError("the buffer is read-only; write a replica of a writable array")
+        find = functools.partial(self._pieces, region)
+        with lock:
+            find()
+        ends = self._domain, self._buffers, wrap(buffer)
+        return OpenRange(*ends, region, find, writes=writes, timeout=timeout)
+
+    def _until_synchronized(self, buffer: Any, on_conflict: Policy | str | None) -> Wait:
+        def start(pieces: list[Piece]) -> list[Change]:
+            copies = {each: None for copy, _ in pieces for each in copy.group.copies}
+            return access.hasten(access.fetch([(c, [c.span]) for c in copies], counted=False))
+
+        find = functools.partial(self._pieces, whole(view_of(buffer)))
+        policy = None if on_conflict is None else as_policy(on_conflict)
+        return access.until_current(find, start, policy)
+
+    def _rates(self, matrix: Matrix | None) -> Rate:
+        try:
+            given = {
+                (registry.device(a), registry.device(b)): float(link.gb_per_s)
+                for a, row in (matrix or {}).items()
+                for b, link in row.items()
+            }
+        except AttributeError:
+            raise TypeError(
+                "matrix must be {id: {id: P2PConnectionCapability}}, as from detector.matrix()"
+            ) from None
+        return lambda a, b: given[a, b] if (a, b) in given else self._domain.rate(a, b)
+
+    def _release(self) -> None:
+        """The copies are on their own from now on, so each original gets its replicas' writes."""
+        for group in list(self._domain.groups):
+            try:
+                block(membership.until_written_back(group))
+            except (PeerlaneError, ValueError) as error:
+                self._log.warning("closing with writes that cannot be saved: %s", str(error))
+            finally:
+                with lock:
+                    directory.dissolve(group)
+
+
+def _region(side: str, buffer: Any, offset: int, count: int | None) -> Elements:
+    view = view_of(buffer)
+    return Elements(view, *checks.checked_range(side, view.size, offset, count))
+
+
+def _chosen(devices: Devices) -> list[Device] | None:
+    if devices is None:
+        return None
+    if isinstance(devices, str) or not isinstance(devices, Iterable):
+        raise TypeError(f"devices must be a list, such as ['cpu:0', 'cpu:1'], not {devices!r}")
+    return list(map(registry.device, devices))
