@@ -79,8 +79,8 @@ class Attachment(Channel):
         *counts, readers = self.counters()
         return State._make([*counts, list(map(ReaderState._make, readers))])
 
-    def new_parcel(self, size: int, deadline: float) -> Parcel:
-        """In host memory."""
+    def new_parcel(self, size: int, deadline: float, *, trims: bool = False) -> Parcel:
+        """In host memory. If it `trims`, free blocks that do not fit go before more is taken."""
         try:
             if size > _CHECK_EVERY and size > self.host.capabilities.memory_bytes:
                 raise OutOfMemoryError("that is more than the machine has")
@@ -88,6 +88,8 @@ class Attachment(Channel):
             if not parcel.cold:
                 return parcel
             try:
+                if trims:
+                    self.trim()
                 self._back(parcel.address, parcel.nbytes)
                 return parcel
             except BaseException:

@@ -96,7 +96,7 @@ class Cargo:
         for place in self._gpus[:1]:
             if made := self._on_gpu(place, [nbytes]):
                 return Loaned(place, made[0][0], views.dense(made[0][1], dtype, shape))
-        parcel = self._channel.new_parcel(nbytes, deadline)
+        parcel = self._channel.new_parcel(nbytes, deadline, trims=self._spec.of_pieces)
         return Loaned(_HOST, parcel, views.dense(self._host_view(parcel), dtype, shape))
 
     def copy(self, source: P2PBuffer, target: P2PBuffer, start: int, count: int | None) -> Transfer:

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from peerlane import _native
 from peerlane._devices.device import Device
+from peerlane._devices.host import host_device
+from peerlane._memory import dtypes, views
 from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._memory.dtypes import DType
 from peerlane._native import View
@@ -68,6 +70,8 @@ def take_apart(array: Any) -> tuple[View, Form]:
     land: Callable[..., Any]
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
+        if type(array) is torch.Tensor and (plain := _take_apart_plain(array, torch)):
+            return plain
         view, order = view_of(array), None
         if not view.contiguous:
             # It travels in the order of its memory, so that a channels-last tensor stays one.
@@ -84,6 +88,28 @@ def take_apart(array: Any) -> tuple[View, Form]:
         view, land, details = view_of(array), _land_buffer, ()
     label = _label if _is_cacheable(dtype := view.dtype) else _label.__wrapped__
     return view, (land, (label(dtype, view.shape), *details))
+
+
+def _take_apart_plain(tensor: Any, torch: Any) -> tuple[View, Form] | None:
+    """A third of the time, for a dense tensor on the host: a model may have tens of thousands."""
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
+        return None
+    if not (storage := tensor.untyped_storage()).data_ptr():
+        return None
+    host, dtype, shape, strides, form = _plain(tensor.dtype, tensor.shape, tensor.requires_grad)
+    view = _native.make_view(storage, host, dtype, tensor.data_ptr(), shape, strides, True, -1)
+    return view, form
+
+
+@functools.lru_cache(maxsize=1024)
+def _plain(
+    torch_dtype: object, size: Sequence[int], requires_grad: bool
+) -> tuple[Device, DType, tuple[int, ...], list[int], Form]:
+    dtype, shape = dtypes.from_torch(torch_dtype), tuple(size)
+    form = _land_tensor, (_label(dtype, shape), torch_dtype, requires_grad, None)
+    return host_device(0), dtype, shape, views.dense_strides(shape, dtype.itemsize), form
 
 
 def lone_label(array: NDArray[Any]) -> bytes | None:

@@ -18,11 +18,12 @@ from peerlane._arguments import KIB, MIB, at_least, round_up
 from peerlane._errors import PeerlaneError, TransferError
 from peerlane._memory import views
 from peerlane._memory.buffer import P2PBuffer
+from peerlane._memory.dtypes import DType
 from peerlane._native import Lease, Refusal, Role, View
 from peerlane._queues import packing
 from peerlane._queues.attachment import ReaderState
 from peerlane._queues.cargo import Letter, Loaned
-from peerlane._queues.lane import OPENING, SENDER, Entry, Index, Lane, Steps, block, suspend
+from peerlane._queues.lane import OPENING, SENDER, Entry, Index, Lane, Step, Steps, block, suspend
 from peerlane._transfer.transfer import Transfer
 
 if TYPE_CHECKING:
@@ -77,15 +78,16 @@ async def _one_by_one(pairs: Iterable[Any]) -> AsyncIterable[Any]:
 
 
 def _checked(pair: Any) -> tuple[Any, View, packing.Form]:
-    if not isinstance(pair, tuple | list) or len(pair) != 2:
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
         raise TypeError(f"a stream is made of (name, array), not of {type(pair).__name__}s")
     name, array = pair
     if type(name) is not str:
         pickle.dumps(name)
     try:
-        return name, *packing.take_apart(array)
+        view, form = packing.take_apart(array)
     except TypeError as error:
         raise TypeError(f"cannot stream {name!r:.200}: {error}") from None
+    return name, view, form
 
 
 class _Sender:
@@ -96,9 +98,10 @@ class _Sender:
         step = max(1 << half.bit_length() - 4, _LEAST_PIECE)
         self._largest = half // step * step  # a size that the depot does not round up
         self._lane, self._all_there = Lane(channel, Role.SENDS, timeout), all_there
+        self._shortcuts = self._lane.cargo.buffers()._scheduler._shortcuts
         self._leases: list[Lease] = []
         self._stream: int | None = None
-        self._is_checking = self._is_waiting = False
+        self._has_had_input = self._is_waiting = False
         self._pieces = self._bytes = self._size = 0
 
         # The piece that is being filled
@@ -121,37 +124,51 @@ class _Sender:
             self._lane.leave(self._leases)
             self._lane.channel.trim()
 
-    def add(self, pair: Any) -> Steps[None]:
-        self._is_checking = True
+    def add(self, pair: Any) -> Iterable[Step]:
+        """A small array in host memory is copied at once, since every call counts."""
+        self._has_had_input = True
         name, view, form = _checked(pair)
-        if self._stream is None:
-            yield from self._lane.until(self._open)
-        self._is_checking = False
-        dtype, total, done = view.dtype, view.nbytes, 0
-        source, itemsize = P2PBuffer(view), dtype.itemsize
-        while True:
-            if self._piece is None or total - done > self._room:
-                yield from self._next_piece(total, itemsize)
-            assert self._piece is not None
-            count = min(total - done, self._room) // itemsize
-            place = self._piece.view.derive(dtype, self._used, (count,), (itemsize,))
-            transfer = self._lane.cargo.copy(source, P2PBuffer(place), done // itemsize, count)
-            if not transfer._job.settle():
-                self._transfers.append(transfer)
-                if not self._all_there:
-                    yield from self._until_filled()
-            nbytes = count * itemsize
-            self._entries.append((name, form, self._used, nbytes, done, total))
-            taken = min(round_up(nbytes or 1, _ALIGNMENT), self._room)
-            self._used += taken
-            self._room -= taken
-            if (done := done + nbytes) == total:
-                return
+        nbytes = view.nbytes
+        if 0 < nbytes <= self._room:
+            place = self._place(view.dtype, view.size)
+            if self._shortcuts.copy(view, place, 0, 0, None):
+                self._enter((name, form, self._used, nbytes, 0, nbytes), nbytes)
+                return ()
+        return self._schedule(name, view, form)
 
     def finish(self) -> Steps[None]:
         if self._stream is None:
             yield from self._lane.until(self._open)
         yield from self._send(last=True)
+
+    def _schedule(self, name: Any, view: View, form: packing.Form) -> Steps[None]:
+        """An array is split only if no piece can hold it."""
+        if self._stream is None:
+            yield from self._lane.until(self._open)
+        source, total, itemsize, done = P2PBuffer(view), view.nbytes, view.dtype.itemsize, 0
+        while True:
+            if self._room <= 0 or total - done > self._room:
+                yield from self._next_piece(total, itemsize)
+            count = min(total - done, self._room) // itemsize
+            target = P2PBuffer(self._place(view.dtype, count))
+            self._transfers.append(self._lane.cargo.copy(source, target, done // itemsize, count))
+            del target  # or it would keep its piece beside the next
+            if not self._all_there:
+                yield from self._until_filled()
+            nbytes = count * itemsize
+            self._enter((name, form, self._used, nbytes, done, total), nbytes)
+            if (done := done + nbytes) == total:
+                return
+
+    def _place(self, dtype: DType, count: int) -> View:
+        assert self._piece is not None
+        return self._piece.view.derive(dtype, self._used, (count,), (dtype.itemsize,))
+
+    def _enter(self, entry: Entry, nbytes: int) -> None:
+        self._entries.append(entry)
+        taken = round_up(nbytes or 1, _ALIGNMENT)
+        self._used += taken
+        self._room -= taken
 
     def _open(self) -> Refusal | None:
         """Senders take turns, so that the pieces of two streams never mix."""
@@ -186,8 +203,6 @@ class _Sender:
             )
         self._piece = lane.cargo.loan(_BYTE, (size,), size, lane.deadline())
         self._room = size
-        if self._piece.parcel.cold:
-            lane.channel.trim()  # the pieces that it has outgrown
 
     def _find_room(self) -> bool | Refusal:
         """False if the only receiver has left. A broadcast goes on without those that have."""
@@ -251,7 +266,7 @@ class _Sender:
             for transfer in self._transfers:
                 transfer.cancel()
             self._transfers, self._piece, self._entries = [], None, []
-        if self._stream is None and (self._is_checking or self._open() is not None):
+        if self._stream is None and (self._has_had_input or self._open() is not None):
             return  # it was refused, and never began
         for step in self._send(last=True, failure=f"{type(error).__name__}: {error}"):
             block(step)
