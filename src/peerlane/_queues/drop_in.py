@@ -1,10 +1,17 @@
 """Stand-ins for `multiprocessing.Queue` and `multiprocessing.get_context`."""
 
 import functools
+import math
 import numbers
+import os
+import weakref
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from peerlane._arguments import integer
+from peerlane._native import Parcel, Role, View
 from peerlane._queues import file
 from peerlane._queues.options import (
     UNBOUNDED,
@@ -52,6 +59,40 @@ class Queue(P2PMessageQueue):
     def _deadline(self, block: object, timeout: Any) -> float:
         overdue = isinstance(timeout, numbers.Real) and timeout < 0
         return super()._deadline(block, 0 if overdue else timeout)
+
+    # For a sender that cannot use `loan`, because other code calls `put`.
+
+    def _lend(self, nbytes: int) -> NDArray[np.uint8]:
+        """Memory of the queue. The first array to be put that covers it exactly goes uncopied."""
+        parcel = self._join(Role.SENDS)[0].new_parcel(nbytes, math.inf)
+        memory = np.ndarray(nbytes, np.uint8, parcel)
+        self._lent[os.getpid(), parcel.address, nbytes] = memory
+        return memory
+
+    @functools.cached_property
+    def _lent(self) -> "weakref.WeakValueDictionary[tuple[int, int, int], Any]":
+        """By process, since a forked child does not hold its parent's blocks."""
+        return weakref.WeakValueDictionary()
+
+    def _take_back(self, array: View) -> Parcel | None:
+        key = os.getpid(), array.address, array.nbytes
+        memory = self._lent.pop(key, None) if array.contiguous else None
+        return None if memory is None else memory.base
+
+    def _put(self, message: Any, block: object, timeout: Any) -> None:
+        if not self._lent:
+            super()._put(message, block, timeout)
+            return
+        kind, payload, arrays = self._pack(message)
+        in_place = list(map(self._take_back, arrays))
+        copied = [array for array, parcel in zip(arrays, in_place, strict=True) if parcel is None]
+        cargo = self._join(Role.SENDS)[1]
+        letter = cargo.load((kind, payload, copied), self._deadline(block, timeout))
+        for position, parcel in enumerate(in_place):
+            if parcel is not None:
+                letter.parcels.insert(position, parcel)
+                letter.weight += arrays[position].nbytes
+        self._post(letter)
 
 
 def get_context(method: str | None = None) -> "BaseContext":

@@ -1,0 +1,9 @@
+"""PyTorch: batches from a `DataLoader`, and nests and files of tensors onto devices."""
+
+from peerlane.integrations._safetensors import BadFileError
+from peerlane.integrations.torch._collating import collate
+from peerlane.integrations.torch._loading import aload, load
+from peerlane.integrations.torch._moving import ato, prefetch, to
+from peerlane.integrations.torch._tensors import default_fabric
+
+__all__ = ["BadFileError", "aload", "ato", "collate", "default_fabric", "load", "prefetch", "to"]

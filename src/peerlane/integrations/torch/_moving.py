@@ -1,0 +1,188 @@
+"""`to` and `prefetch`: a nest of arrays goes to a device as one transfer."""
+
+import functools
+from collections.abc import AsyncIterator, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from peerlane._arguments import member
+from peerlane._component import in_thread
+from peerlane._devices import registry
+from peerlane._devices.device import Device
+from peerlane._devices.registry import DeviceLike
+from peerlane._fabric import Fabric
+from peerlane._memory import dtypes, nests, views
+from peerlane._memory.buffer import P2PBuffer, view_of
+from peerlane._native import View
+from peerlane._transfer.strategy import Priority
+from peerlane.integrations.torch._tensors import allocate, as_tensor, cancelling, chosen, is_dense
+
+_END = object()
+
+
+def to(
+    nest: Any,
+    device: DeviceLike,
+    *,
+    priority: Priority | str = "normal",
+    fabric: Fabric | None = None,
+) -> Any:
+    """The same dicts, lists and tuples, with a tensor on `device` for each array in them.
+
+    Each is a copy, outside autograd. Tied weights stay tied.
+    """
+    move = _Move(nest, registry.device(device), chosen(fabric))
+    move.start(priority)
+    return move.finish()
+
+
+async def ato(
+    nest: Any,
+    device: DeviceLike,
+    *,
+    priority: Priority | str = "normal",
+    fabric: Fabric | None = None,
+) -> Any:
+    move = await in_thread(_Move, nest, registry.device(device), chosen(fabric))
+    move.start(priority)
+    return await move.afinish()
+
+
+class prefetch:  # noqa: N801  (it is used as `enumerate` is)
+    """Gives `to(batch, device)` for each batch of `loader`, in `for` or `async for`.
+
+    While one batch is in use, the next is on its way. It has a length, and can be iterated again,
+    if `loader` has and can.
+    """
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        device: DeviceLike,
+        *,
+        priority: Priority | str = "normal",
+        fabric: Fabric | None = None,
+    ) -> None:
+        if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
+            raise TypeError(f"loader must be an iterable of batches, not a {type(loader).__name__}")
+        self.loader, self.device = loader, registry.device(device)
+        self._priority = member(Priority, "priority", priority)
+        self._fabric = None if fabric is None else chosen(fabric)  # the default can be replaced
+
+    def __repr__(self) -> str:
+        return f"<prefetch of a {type(self.loader).__name__} to {self.device}>"
+
+    def __len__(self) -> int:
+        return len(self.loader)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = iter(self.loader)
+        move = self._started(self._prepare(batches))
+        while move:
+            batch = move.finish()  # first, since the loader may reuse its memory for the next
+            try:
+                move = self._started(self._prepare(batches))
+            except Exception:  # it belongs behind this batch
+                yield batch
+                raise
+            yield batch
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        batches = await in_thread(iter, self.loader)
+        move = self._started(await in_thread(self._prepare, batches))
+        while move:
+            batch = await move.afinish()
+            try:
+                move = self._started(await in_thread(self._prepare, batches))
+            except Exception:
+                yield batch
+                raise
+            yield batch
+
+    def _prepare(self, batches: Iterator[Any]) -> "_Move | None":
+        batch = next(batches, _END)
+        return None if batch is _END else _Move(batch, self.device, chosen(self._fabric))
+
+    def _started(self, move: "_Move | None") -> "_Move | None":
+        if move:
+            move.start(self._priority)
+        return move
+
+
+class _Slot(int):
+    """Stands in a nest for the array with this number."""
+
+
+class _Move:
+    """Making one does all that can block. `start` is for the thread whose CUDA streams count."""
+
+    def __init__(self, nest: Any, device: Device, fabric: Fabric) -> None:
+        self._nest, self._scheduler = nest, fabric.scheduler
+        self._leaves = nests.flatten(nest)[0]
+        self._sources: list[View] = []
+        slots: dict[object, _Slot] = {}
+        for position, leaf in enumerate(self._leaves):
+            if (view := _memory_of(leaf)) is not None:
+                key = view.device, view.address, view.dtype, view.shape, view.strides
+                if key not in slots:
+                    slots[key] = _Slot(len(self._sources))
+                    self._sources.append(view)
+                self._leaves[position] = slots[key]
+            elif isinstance(leaf, torch.Tensor):
+                place = "cpu" if device.capabilities.host_accessible else device.id
+                self._leaves[position] = leaf.detach().to(place, copy=True)
+        self._targets = allocate(fabric, device, self._sources)
+
+    def start(self, priority: Priority | str) -> None:
+        sources = [
+            P2PBuffer(views.dense(view, view.dtype, view.shape) if _is_permuted(view) else view)
+            for view in self._sources
+        ]
+        self._transfer = self._scheduler.schedule_many(sources, self._targets, priority=priority)
+
+    def finish(self) -> Any:
+        with cancelling([self._transfer]):
+            self._transfer.result()
+        tensors = list(map(_tensor_like, self._sources, self._targets))
+        leaves = (tensors[leaf] if type(leaf) is _Slot else leaf for leaf in self._leaves)
+        return nests.rebuild(self._nest, leaves)
+
+    async def afinish(self) -> Any:
+        await self._transfer
+        return self.finish()
+
+
+def _is_permuted(view: View) -> bool:
+    """Such an array, as a channels-last one, is copied as it lies and keeps its strides."""
+    return not view.contiguous and view.hull == (view.address, view.address + view.nbytes)
+
+
+def _tensor_like(source: View, target: P2PBuffer) -> Any:
+    if _is_permuted(source):
+        strides = list(map(abs, source.strides))  # an axis of one element may have any
+        target = P2PBuffer(view_of(target).derive(source.dtype, 0, source.shape, strides))
+    return as_tensor(target)
+
+
+def _memory_of(leaf: Any) -> View | None:
+    """None for what is no array of numbers, and for the tensors that only PyTorch can copy."""
+    if isinstance(leaf, torch.Tensor):
+        is_plain = is_dense(leaf) and _is_exportable(leaf.dtype)
+        return view_of(leaf.resolve_conj().resolve_neg()) if is_plain else None
+    if isinstance(leaf, np.ndarray | P2PBuffer) and not hasattr(torch, leaf.dtype.name):
+        return None
+    if isinstance(leaf, np.ndarray) and not leaf.dtype.isnative:
+        leaf = leaf.astype(leaf.dtype.newbyteorder("="))
+    is_array = hasattr(leaf, "__dlpack__") and not isinstance(leaf, type)
+    return view_of(leaf) if is_array else None
+
+
+@functools.cache
+def _is_exportable(dtype: torch.dtype) -> bool:
+    try:
+        dtypes.dlpack_code(dtypes.from_torch(dtype))
+    except (TypeError, BufferError):  # packed 4-bit floats, for one
+        return False
+    return True
