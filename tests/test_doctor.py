@@ -5,11 +5,14 @@ import json
 import os
 import pty
 import re
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import stand_in
+from helpers import LIMIT, wait_until
 
 DOCTOR = [sys.executable, "-m", "peerlane", "doctor"]
 PAIR = "cuda:0 <-> cuda:1"
@@ -91,6 +94,26 @@ def test_links_that_hang_cost_a_few_timeouts_however_many_they_are():
     links = pairs(simulated("--gpus 4 --p2p hang", PEERLANE_PROBE_TIMEOUT="1"))
     assert "did not end within 1 s" in links[0]["detail"]
     assert [link["status"] for link in links[3:]] == ["unknown"] * 3
+
+
+def test_ctrl_c_ends_it_quietly_while_it_waits_for_a_helper():
+    with subprocess.Popen(
+        [stand_in.RUN, "--p2p", "hang", *DOCTOR],
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as command:
+        children = Path(f"/proc/{command.pid}/task/{command.pid}/children")
+
+        def is_probing():
+            with contextlib.suppress(OSError):
+                lines = (
+                    Path(f"/proc/{n}/cmdline").read_text() for n in children.read_text().split()
+                )
+                return any("GPU-" in line for line in lines)
+
+        wait_until(is_probing)
+        command.send_signal(signal.SIGINT)
+        assert (command.communicate(timeout=LIMIT)[1], command.returncode) == (b"", 130)
 
 
 def test_each_pair_of_a_dgx1_has_its_kind_and_rate():

@@ -54,6 +54,18 @@ def test_transfers_links_and_pools_are_counted(fabric, gate):
     assert value(scrape(registry), "transfers_cancelled_total") == 1
 
 
+def test_coherence_is_counted(fabric):
+    registry = registry_of(fabric)
+    source = fabric.buffers.create(np.zeros(1000, "uint8"), "cpu:0")
+    replica = fabric.coherence.replicate(source, "cpu:1")
+    for buffer, access in (replica, "read"), (replica, "read"), (source, "write"):
+        fabric.coherence.record_access(buffer, access)
+    samples = scrape(registry)
+    names = "copies", "incoherent_copies", "hits_total", "misses_total", "moved_bytes_total"
+    assert [value(samples, f"coherence_{name}") for name in names] == [2, 1, 1, 1, 1000]
+    assert sum(sample.value for sample in samples if "pattern" in sample.labels) == 3
+
+
 def test_queues_without_names_stay_apart_and_closed_ones_go(fabric):
     registry = registry_of(fabric)
     first = fabric.queues.create_queue("cpu:0", "cpu:1")
@@ -80,6 +92,12 @@ def test_any_name_stays_a_label(fabric, name):
         for samples in scrape(registry), scrape(registry, exposition, parser):
             assert value(samples, "queue_sent_total", queue=name) == 0
             assert "peerlane_forged" not in {sample.name for sample in samples}
+
+
+def test_a_name_that_is_not_unicode_does_not_fail_the_scrape(fabric):
+    with fabric.queues.create_queue("cpu:0", "cpu:1", name=f"{os.getpid()}\udc80"):
+        samples = scrape(registry_of(fabric))
+    assert value(samples, "queue_messages", queue=rf"{os.getpid()}\udc80") == 0
 
 
 def test_scrapes_go_on_while_queues_come_and_go(fabric):

@@ -92,7 +92,28 @@ _QUEUE = _Subject(
         _Figure("queue_capacity_messages", "capacity", "Messages that may wait"),
     ],
 )
-_SUBJECTS = _SCHEDULER, _LINK, _PAIR, _POOL, _QUEUE
+_COHERENCE = _Subject(
+    [],
+    [
+        _Figure("coherence_copies", "tracked", "Tracked copies, their sources included"),
+        _Figure("coherence_incoherent_copies", "incoherent", "Copies stale or in conflict"),
+        _Figure("coherence_reads_total", "reads", "Recorded reads"),
+        _Figure("coherence_writes_total", "writes", "Recorded writes"),
+        _Figure("coherence_hits_total", "hits", "Reads that found their bytes up to date"),
+        _Figure("coherence_misses_total", "misses", "Reads that had to fetch"),
+        _Figure("coherence_synchronizations_total", "synchronizations", "Transfers started"),
+        _Figure("coherence_moved_bytes_total", "bytes_moved", "Bytes moved between copies"),
+        _Figure("coherence_prefetched_bytes_total", "prefetched_bytes", "Those fetched ahead"),
+        _Figure("coherence_invalidations_total", "invalidations", "Copies made stale by a write"),
+        _Figure("coherence_conflicts_total", "conflicts", "Conflicting writes"),
+        _Figure("coherence_migrations_total", "migrations", "Migrations"),
+        _Figure("coherence_seconds_total", "seconds", "Time spent inside coherence calls"),
+    ],
+)
+_PATTERN = _Subject(
+    ["pattern"], [_Figure("coherence_accesses_total", "count", "Accesses, by their pattern")]
+)
+_SUBJECTS = _SCHEDULER, _LINK, _PAIR, _POOL, _QUEUE, _COHERENCE, _PATTERN
 
 _Row = tuple[Sequence[object], dict[str, Any]]
 """The values of a subject's labels, and of its fields."""
@@ -125,11 +146,15 @@ class FabricCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         transfers = self._fabric.scheduler.statistics()
         pools = self._fabric.buffers.pool_statistics()
+        coherence = self._fabric.coherence.statistics()
         yield from self._families(_SCHEDULER, [([], vars(transfers))])
         for subject, entries in (_LINK, transfers.links), (_PAIR, transfers.pairs):
             yield from self._families(subject, [([e.source, e.target], vars(e)) for e in entries])
         yield from self._families(_POOL, [([pool.device], vars(pool)) for pool in pools])
         yield from self._families(_QUEUE, list(self._queues()))
+        yield from self._families(_COHERENCE, [([], vars(coherence))])
+        patterns = coherence.patterns.items()
+        yield from self._families(_PATTERN, [([name], {"count": n}) for name, n in patterns])
 
     def _queues(self) -> Iterator[_Row]:
         for queue in list(self._fabric.queues._queues):

@@ -64,6 +64,7 @@ def iommu(cards: Cards, root: Path) -> Check:
         )
         return Check("IOMMU", Status.WARNING, detail, fix)
     if None in modes:
+        detail = "unknown, as sysfs does not tell it for every GPU"
         return Check("IOMMU", Status.UNKNOWN, detail, _ASK_THE_HOST)
     if _is_virtual(root):
         detail += " in this virtual machine; the host's is unknown"
