@@ -6,7 +6,7 @@ import os
 import queue
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -187,6 +187,24 @@ def test_senders_and_receivers_take_turns(make, behind):
     assert sorted(matches) == [[False, True], [True, False]]
 
 
+def test_the_drop_in_queue_streams_too(behind):
+    with pl.Queue(1) as channel:
+        assert still_works(channel, behind)
+
+
+def test_a_small_buffer_is_read_after_the_transfer_that_fills_it(fabric, make):
+    def gathered():
+        yield from weights(2).items()
+        threading.Timer(0.02, ready.set_result, [None]).start()
+        yield "late", buffer
+
+    channel, ready = make(), Future()
+    buffer = fabric.buffers.create(np.zeros(100, "u1"), "cpu:0")
+    fabric.scheduler.schedule(pattern(100), buffer, after=ready)
+    send(channel, gathered())
+    assert same(dict(channel.get_stream(0))["late"], pattern(100))
+
+
 def test_wrong_arguments_begin_no_stream(make, behind):
     channel = make()
     for wrong in (3, "ab", pattern(4), [pattern(2)], [("a", None)], {"a": np.array([None])}):
@@ -294,7 +312,7 @@ def test_a_receiver_that_stops_frees_the_sender(make, behind, way):
 @pytest.mark.parametrize("work", [workers.die, workers.begin_stream_and_die])
 def test_a_receiver_that_is_killed_frees_the_sender(make, start, behind, work):
     channel = make()
-    start(work, channel)
+    start(work, channel, method="fork")
     with pytest.raises(pl.PeerLostError):
         send(channel, endless())
     assert still_works(channel, behind)
@@ -332,8 +350,8 @@ def test_a_forked_child_cannot_take_its_parents_pieces(make, start):
 
 def test_a_broadcast_goes_on_without_readers_that_leave(fabric, start, behind):
     sender = fabric.queues.create_broadcast("cpu:0", ["cpu:1"] * 5)
-    start(workers.begin_stream_and_die, sender.reader(2))
-    start(workers.die, sender.reader(3))
+    start(workers.begin_stream_and_die, sender.reader(2), method="fork")
+    start(workers.die, sender.reader(3), method="fork")
     behind(lambda: next(sender.reader(4).get_stream(LIMIT)) and sender.reader(4).close())
     for seed in range(2):
         receiving = [behind(list, sender.reader(i).get_stream(LIMIT)) for i in range(2)]

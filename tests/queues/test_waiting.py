@@ -15,7 +15,7 @@ from peerlane._queues import handle, watcher
 @pytest.fixture(autouse=True)
 def no_second_chance(monkeypatch):
     """Waits wake up now and then to look for deaths, which would hide a lost wake-up."""
-    monkeypatch.setattr(handle, "_SWEEP_SECONDS", 2 * LIMIT)
+    monkeypatch.setattr(handle, "SWEEP_SECONDS", 2 * LIMIT)
     monkeypatch.setattr(watcher, "_SWEEP_SECONDS", 2 * LIMIT)
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from queue import Empty, Full
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from peerlane._errors import OutOfMemoryError
@@ -75,7 +76,7 @@ class Lane:
     def deadline(self) -> float:
         return self.queue._deadline(True, self._timeout)
 
-    def until(self, attempt: Callable[[], _Result | Refusal]) -> Steps[_Result]:
+    def until(self, attempt: Callable[[], _Result | Refusal], awaited: str) -> Steps[_Result]:
         """Repeats `attempt` until it is not refused, also unwoken: no bell rings for a lease."""
         wait = self.pieces._until(self._role, attempt, self.deadline())
         try:
@@ -84,6 +85,8 @@ class Lane:
                 yield Sleep(channel, self._role, ticket, min(seconds, SWEEP_SECONDS))
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
+        except (Empty, Full) as error:
+            raise type(error)(f"a stream timed out waiting for {awaited} ({error})") from None
 
     def lease(self, party: int, stream: int | None) -> Lease | None:
         """On its part in a stream, or without one, on its turn. None if another has that."""

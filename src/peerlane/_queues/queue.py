@@ -1,36 +1,20 @@
-"""`P2PMessageQueue`: messages in and out. Its `put` and `get` are native, and call in here."""
+"""`P2PMessageQueue`: what it is, its streams, and the calls that concern all of it."""
 
 import contextlib
-import functools
 import math
-import pickle
-from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy import ndarray
-
-from peerlane._arguments import MIB, at_least, extents, integer
-from peerlane._devices import registry, streams
+from peerlane._arguments import MIB, integer
+from peerlane._devices import registry
 from peerlane._devices.device import Device
-from peerlane._errors import OutOfMemoryError, ShutDown
-from peerlane._memory import dtypes
-from peerlane._memory.buffer import P2PBuffer
-from peerlane._memory.users import fences_for
-from peerlane._native import Parcel, Refusal, Role
-from peerlane._queues import packing, records, stream_out
+from peerlane._native import Refusal
+from peerlane._queues import stream_out
 from peerlane._queues.attachment import Attachment
-from peerlane._queues.cargo import SCHEDULED_FROM, Cargo, Letter, Loaned, check
-from peerlane._queues.handle import Handle, Wait
 from peerlane._queues.options import Backpressure, P2PMessageQueueOptions, QueueMode
-from peerlane._queues.packing import ARRAY, BYTES, PICKLE, RECORD
+from peerlane._queues.packing import BYTES
+from peerlane._queues.receiving import TwoWayHandle
 from peerlane._queues.stream_in import ArrayStream
-
-Taken = tuple[int, bytes, list[Parcel], int, Attachment]  # with its kind first, and its checksum
-
-_ENVELOPE = 64  # bytes, at most
-_SENDS, _RECEIVES = Role.SENDS, Role.RECEIVES
 
 
 @dataclass(frozen=True)
@@ -49,7 +33,7 @@ class QueueStatistics:
     """The mean seconds from `put` to `get`, over every 64th message."""
 
 
-class P2PMessageQueue(Handle):
+class P2PMessageQueue(TwoWayHandle):
     """A queue in shared memory, for any number of threads and processes at each end.
 
     It comes from a `P2PMessageQueueFactory`, `peerlane.open_queue` or a pickle. `put` and `get`
@@ -104,305 +88,6 @@ class P2PMessageQueue(Handle):
             made[number] = P2PMessageQueue(self._open_file(), spec, number, self._buffers)
             made[number]._deaths_seen = self._deaths_seen.copy()
         return made[number]
-
-    # Sending
-
-    def put_nowait(self, message: Any) -> None:
-        self.put(message, False)
-
-    def put_many(self, messages: Any, block: bool = True, timeout: float | None = None) -> None:
-        """Sends them in order. If it raises, the error's `sent` counts those that have gone."""
-        sent, begun = 0, list[Letter]()
-        try:
-            if self._is_batch(messages):
-                sent = self._send_short(RECORD, messages.tobytes(), len(messages), block, timeout)
-                if sent == len(messages):
-                    return
-                messages = messages[sent:]
-            deadline = self._deadline(block, timeout)
-            for letter in self._letters(messages, deadline):
-                begun.append(letter)
-                self._post(letter)
-        except BaseException as error:
-            vars(error)["sent"] = sent + sum(letter.sent for letter in begun)
-            raise
-
-    async def aput(self, message: Any, timeout: float | None = None) -> None:
-        deadline = self._deadline(True, timeout)
-        await self._apost(self._join(_SENDS)[1].load(self._pack(message), deadline))
-
-    async def aput_many(self, messages: Any, timeout: float | None = None) -> None:
-        deadline = self._deadline(True, timeout)
-        begun: list[Letter] = []
-        try:
-            for letter in self._letters(messages, deadline):
-                begun.append(letter)
-                await self._apost(letter)
-        except BaseException as error:
-            vars(error)["sent"] = sum(letter.sent for letter in begun)
-            raise
-
-    @contextlib.contextmanager
-    def loan(
-        self, shape: Any, dtype: Any = "uint8", meta: Any = None, *, timeout: float | None = None
-    ) -> Iterator[P2PBuffer]:
-        """A buffer in the queue's memory, which is sent, uncopied, unless the block raises.
-
-        It arrives as a `P2PBuffer`, or as `(buffer, meta)`. `timeout` is for the sending.
-        """
-        loaned = self._loaned(shape, dtype, timeout)
-        with P2PBuffer(loaned.view) as buffer:
-            yield buffer
-            P2PBuffer(loaned.view).wait()
-            self._post(self._loan_letter(loaned, meta, timeout))
-
-    @contextlib.asynccontextmanager
-    async def aloan(
-        self, shape: Any, dtype: Any = "uint8", meta: Any = None, *, timeout: float | None = None
-    ) -> AsyncIterator[P2PBuffer]:
-        loaned = self._loaned(shape, dtype, timeout)
-        with P2PBuffer(loaned.view) as buffer:
-            yield buffer
-            await P2PBuffer(loaned.view)
-            await self._apost(self._loan_letter(loaned, meta, timeout))
-
-    def _put(self, message: Any, block: object, timeout: Any) -> None:
-        """It tries the short ways first, since every call counts."""
-        if type(message) is ndarray and self._put_lone_array(message, block, timeout):
-            return
-        kind, payload, arrays = packed = self._pack(message)
-        # Native `put` has tried that with bytes.
-        if arrays or kind == BYTES or not self._send_short(kind, payload, 1, block, timeout):
-            deadline = self._deadline(block, timeout)
-            self._post(self._join(_SENDS)[1].load(packed, deadline))
-
-    def _put_lone_array(self, array: Any, block: object, timeout: Any) -> bool:
-        if not self._is_plain or self._dtype is not None or array.nbytes >= SCHEDULED_FROM:
-            return False
-        if (label := packing.lone_label(array)) is None:
-            return False
-        outcome = self._send_array(ARRAY, label, array, block, timeout)
-        if isinstance(outcome, Parcel):  # filled, but the queue had no room
-            weight, staged = len(label) + array.nbytes, self._join(_SENDS)[1].staged
-            self._post(
-                Letter(ARRAY, label, weight, staged, self._deadline(block, timeout), [outcome])
-            )
-        return outcome is not None
-
-    def _pack(self, message: Any) -> packing.Packed:
-        if self._dtype is None:
-            return packing.pack(message, self._spec.like_multiprocessing)
-        return RECORD, records.to_bytes(message, self._dtype, batch=False), []
-
-    def _is_batch(self, messages: Any) -> bool:
-        is_flat = type(messages) is ndarray and messages.ndim == 1 and len(messages) > 0
-        return is_flat and self._dtype is not None and messages.dtype == self._dtype
-
-    def _letters(self, messages: Iterable[Any], deadline: float) -> Iterable[Letter]:
-        """In a list, a message that cannot be packed raises before any is sent."""
-        cargo, options = self._join(_SENDS)[1], self._spec.options
-        if options.dtype is None:
-            packed: Iterable[packing.Packed] = map(self._pack, messages)
-            if isinstance(messages, list | tuple):  # a generator may reuse its arrays
-                packed = list(packed)
-            return (cargo.load(each, deadline) for each in packed)
-        batch, size = records.to_bytes(messages, options.dtype, batch=True), options.dtype.itemsize
-        step = size if options.verify else len(batch) or 1  # each has a checksum of its own
-        return [
-            Letter(
-                RECORD,
-                batch[start : start + step],
-                size,
-                cargo.staged,
-                deadline,
-                count=step // size,
-            )
-            for start in range(0, len(batch), step)
-        ]
-
-    def _loaned(self, shape: Any, dtype: Any, timeout: Any) -> Loaned:
-        deadline = self._deadline(True, timeout)
-        if self._spec.options.dtype is not None:
-            raise TypeError("a queue of records has no loans; use put_many()")
-        resolved = dtypes.resolve(dtype)
-        full_shape = extents(shape) + resolved.shape
-        if min(full_shape, default=0) < 0:
-            raise ValueError(f"a shape cannot have a negative extent: {full_shape}")
-        nbytes = math.prod(full_shape) * resolved.base.itemsize
-        return self._join(_SENDS)[1].loan(resolved.base, full_shape, nbytes, deadline)
-
-    def _loan_letter(self, loaned: Loaned, meta: Any, timeout: Any) -> Letter:
-        streams.wait(fences_for(loaned.view))
-        buffer = P2PBuffer(loaned.view)
-        message = buffer if meta is None else (buffer, meta)
-        return self._join(_SENDS)[1].load(
-            self._pack(message), self._deadline(True, timeout), loaned
-        )
-
-    def _post(self, letter: Letter) -> None:
-        if letter.transfers:
-            with _cancelling(letter):
-                for transfer in letter.transfers:
-                    transfer.result()
-        self._join(_SENDS)[1].seal(letter)
-        if self._offer(letter, letter.deadline > 0) is not None:
-            self._block(_SENDS, self._until_sent(letter))
-
-    async def _apost(self, letter: Letter) -> None:
-        with _cancelling(letter):
-            for transfer in letter.transfers:
-                await transfer
-        self._join(_SENDS)[1].seal(letter)
-        await self._suspend(_SENDS, self._until_sent(letter))
-
-    def _until_sent(self, letter: Letter) -> Wait[None]:
-        return self._until(_SENDS, lambda: self._offer(letter, False), letter.deadline)
-
-    def _offer(self, letter: Letter, spin: bool) -> Refusal | None:
-        while True:
-            sent, refusal = self._send(
-                letter.kind,
-                letter.payload,
-                letter.sent,
-                letter.count,
-                letter.parcels,
-                letter.weight,
-                letter.checksum,
-                letter.staged,
-                spin,
-            )
-            letter.sent += sent
-            if letter.sent == letter.count:
-                letter.parcels.clear()
-                return None
-            if refusal == Refusal.RESIZE_RING:
-                room = len(letter.payload) // letter.count + 4 * len(letter.parcels) + _ENVELOPE
-                self._join(_SENDS)[0].fit_ring(room, letter.deadline)
-            elif not sent:
-                return refusal
-
-    # Receiving
-
-    def get_nowait(self) -> Any:
-        return self.get(False)
-
-    def get_many(self, max_count: int, timeout: float | None = None) -> Any:
-        """Waits for one message, and gives up to `max_count`: a list, or an array of records."""
-        most, deadline = at_least(1, "max_count", max_count), self._deadline(True, timeout)
-        if (
-            self._joins_records
-            and type(taken := self._receive_joined(most, deadline > 0)) is bytearray
-        ):
-            return np.frombuffer(taken, self._dtype)
-        return self._open_many(self._take(most, deadline), most)
-
-    def peek(self, block: bool = True, timeout: float | None = None) -> Any:
-        """A copy of the next message, which stays in the queue."""
-        return self._open(self._take(0, self._deadline(block, timeout)), copy=True)
-
-    async def aget(self, timeout: float | None = None) -> Any:
-        """Cancelling it loses no message."""
-        return self._open(await self._atake(1, self._deadline(True, timeout)))
-
-    async def aget_many(self, max_count: int, timeout: float | None = None) -> Any:
-        most, deadline = at_least(1, "max_count", max_count), self._deadline(True, timeout)
-        return self._open_many(await self._atake(most, deadline), most)
-
-    async def apeek(self, timeout: float | None = None) -> Any:
-        return self._open(await self._atake(0, self._deadline(True, timeout)), copy=True)
-
-    def __iter__(self) -> Iterator[Any]:
-        """Ends when the queue has been shut down and is drained."""
-        with contextlib.suppress(ShutDown):
-            while True:
-                yield self.get()
-
-    async def __aiter__(self) -> AsyncIterator[Any]:
-        with contextlib.suppress(ShutDown):
-            while True:
-                yield await self.aget()
-
-    def _get(self, block: object, timeout: Any) -> Any:
-        return self._open(self._take(1, self._deadline(block, timeout)))
-
-    def _take(self, most: int, deadline: float) -> Any:
-        if earlier := self._deferred_message(most):
-            return earlier
-        has_spun = self._joins_records or (most == 1 and self._has_shortcuts)
-        spin = deadline > 0 and not has_spun
-        taken = self._attempt(most, spin)
-        if not isinstance(taken, Refusal):
-            return taken
-        return self._block(_RECEIVES, self._until_taken(most, deadline))
-
-    async def _atake(self, most: int, deadline: float) -> Any:
-        return self._deferred_message(most) or await self._suspend(
-            _RECEIVES, self._until_taken(most, deadline)
-        )
-
-    def _until_taken(self, most: int, deadline: float) -> Wait[Any]:
-        return self._until(_RECEIVES, lambda: self._attempt(most, False), deadline)
-
-    def _attempt(self, most: int, spin: bool) -> Taken | bytearray | Refusal:
-        """Records come together. Others come singly, lest one that cannot be opened cost more."""
-        if most > 1 and self._joins_records:
-            return self._receive_joined(most, spin)
-        return self._receive(most > 0, spin)
-
-    def _deferred_message(self, most: int) -> Taken | None:
-        self._join(_RECEIVES)
-        deferred = self._deferred
-        if deferred is not None and (most or isinstance(deferred, Exception)):
-            self._defer(None)
-        if isinstance(deferred, Exception):
-            raise deferred
-        return deferred  # type: ignore[no-any-return]
-
-    def _defer(self, outcome: Taken | Exception | None) -> None:
-        self._deferred = outcome
-        self._allow_shortcuts()
-
-    @functools.cached_property
-    def _joins_records(self) -> bool:
-        return self._spec.options.dtype is not None and not self._spec.options.verify
-
-    def _open(self, taken: Taken, *, copy: bool = False) -> Any:
-        kind, payload, parcels, checksum, channel = taken
-        if kind == ARRAY and self._is_plain and not copy:
-            dtype, shape = packing.read_label(payload)
-            array = ndarray(shape, dtype, parcels[0])
-            return array.copy() if self._spec.like_multiprocessing else array
-        if kind == PICKLE and not parcels and self._has_shortcuts:
-            return pickle.loads(payload)
-        if not self._has_shortcuts:
-            check(payload, parcels, checksum)
-        if kind == RECORD:
-            return np.frombuffer(bytearray(payload), self._dtype)[0]
-        joined = self._joined  # closing the handle now must not cost the message
-        cargo = joined[1] if joined else Cargo(channel, self._spec, self._number or 0, None)
-        try:
-            return cargo.unload(kind, payload, parcels, copy=copy)
-        except OutOfMemoryError:
-            if not copy:
-                self._defer(taken)
-            raise
-
-    def _open_many(self, taken: Taken | bytearray | Refusal, most: int) -> Any:
-        dtype = self._spec.options.dtype
-        if isinstance(taken, bytearray):
-            return np.frombuffer(taken, dtype)
-        messages: list[Any] = []
-        try:
-            while not isinstance(taken, Refusal):
-                messages.append(self._open(taken))
-                if len(messages) == most:
-                    break
-                taken = self._receive(True, False)
-        except Exception as error:
-            if not messages:
-                raise
-            self._defer(self._deferred or error)
-        return messages if dtype is None else np.array(messages, dtype.base)
 
     # Streams
 
@@ -526,13 +211,3 @@ class P2PMessageQueue(Handle):
         state = self._join()[0].state()
         number = state.slowest() if self._number is None else self._number
         return (0, 0) if number is None else state.backlog(number)
-
-
-@contextlib.contextmanager
-def _cancelling(letter: Letter) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        for transfer in letter.transfers:
-            transfer.cancel()
-        raise

@@ -23,7 +23,8 @@ from peerlane._queues.attachment import Attachment
 from peerlane._queues.lane import OPENING, SENDER, Index, Lane, Step, Steps, block, suspend
 
 if TYPE_CHECKING:
-    from peerlane._queues.queue import P2PMessageQueue, Taken
+    from peerlane._queues.queue import P2PMessageQueue
+    from peerlane._queues.receiving import Taken
 
 Pair = tuple[Any, Any]
 
@@ -130,7 +131,7 @@ class _Receiver:
         lane, number = self.lane, 0
         whole: P2PBuffer | None = None
         try:
-            yield from lane.until(self._open)
+            yield from lane.until(self._open, "its sender, or another receiver's to end")
             while True:
                 memory, index = yield from self._next_piece(number)
                 landing = None if memory is None else self._landing(memory)
@@ -201,7 +202,7 @@ class _Receiver:
 
     def _next_piece(self, number: int) -> Steps[tuple[P2PBuffer | None, Index]]:
         lane = self.lane
-        if (taken := (yield from lane.until(self._take))) is None:
+        if (taken := (yield from lane.until(self._take, "its next piece"))) is None:
             if lane.channel.state().readers[self._reader].dropped > self._dropped:
                 raise _broken("the queue was cleared")
             yield from lane.report_death_of_leaver()
@@ -250,6 +251,7 @@ class _Sweeper:
 
     def start(self) -> None:
         self._has_started = True
+        self._channel.reclaim(now=True)
         self.sweep()
 
     def sweep(self) -> None:

@@ -33,6 +33,7 @@ _BYTE = np.dtype(np.uint8)
 _ALIGNMENT = 256
 _LEAST_PIECE, _FIRST_PIECE = 4 * KIB, 256 * KIB
 _AMPLE_PIECE = 16 * MIB  # larger ones cost more to set up, and only spare an array its splitting
+_TURN = "another sender's to end"
 _ALL_THERE: tuple[type, ...] = list, tuple, dict, type({}.items())  # these reuse no array
 
 
@@ -122,6 +123,7 @@ class _Sender:
         finally:
             self._piece = None
             self._lane.leave(self._leases)
+            self._lane.channel.reclaim(now=True)
             self._lane.channel.trim()
 
     def add(self, pair: Any) -> Iterable[Step]:
@@ -138,13 +140,13 @@ class _Sender:
 
     def finish(self) -> Steps[None]:
         if self._stream is None:
-            yield from self._lane.until(self._open)
+            yield from self._lane.until(self._open, _TURN)
         yield from self._send(last=True)
 
     def _schedule(self, name: Any, view: View, form: packing.Form) -> Steps[None]:
         """An array is split only if no piece can hold it."""
         if self._stream is None:
-            yield from self._lane.until(self._open)
+            yield from self._lane.until(self._open, _TURN)
         source, total, itemsize, done = P2PBuffer(view), view.nbytes, view.dtype.itemsize, 0
         while True:
             if self._room <= 0 or total - done > self._room:
@@ -193,7 +195,7 @@ class _Sender:
         self._size = size = max(size, self._size, round_up(itemsize, _ALIGNMENT))
         lane = self._lane
         self._is_waiting = True
-        has_receiver = yield from lane.until(self._find_room)
+        has_receiver = yield from lane.until(self._find_room, "its receiver")
         self._is_waiting = False
         if not has_receiver:
             yield from lane.report_death_of_leaver()
