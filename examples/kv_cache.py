@@ -47,7 +47,7 @@ if __name__ == "__main__":
     model = AutoModelForCausalLM.from_pretrained(MODEL).to(device)
     prompt = tokenizer(PROMPT, return_tensors="pt").to(device)
     whole_blocks = prompt.input_ids[:, : (prompt.input_ids.shape[1] - 1) // BLOCK * BLOCK]
-    greedy = {"max_new_tokens": 12, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
+    greedy = {"max_new_tokens": 8, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
 
     with torch.no_grad(), pl.Fabric() as fabric:
         kept, moved = (model(whole_blocks).cache for _ in range(2))

@@ -9,7 +9,7 @@ import peerlane as pl
 
 MODEL = "distilbert/distilgpt2"
 PROMPTS = ["The fastest way across the river is", "A good cup of tea needs", "In the year 1900,"]
-SPLIT, NEW_TOKENS = 3, 6  # the layers of the first stage, and the tokens to add to each prompt
+SPLIT, NEW_TOKENS = 3, 5  # the layers of the first stage, and the tokens to add to each prompt
 
 
 def load(device: pl.Device):
@@ -51,15 +51,13 @@ if __name__ == "__main__":
 
         tokenizer, model = AutoTokenizer.from_pretrained(MODEL), load(forward.source)
         prompts = [torch.tensor([tokenizer.encode(text)], device=model.device) for text in PROMPTS]
-        expected = list(prompts)  # by the whole model, in this process
-        for _ in range(NEW_TOKENS):
-            tokens = [model(text, logits_to_keep=1).logits.argmax(-1) for text in expected]
-            expected = [torch.cat(pair, dim=1) for pair in zip(expected, tokens, strict=True)]
-
         texts = first_stage(model, prompts, forward, back)
         forward.shutdown()
         worker.join()
         print(f"{forward.statistics().sent} activations from {forward.source} to {back.source}")
+
+    whole = load(forward.source)
     for text in texts:
         print(repr(tokenizer.decode(text[0])))
-    assert all(map(torch.equal, texts, expected)), "the pipeline gives other tokens"
+        chosen = whole(text[:, :-1], logits_to_keep=NEW_TOKENS).logits.argmax(-1)
+        assert torch.equal(chosen, text[:, -NEW_TOKENS:]), "the whole model gives other tokens"

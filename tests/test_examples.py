@@ -13,8 +13,8 @@ EXAMPLES = sorted(Path(__file__).parent.parent.glob("examples/*.py"))
 @pytest.mark.timeout(600)  # the first run downloads a model
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_runs_anywhere_and_leaves_nothing(example, tmp_path):
-    # Where PyTorch was installed without bytecode, compiling it is most of each process's time.
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    # PyTorch's idle threads spin, which takes the cores from an example's other processes.
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
     ended = subprocess.run(
         [sys.executable, example],
         cwd=tmp_path,
