@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from peerlane._memory import dtypes
-from peerlane.integrations import _safetensors
-from peerlane.integrations._safetensors import BadFileError as BadFileError
+from peerlane._memory import dtypes, tensor_files
+from peerlane._memory.tensor_files import BadFileError as BadFileError
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Tensor:
 
 def from_file(path: Path) -> list[Tensor]:
     try:
-        with _safetensors.opened(path) as (_, entries):
+        with tensor_files.opened(path) as (_, entries):
             tensors = [
                 Tensor(entry.name, entry.nbytes, functools.partial(_read, path, entry))
                 for entry in entries
@@ -38,7 +37,7 @@ def from_file(path: Path) -> list[Tensor]:
     return tensors
 
 
-def _read(path: Path, entry: _safetensors.Entry) -> NDArray[Any]:
+def _read(path: Path, entry: tensor_files.Entry) -> NDArray[Any]:
     """NumPy reads it, since it is what Peerlane's copies are checked against."""
     raw = np.fromfile(path, np.uint8, entry.nbytes, offset=entry.offset)
     if raw.size < entry.nbytes:

@@ -1,6 +1,6 @@
 """PyTorch: batches from a `DataLoader`, and nests and files of tensors onto devices."""
 
-from peerlane.integrations._safetensors import BadFileError
+from peerlane._memory.tensor_files import BadFileError
 from peerlane.integrations.torch._collating import collate
 from peerlane.integrations.torch._loading import aload, load
 from peerlane.integrations.torch._moving import ato, prefetch, to

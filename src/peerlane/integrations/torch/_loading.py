@@ -18,12 +18,11 @@ from peerlane._devices.host import host_device
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import TransferError
 from peerlane._fabric import Fabric
-from peerlane._memory import dtypes, views
+from peerlane._memory import dtypes, tensor_files, views
 from peerlane._memory.buffer import P2PBuffer
+from peerlane._memory.tensor_files import BadFileError, Entry
 from peerlane._native import View
 from peerlane._transfer.transfer import Transfer
-from peerlane.integrations import _safetensors
-from peerlane.integrations._safetensors import BadFileError, Entry
 from peerlane.integrations.torch._tensors import allocate, as_tensor, cancelling, chosen
 
 File: TypeAlias = str | os.PathLike[str]
@@ -71,7 +70,7 @@ class _Loading:
 
     def __init__(self, path: Path, device: Any, fabric: Fabric) -> None:
         self._path, self._fabric = path, fabric
-        with _safetensors.opened(path) as (file, self._entries):
+        with tensor_files.opened(path) as (file, self._entries):
             # The mapping only gives the bytes addresses. The engine reads the descriptor, so no
             # page of the file is touched, and a file that shrinks is an error and not a SIGBUS.
             size = max((entry.offset + entry.nbytes for entry in self._entries), default=0)
