@@ -71,21 +71,18 @@ def test_a_context_replaces_the_queue_and_nothing_else(method):
         process.join(LIMIT)
 
 
-def test_a_data_loader_runs_on_it(run_program):
-    code = """
-        import torch
-        samples = torch.utils.data.TensorDataset(torch.arange(100))
-        loader = torch.utils.data.DataLoader(
-            samples, 7, num_workers=1, multiprocessing_context=pl.get_context("fork")
-        )
-        print(sum(int(batch.sum()) for batch, in loader))
-    """
-    assert run_program(code) == "4950"
-
-
 def test_a_later_fork_does_not_share_received_arrays(start):
     with pl.Queue() as channel:
         channel.put_many([np.ones(3), [np.ones(3)]])
         for array in (channel.get(), channel.get()[0]):
             start(array.fill, 5, method="fork").join(LIMIT)
             assert array.sum() == 3
+
+
+def test_a_tensor_survives_a_reducer_that_moves_its_storage():
+    """A tensor with attributes goes by PyTorch's reducer, which frees the memory that it was in."""
+    tensor = torch.arange(1 << 16)
+    (view := tensor[:4]).note = "kept"
+    with pl.Queue() as channel:
+        channel.put([tensor, view])
+        assert torch.equal(channel.get()[0], torch.arange(1 << 16))

@@ -157,11 +157,14 @@ class _Pickler(pickle.Pickler):
 
     def pack(self, message: object, with_reducers: bool) -> Packed:
         self.arrays: list[View] = []
-        self.with_reducers = with_reducers
+        self.originals: list[Any] = []
+        self.with_reducers, self.has_reduced = with_reducers, False
         self.dump(message)
+        if self.has_reduced:  # PyTorch's reducer moves a storage, from under the views taken so far
+            self.arrays = [take_apart(array)[0] for array in self.originals]
         packed = PICKLE, b"".join(self._written), self.arrays
         self._written.clear()
-        del self.arrays
+        del self.arrays, self.originals
         self.memo = {}  # `clear_memo` would keep, and sweep each time, the largest table so far
         return packed
 
@@ -180,6 +183,7 @@ class _Pickler(pickle.Pickler):
                 return self._tensor(thing) if kind is torch.Tensor else NotImplemented
         if self.with_reducers and (module := sys.modules.get("multiprocessing.reduction")):
             reducer = module.ForkingPickler._extra_reducers.get(kind)
+            self.has_reduced |= reducer is not None
             return reducer(thing) if reducer else NotImplemented
         return NotImplemented
 
@@ -194,6 +198,7 @@ class _Pickler(pickle.Pickler):
     def _beside(self, array: Any) -> Any:
         view, (land, details) = take_apart(array)
         self.arrays.append(view)
+        self.originals.append(array)
         return land, (pickle.PickleBuffer(_MARKER), *details)
 
 
