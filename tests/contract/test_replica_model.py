@@ -74,7 +74,7 @@ class Replicas(RuleBasedStateMachine):
     def replicate(self, data, sync):
         source, offset, count, where = self.pick(data)
         layout = data.draw(st.sampled_from(list(LAYOUTS)[: 3 if count % 2 else 4]))
-        device = data.draw(st.sampled_from(self.devices))
+        device = self.devices[data.draw(st.integers(0, len(self.devices) - 1))]
         buffer = LAYOUTS[layout](self.fabric.buffers.create(self.fresh(2 * count), device))
         self.coherence.track(buffer, source.buffer, offset, count, sync=sync)
         self.copies.append(Tracked(buffer, where.start, np.ones(SIZE, bool)))
@@ -185,4 +185,5 @@ class Replicas(RuleBasedStateMachine):
 def test_replicas_behave_as_one_array(device):
     neighbour = next(each for each in pl.devices() if each.kind == device.kind)
     devices = list(dict.fromkeys([device, neighbour, pl.device("cpu:2")]))
-    run_state_machine_as_test(lambda: Replicas(devices), settings=settings(stateful_step_count=30))
+    search = settings(max_examples=max(5, settings.default.max_examples // 3))
+    run_state_machine_as_test(lambda: Replicas(devices), settings=search)

@@ -114,6 +114,25 @@ def test_a_write_that_fails_half_way_is_repaired(coherence, scheduler):
     assert not read(coherence, replica).any()
 
 
+def test_a_failed_write_to_the_only_valid_copy_is_reported(fabric, coherence, device, gate):
+    source = fabric.buffers.create(DATA, device)
+    replica = coherence.replicate(source, "cpu:2")
+    transfer = fabric.scheduler.schedule(-DATA, source, after=gate)
+    gate.set_exception(RuntimeError())
+    with pytest.raises(pl.TransferError, match="cannot be brought up to date"):
+        read(coherence, replica)
+    assert transfer.exception(LIMIT)
+    assert same(read(coherence, replica), DATA)
+
+
+def test_cancelled_writes_with_a_push_between_leave_no_trace(fabric, coherence, device, gate):
+    source = fabric.buffers.create(DATA, device)
+    eager = coherence.replicate(source, "cpu:2", sync="eager").wait(LIMIT)
+    writes = [fabric.scheduler.schedule(-DATA, copy, after=gate) for copy in (source, eager)]
+    assert all(transfer.cancel() for transfer in writes)
+    assert all(same(read(coherence, copy), DATA) for copy in (eager, source))
+
+
 def test_a_large_stale_replica_is_fetched_for_a_queue(fabric, coherence):
     source = pattern(4 * MIB)
     with fabric.queues.create_queue("cpu:1", "cpu:0") as queue:

@@ -12,14 +12,16 @@ from peerlane._coherence.group import Domain, Move, transfers_of
 from peerlane._coherence.journal import Change
 from peerlane._coherence.options import ConflictPolicy, Policy
 from peerlane._coherence.ranges import Spans, union
-from peerlane._errors import PeerlaneError
+from peerlane._errors import PeerlaneError, TransferError
 from peerlane._memory import views
-from peerlane._memory.ledger import until_unclaimed
+from peerlane._memory.ledger import explain, until_unclaimed
 from peerlane._memory.tracking import Elements, Flow
 from peerlane._memory.waiting import Wait, block, until_done
 from peerlane._native import View
 from peerlane._transfer.strategy import Priority
 from peerlane._transfer.transfer import Transfer
+
+_ATTEMPTS = 4
 
 Finder: TypeAlias = Callable[[], list[Piece]]
 """Called under the lock, and again after each wait."""
@@ -39,27 +41,29 @@ def until_agreed(find: Finder, then: Callable[[list[Piece]], None], policy: Poli
 def until_current(
     find: Finder, start: Callable[[list[Piece]], list[Change]], policy: Policy | None = None
 ) -> Wait:
-    """Waits for the changes that `start` names, and starts over if one was not to be."""
-    while True:
-        changes: list[Change] = []
-        yield from until_agreed(find, lambda pieces: changes.extend(start(pieces)), policy)  # noqa: B023
-        if not changes:
+    """Waits for the changes that `start` names. If one fails, it is taken back for another try."""
+    changes: list[Change] = []
+
+    def begin(pieces: list[Piece]) -> None:
+        changes[:] = start(pieces)
+
+    for _ in range(_ATTEMPTS):
+        yield from until_agreed(find, begin, policy)
+        transfers = transfers_of(changes)
+        yield from until_done(each._job for each in transfers)
+        if not (failed := [each._job for each in transfers if not each._job.settle()]):
             return
-        yield from until_done(transfer._job for transfer in transfers_of(changes))
-        failed = [each for each in changes if each.transfer and not each.transfer._job.settle()]
-        for change in failed:
-            _raise_if_at_fault(change)
-        if not failed:
-            return
+    raise TransferError(f"a copy cannot be brought up to date: {explain(failed[-1])}")
 
 
-def _raise_if_at_fault(change: Change) -> None:
-    """A fetch that has itself failed would fail again. Anything else is simply taken back."""
-    transfer = change.transfer
-    assert transfer is not None
-    assert transfer._job.failure is not None
-    if change.source is not None and not transfer._job.failure[3] and not transfer.cancelled():
-        transfer.result()
+def until_landed(find: Finder, view: View, *, readers: bool) -> Wait:
+    """For the transfers that coherence does not count on, such as those from before `track`."""
+    try:
+        yield from until_unclaimed(view, readers=readers)
+    except TransferError:
+        with lock:
+            find()  # which clears the failures that have left the bytes as they were
+        yield from until_unclaimed(view, readers=readers)
 
 
 def fetch(pieces: list[Piece], *, counted: bool = True) -> list[Change]:
@@ -102,7 +106,7 @@ def until_read(find: Finder, region: Elements) -> Wait:
     view, offset, size = region
     if view.contiguous:
         view = views.dense(view, view.dtype, (size,), offset * view.dtype.itemsize)
-    yield from until_unclaimed(view, readers=False)
+    yield from until_landed(find, view, readers=False)
 
 
 def until_written(find: Finder, *, reads: bool) -> Wait:
@@ -148,16 +152,13 @@ def _push_writes(pieces: list[Piece]) -> list[Transfer]:
 class TransferObserver:
     """Counts a transfer as a read by its target's device, and as a write by its source's."""
 
-    def concerns(self, view: View) -> bool:
-        with lock:
-            return bool(directory.near(view))
+    concerns = staticmethod(directory.is_near)
 
     def submit(
         self, flows: Iterable[Flow], start: Callable[[list[Transfer]], Transfer]
     ) -> Transfer:
         began = time.perf_counter()
-        with lock:
-            tracked = [flow for flow in flows if any(directory.near(end.view) for end in flow)]
+        tracked = [flow for flow in flows if any(self.concerns(end.view) for end in flow)]
         if not tracked:
             return start([])
         observed = _ObservedTransfer(tracked, start)

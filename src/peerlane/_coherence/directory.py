@@ -4,6 +4,7 @@ A transfer may touch the copies of several managers, so they share both. Nobody 
 while holding the lock.
 """
 
+import bisect
 import functools
 import os
 import threading
@@ -86,6 +87,14 @@ class Lock:
 lock = Lock()
 _by_address: RangeMap[frozenset[Copy]] = RangeMap()
 _NONE: frozenset[Copy] = frozenset()
+# The sorted starts and ends of the copies' hulls. Replaced whole, to be read without a lock.
+_bounds: tuple[list[int], list[int]] = [], []
+
+
+def is_near(view: View) -> bool:
+    """Quick, since every transfer of the process asks."""
+    (starts, ends), (low, high) = _bounds, view.hull
+    return bisect.bisect_left(starts, high) > bisect.bisect(ends, low)
 
 
 def near(view: View) -> frozenset[Copy]:
@@ -108,6 +117,7 @@ def locate(region: Region) -> list[Piece]:
 def enter(copy: Copy, observer: Observer) -> None:
     """Lists a copy until its user closes or drops it."""
     _by_address.update(*copy.footprint.hull, lambda copies: copies | {copy}, _NONE)
+    _change_bounds(copy, bisect.insort)
     tracking.observer = observer
     if copy.placed:
         return
@@ -134,7 +144,6 @@ def leave(copy: Copy) -> list[Transfer]:
     group, started = copy.group, []
     group.settle()
     _strike(copy)
-    copy.departed = True
     if any(each.is_wanted for each in group.copies):
         try:
             started = push(group.depart(copy))
@@ -146,7 +155,6 @@ def leave(copy: Copy) -> list[Transfer]:
 def dissolve(group: Group) -> None:
     for copy in group.state.stale:
         _strike(copy)
-        copy.departed = True
         copy.release()
     group.domain.groups.pop(group, None)
 
@@ -182,7 +190,19 @@ def _tidy(group: Group) -> list[Transfer]:
     return []
 
 
+def _change_bounds(copy: Copy, change: Callable[[list[int], int], None]) -> None:
+    global _bounds
+    starts, ends = map(list, _bounds)
+    change(starts, copy.footprint.hull[0])
+    change(ends, copy.footprint.hull[1])
+    _bounds = starts, ends
+
+
 def _strike(copy: Copy) -> None:
+    if copy.departed:
+        return
+    copy.departed = True
+    _change_bounds(copy, list.remove)
     for watcher in copy.watchers:
         watcher.detach()
     _by_address.update(*copy.footprint.hull, lambda copies: copies - {copy}, _NONE)

@@ -216,8 +216,7 @@ class Group:
     # Leaving
 
     def depart(self, copy: Copy) -> list[Move]:
-        """Untracks `copy`, and returns the moves that save the bytes that it alone has."""
-        copy.departed = True
+        """For a copy that has been untracked: the moves that save the bytes that it alone has."""
         self.leaving.append(copy)
         heirs = sorted(self.copies, key=lambda heir: (heir is not self.home, heir.placed))
         for heir in heirs:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from peerlane._coherence.copies import Copy
 from peerlane._coherence.ranges import Spans, subtract
 from peerlane._coherence.validity import Validity
-from peerlane._native import Cause, Job
+from peerlane._native import Job
 from peerlane._transfer.transfer import Transfer
 
 
@@ -26,6 +26,8 @@ class Change:
     source: Copy | None = None
     """Where the manager is fetching them from. None for a write."""
     in_background: bool = False
+    covers_fetch: bool = False
+    """It was scheduled over a pending fetch, whose failure the ledger would pass on to it."""
 
 
 class Journal:
@@ -33,6 +35,8 @@ class Journal:
         self.expected, self._settled = Validity(), Validity()
         self._changes: deque[Change] = deque()
         self.running: dict[Change, Job] = {}
+        self._harmless: list[Job] = []
+        """Failed jobs against whose bytes the ledger need not guard, once they have retired."""
 
     @property
     def states(self) -> tuple[Validity, Validity]:
@@ -40,7 +44,11 @@ class Journal:
 
     def append(self, change: Change) -> int:
         outcome = change.apply(self.expected)
-        if change.transfer is not None:
+        if change.transfer is not None and change.target and change.spans:
+            covered = self.filling(change.target, change.spans)
+            change.covers_fetch = bool(self._harmless) or any(
+                each.source or each.covers_fetch for each in covered
+            )
             self.running[change] = change.transfer._job
         if self._changes or self.running:
             self._changes.append(change)
@@ -50,12 +58,15 @@ class Journal:
 
     def settle(self) -> list[Change]:
         """Takes note of the transfers that have ended, and returns the changes that have failed."""
-        if not self._changes:
+        if not (self._changes or self._harmless):
             return []
         ended = [change for change, job in self.running.items() if job.done]
         failed = [change for change in ended if self.running.pop(change).failure]
         for change in failed:
-            _take_back(change)
+            self._take_back(change)
+        for job in [job for job in self._harmless if job.retired]:
+            self._harmless.remove(job)
+            job.acknowledge()
         while self._changes and self._changes[0] not in self.running:
             self._changes.popleft().apply(self._settled)
         if failed:
@@ -81,18 +92,19 @@ class Journal:
     def mentions(self, copy: Copy) -> bool:
         return any(copy in (change.source, change.target) for change in self._changes)
 
-
-def _take_back(change: Change) -> None:
-    assert change.transfer is not None
-    job, target, spans = change.transfer._job, change.target, change.spans
-    assert job.failure is not None
-    cause, _, _, upstream = job.failure
-    began = job.moved > 0 or not (upstream or cause is Cause.CANCELLED)
-    if change.source is not None:
-        job.acknowledge()  # its target is stale again, which is guard enough
-    if began and change.source is None and target and spans:
-        change.apply = lambda state: state.spoil(target, spans)
-    else:
+    def _take_back(self, change: Change) -> None:
+        transfer, target, spans = change.transfer, change.target, change.spans
+        assert transfer is not None
+        assert target is not None
+        assert spans is not None
+        job = transfer._job
         change.apply = lambda state: None
-    if change.source is None:
+        if change.source is not None:  # its target is stale again, which is guard enough
+            self._harmless.append(job)
+            return
         change.spans = None
+        was_in_time = transfer.cancelled() and not job.moved
+        if was_in_time and change.covers_fetch:
+            self._harmless.append(job)
+        elif job.spoiled or not was_in_time:
+            change.apply = lambda state: state.spoil(target, spans)

@@ -8,7 +8,6 @@ from peerlane._coherence.directory import lock
 from peerlane._coherence.group import Domain
 from peerlane._coherence.journal import Change
 from peerlane._memory.buffer import P2PBuffer, view_of
-from peerlane._memory.ledger import until_unclaimed
 from peerlane._memory.tracking import Elements
 from peerlane._memory.waiting import Wait, until_done
 from peerlane._transfer.parts import Ranges
@@ -71,7 +70,7 @@ class OpenRange:
             yield from self._until_exchanged(outward=False)
         else:
             self._part = self._buffer.reshape(-1)[offset : offset + size]
-        yield from until_unclaimed(view_of(self._part), readers=self._writes)
+        yield from access.until_landed(self._find, view_of(self._part), readers=self._writes)
 
     def _start(self, pieces: list[Piece]) -> list[Change]:
         self._shut()

@@ -87,7 +87,7 @@ class Validity:
     def record(self, writer: Copy, spans: Spans) -> int:
         """A write that may conflict."""
         contested = self.contested(writer, spans)
-        for start, end, versions in self._sides(contested):
+        for start, end, versions in self._sides(contested) if contested else ():
             own = next((each for each in versions if writer in each.holders), None)
             rank = own.rank if own else 1 + max(each.rank for each in versions)
             for superseded in own.holders if own else ():
