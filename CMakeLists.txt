@@ -1,18 +1,21 @@
-cmake_minimum_required(VERSION 3.18)
-project(peerlane LANGUAGES CXX)
+cmake_minimum_required(VERSION 3.26)
 
-if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+# Before project(), which would first complain of a missing compiler.
+if(NOT CMAKE_HOST_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "Peerlane needs Linux: it is built on memfd and futex.")
 endif()
+
+project(peerlane LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.SABIModule)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE LTO NB_SUPPRESS_WARNINGS
+nanobind_add_module(_native STABLE_ABI NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   native/copy.cpp
   native/cuda/dma.cpp
   native/cuda/driver.cpp

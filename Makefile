@@ -4,10 +4,11 @@ BIN := .venv/bin
 NATIVE := $(wildcard native/*.?pp native/*/*.?pp)
 CPP := $(NATIVE) $(wildcard benchmarks/*.cpp tests/*/*.?pp)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
 
 DRIVER := $(shell $(PYTHON) -c 'import ctypes; print(ctypes.CDLL("libcuda.so.1"))' >/dev/null 2>&1 && echo yes)
 
-.PHONY: run test test-gpu lint format bench bench-queues bench-rehearsal soak clean
+.PHONY: run test test-gpu lint format bench bench-queues bench-rehearsal soak dist test-dist docs clean
 
 run: .venv/built $(if $(DRIVER),.venv/extra-cuda)
 	@$(BIN)/peerlane bench $(if $(FILE),"$(FILE)")
@@ -57,8 +58,22 @@ bench-rehearsal: .venv/built
 soak: .venv/built .venv/extra-test
 	$(BIN)/python tests/queues/soak.py --kills 1000
 
+dist: .venv/built .venv/extra-dist
+	rm -rf dist
+	$(WITH_TOOLS) $(BIN)/python -m build --quiet --no-isolation --sdist --wheel -Cbuild-dir=build
+	$(WITH_TOOLS) $(BIN)/auditwheel repair --wheel-dir dist dist/*-linux_*.whl
+	rm dist/*-linux_*.whl
+
+# As a user would: in a clean environment, away from this checkout.
+test-dist: dist
+	away=$$(mktemp -d) && trap 'rm -rf "$$away"' EXIT && $(PYTHON) -m venv "$$away" && cd "$$away" && \
+	    bin/pip install --quiet --disable-pip-version-check "$(CURDIR)"/dist/*.whl && bin/peerlane bench
+
+docs: .venv/extra-docs .venv/extra-lint
+	$(WITH_TOOLS) $(BIN)/mkdocs build --strict --quiet
+
 clean:
-	rm -rf .venv build
+	rm -rf .venv build dist
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Peerlane needs Python 3.11 or later: make PYTHON=...")'
@@ -75,7 +90,7 @@ requirements = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pypro
 
 .venv/built: .venv/build-tools CMakeLists.txt $(NATIVE)
 	@echo "Building Peerlane"
-	@PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --config-settings=build-dir=build --editable .
+	@$(WITH_TOOLS) $(PIP) --no-build-isolation --config-settings=build-dir=build --editable .
 	@touch $@
 
 .venv/extra-%: pyproject.toml | $(BIN)/python
