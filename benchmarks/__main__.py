@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import peerlane as pl
-from benchmarks import copies, footprint, planning, scheduling
+from benchmarks import copies, footprint, planning, pytorch, replicas, scheduling, weights
 from benchmarks.timing import HEADER
 
 CASES = {
@@ -24,7 +24,13 @@ CASES = {
         scheduling.urgent,
         scheduling.pending,
         scheduling.live_buffers,
+        scheduling.tracing,
         planning.broadcast_planning,
+        weights.weight_sync,
+        replicas.stale_ranges,
+        replicas.placement,
+        pytorch.data_loader,
+        pytorch.load_gpt2,
         footprint.churn,
         footprint.importing,
         footprint.idle,

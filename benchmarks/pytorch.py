@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import safetensors.torch
 import torch
+from huggingface_hub import hf_hub_download
 from torch.utils.data import DataLoader, Dataset
 
 import peerlane as pl
@@ -69,15 +70,6 @@ def data_loader(fabric: pl.Fabric) -> Iterator[Row]:
         )
 
 
-def _gpt2() -> str:
-    """`GPT2_SAFETENSORS` names a copy that is at hand."""
-    if path := os.environ.get("GPT2_SAFETENSORS"):
-        return path
-    from huggingface_hub import hf_hub_download
-
-    return hf_hub_download("openai-community/gpt2", "model.safetensors")
-
-
 def _race_second_calls(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
     """Like `race`, but each timed call follows an untimed one.
 
@@ -96,7 +88,7 @@ def load_gpt2(fabric: pl.Fabric) -> Iterator[Row]:
 
     Cold, each gives the memory back to the system. Warm, `malloc` keeps some, as a pool does.
     """
-    path = _gpt2()
+    path = hf_hub_download("openai-community/gpt2", "model.safetensors")
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     peers = {
         "`safetensors`, `load_file` and `clone`": lambda: {

@@ -48,5 +48,9 @@ class StaleHandleError(PeerlaneError, ValueError):
     """A handle or a pickle names what is no longer there, or comes from another layout version."""
 
 
+class VersionGoneError(PeerlaneError, ValueError):
+    """The version that a pull asked for has been replaced by a later one."""
+
+
 class ShutDown(PeerlaneError, getattr(queue, "ShutDown", Exception)):  # type: ignore[misc]  # noqa: N818
-    """The queue has been shut down. From Python 3.13, also a `queue.ShutDown`."""
+    """A queue has been shut down, or a publisher closed. From Python 3.13, a `queue.ShutDown`."""

@@ -318,7 +318,7 @@ def test_wrong_arguments_are_refused_at_the_call(fabric, coherence, source):
             (ValueError, "cycle", lambda: coherence.track(source, chained)),
             (ValueError, "cycle", lambda: coherence.track(spare, spare)),
             (ValueError, "replica already", lambda: coherence.track(replica, spare)),
-            (ValueError, "has 100 elements", lambda: coherence.track(spare, source, 1)),
+            (ValueError, "has 100 elements", lambda: coherence.track(spare, source, 1, 99)),
             (TypeError, "convert", lambda: coherence.track(spare.view("f8"), source)),
             (TypeError, "capability", lambda: coherence.track(spare, source, capability=3)),
             (ValueError, "one of lazy", lambda: coherence.track(spare, source, sync="soon")),

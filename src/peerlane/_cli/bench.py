@@ -47,6 +47,9 @@ class Bench:
         """The tensors that came back changed, and from where."""
         self._seconds: dict[tuple[str, str | None], dict[int, float]] = {}
 
+    def first_batch(self) -> Arrays:
+        return [tensor.load() for tensor in next(iter(self._batches()))]
+
     def run(self, advance: Callable[[int], None]) -> list[Rate]:
         """`advance` is told of progress, in steps, while nothing is being timed."""
         for batch in self._batches():

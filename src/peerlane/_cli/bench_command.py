@@ -10,15 +10,22 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
 
-from peerlane._cli import messages, rehearsal, weights
+from peerlane._cli import messages, rehearsal, updates, weights
 from peerlane._cli.bench import ROUNDS, Bench, Rate
-from peerlane._cli.machine import AsJson, Gpu, Nvlink, Pcie, fail, load_topology
+from peerlane._cli.machine import (
+    FAILED_CHECK,
+    AsJson,
+    Gpu,
+    Nvlink,
+    Pcie,
+    fail,
+    load_topology,
+    printable,
+)
 from peerlane._devices.cuda import driver
 from peerlane._errors import PeerlaneError
 from peerlane._fabric import Fabric
 from peerlane._topology.graph import Topology
-
-_FAILED_CHECK = 1
 
 
 def bench(
@@ -42,7 +49,7 @@ def bench(
     pcie: Pcie = None,
     as_json: AsJson = False,
 ) -> None:
-    """Move a model's tensors to every device and back, check every byte, and time some queues."""
+    """Move a model to every device and to another process, check every byte, and time queues."""
     if topology:
         if file is not None:
             fail("a rehearsal moves its own bytes; leave out the model, or --topology")
@@ -58,9 +65,16 @@ def bench(
             console.print(_device_table(fabric), _link_table(fabric), sep="\n")
             if fabric.devices[0].capabilities.host_accessible and (cause := driver.missing()):
                 console.print(f"No GPU is used: {cause}", style="dim")
-            origin = "generated in a transformer's shapes" if file is None else f"from {file.name}"
+            origin = (
+                "generated in a transformer's shapes"
+                if file is None
+                else f"from {printable(file.name)}"
+            )
             console.print(f"{len(tensors)} tensors, {filesize.decimal(run.nbytes)}, {origin}")
             rates = _with_progress(run, console)
+            gb_per_s, intact = updates.measure(fabric, run.first_batch())
+            rates.append(Rate(updates.NAME, gb_per_s, None))
+            run.damaged += [updates.NAME] * (not intact)
         figures = messages.measure()
         run.damaged += [figure.name for figure in figures if not figure.intact]
     except (weights.BadFileError, PeerlaneError, MemoryError, ValueError) as error:
@@ -77,7 +91,7 @@ def bench(
         print(json.dumps(report | {"devices": names}))
     console.print(_rate_table(rates, fabric), _message_table(figures), sep="\n")
     if run.damaged:
-        fail(f"{len(run.damaged)} copies came back changed, first {run.damaged[0]}", _FAILED_CHECK)
+        fail(f"{len(run.damaged)} copies came back changed, first {run.damaged[0]}", FAILED_CHECK)
     console.print(f"Every byte verified. Warm rates are medians of {ROUNDS} rounds.", style="green")
 
 
@@ -104,7 +118,7 @@ def _rehearse(topology: Topology, pace: float | None, as_json: bool) -> None:
             method += " The host may be the limit: try a lower --pace."
         Console(markup=False, highlight=False).print(table, method, sep="\n")
     if not intact:
-        fail("a copy came back changed", _FAILED_CHECK)
+        fail("a copy came back changed", FAILED_CHECK)
 
 
 def _with_progress(run: Bench, console: Console) -> list[Rate]:

@@ -277,6 +277,9 @@ class Chunks:
         self._flat, self._count, self._timeout = flat, count, timeout
         self._start = 0
 
+    def __repr__(self) -> str:
+        return f"<Chunks of {self._count} elements of {self._flat!r}>"
+
     def __iter__(self) -> Self:
         return self
 

@@ -55,6 +55,7 @@ def from_dlpack(code: tuple[int, int, int]) -> DType:
     return _by_name(_DLPACK_NAMES[code])
 
 
+@functools.lru_cache(maxsize=256)
 def dlpack_code(dtype: DType) -> int:
     if dtype.name not in _DLPACK_CODES or not dtype.isnative:
         raise BufferError(f"DLPack has no type for {dtype}; use .numpy() or .view('uint8')")

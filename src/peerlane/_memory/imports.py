@@ -43,7 +43,8 @@ def import_array(array: Any) -> View:
     except (TypeError, ValueError, BufferError) as error:
         refusal = str(error)
     if has_dlpack:
-        return _import_dlpack(array, read_only=bool(interface and interface["data"][1]))
+        is_jax = type(array).__module__.startswith("jax")  # immutable, whatever its capsule says
+        return _import_dlpack(array, read_only=is_jax or bool(interface and interface["data"][1]))
     raise TypeError(
         f"cannot use a {type(array).__name__} as a buffer ({refusal}); pass a P2PBuffer, "
         "or an array with DLPack, the buffer protocol or __cuda_array_interface__"

@@ -1,7 +1,6 @@
 """Nests of dicts, lists and tuples, taken apart and put together again."""
 
 import copy
-import functools
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -65,6 +64,6 @@ def _rebuild(like: Any, leaves: Iterator[Any], plain: bool) -> Any:
     return like._make(values) if hasattr(like, "_make") and not plain else tuple(values)
 
 
-@functools.lru_cache(maxsize=256)
 def _is_container(kind: type) -> bool:
-    return issubclass(kind, Mapping | list | tuple)
+    """A tuple of another kind, such as `torch.Size`, cannot be made again."""
+    return kind is tuple or issubclass(kind, tuple if hasattr(kind, "_make") else (list, Mapping))

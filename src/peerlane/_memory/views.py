@@ -3,13 +3,22 @@
 import math
 
 from peerlane._arguments import integer
+from peerlane._devices.device import Device
 from peerlane._memory.dtypes import DType
-from peerlane._native import View
+from peerlane._native import View, make_view
 
 
 def dense(view: View, dtype: DType, shape: tuple[int, ...], offset: int = 0) -> View:
     """A C-ordered array that starts `offset` bytes into `view`."""
     return view.derive(dtype, offset, shape, dense_strides(shape, dtype.itemsize))
+
+
+def on(device: Device, view: View) -> View:
+    """Host memory, as that of another host device."""
+    if not (device.capabilities.host_accessible and view.device.capabilities.host_accessible):
+        return view
+    layout = view.dtype, view.address, view.shape, view.strides
+    return make_view(view.owner, device, *layout, view.writable, -1)
 
 
 def dense_strides(shape: tuple[int, ...], itemsize: int) -> list[int]:

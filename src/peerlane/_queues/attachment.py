@@ -13,6 +13,7 @@ from peerlane import _native
 from peerlane._arguments import KIB, MIB, round_up, size_text
 from peerlane._devices.device import Arena, Device
 from peerlane._devices.host import HostMemory, host_device
+from peerlane._devices.mapping import HUGE_PAGE
 from peerlane._errors import DeviceError, OutOfMemoryError
 from peerlane._memory import forks
 from peerlane._native import Channel, Parcel, Policy
@@ -90,7 +91,7 @@ class Attachment(Channel):
             try:
                 if trims:
                     self.trim()
-                self._back(parcel.address, parcel.nbytes)
+                self._back(parcel.address, min(parcel.nbytes, round_up(size, HUGE_PAGE)))
                 return parcel
             except BaseException:
                 del parcel

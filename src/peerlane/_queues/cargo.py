@@ -16,7 +16,7 @@ from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._errors import DeviceError, TransferError
-from peerlane._memory import views
+from peerlane._memory import tracking, views
 from peerlane._memory.buffer import P2PBuffer
 from peerlane._memory.dtypes import DType
 from peerlane._memory.users import Borrowed
@@ -25,7 +25,7 @@ from peerlane._queues import packing
 from peerlane._queues.attachment import Attachment
 from peerlane._queues.options import QueueMode, Spec
 from peerlane._transfer.strategy import TransferStrategy
-from peerlane._transfer.transfer import Transfer
+from peerlane._transfer.transfer import Transfer, cancelling
 
 # Flags beside a message's kind.
 _PLACED = 0x40  # the payload also names the places that have a copy of the arrays; else, the host
@@ -77,15 +77,11 @@ class Cargo:
         """Wait for the letter's transfers, and then `seal` it. A loan is the first array."""
         kind, payload, arrays = packed
         letter = Letter(kind, payload, len(payload), self.staged, deadline)
-        try:
+        with cancelling(letter.transfers):
             if arrays:
                 self._load_arrays(letter, arrays, loaned)
             if kind != packing.RECORD and len(letter.payload) > Channel.LONGEST_INLINE:
                 self._spill(letter)
-        except BaseException:
-            for transfer in letter.transfers:
-                transfer.cancel()
-            raise
         return letter
 
     def seal(self, letter: Letter) -> None:
@@ -127,7 +123,7 @@ class Cargo:
     def _to_host(self, array: View, letter: Letter) -> Parcel:
         parcel = self._channel.new_parcel(nbytes := array.nbytes, letter.deadline)
         is_small = nbytes < SCHEDULED_FROM and array.device.capabilities.host_accessible
-        if not (is_small and parcel.fill(array)):
+        if not (is_small and not tracking.concerns(array) and parcel.fill(array)):
             self._schedule(array, self._host_view(parcel), letter)
         return parcel
 

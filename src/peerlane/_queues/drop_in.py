@@ -105,6 +105,9 @@ def get_context(method: str | None = None) -> "BaseContext":
 @functools.cache
 def _context_like(standard: "BaseContext") -> "BaseContext":
     class Context(type(standard)):  # type: ignore[misc]
+        def __repr__(self) -> str:
+            return f"<Context for {self.get_start_method()!r}, with Peerlane's Queue>"
+
         def Queue(self, maxsize: int = 0) -> Queue:  # noqa: N802
             return Queue(maxsize)
 

@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import errno
 import functools
 import itertools
 import logging
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +21,7 @@ from peerlane._queues import file
 from peerlane._queues.handle import reopen
 from peerlane._queues.options import Destination, P2PMessageQueueOptions, QueueMode, Spec
 from peerlane._queues.queue import P2PMessageQueue
-from peerlane._sharing import rendezvous
+from peerlane._sharing import offers
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._topology.graph import Topology
 from peerlane._topology.probed import probed
@@ -178,7 +177,7 @@ class P2PMessageQueueFactory(Component):
                 if not lazily:
                     queue._join()
                 if queue.name:
-                    queue._name_server = _publish(queue.name, memory, queue._spec)
+                    queue._name_server = memory.serve("queue", queue.name, queue._spec)
             self._queues.update(queues)
             undo.pop_all()
         self._log.debug("made %s", ", ".join(map(repr, queues)))
@@ -223,32 +222,11 @@ def open_queue(name: str, reader: int | None = None) -> P2PMessageQueue:
     """
     if not isinstance(name, str):
         raise TypeError(f"a queue's name is a string, not {name!r}")
-    try:
-        (key, spec), fds = rendezvous.ask(f"queue {name}", "", f"the queue {name!r}")
-    except LookupError:
-        raise ValueError(
-            f"no queue is named {name!r}; the process that makes it must have it open"
-        ) from None
+    (key, spec), fds = offers.look_up("queue", name)
     memory = file.adopt(key, fds)
     if reader is not None:
         reader = P2PMessageQueue(memory, spec).reader(reader)._number
     return reopen(P2PMessageQueue, memory, spec, reader)
-
-
-def _publish(name: str, memory: file.QueueFile, spec: Spec) -> rendezvous.Server:
-    @contextlib.contextmanager
-    def answer(_: str) -> Iterator[tuple[object, list[int]]]:
-        with memory.answer() as (key, fds):
-            yield (key, spec), fds
-
-    try:
-        return rendezvous.Server(f"queue {name}", answer)
-    except OSError as error:
-        if error.errno != errno.EADDRINUSE:
-            raise
-        raise ValueError(
-            f"the name {name!r} is taken; choose another, or attach with open_queue()"
-        ) from None
 
 
 def _options(options: Options, defaults: P2PMessageQueueOptions) -> P2PMessageQueueOptions:

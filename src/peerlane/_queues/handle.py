@@ -15,6 +15,7 @@ from collections.abc import Callable, Generator
 from types import FunctionType, ModuleType
 from typing import Any, Self, TypeVar
 
+from peerlane import _tracing
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._component import Component, at_process_end
 from peerlane._errors import ClosedError, OutOfMemoryError, PeerLostError, ShutDown
@@ -33,6 +34,7 @@ SWEEP_SECONDS = 0.1  # also the longest that Ctrl-C goes unnoticed
 _YIELD_SECONDS = 1e-3
 _MOST_SEARCHED = 2048
 OTHER_END = {Role.SENDS: Role.RECEIVES, Role.RECEIVES: Role.SENDS}
+_AWAITED = {Role.SENDS: "room", Role.RECEIVES: "a message"}
 
 _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 _ending = False
@@ -158,7 +160,11 @@ class Handle(Port):
                 and not (role == Role.RECEIVES and self._deferred),
             )
 
+    def _say_farewell(self) -> None:
+        """Before this handle leaves, or its process ends normally."""
+
     def _leave(self) -> None:
+        self._say_farewell()
         joined, self._joined, self._file, self._name_server = self._joined, None, None, None
         self._plug(None, 0, False, False)
         if joined:
@@ -189,6 +195,29 @@ class Handle(Port):
         self, role: Role, attempt: Callable[[], _Result | Refusal], deadline: float
     ) -> Wait[_Result]:
         """Repeats `attempt` until it gives something other than a refusal."""
+        wait = self._attempts(role, attempt, deadline)
+        return self._traced(role, wait) if _tracing.active else wait
+
+    def _traced(self, role: Role, wait: Wait[_Result]) -> Wait[_Result]:
+        start, has_slept = time.monotonic(), False
+        try:
+            while True:
+                sleep, has_slept = next(wait), True
+                yield sleep
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        finally:
+            if has_slept:
+                _tracing.note(self._track(), f"waiting for {_AWAITED[role]}", start)
+
+    def _track(self) -> str:
+        spec = self._spec
+        ends = f"{spec.source} -> {spec.destinations[self._number or 0].device}"
+        return f"queue {spec.options.name or f'{ends} #{spec.index}'}"
+
+    def _attempts(
+        self, role: Role, attempt: Callable[[], _Result | Refusal], deadline: float
+    ) -> Wait[_Result]:
         start, ticket = time.monotonic(), None
         while True:
             channel, _ = self._join(role)
@@ -287,6 +316,8 @@ def _take_leave() -> None:
         threading.Thread(target=_take_leave_after, args=[working]).start()
         return
     _ending = True
+    for handle in list(_handles):
+        handle._say_farewell()
     for handle in list(_handles):
         if joined := handle._joined:
             joined[0].take_leave()

@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from peerlane._arguments import extents
 from peerlane._devices import streams
-from peerlane._memory import dtypes
+from peerlane._memory import dtypes, tracking
 from peerlane._memory.buffer import P2PBuffer
 from peerlane._memory.users import fences_for
 from peerlane._native import Parcel, Refusal, Role
@@ -17,6 +17,7 @@ from peerlane._queues import packing, records
 from peerlane._queues.cargo import SCHEDULED_FROM, Letter, Loaned
 from peerlane._queues.handle import Handle, Wait
 from peerlane._queues.packing import ARRAY, BYTES, RECORD
+from peerlane._transfer.transfer import cancelling
 
 _ENVELOPE = 64  # bytes, at most
 _SENDS = Role.SENDS
@@ -95,7 +96,7 @@ class SendingHandle(Handle):
     def _put_lone_array(self, array: Any, block: object, timeout: Any) -> bool:
         if not self._is_plain or self._dtype is not None or array.nbytes >= SCHEDULED_FROM:
             return False
-        if (label := packing.lone_label(array)) is None:
+        if (label := packing.lone_label(array)) is None or tracking.concerns(array):
             return False
         outcome = self._send_array(ARRAY, label, array, block, timeout)
         if isinstance(outcome, Parcel):  # filled, but the queue had no room
@@ -157,7 +158,7 @@ class SendingHandle(Handle):
 
     def _post(self, letter: Letter) -> None:
         if letter.transfers:
-            with _cancelling(letter):
+            with cancelling(letter.transfers):
                 for transfer in letter.transfers:
                     transfer.result()
         self._join(_SENDS)[1].seal(letter)
@@ -165,7 +166,7 @@ class SendingHandle(Handle):
             self._block(_SENDS, self._until_sent(letter))
 
     async def _apost(self, letter: Letter) -> None:
-        with _cancelling(letter):
+        with cancelling(letter.transfers):
             for transfer in letter.transfers:
                 await transfer
         self._join(_SENDS)[1].seal(letter)
@@ -196,13 +197,3 @@ class SendingHandle(Handle):
                 self._join(_SENDS)[0].fit_ring(room, letter.deadline)
             elif not sent:
                 return refusal
-
-
-@contextlib.contextmanager
-def _cancelling(letter: Letter) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        for transfer in letter.transfers:
-            transfer.cancel()
-        raise

@@ -16,7 +16,7 @@ import numpy as np
 
 from peerlane._arguments import KIB, MIB, at_least, round_up
 from peerlane._errors import PeerlaneError, TransferError
-from peerlane._memory import views
+from peerlane._memory import tracking, views
 from peerlane._memory.buffer import P2PBuffer
 from peerlane._memory.dtypes import DType
 from peerlane._native import Lease, Refusal, Role, View
@@ -131,7 +131,7 @@ class _Sender:
         self._has_had_input = True
         name, view, form = _checked(pair)
         nbytes = view.nbytes
-        if 0 < nbytes <= self._room:
+        if 0 < nbytes <= self._room and not tracking.concerns(view):
             place = self._place(view.dtype, view.size)
             if self._shortcuts.copy(view, place, 0, 0, None):
                 self._enter((name, form, self._used, nbytes, 0, nbytes), nbytes)

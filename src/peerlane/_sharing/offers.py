@@ -1,6 +1,7 @@
 """Tickets, with which another process can fetch a thing for as long as this one has it."""
 
 import contextlib
+import errno
 import os
 import sys
 import threading
@@ -54,6 +55,21 @@ class Offer:
             weakref.finalize(starting, _claims.pop, claim, None).atexit = False
         return Ticket(rendezvous.VERSION, self._server.name, self.key, claim)
 
+    def serve(self, kind: str, name: str, extra: object) -> Server:
+        """Lets `look_up` find the thing, with `extra`, for as long as the server lives."""
+
+        @contextlib.contextmanager
+        def answer(_: str) -> Iterator[tuple[object, list[int]]]:
+            with self.answer() as (reply, fds):
+                yield (reply, extra), fds
+
+        try:
+            return Server(f"{kind} {name}", answer)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            raise ValueError(f"the name {name!r} is taken by a {kind}; choose another") from None
+
     def withdraw(self) -> None:
         _offers.pop(self.key, None)
         self._server = None
@@ -67,6 +83,15 @@ _servers: "weakref.WeakValueDictionary[int, Server]" = weakref.WeakValueDictiona
 
 def own(key: str) -> Offer | None:
     return _offers.get(key)
+
+
+def look_up(kind: str, name: str) -> tuple[Any, list[int]]:
+    try:
+        return rendezvous.ask(f"{kind} {name}", "", f"the {kind} {name!r}")
+    except LookupError:
+        raise StaleHandleError(
+            f"no {kind} is named {name!r}; the process that makes it must have it open"
+        ) from None
 
 
 def _own_server() -> Server:

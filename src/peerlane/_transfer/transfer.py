@@ -1,8 +1,9 @@
 """`Transfer`: the handle of one scheduled copy."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, final
 
 from peerlane._devices import registry, streams
@@ -146,3 +147,14 @@ class Transfer(Untracked):
             callback(self)
         except Exception:
             self._log.exception("a callback of %r raised", self)
+
+
+@contextlib.contextmanager
+def cancelling(transfers: Sequence[Transfer]) -> Iterator[None]:
+    """For transfers whose targets nobody will get if the block raises."""
+    try:
+        yield
+    except BaseException:
+        for transfer in reversed(transfers):
+            transfer.cancel()
+        raise

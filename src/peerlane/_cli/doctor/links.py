@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 
-from peerlane._arguments import setting
 from peerlane._cli.doctor.check import Check, Status, failure
 from peerlane._devices import links
 from peerlane._devices.cuda import gpus
@@ -79,7 +78,7 @@ def _probes(pairs: list[Pair]) -> dict[Pair, Probe]:
 
     Each batch costs a process, so they start small and grow while all goes well.
     """
-    patience = _HANGS_BORNE * (setting("PEERLANE_PROBE_TIMEOUT", 1) or 5.0)
+    patience: float = _HANGS_BORNE * links.probe_seconds()
     found: dict[Pair, Probe] = {}
     size = 1
     while patience > 0 and (batch := pairs[len(found) : len(found) + size]):

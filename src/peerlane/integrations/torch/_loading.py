@@ -22,8 +22,8 @@ from peerlane._memory import dtypes, tensor_files, views
 from peerlane._memory.buffer import P2PBuffer
 from peerlane._memory.tensor_files import BadFileError, Entry
 from peerlane._native import View
-from peerlane._transfer.transfer import Transfer
-from peerlane.integrations.torch._tensors import allocate, as_tensor, cancelling, chosen
+from peerlane._transfer.transfer import Transfer, cancelling
+from peerlane.integrations.torch._tensors import allocate, as_tensor, chosen
 
 File: TypeAlias = str | os.PathLike[str]
 Placement: TypeAlias = DeviceLike | Mapping[str, DeviceLike]

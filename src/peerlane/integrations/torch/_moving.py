@@ -17,7 +17,8 @@ from peerlane._memory import dtypes, nests, views
 from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._native import View
 from peerlane._transfer.strategy import Priority
-from peerlane.integrations.torch._tensors import allocate, as_tensor, cancelling, chosen, is_dense
+from peerlane._transfer.transfer import cancelling
+from peerlane.integrations.torch._tensors import allocate, as_tensor, chosen, is_dense
 
 _END = object()
 

@@ -1,8 +1,7 @@
-"""What the calls share: their fabric, tensors over its buffers, and giving up on transfers."""
+"""What the calls share: their fabric, and tensors over its buffers."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from peerlane._fabric import Fabric
 from peerlane._memory import views
 from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._native import View
-from peerlane._transfer.transfer import Transfer
 
 
 def default_fabric() -> Fabric:
@@ -56,14 +54,3 @@ def as_tensor(buffer: P2PBuffer) -> Any:
     if buffer.device.capabilities.host_accessible or torch.cuda.is_available():
         return from_dlpack(buffer)
     return buffer
-
-
-@contextlib.contextmanager
-def cancelling(transfers: Sequence[Transfer]) -> Iterator[None]:
-    """Nobody will get their targets if the block raises."""
-    try:
-        yield
-    except BaseException:
-        for transfer in reversed(transfers):
-            transfer.cancel()
-        raise

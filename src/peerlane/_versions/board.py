@@ -1,0 +1,209 @@
+"""Where a publisher pins up its latest version, and subscribers look at it.
+
+It is a queue that subscribers only peek at. A version is a message whose parcels are its snapshot,
+so a snapshot outlives its publisher, and lasts exactly as long as somebody holds it. The publisher
+puts the next version behind the last, and then takes that one out.
+"""
+
+import contextlib
+import math
+import os
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from peerlane._devices.device import Device
+from peerlane._errors import ClosedError, PeerLostError, ShutDown
+from peerlane._memory.users import Borrowed
+from peerlane._native import Lease, Parcel, Refusal, Role, make_view
+from peerlane._queues import file, packing
+from peerlane._queues.attachment import STOPPED_HOLDER, Attachment
+from peerlane._queues.handle import Handle, Wait
+from peerlane._queues.options import UNBOUNDED, Destination, P2PMessageQueueOptions, QueueMode, Spec
+from peerlane._sharing import offers
+from peerlane._sharing.offers import Ticket
+from peerlane._transfer.bundles import Bundle
+
+_WANTS_DELTAS = 1 << 29  # a byte of the file, which subscribers on slow links lease
+_BYTE = np.dtype(np.uint8)
+
+
+@dataclass(frozen=True, repr=False)
+class PublisherHandle:
+    """Small and picklable. Subscribing with it works for as long as the publisher is open."""
+
+    ticket: Ticket
+    spec: Spec
+
+    def __repr__(self) -> str:
+        return f"<PublisherHandle {self.ticket.key[:8]}>"
+
+
+class Notice(NamedTuple):
+    version: int
+    base: int
+    """The version that its changes start from, or 0 if it has none."""
+    is_last: bool = False
+
+
+class Version(NamedTuple):
+    notice: Notice
+    catalog: Parcel
+    blocks: list[Parcel]
+    changes: Parcel | None
+
+
+class Board(Handle):
+    _publisher = 0  # its process
+    _seen = -1, Notice(0, 0)  # with the number of messages that had been taken before it
+    _wish: Lease | None = None
+
+    @classmethod
+    def create(cls, devices: Sequence[Device], name: str | None) -> "Board":
+        hosts = [device.id for device in devices if device.capabilities.host_accessible]
+        end = Destination(hosts[0] if hosts else "cpu:0", True, QueueMode.DIRECT)
+        options = P2PMessageQueueOptions(capacity=2, max_bytes=UNBOUNDED, name=name)
+        memory = file.create(1, for_gpus=len(hosts) < len(devices))
+        board = cls(memory, Spec(0, end.device, (end,), False, options))
+        board._join(Role.SENDS)
+        board._publisher = os.getpid()
+        return board
+
+    @classmethod
+    def open(cls, source: str | PublisherHandle) -> "Board":
+        if isinstance(source, PublisherHandle):
+            memory, spec = file.adopt(*source.ticket.redeem("a publisher")), source.spec
+        elif isinstance(source, str):
+            (key, spec), fds = offers.look_up("publisher", source)
+            memory = file.adopt(key, fds)
+        else:
+            raise TypeError(f"subscribe to a name or a publisher's .handle, not to {source!r}")
+        return cls(memory, spec)
+
+    def _closed_error(self) -> ClosedError:
+        return ClosedError(f"the {'Publisher' if self._publisher else 'Subscriber'} is closed")
+
+    def _track(self) -> str:
+        return "versions"
+
+    @property
+    def channel(self) -> Attachment:
+        return self._join(Role.SENDS if self._publisher else Role.RECEIVES)[0]
+
+    def snapshot(self, blocks: list[Parcel], devices: list[Device], sizes: list[int]) -> Bundle:
+        views = []
+        for block, device, size in zip(blocks, devices, sizes, strict=True):
+            address = self.channel.address_of(block, device) if block.space else block.address
+            owner = Borrowed(block, device)
+            views.append(make_view(owner, device, _BYTE, address, [size], [1], True, -1))
+        return Bundle(views)
+
+    # The publisher's side
+
+    def announce(self) -> PublisherHandle:
+        memory, spec = self._open_file(), self._spec
+        if name := spec.options.name:
+            self._name_server = memory.serve("publisher", name, spec)
+        return PublisherHandle(memory.ticket(memory), spec)
+
+    def allocate(self, device: Device, size: int) -> Parcel:
+        if device.capabilities.host_accessible:
+            return self.channel.new_parcel(size, math.inf)
+        return self.channel.new_gpu_parcels(device, [size])[0]
+
+    def enclose(self, value: object, *more: memoryview) -> Parcel:
+        """A pickle, and after it any further bytes."""
+        pieces = [memoryview(pickle.dumps(value, 5)), *more]
+        parcel = self.channel.new_parcel(8 + sum(map(len, pieces)), math.inf)
+        memory, start = memoryview(parcel), 0
+        for piece in (memoryview(len(pieces[0]).to_bytes(8, "little")), *pieces):
+            memory[start : (start := start + len(piece))] = piece
+        return parcel
+
+    def pin_up(self, version: Version) -> Wait[None]:
+        parcels = [version.catalog, *version.blocks, *filter(None, [version.changes])]
+        payload = pickle.dumps(tuple(version.notice))
+
+        def put() -> Refusal | None:
+            sent, refusal = self._send(packing.BYTES, payload, 0, 1, parcels, 1, 0, False, False)
+            return None if sent else refusal
+
+        for step in (self._take_down, put, self._take_down):  # the first, after an interruption
+            if step() is not None:
+                yield from self._until(Role.SENDS, step, math.inf)
+        self.channel.ring(Role.RECEIVES)
+
+    def _take_down(self) -> Refusal | None:
+        if self.channel.state().backlog(0)[0] < 2:
+            return None
+        return Refusal.BUSY if isinstance(self._receive(True, False), Refusal) else None
+
+    def deltas_are_wanted(self) -> bool:
+        return Lease.is_held(self._open_file().fd, _WANTS_DELTAS)
+
+    def _say_farewell(self) -> None:
+        if self._publisher == os.getpid() and self._joined:
+            self._open_file().withdraw()
+            with contextlib.suppress(TimeoutError):
+                if isinstance(last := self._peek(), Version) and not last.notice.is_last:
+                    final = last._replace(notice=last.notice._replace(is_last=True))
+                    self._block(Role.SENDS, self.pin_up(final))
+
+    def _leave(self) -> None:
+        self._wish = None
+        super()._leave()
+
+    # The subscribers' side
+
+    def ask_for_deltas(self) -> None:
+        with contextlib.suppress(OSError):
+            locked = -1 if self._wish else Lease.lock(self._open_file().fd, _WANTS_DELTAS, False)
+            self._wish = Lease(locked, False) if locked >= 0 else self._wish
+
+    def until_version(self, least: int, deadline: float) -> Wait[Version]:
+        """For the latest, once it is at least this."""
+
+        def attempt() -> Version | Refusal:
+            # Peeking takes a lock, in which a subscriber that is stopped would stall the publisher.
+            taken, (seen_at, notice) = self.channel.state().readers[0].taken, self._seen
+            if taken != seen_at or notice.version >= least:
+                if isinstance(found := self._peek(), Refusal):
+                    return found
+                self._seen = taken, (notice := found.notice)
+                if notice.version >= least:
+                    return found
+            if notice.is_last:
+                raise ShutDown(
+                    f"the publisher has closed, and version {notice.version} is its last"
+                )
+            return Refusal.NONE
+
+        return self._until(Role.RECEIVES, attempt, deadline)
+
+    def _peek(self) -> Version | Refusal:
+        if isinstance(found := self._receive(False, False), Refusal):
+            return found
+        notice, (catalog, *blocks) = Notice(*pickle.loads(found[1])), found[2]
+        changes = blocks.pop() if notice.base else None
+        return Version(notice, catalog, blocks, changes)
+
+    def _report_death(self, role: Role, deaths: int, pid: int) -> None:
+        if deaths and role == Role.RECEIVES:
+            raise PeerLostError(
+                f"the publisher (process {pid}) was killed, and version {self._seen[1].version} "
+                "is its last; subscribe to its successor"
+            )
+
+    def _timed_out(self, role: Role, channel: Attachment, *, locked: bool) -> Exception:
+        latest = self._seen[1].version
+        return TimeoutError(STOPPED_HOLDER if locked else f"no version after {latest} came in time")
+
+
+def disclose(parcel: Parcel) -> tuple[Any, memoryview]:
+    """What `enclose` has pickled, and the further bytes."""
+    memory = memoryview(parcel)
+    end = 8 + int.from_bytes(memory[:8], "little")
+    return pickle.loads(memory[8:end]), memory[end:]

@@ -1,0 +1,105 @@
+"""What every version of a publication holds, and where in a snapshot each array lies."""
+
+import functools
+import importlib
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from peerlane._arguments import round_up
+from peerlane._devices import registry
+from peerlane._devices.device import Device
+from peerlane._memory import nests, views
+from peerlane._memory.buffer import P2PBuffer
+from peerlane._native import View, make_view
+from peerlane._transfer.bundles import Bundle, Numbers, Starts
+from peerlane._versions.nest import Nest, is_tensor, name
+
+_ALIGNMENT = 256
+_MOST_LISTED = 12
+
+
+class Catalog:
+    """A snapshot has one block on each of its `places`, and holds each array in C order."""
+
+    def __init__(self, given: Any, nest: Nest, homes: Sequence[Device]) -> None:
+        self.paths = nest.paths
+        self.types = [(view.dtype, view.shape) for view in nest.views]
+        self.itemsizes: Numbers = np.array([dtype.itemsize for dtype, _ in self.types], np.int64)
+        self.sizes, self.twins = nest.bundle.sizes, nest.twins()
+        self.stored: Numbers = np.flatnonzero(self.twins == np.arange(len(self.paths)))
+        self._libraries = list(map(_library, nest.arrays))
+        self._skeleton = _skeleton(given, len(self.paths))
+        numbers = {device: number for number, device in enumerate(dict.fromkeys(homes))}
+        self.places = [device.uuid or device.id for device in numbers]
+        self.block_sizes = [0] * len(numbers)
+        self.blocks: Numbers = np.array([numbers[home] for home in homes], np.int64)
+        offsets = np.zeros_like(self.sizes)
+        for array in self.stored.tolist():
+            offsets[array] = start = self.block_sizes[block := self.blocks[array]]
+            self.block_sizes[block] = round_up(start + int(self.sizes[array]), _ALIGNMENT)
+        self.offsets: Numbers = offsets[self.twins]
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.sizes[self.stored].sum())
+
+    def devices(self) -> list[Device]:
+        return list(map(registry.device, self.places))
+
+    def starts(self, snapshot: Bundle, arrays: Numbers, offsets: Numbers) -> Starts:
+        return Starts(snapshot, self.blocks[arrays], self.offsets[arrays] + offsets)
+
+    def view(self, snapshot: Bundle, array: int) -> View:
+        block = snapshot.views[self.blocks[array]]
+        return views.dense(block, *self.types[array], int(self.offsets[array]))
+
+    def dress(self, snapshot: Bundle, *, writable: bool) -> Any:
+        """The nest, with each array as the type that was published where that can live there."""
+
+        @functools.cache
+        def array(twin: int, library: str) -> Any:
+            return _as_library(self.view(snapshot, twin), library, writable)
+
+        leaves = map(array, self.twins.tolist(), self._libraries)
+        return nests.rebuild(pickle.loads(self._skeleton), leaves)
+
+    def check(self, nest: Nest, subject: str) -> None:
+        if differences := list(self._differences(nest)):
+            more = len(differences) - _MOST_LISTED
+            listed = "; ".join(differences[:_MOST_LISTED]) + f"; and {more} more" * (more > 0)
+            raise ValueError(f"{subject} must match what was published, but {listed}")
+
+    def _differences(self, nest: Nest) -> Iterator[str]:
+        found = dict(zip(nest.paths, nest.views, strict=True))
+        for path, (dtype, shape) in zip(self.paths, self.types, strict=True):
+            if (view := found.pop(path, None)) is None:
+                yield f"{name(path)} is missing"
+            elif (view.dtype, view.shape) != (dtype, shape):
+                yield f"{name(path)} is {view.dtype} {view.shape} instead of {dtype} {shape}"
+        yield from (f"{name(path)} is unexpected" for path in found)
+
+
+def _library(array: Any) -> str:
+    return "torch" if is_tensor(array) else "numpy" if isinstance(array, np.ndarray) else ""
+
+
+def _skeleton(nest: Any, count: int) -> bytes:
+    try:
+        return pickle.dumps(nests.rebuild(nest, [None] * count))
+    except (pickle.PicklingError, AttributeError, TypeError):  # such as a class within a function
+        return pickle.dumps(nests.rebuild(nest, [None] * count, plain=True))
+
+
+def _as_library(view: View, library: str, writable: bool) -> Any:
+    on_host = view.device.capabilities.host_accessible
+    if library == "torch":
+        torch = importlib.import_module("torch")
+        if on_host or torch.cuda.is_available():
+            return torch.from_dlpack(P2PBuffer(view))  # which has no read-only tensors
+    if not writable:
+        layout = view.dtype, view.address, view.shape, view.strides
+        view = make_view(view.owner, view.device, *layout, False, -1)
+    return P2PBuffer(view).numpy() if library == "numpy" and on_host else P2PBuffer(view)

@@ -1,0 +1,84 @@
+"""Changes by element, for which `native/delta.hpp` has the code. They work on the host alone."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from peerlane import _native
+from peerlane._arguments import MIB
+from peerlane._errors import TransferError
+from peerlane._transfer.bundles import Bundle, Numbers
+from peerlane._versions.catalog import Catalog
+from peerlane._versions.changes import Runs, repeated
+from peerlane._versions.steps import Steps
+
+_STRETCH = 4 * MIB  # gets a code of its own, or goes whole if too much of it has changed
+_BATCH = 32 * MIB  # between two chances for Ctrl-C and for other tasks
+_LONGEST_ENTRY = 18  # the room that the encoder wants for one more element
+
+
+class Changes(NamedTuple):
+    """What turns one version into the next."""
+
+    copied: Runs
+    """To be taken from the snapshot."""
+    coded: Runs
+    lengths: Numbers
+    """Of the codes of those, which follow each other."""
+
+    @classmethod
+    def of_runs(cls, runs: Runs) -> "Changes":
+        nothing = runs.pick(slice(0))
+        return cls(runs, nothing, nothing.sizes)
+
+
+def encode(
+    catalog: Catalog, old: Bundle, new: Bundle, suspects: Runs
+) -> Steps[tuple[Changes, list[NDArray[np.uint8]]]]:
+    """Also gives the codes, in pieces."""
+    runs = _stretches(catalog, suspects)
+    before, after = (catalog.starts(each, *runs[:2]).addresses() for each in (old, new))
+    room = runs.sizes // 4 + _LONGEST_ENTRY
+    rows = np.stack([before, after, runs.sizes, _widths(catalog, runs), room], axis=1)
+    codes = []
+    for batch in _batches(rows):
+        code = np.empty(batch[:, 4].sum(), np.uint8)
+        _native.encode_deltas(batch, code.ctypes.data)
+        codes.append(code[: batch[:, 4].clip(0).sum()].copy())
+        yield None
+    lengths = rows[:, 4]
+    return Changes(runs.pick(lengths < 0), runs.pick(lengths > 0), lengths[lengths > 0]), codes
+
+
+def apply(
+    catalog: Catalog, runs: Runs, codes: Numbers, lengths: Numbers, targets: Numbers
+) -> Steps[None]:
+    """`codes` and `targets` are each run's addresses."""
+    rows = np.stack([codes, targets, runs.sizes, _widths(catalog, runs), lengths], axis=1)
+    for batch in _batches(rows):
+        if not _native.apply_deltas(batch):
+            raise TransferError("a version's delta is damaged; pull again to get all of it")
+        yield None
+
+
+def _widths(catalog: Catalog, runs: Runs) -> Numbers:
+    """An element that is wider than 8 bytes, or no power of two, counts as several."""
+    itemsizes = catalog.itemsizes[runs.arrays]
+    return (itemsizes & -itemsizes).clip(max=8)
+
+
+def _stretches(catalog: Catalog, runs: Runs) -> Runs:
+    """Cuts between elements, so that each can also be copied into a strided array."""
+    itemsizes = catalog.itemsizes[runs.arrays]
+    longest = np.maximum(_STRETCH // itemsizes, 1) * itemsizes
+    parents, nth = repeated(-(-runs.sizes // longest))
+    skipped = nth * longest[parents]
+    arrays, offsets, sizes = runs.pick(parents)
+    return Runs(arrays, offsets + skipped, np.minimum(sizes - skipped, longest[parents]))
+
+
+def _batches(rows: Numbers) -> Iterator[Numbers]:
+    numbers = np.cumsum(rows[:, 2]) // _BATCH
+    yield from np.split(rows, np.flatnonzero(np.diff(numbers)) + 1)

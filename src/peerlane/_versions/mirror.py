@@ -1,0 +1,115 @@
+"""Arrays that are kept equal to a version, in place."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._devices.device import Device
+from peerlane._memory import tracking, views
+from peerlane._memory.buffer import P2PBuffer, view_of
+from peerlane._memory.ledger import until_unclaimed
+from peerlane._native import View
+from peerlane._transfer import checks
+from peerlane._transfer.bundles import LOOSE, Bundle, Numbers, Starts
+from peerlane._transfer.transfer import Transfer
+from peerlane._versions import deltas
+from peerlane._versions.catalog import Catalog
+from peerlane._versions.changes import Runs, repeated
+from peerlane._versions.deltas import Changes
+from peerlane._versions.nest import Nest, name
+from peerlane._versions.steps import Steps
+
+
+class Mirror:
+    """Made anew whenever an array is replaced. It refuses arrays that cannot hold a version."""
+
+    def __init__(
+        self, catalog: Catalog, arrays: Any, device: Device | None, buffers: P2PBufferFactory
+    ) -> None:
+        self._catalog, self._buffers = catalog, buffers
+        self.nest = nest = Nest(arrays, catalog.paths, device)
+        catalog.check(nest, "into")
+        twins = nest.twins()
+        distinct = np.flatnonzero(twins == np.arange(len(twins)))
+        _check_writable(nest, distinct.tolist())
+        # Ties may differ between the two sides, so a stored array has any number of targets.
+        self._targets = distinct[np.argsort(catalog.twins[distinct], kind="stable")]
+        self._counts = np.bincount(catalog.twins[distinct], minlength=len(twins))
+        self._must_agree = [
+            (int(twins[array]), array)
+            for array in np.flatnonzero(catalog.twins != catalog.twins[twins]).tolist()
+        ]
+        on_host = np.array([view.device.capabilities.host_accessible for view in nest.views], bool)
+        self.takes_deltas: NDArray[np.bool] = on_host & (nest.bundle.kinds != LOOSE)
+        self._edits: list[int] | None = None
+
+    def is_untouched(self) -> bool:
+        """Since it was last filled, as far as can be told."""
+        return self._edits == self.nest.edits()
+
+    def check_ties(self, snapshot: Bundle) -> None:
+        for pair in self._must_agree:
+            first, second = (_bytes(self._catalog.view(snapshot, array)) for array in pair)
+            if not np.array_equal(first, second):
+                names = " and ".join(name(self._catalog.paths[array]) for array in pair)
+                raise ValueError(
+                    f"{names} are tied in into, but differ in this version; untie them"
+                )
+
+    def fill(
+        self, snapshot: Bundle, changes: Changes, codes: P2PBuffer | None
+    ) -> Steps[tuple[Transfer, int]]:
+        """Gives the transfer from the snapshot, and all the bytes that were fetched."""
+        self._edits = None
+        copied, into = self._fan_out(changes.copied)
+        coded, coded_into = self._fan_out(changes.coded)
+        takes = self.takes_deltas[coded_into]
+        if tracking.observer:  # which hears of transfers alone
+            takes &= np.array([not tracking.concerns(self.nest.views[i]) for i in coded_into], bool)
+        runs = Runs.join(changes.copied.pick(copied), changes.coded.pick(coded[~takes]))
+        placed = Starts(self.nest.bundle, np.concatenate([into, coded_into[~takes]]), runs.offsets)
+        taken = self._catalog.starts(snapshot, *runs[:2])
+        yield (transfer := self._buffers._scheduler._copy_runs(taken, placed, runs.sizes))
+        fetched = runs.nbytes
+        if codes is not None and takes.any():
+            yield from self._apply(changes, coded[takes], coded_into[takes], codes)
+            fetched += codes.nbytes
+        self._edits = self.nest.edits()
+        return transfer, fetched
+
+    def _apply(
+        self, changes: Changes, which: Numbers, targets: Numbers, codes: P2PBuffer
+    ) -> Steps[None]:
+        touched = [self.nest.views[array] for array in np.unique(targets).tolist()]
+        if (device := touched[0].device) != codes.device:
+            codes = self._buffers.create(codes, device)
+        for view in (view_of(codes), *touched):  # the deltas are applied outside the ledger
+            yield until_unclaimed(view)
+        runs, lengths = changes.coded.pick(which), changes.lengths
+        starts = view_of(codes).address + (np.cumsum(lengths) - lengths)[which]
+        addresses = Starts(self.nest.bundle, targets, runs.offsets).addresses()
+        yield from deltas.apply(self._catalog, runs, starts, lengths[which], addresses)
+
+    def _fan_out(self, runs: Runs) -> tuple[Numbers, Numbers]:
+        """Each run's number, once for each of its targets, and those targets."""
+        which, nth = repeated(self._counts[runs.arrays])
+        firsts = np.cumsum(self._counts) - self._counts
+        return which, self._targets[firsts[runs.arrays[which]] + nth]
+
+
+def _check_writable(nest: Nest, distinct: list[int]) -> None:
+    targets = [nest.views[array] for array in distinct]
+    for array, target in zip(distinct, targets, strict=True):
+        try:
+            checks.check_pair(target, target)
+        except ValueError as error:
+            raise ValueError(f"in into, {name(nest.paths[array])}: {error}") from None
+    for pair in checks.sharing_pairs(targets):
+        names = " and ".join(name(nest.paths[distinct[each]]) for each in pair)
+        raise ValueError(f"in into, {names} overlap; give each array its own memory, or tie them")
+
+
+def _bytes(view: View) -> NDArray[np.uint8]:
+    return P2PBuffer(views.dense(view, np.dtype(np.uint8), (view.nbytes,))).numpy()

@@ -1,0 +1,223 @@
+"""`Publisher`: makes whole versions of a nest of arrays."""
+
+import logging
+import os
+import time
+import weakref
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from peerlane import _tracing
+from peerlane._arguments import at_least
+from peerlane._component import Component
+from peerlane._devices import registry
+from peerlane._devices.device import Device
+from peerlane._devices.host import host_near
+from peerlane._devices.registry import DeviceLike
+from peerlane._native import Parcel, Role
+from peerlane._transfer.bundles import Bundle, Starts
+from peerlane._transfer.scheduler import P2PTransferScheduler
+from peerlane._versions import deltas
+from peerlane._versions.board import Board, Notice, PublisherHandle, Version
+from peerlane._versions.catalog import Catalog
+from peerlane._versions.changes import Hints, Runs
+from peerlane._versions.deltas import Changes
+from peerlane._versions.nest import Nest, name
+from peerlane._versions.steps import Steps, Turns, arun, run, waiting
+
+Delta = bool | Literal["auto"]
+
+_LONGEST_BACKLOG = 16  # of versions, beyond which a spare snapshot is copied whole
+
+
+@dataclass(frozen=True)
+class PublisherStatistics:
+    versions: int
+    bytes: int
+    """Of one version."""
+    bytes_moved: int
+    """Into snapshots."""
+    snapshots: int
+    """That it holds now: the latest, a spare, and any that subscribers are still reading."""
+
+
+@dataclass(eq=False)
+class _Snapshot:
+    blocks: list[Parcel]
+    memory: Bundle
+    lacks: list[Runs] | None = None
+    """What has changed since it was the latest. None if anything may have."""
+
+
+class Publisher(Component):
+    """From `fabric.coherence.publish`. A dropped one closes."""
+
+    handle: PublisherHandle
+
+    def __init__(
+        self,
+        scheduler: P2PTransferScheduler,
+        arrays: Any,
+        name: str | None,
+        delta: Delta,
+        snapshot_device: DeviceLike | None,
+        logger: logging.Logger | None,
+    ) -> None:
+        """`_begin` makes the first version."""
+        if delta is not True and delta is not False and delta != "auto":
+            raise ValueError(f"delta must be True, False or 'auto', not {delta!r}")
+        super().__init__(logger, "versions")
+        self._scheduler, self._arrays, self._delta = scheduler, arrays, delta
+        self._nest = Nest(arrays)
+        homes = [_home(view.device, snapshot_device, delta) for view in self._nest.views]
+        self._catalog = Catalog(arrays, self._nest, homes)
+        self._hints = Hints(self._catalog)
+        self._board = Board.create(self._catalog.devices(), name)
+        self._enclosed_catalog: Parcel | None = self._board.enclose(self._catalog)
+        self._snapshots: list[_Snapshot] = []  # the latest last
+        self._turns, self._process = Turns(), os.getpid()
+        self._version = self._versions = self._bytes_moved = 0
+        weakref.finalize(self, self._board.close).atexit = False
+
+    def __repr__(self) -> str:
+        named = f" {self.name!r}" if self.name else ""
+        state = "closed" if self._closed else f"at version {self._version}"
+        return f"<Publisher{named} of {len(self._catalog.paths)} arrays, {state}>"
+
+    @property
+    def name(self) -> str | None:
+        return self._board._spec.options.name
+
+    @property
+    def version(self) -> int:
+        return self._version
+
+    def update(self, changed: Any = None, *, version: int | None = None) -> int:
+        """Makes the next version from the arrays' present contents, and returns its number.
+
+        `changed` is a list of keys, or `{key: rows}`, and promises that nothing else has changed.
+        The arrays may be written again as soon as this returns.
+        """
+        return run(self._turns.take(self._board.channel, self._update(changed, version)))
+
+    async def aupdate(self, changed: Any = None, *, version: int | None = None) -> int:
+        return await arun(self._turns.take(self._board.channel, self._update(changed, version)))
+
+    def statistics(self) -> PublisherStatistics:
+        counts = self._versions, self._catalog.nbytes, self._bytes_moved, len(self._snapshots)
+        return PublisherStatistics(*counts)
+
+    def _begin(self) -> Steps["Publisher"]:
+        try:
+            yield from self._update(None, None)
+            self.handle = self._board.announce()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def _update(self, changed: Any, version: int | None) -> Steps[int]:
+        self._check_open()
+        if self._process != os.getpid():
+            raise ValueError("a Publisher belongs to the process that made it; publish anew here")
+        catalog, base, start = self._catalog, self._version, time.monotonic()
+        number = base + 1 if version is None else at_least(base + 1, "version", version)
+        hinted = None if changed is None else self._hints.runs(changed)
+        runs = hinted or Runs.whole(catalog, catalog.stored)
+        arrays, latest = self._present_arrays(), self._snapshots[-1] if base else None
+        spare = self._spare()
+        lacks, spare.lacks = spare.lacks, None  # in case this is interrupted
+        if latest and hinted:
+            behind = Runs.join(*lacks) if lacks else Runs.whole(catalog, catalog.stored)
+            yield from self._copy(catalog.starts(latest.memory, *behind[:2]), spare, behind)
+        yield from self._copy(Starts(arrays, *runs[:2]), spare, runs)
+
+        changes = None
+        if latest and self._wants_delta():
+            found, codes = yield from deltas.encode(catalog, latest.memory, spare.memory, runs)
+            changes = self._board.enclose(found, *(code.data for code in codes))
+        elif hinted:
+            changes = self._board.enclose(Changes.of_runs(hinted))
+        self._check_open()
+        self._promote(spare, hinted)
+        self._version, self._versions = number, self._versions + 1
+        assert self._enclosed_catalog is not None
+        notice = Notice(number, base if changes else 0)
+        pinned = Version(notice, self._enclosed_catalog, spare.blocks, changes)
+        yield from waiting(Role.SENDS, self._board.pin_up(pinned))
+        self._drop_surplus()
+        _tracing.note("versions", f"update to {number}", start, publisher=self.name)
+        return number
+
+    def _present_arrays(self) -> Bundle:
+        if not self._nest.is_current():
+            nest, catalog = Nest(self._arrays, self._catalog.paths), self._catalog
+            catalog.check(nest, "the arrays of an update")
+            twins = nest.twins()
+            for array in np.flatnonzero(twins != twins[catalog.twins])[:1]:
+                pair = (name(catalog.paths[each]) for each in (catalog.twins[array], array))
+                raise ValueError(f"{' and '.join(pair)} are no longer tied; publish them anew")
+            self._nest = nest
+        return self._nest.bundle
+
+    def _spare(self) -> _Snapshot:
+        """A snapshot that nobody reads, and that nobody can begin to read."""
+        free = self._free_snapshots()
+        if not free and self._snapshots[1:]:
+            self._board.channel.reclaim(now=True)  # their readers may have died
+            free = self._free_snapshots()
+        if free:
+            return free[-1]
+        devices, sizes = self._catalog.devices(), self._catalog.block_sizes
+        blocks = list(map(self._board.allocate, devices, sizes))
+        self._snapshots.insert(0, _Snapshot(blocks, self._board.snapshot(blocks, devices, sizes)))
+        return self._snapshots[0]
+
+    def _free_snapshots(self) -> list[_Snapshot]:
+        return [each for each in self._snapshots[:-1] if all(map(Parcel.is_sole, each.blocks))]
+
+    def _copy(self, taken: Starts, snapshot: _Snapshot, runs: Runs) -> Steps[None]:
+        placed = self._catalog.starts(snapshot.memory, *runs[:2])
+        yield self._scheduler._copy_runs(taken, placed, runs.sizes)
+        self._bytes_moved += runs.nbytes
+
+    def _wants_delta(self) -> bool:
+        if self._delta != "auto":
+            return self._delta
+        on_host = all(each.capabilities.host_accessible for each in self._catalog.devices())
+        return on_host and self._board.deltas_are_wanted()
+
+    def _promote(self, fresh: _Snapshot, hinted: Runs | None) -> None:
+        others = [each for each in self._snapshots if each is not fresh]
+        for each in others:
+            if hinted and each.lacks is not None and len(each.lacks) < _LONGEST_BACKLOG:
+                each.lacks.append(hinted)
+            else:
+                each.lacks = None
+        fresh.lacks, self._snapshots = [], [*others, fresh]
+
+    def _drop_surplus(self) -> None:
+        if self._snapshots[2:]:
+            self._board.channel.reclaim(now=True)
+        surplus = self._free_snapshots()[:-1]
+        self._snapshots = [each for each in self._snapshots if each not in surplus]
+        surplus.clear()
+        self._board.channel.trim()
+
+    def _release(self) -> None:
+        self._snapshots, self._enclosed_catalog, self._arrays = [], None, None
+        self._nest = Nest(())
+        self._board.close()
+
+
+def _home(device: Device, asked: DeviceLike | None, delta: Delta) -> Device:
+    """Where the snapshots of an array on `device` are kept."""
+    home = device if asked is None else registry.device(asked)
+    if home.capabilities.host_accessible or (home.capabilities.shareable and delta is not True):
+        return home
+    if asked is None:
+        return host_near(home)
+    cause = "deltas are found on the host" if delta is True else "it cannot share memory"
+    raise ValueError(f"snapshots cannot be kept on {home}, since {cause}; use 'cpu'")

@@ -1,0 +1,177 @@
+"""`Subscriber`: follows a publisher, one whole version at a time."""
+
+import logging
+import time
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from peerlane import _tracing
+from peerlane._arguments import at_least
+from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._component import Component
+from peerlane._devices import registry
+from peerlane._devices.registry import DeviceLike
+from peerlane._errors import VersionGoneError
+from peerlane._memory.buffer import P2PBuffer, view_of
+from peerlane._native import Role, from_numpy
+from peerlane._transfer.bundles import Bundle
+from peerlane._versions.board import Board, PublisherHandle, Version, disclose
+from peerlane._versions.catalog import Catalog
+from peerlane._versions.changes import Runs
+from peerlane._versions.deltas import Changes
+from peerlane._versions.mirror import Mirror
+from peerlane._versions.steps import Steps, Turns, arun, run, waiting
+
+# Finding and applying a delta takes about as long as sending everything at twice this rate.
+_DELTAS_BELOW_GB_PER_S = 1.0
+
+
+@dataclass(frozen=True)
+class SubscriberStatistics:
+    pulls: int
+    partial_pulls: int
+    """Those that fetched the changes alone."""
+    bytes_moved: int
+
+
+class Subscriber(Component):
+    """From `fabric.coherence.subscribe`."""
+
+    def __init__(
+        self,
+        buffers: P2PBufferFactory,
+        source: str | PublisherHandle,
+        into: Any,
+        device: DeviceLike | None,
+        logger: logging.Logger | None,
+    ) -> None:
+        if into is not None and device is not None:
+            raise ValueError("pass into or device, not both: the arrays of into have their devices")
+        self._device = None if device is None else registry.device(device)
+        super().__init__(logger, "versions")
+        self._buffers, self._board, self._turns = buffers, Board.open(source), Turns()
+        weakref.finalize(self, self._board.close).atexit = False
+        self._name = self._board._spec.options.name
+        self._version = self._pulls = self._partial_pulls = self._bytes_moved = 0
+        self._arrays = into
+        self._shared: Bundle | None = None  # a snapshot that has yet to be made into arrays
+        self._mirror: Mirror | None = None
+        try:
+            self._catalog: Catalog = disclose(run(self._until(1, None)).catalog)[0]
+            self._places = self._catalog.devices()
+            if into is not None:
+                self._mirror = Mirror(self._catalog, into, None, buffers)
+        except BaseException:
+            self.close()
+            raise
+
+    def __repr__(self) -> str:
+        named = f" to {self._name!r}" if self._name else ""
+        return f"<Subscriber{named}, {'closed' if self._closed else f'at version {self._version}'}>"
+
+    @property
+    def arrays(self) -> Any:
+        """`into`; or else a nest like the publisher's, which is None before the first pull."""
+        with self._lock:
+            if self._shared is not None:
+                self._arrays, self._shared = self._catalog.dress(self._shared, writable=False), None
+            return self._arrays
+
+    @property
+    def version(self) -> int:
+        """Of `.arrays`. It is 0 while they are no whole version."""
+        return self._version
+
+    @property
+    def latest_version(self) -> int:
+        return run(self._until(1, None)).notice.version
+
+    def pull(
+        self, timeout: float | None = None, *, version: int | None = None, whole: bool = False
+    ) -> int:
+        """Waits for a newer version, makes `.arrays` the newest, and returns its number.
+
+        With `version` it waits for that one, and raises `VersionGoneError` if there is a later one.
+        `whole` is for arrays that other code has written: it copies all of the newest version, and
+        does not wait for a newer one.
+        """
+        return run(self._pull(timeout, version, whole))
+
+    async def apull(
+        self, timeout: float | None = None, *, version: int | None = None, whole: bool = False
+    ) -> int:
+        return await arun(self._pull(timeout, version, whole))
+
+    def statistics(self) -> SubscriberStatistics:
+        return SubscriberStatistics(self._pulls, self._partial_pulls, self._bytes_moved)
+
+    def _until(self, least: int, timeout: float | None) -> Steps[Version]:
+        deadline = self._board._deadline(True, timeout)
+        return waiting(Role.RECEIVES, self._board.until_version(least, deadline))
+
+    def _pull(self, timeout: float | None, asked: int | None, whole: bool) -> Steps[int]:
+        self._check_open()
+        least = 1 if whole else self._version + 1
+        if asked is not None:
+            least = asked = at_least(1, "version", asked)
+            if asked == self._version and not whole:
+                return asked
+        found = yield from self._until(least, timeout)
+        if asked is not None and found.notice.version != asked:
+            raise VersionGoneError(
+                f"version {asked} is gone, or was skipped: the latest is {found.notice.version}; "
+                "pull that, or have the publisher wait for its subscribers"
+            )
+        yield from self._turns.take(self._board.channel, self._adopt(found, whole))
+        return self._version
+
+    def _adopt(self, found: Version, whole: bool) -> Steps[None]:
+        number, start = found.notice.version, time.monotonic()
+        if number < self._version + (not whole):  # another thread has been quicker
+            return
+        snapshot = self._board.snapshot(found.blocks, self._places, self._catalog.block_sizes)
+        if self._mirror is None and (self._device is None or self._places == [self._device]):
+            with self._lock:
+                self._arrays, self._shared = None, snapshot
+        else:
+            yield from self._copy(found, snapshot, whole)
+        self._version, self._pulls = number, self._pulls + 1
+        _tracing.note("versions", f"pull of {number}", start, publisher=self._name)
+
+    def _copy(self, found: Version, snapshot: Bundle, whole: bool) -> Steps[None]:
+        mirror = self._present_mirror()
+        mirror.check_ties(snapshot)
+        follows = found.notice.base == self._version and not whole and mirror.is_untouched()
+        changes, codes = Changes.of_runs(Runs.whole(self._catalog, self._catalog.stored)), None
+        if follows and found.changes:
+            changes, further = disclose(found.changes)
+            code = np.frombuffer(further, np.uint8, int(changes.lengths.sum()))
+            codes = P2PBuffer(from_numpy(code, self._board.channel.host, code.dtype))
+        self._version = 0
+        transfer, fetched = yield from mirror.fill(snapshot, changes, codes)
+        self._bytes_moved += fetched
+        self._partial_pulls += codes is not None
+        could_use_deltas = codes is None and mirror.takes_deltas.any()
+        if could_use_deltas and 0 < transfer.plan.gb_per_s < _DELTAS_BELOW_GB_PER_S:
+            self._board.ask_for_deltas()
+
+    def _present_mirror(self) -> Mirror:
+        if self._mirror is None:
+            assert self._device is not None
+            empty, sizes = self._buffers.create_empty, self._catalog.block_sizes
+            blocks = Bundle([view_of(empty(self._device, size)) for size in sizes])
+            self._arrays = self._catalog.dress(blocks, writable=True)
+        if self._mirror is None or not self._mirror.nest.is_current():
+            self._mirror = Mirror(self._catalog, self._arrays, self._device, self._buffers)
+        return self._mirror
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._turns = Turns()
+
+    def _release(self) -> None:
+        self._mirror = None
+        self._board.close()

@@ -1,0 +1,130 @@
+"""Versions between processes, and what the end of one does."""
+
+import textwrap
+
+import pytest
+
+SETUP = """
+import multiprocessing, time
+LIMIT = 30
+fork = multiprocessing.get_context("fork")
+def start(work, *arguments):
+    process = fork.Process(target=work, args=arguments)
+    process.start()
+    return process
+def weights(value):
+    return [np.full((size, 64), value, "i4") for size in (1, 9000, 40)]
+def whole(subscriber):
+    return all((array[:2] == subscriber.version).all() for array in subscriber.arrays)
+def train(ready, delta, hinted, steps=10**9):
+    live = weights(1)
+    publisher = pl.Fabric().coherence.publish(live, f"{os.getppid()} weights", delta=delta)
+    ready.put(publisher.handle)
+    while publisher.version < steps:
+        for array in live:
+            array[: 2 if hinted else None] += 1
+        publisher.update({n: slice(2) for n in range(3)} if hinted else None)
+coherence, ready = pl.Fabric().coherence, pl.Queue()
+"""
+
+
+@pytest.fixture
+def run(run_program):
+    return lambda code: run_program(SETUP + textwrap.dedent(code)).split("\n")
+
+
+def test_a_publisher_that_is_killed_at_any_point_leaves_a_whole_version(run):
+    code = """
+        for round in range(12):
+            trainer = start(train, ready, bool(round % 2), round % 4 > 1)
+            handle = ready.get(timeout=LIMIT)
+            late = coherence.subscribe(f"{os.getpid()} weights", weights(0))
+            followers = [coherence.subscribe(handle, weights(0)), coherence.subscribe(handle)]
+            for _ in range(3 * round):
+                assert all(each.pull(LIMIT) and whole(each) for each in followers)
+            trainer.kill()
+            for each in (*followers, late):
+                try:
+                    while True:
+                        each.pull(LIMIT)
+                except pl.PeerLostError:
+                    assert whole(each) and each.version == each.latest_version
+                    assert round % 4 > 1 or (each.arrays[1] == each.version).all()
+            trainer.join(LIMIT)
+        print("whole")
+    """
+    assert run(code) == ["whole"]
+
+
+def test_subscribers_that_stall_or_die_hold_up_nothing_and_leak_nothing(run):
+    code = """
+        live = weights(1)
+        publisher = coherence.publish(live)
+        def follow():
+            subscriber = pl.Fabric().coherence.subscribe(publisher.handle)
+            ready.put(subscriber.pull(LIMIT))
+            os.kill(os.getpid(), signal.SIGSTOP)
+        def held_after_updates():
+            for _ in range(3):
+                publisher.update()
+            return publisher.statistics().snapshots
+        follower = start(follow)
+        ready.get(timeout=LIMIT)
+        os.waitpid(follower.pid, os.WUNTRACED)
+        print(held_after_updates())
+        follower.kill(), follower.join(LIMIT)
+        print(held_after_updates())
+    """
+    assert run(code) == ["3", "2"]
+
+
+def test_a_publisher_that_exits_is_no_death(run):
+    code = """
+        go = fork.Event()
+        def serve():
+            global publisher
+            publisher = pl.Fabric().coherence.publish(weights(1))
+            ready.put(publisher.handle)
+            go.wait(LIMIT)
+        trainer = start(serve)
+        subscriber = coherence.subscribe(ready.get(timeout=LIMIT))
+        go.set(), trainer.join(LIMIT)
+        print(subscriber.pull(0), whole(subscriber))
+        try:
+            subscriber.pull(LIMIT)
+        except pl.ShutDown:
+            print("shut down")
+    """
+    assert run(code) == ["1 True", "shut down"]
+
+
+def test_a_forked_child_can_follow_but_not_publish(run):
+    code = """
+        publisher = coherence.publish(weights(1))
+        subscriber = coherence.subscribe(publisher.handle, weights(0))
+        def child():
+            print(subscriber.pull(LIMIT), whole(subscriber))
+            try:
+                publisher.update()
+            except ValueError as error:
+                print("belongs to" in str(error))
+            coherence.close()
+        start(child).join(LIMIT)
+        print(publisher.update(), subscriber.pull(LIMIT))
+    """
+    assert run(code) == ["1 True", "True", "2 2"]
+
+
+def test_ctrl_c_and_closing_end_a_wait(run):
+    code = """
+        publisher = coherence.publish(weights(1))
+        subscriber = coherence.subscribe(publisher.handle)
+        subscriber.pull(LIMIT)
+        for end in (lambda: os.kill(os.getpid(), signal.SIGINT), subscriber.close):
+            try:
+                threading.Timer(0.05, end).start()
+                subscriber.pull(LIMIT)
+            except (KeyboardInterrupt, pl.ClosedError) as error:
+                print(type(error).__name__, subscriber.version)
+    """
+    assert run(code) == ["KeyboardInterrupt 1", "ClosedError 1"]
