@@ -1,6 +1,7 @@
 """The scheduler under load, against itself at rest."""
 
 import functools
+import os
 import statistics
 import time
 from collections.abc import Iterator
@@ -82,3 +83,22 @@ def live_buffers(fabric: pl.Fabric) -> Iterator[Row]:
     for shuffled, order in ((False, "in order"), (True, "in random order")):
         work = f"each of 100,000 live buffers, closed {order}"
         yield _scaling(work, functools.partial(seconds_each, shuffled))
+
+
+def tracing(fabric: pl.Fabric) -> Iterator[Row]:
+    source, target = (fabric.buffers.create_empty(device, MIB) for device in fabric.devices)
+
+    def seconds_each() -> float:
+        start = time.perf_counter()
+        for _ in range(1000):
+            fabric.scheduler.schedule(source, target).result()
+        return (time.perf_counter() - start) / 1000
+
+    def traced() -> float:
+        with fabric.trace(os.devnull):
+            return seconds_each()
+
+    samples = [(traced(), seconds_each()) for _ in range(2 * ROUNDS)]
+    on, off = map(statistics.median, zip(*samples, strict=True))
+    work = "a 1 MiB transfer while tracing"
+    yield Row(work, duration(on), "without", duration(off), on / off, at_most=1.1)

@@ -54,6 +54,11 @@ void spin_until_change(Engine::Lock& lock, const Job& job, uint32_t seen, Clock:
   lock.lock();
 }
 
+Passage& passage_of(Job& job, const Meter& link, Clock::time_point now) {
+  auto known = std::ranges::find(job.passages, link.track, &Passage::track);
+  return known != job.passages.end() ? *known : job.passages.emplace_back(link.track, now, now);
+}
+
 void inherit_failure(Job& job, const Job& blocker) {
   if (has_outcome(job)) return;
   job.failure = blocker.failure;
@@ -177,7 +182,9 @@ bool Engine::begin(Step& step) {
   Job& job = *step.job;
   auto now = Clock::now();
   if (Failure failure = job.failure) return pass_on(std::move(step), failure, now), false;
-  step.current_hop().meter->begin(now);
+  Meter& meter = *step.current_hop().meter;
+  meter.begin(now);
+  if (trace_.is_on()) passage_of(job, meter, now);
   if (!std::exchange(job.started, true)) {
     --job.account->queued, ++job.account->active;
     job.account->meter.begin(now);
@@ -195,6 +202,10 @@ void Engine::end(Step step, Failure failure) {
   Meter& meter = *step.current_hop().meter;
   meter.add(now, failure ? 0 : step.size);
   meter.end(now);
+  if (trace_.is_on()) {
+    Passage& passage = passage_of(*step.job, meter, now);
+    passage.end = now, passage.bytes += failure ? 0 : step.size;
+  }
   pass_on(std::move(step), failure, now);
 }
 
@@ -306,7 +317,7 @@ bool Engine::submit(const JobPtr& job, const std::vector<Edge>& blockers) {
   return job->in_caller;
 }
 
-void Engine::count_copy(Account& account, const Route& route, size_t size,
+void Engine::count_copy(Account& account, const Route& route, uint64_t serial, size_t size,
                         Clock::time_point start) {
   Lock lock(mutex_);
   auto now = Clock::now();
@@ -317,6 +328,7 @@ void Engine::count_copy(Account& account, const Route& route, size_t size,
   }
   ++account.succeeded, ++route.connection->transfers;
   route.connection->bytes += size;
+  trace_.add({route.hops[0].meter->track, start, now, size, serial, kPriorities / 2});
 }
 
 void Engine::open_gate(const JobPtr& gate) {
@@ -442,6 +454,10 @@ void Engine::finish(const JobPtr& job, Clock::time_point now) {
     --(job->started ? account->active : account->queued);
     ++(cancelled ? account->cancelled : failure ? account->failed : account->succeeded);
     if (job->started) account->meter.end(now);
+  }
+  for (Passage& passage : job->passages) {
+    passage.job = job->serial, passage.priority = job->priority, passage.failed = bool(failure);
+    if (passage.track != 0) trace_.add(passage);
   }
   job->stage = Stage::done;
   if (!std::exchange(job->fences, {}).empty()) pump_.ring();

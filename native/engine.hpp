@@ -19,8 +19,9 @@ class Engine {
   // The one engine of this process. It is never destroyed, so exit order cannot matter.
   static Engine& instance();
 
-  // For reading meters, counters and a job's edges.
+  // For reading meters, counters, the trace and a job's edges.
   Lock lock() { return Lock(mutex_); }
+  Trace& trace() { return trace_; }
   Lane& lane_for(const Hop& hop, const std::string& name);
 
   // Brings the number of workers up to `count`; throws if not even one can be started.
@@ -33,7 +34,8 @@ class Engine {
   bool submit(const JobPtr& job, const std::vector<Edge>& blockers);
   void run_in_caller(const JobPtr& job);
   // Counts a copy that the caller has just made without a job.
-  void count_copy(Account& account, const Route& route, size_t size, Clock::time_point start);
+  void count_copy(Account& account, const Route& route, uint64_t serial, size_t size,
+                  Clock::time_point start);
   void open_gate(const JobPtr& gate);
   // False if the job's outcome already stands.
   bool abort(const JobPtr& job, Failure failure);
@@ -90,6 +92,7 @@ class Engine {
   void post_news();
 
   std::mutex mutex_;
+  Trace trace_;
   Lanes lanes_;
   Pump pump_{*this};
   Pacer pacer_{*this};

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "spread.hpp"
+#include "trace.hpp"
 
 namespace peerlane {
 
@@ -78,6 +79,7 @@ struct Job {
   std::atomic<bool> committed = false;  // all of it has gone to streams, so it cannot be cancelled
   size_t released_parts = 0, released_bytes = 0, chunks_in_flight = 0;
   std::vector<Edge> blockers, dependents;
+  std::vector<Passage> passages;  // while a trace is on
 
   // A futex word: it changes whenever there is news for those who wait.
   std::atomic<uint32_t> changes = 0;

@@ -36,6 +36,8 @@ class Meter {
     return std::chrono::duration<double>(active_ > 0 ? busy_ + (now - since_) : busy_).count();
   }
 
+  uint32_t track = 0;  // its number in a trace; 0 if it stands for no link
+
  private:
   // Long against one chunk, whose bytes all count at the moment when it lands.
   static constexpr double kWindowSeconds = 0.01;

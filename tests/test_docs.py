@@ -5,11 +5,14 @@ import pytest
 import stand_in
 
 ROOT = Path(__file__).parent.parent
+PAGES = [
+    str(page.relative_to(ROOT))
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text()
+]
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/buffers.md", "docs/transfers.md", "docs/gpus.md", "docs/queues.md"]
-)
+@pytest.mark.parametrize("page", PAGES)
 def test_a_pages_examples_run_in_order(page, run_program, tmp_path, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert examples

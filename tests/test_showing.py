@@ -17,7 +17,6 @@ from peerlane.metrics import FabricCollector
 MATRIX = "\tGPU0\tGPU1\tGPU2\nGPU0\t X \tNV4\tSYS\nGPU1\tNV4\t X \tSYS\nGPU2\tSYS\tSYS\t X \n"
 MARKUP = "[/b]:smile:</text>&"
 NAME = f"{MARKUP}\x1b[2J\x9b\a\r\u202e"
-LACKING = {"Chunks", "Context", "P2PCapabilityDetector"}  # these have yet to get a repr
 CLASSES = [
     public
     for name in pl.__all__
@@ -36,7 +35,7 @@ def parts(thing):
 
 
 def test_each_public_class_has_a_repr_of_its_own():
-    assert {kind.__name__ for kind in CLASSES if kind.__repr__ is object.__repr__} <= LACKING
+    assert {kind.__name__ for kind in CLASSES if kind.__repr__ is object.__repr__} == set()
 
 
 def test_what_the_calls_return_says_what_it_is_even_once_closed(fabric):
@@ -51,6 +50,8 @@ def test_what_the_calls_return_says_what_it_is_even_once_closed(fabric):
         *(buffer, buffer.transfer, buffer.transfer.plan, fabric.share(buffer), queue.options),
         *(topology, topology.link(0, 1), pl.plan_broadcast(topology, 0, 1 << 30)),
         *(pl.Queue(), pl.get_context(), FabricCollector(fabric), fabric.coherence.read(replica)),
+        *(publisher := fabric.coherence.publish([buffer], queue.name), publisher.handle),
+        *(fabric.coherence.subscribe(queue.name), queue.get_stream(), fabric.trace(NAME)),
         pool.allocate_streaming(1024, 256).chunks(),
         fabric.buffers.connection_statistics(),
         fabric.detector.capability("cpu:0", "cpu:1"),
@@ -59,7 +60,7 @@ def test_what_the_calls_return_says_what_it_is_even_once_closed(fabric):
     things = [part for part in parts(things) if type(part).__module__.startswith("peerlane")]
     for _ in "open", "closed":
         shown = {repr(thing): type(thing).__name__ for thing in things}
-        assert {name for text, name in shown.items() if " at 0x" in text} <= LACKING
+        assert {name for text, name in shown.items() if " at 0x" in text} == set()
         assert all(map(str.isprintable, shown))
         buffer.close()
         fabric.close()

@@ -24,6 +24,8 @@ JobPtr new_job() {
 
 namespace {
 
+using namespace std::chrono_literals;
+
 // A job that is yet to be reaped.
 struct Entry {
   JobPtr job;
@@ -130,6 +132,15 @@ void restart_after_fork() {
   engine().restart_after_fork(jobs);
 }
 
+nb::list passages() {
+  auto seconds = [](Clock::time_point time) { return time.time_since_epoch() / 1.0s; };
+  Trace trace = snapshot(engine().trace());
+  nb::list rows;
+  for (auto& [track, begin, end, bytes, job, priority, failed] : trace.passages())
+    rows.append(nb::make_tuple(track, seconds(begin), seconds(end), bytes, job, priority, failed));
+  return rows;
+}
+
 void bind_job_and_account(nb::module_& module) {
   nb::enum_<Cause>(module, "Cause")
       .value("CANCELLED", Cause::cancelled)
@@ -199,6 +210,11 @@ void bind_jobs(nb::module_& module) {
   module.def("blockers", blockers);
   module.def("forget", [](Address begin, size_t size) { ledger().forget({begin, begin + size}); });
   module.def("reap", reap);
+  module.def("passages", passages);
+  module.def("keep_passages", [](size_t most) {
+    auto lock = engine().lock();
+    engine().trace().keep(most);
+  });
   module.def("start_workers", [](size_t count) { engine().start_workers(count); });
   module.def("start_pump", [] { engine().start_pump(); });
   module.def("stop_workers", [] { engine().stop_workers(); });

@@ -92,6 +92,7 @@ void bind_routes(nb::module_& module) {
   nb::class_<Meter>(module, "Meter")
       .def(nb::init<>())
       .def("snapshot", snapshot<Meter>)
+      .def_rw("track", &Meter::track)
       .def_prop_ro("bytes", &Meter::bytes)
       .def_prop_ro("peak_rate", &Meter::peak_rate)
       .def_prop_ro("busy_seconds", [](Meter& meter) { return meter.busy_seconds(Clock::now()); });

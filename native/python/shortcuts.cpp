@@ -37,8 +37,8 @@ class Shortcuts {
     auto start = Clock::now();
     std::memcpy(reinterpret_cast<void*>(to.begin), reinterpret_cast<void*>(from->begin), size);
     auto& [route, pinned_route, tag] = known->second;
-    engine().count_copy(account_, *route, size, start);
     JobPtr job = new_job();
+    engine().count_copy(account_, *route, job->serial, size, start);
     job->size = job->delivered_size = size;
     job->moved.store(size, std::memory_order_relaxed);
     job->stage.store(Stage::retired, std::memory_order_relaxed);

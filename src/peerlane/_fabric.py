@@ -1,6 +1,7 @@
 """`Fabric`: every component, wired together."""
 
 import logging
+import os
 from collections.abc import Iterable
 from typing import Self
 
@@ -16,6 +17,7 @@ from peerlane._memory.pool import DeviceBufferPool
 from peerlane._queues.factory import P2PMessageQueueFactory
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._topology.graph import Topology
+from peerlane._tracing import Trace
 from peerlane._transfer import calibration
 from peerlane._transfer.machine import Machine, Rehearsal, Relays
 from peerlane._transfer.scheduler import P2PTransferScheduler
@@ -117,6 +119,11 @@ class Fabric(Component):
         if not isinstance(self._machine, Rehearsal):
             raise TypeError("only a rehearsal's links can be throttled; see Fabric.rehearse()")
         self._machine.throttle((registry.device(source), registry.device(target)), factor)
+
+    def trace(self, path: str | os.PathLike[str]) -> Trace:
+        """For `with`: writes a timeline of all that this process does meanwhile, for Perfetto."""
+        self._check_open()
+        return Trace(path)
 
     def pool(self, device: DeviceLike) -> DeviceBufferPool:
         self._check_open()

@@ -155,7 +155,7 @@ def copy_now(
     offset: int,
     size: int,
 ) -> None:
-    """Copies bytes to an address, outside the engine and its order. `None` is the host."""
+    """Copies to an address, outside the engine and its order. One end may be None, the host."""
 
 class Gpu:
     def run(self, call: Callable[..., _Result], /, *arguments: object) -> _Result:
@@ -184,6 +184,7 @@ class Meter:
     bytes: int
     busy_seconds: float
     peak_rate: float
+    track: int
     def snapshot(self) -> Self: ...
 
 class Connection:
@@ -354,6 +355,12 @@ def forget(address: int, size: int, /) -> None:
 
 def reap() -> None:
     """Drops the arrays that retired jobs kept alive."""
+
+def keep_passages(most: int, /) -> None:
+    """Records the latest so many uses of a link by a job. With 0, it forgets them."""
+
+def passages() -> list[tuple[int, float, float, int, int, int, bool]]:
+    """Each one's track, begin, end and bytes; its job's serial, priority and failure."""
 
 def start_workers(count: int, /) -> None: ...
 def start_pump() -> None: ...

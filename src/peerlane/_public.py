@@ -22,6 +22,7 @@ from peerlane._errors import (
     TransferCancelledError,
     TransferError,
     UnknownDeviceError,
+    VersionGoneError,
 )
 from peerlane._fabric import Fabric
 from peerlane._memory.buffer import Chunks, P2PBuffer, wrap
@@ -33,16 +34,22 @@ from peerlane._queues.drop_in import Queue, get_context
 from peerlane._queues.factory import P2PMessageQueueFactory, QueueConnectionInfo, open_queue
 from peerlane._queues.options import Backpressure, P2PMessageQueueOptions, QueueMode
 from peerlane._queues.queue import P2PMessageQueue, QueueStatistics
+from peerlane._queues.stream_in import ArrayStream
 from peerlane._topology.detector import P2PCapabilityDetector, P2PConnectionCapability
 from peerlane._topology.graph import Link, Topology
+from peerlane._tracing import Trace
 from peerlane._transfer.scheduler import P2PTransferScheduler
 from peerlane._transfer.statistics import LinkStatistics, PairStatistics, TransferStatistics
 from peerlane._transfer.strategy import Priority, TransferStrategy
 from peerlane._transfer.transfer import Transfer
+from peerlane._versions.board import PublisherHandle
+from peerlane._versions.publisher import Publisher, PublisherStatistics
+from peerlane._versions.subscriber import Subscriber, SubscriberStatistics
 
 __all__ = [
     "AccessKind",
     "AccessPattern",
+    "ArrayStream",
     "Backpressure",
     "BufferHandle",
     "Chunks",
@@ -77,6 +84,9 @@ __all__ = [
     "Plan",
     "PoolStatistics",
     "Priority",
+    "Publisher",
+    "PublisherHandle",
+    "PublisherStatistics",
     "Queue",
     "QueueConnectionInfo",
     "QueueMode",
@@ -84,9 +94,12 @@ __all__ = [
     "Route",
     "ShutDown",
     "StaleHandleError",
+    "Subscriber",
+    "SubscriberStatistics",
     "SyncMode",
     "Topology",
     "TopologyError",
+    "Trace",
     "Transfer",
     "TransferCancelledError",
     "TransferError",
@@ -94,6 +107,7 @@ __all__ = [
     "TransferStatistics",
     "TransferStrategy",
     "UnknownDeviceError",
+    "VersionGoneError",
     "device",
     "devices",
     "get_context",

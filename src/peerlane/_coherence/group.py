@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from peerlane import _tracing
 from peerlane._coherence.addresses import as_bytes
 from peerlane._coherence.copies import Copy
 from peerlane._coherence.history import History
@@ -92,6 +93,7 @@ class Domain:
             change = Change(fetch, target, spans, transfer, source, priority is Priority.BACKGROUND)
             target.group.journal.append(change)
             self.counts.bytes_moved += length(spans)
+            _trace("fetch", target, spans, source=source.device, transfer=transfer._job.serial)
         self.counts.synchronizations += bool(moves)
         return transfer
 
@@ -197,13 +199,19 @@ class Group:
 
     def overwrite(self, writer: Copy, spans: Spans, transfer: Transfer | None = None) -> None:
         write = functools.partial(Validity.overwrite, writer=writer, spans=spans)
-        change = Change(write, writer, spans, transfer)
-        self.domain.counts.invalidations += self.journal.append(change)
+        self._invalidate(Change(write, writer, spans, transfer), writer)
 
     def record(self, writer: Copy, spans: Spans) -> None:
-        self.domain.counts.conflicts += bool(self.state.contested(writer, spans))
+        if contested := self.state.contested(writer, spans):
+            self.domain.counts.conflicts += 1
+            _trace("conflict", writer, contested)
         write = functools.partial(Validity.record, writer=writer, spans=spans)
-        self.domain.counts.invalidations += self.journal.append(Change(write, writer, spans))
+        self._invalidate(Change(write, writer, spans), writer)
+
+    def _invalidate(self, change: Change, writer: Copy) -> None:
+        if copies := self.journal.append(change):
+            self.domain.counts.invalidations += copies
+            _trace("invalidate", writer, change.spans or [], copies=copies)
 
     def followers(self, writer: Copy) -> list[Copy]:
         """The copies to which a write is pushed."""
@@ -241,6 +249,11 @@ class Group:
 
 def transfers_of(changes: Iterable[Change]) -> list[Transfer]:
     return list({change.transfer: None for change in changes if change.transfer is not None})
+
+
+def _trace(event: str, copy: Copy, spans: Spans, **details: object) -> None:
+    if _tracing.active:
+        _tracing.note("coherence", event, device=copy.device, bytes=length(spans), **details)
 
 
 def _described_link(a: Copy, b: Copy) -> P2PConnectionCapability | None:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
+from peerlane import _tracing
 from peerlane._arguments import member
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._coherence import access, directory, membership
@@ -19,7 +20,7 @@ from peerlane._coherence.options import AccessKind, Policy, SyncMode, as_policy
 from peerlane._coherence.placement import Placement, Placer, Rate
 from peerlane._coherence.ranges import length
 from peerlane._coherence.statistics import CoherenceStatistics
-from peerlane._component import Component, in_thread
+from peerlane._component import in_thread
 from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
@@ -33,16 +34,18 @@ from peerlane._topology.detector import P2PCapabilityDetector, P2PConnectionCapa
 from peerlane._transfer import checks
 from peerlane._transfer.strategy import Priority
 from peerlane._transfer.transfer import Transfer
+from peerlane._versions.versions import Versions
 
 Matrix: TypeAlias = Mapping[str, Mapping[str, P2PConnectionCapability]]
 Devices: TypeAlias = Iterable[DeviceLike] | None
 
 
-class P2PMemoryCoherenceManager(Component):
+class P2PMemoryCoherenceManager(Versions):
     """Keeps copies of an array in step, range by range, and moves only the bytes that are stale.
 
     It learns of accesses from `read`, `write` and `record_access`, and from every scheduler's
     transfers. `on_conflict` is "raise", "last", "first", "source" or `merge(older, newer)`.
+    Between processes, it publishes and subscribes to versions.
     A detector or a factory that is passed in stays open when the manager is closed.
     """
 
@@ -238,7 +241,10 @@ class P2PMemoryCoherenceManager(Component):
         placer = Placer(self._domain, self._buffers, _chosen(devices), self._rates(matrix))
         with self._domain.timed(), lock:
             self._check_open()
-            return placer.optimize()
+            placements = placer.optimize()
+        for each in placements:
+            _tracing.note("coherence", each.action, device=each.device, reason=each.reason)
+        return placements
 
     async def aoptimize_placement(
         self, devices: Devices = None, matrix: Matrix | None = None
@@ -374,6 +380,7 @@ class P2PMemoryCoherenceManager(Component):
 
     def _release(self) -> None:
         """The copies are on their own from now on, so each original gets its replicas' writes."""
+        super()._release()
         for group in list(self._domain.groups):
             try:
                 block(membership.until_written_back(group))

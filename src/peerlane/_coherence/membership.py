@@ -76,6 +76,7 @@ def _checked_offset(
     view: View, source: View, offset: int, count: int | None, mode: SyncMode
 ) -> int:
     checks.check_pair(source, view)
+    count = view.size if count is None else count
     offset, count = checks.checked_range("source", source.size, offset, count)
     if count != view.size:
         raise ValueError(

@@ -33,6 +33,10 @@ _UNTESTED = Probe((10.0, 10.0), tested=False)
 _scouted: dict[Pair, Probe] = {}  # a scout takes a second or more, so its findings are kept
 
 
+def probe_seconds() -> int:
+    return setting("PEERLANE_PROBE_TIMEOUT", 1) or _COPY_SECONDS
+
+
 def are_peers(a: Device, b: Device) -> bool:
     """Whether the two have a link of their own, around which staging can lead."""
     return a != b and a.kind == b.kind
@@ -105,7 +109,7 @@ def _probe_here(a: Device, b: Device) -> Probe | None:
 
 def _scout(pairs: list[Pair], found: dict[Pair, Probe]) -> None:
     """Adds at least one of the pairs to `found`. A scout that meets trouble is not used again."""
-    seconds = setting("PEERLANE_PROBE_TIMEOUT", 1) or _COPY_SECONDS
+    seconds = probe_seconds()
     pair, copying = pairs[0], False
     try:
         with scouting.scout(*(end.uuid or end.id for pair in pairs for end in pair)) as scout:

@@ -37,6 +37,9 @@ class P2PCapabilityDetector(Component):
         self._known: dict[Pair, P2PConnectionCapability] = {}
         self._connected: set[Pair] = set()
 
+    def __repr__(self) -> str:
+        return f"<P2PCapabilityDetector, {len(self._known)} links known>"
+
     def capability(self, a: DeviceLike, b: DeviceLike) -> P2PConnectionCapability:
         """The link from `a` to `b`. Asking touches no GPU that this process has not used."""
         pair = device(a), device(b)

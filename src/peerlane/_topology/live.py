@@ -43,8 +43,6 @@ def _survey(devices: list[Device]) -> Survey:
             survey.pcie_rates[card.index] = port.pcie_lanes * PCIE_LANE[port.pcie_version]
         survey.pcie_paths |= {(card.index, other): path for other, path in port.pcie_paths.items()}
     for (a, ours), (b, theirs) in itertools.permutations(zip(cards, ports, strict=True), 2):
-        switched = min(ours.nvlink_ends.count(None), theirs.nvlink_ends.count(None))
-        count = switched + ours.nvlink_ends.count(b.bus_id)
-        if kind := f"NV{count}" if count else ours.pcie_paths.get(b.index):
+        if kind := ours.kind_to(b, theirs):
             survey.kinds[a.index, b.index] = kind
     return survey

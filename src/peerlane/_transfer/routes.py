@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from peerlane import _native
+from peerlane import _native, _tracing
 from peerlane._arguments import KIB, MIB
 from peerlane._devices.device import Device
 from peerlane._memory.pools import Pools
@@ -218,6 +218,7 @@ class RouteBuilder:
         lane = f"{link[0]} {link[1]} {id(wires[0]) if wires else rest.name if rest else ''}"
         slots = self.stagings[rest] if rest else None
         source, target = (end.backend.open() for end in link)
+        self._meters[link].track = _tracing.track_number(f"{link[0]} -> {link[1]}")
         return Hop(lane, self._meters[link], slots, source, target, station, wires)
 
     def _describe(self, links: list[Link]) -> Route:

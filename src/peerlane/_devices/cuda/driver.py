@@ -30,6 +30,7 @@ _REMEDIES = {
     ),
     46: "the GPU admits one process at a time, so call detector.matrix() before using any GPU",
     712: "part of it is pinned already, so pin the whole array once",
+    802: "start nvidia-fabricmanager, of the driver's version",
     **dict.fromkeys((900, 906), "a transfer cannot be part of a CUDA graph; end the capture first"),
 }
 
