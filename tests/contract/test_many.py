@@ -1,10 +1,16 @@
 """`schedule_many`: any number of arrays as one transfer."""
 
+import itertools
+
 import numpy as np
 import pytest
 from helpers import KIB, LIMIT, MIB, pattern, same, strided
+from hypothesis import given
+from hypothesis import strategies as st
 
 import peerlane as pl
+from peerlane._memory.buffer import view_of
+from peerlane._transfer import checks
 
 
 @pytest.mark.parametrize("strategy", [None, pl.TransferStrategy(chunk_size=1001, verify=True)])
@@ -61,3 +67,28 @@ def test_wrong_pairs_are_refused_before_a_byte_moves(scheduler):
             scheduler.schedule_many(sources, targets)
     assert not a.any()
     assert scheduler.schedule_many([], []).result(LIMIT) is None
+
+
+def test_a_repeated_source_and_columns_need_no_look_at_each_pair(scheduler, monkeypatch):
+    looks, matrix = [], np.zeros((8, 500))
+    monkeypatch.setattr(checks, "share_bytes", lambda *pair: looks.append(pair))
+    scheduler.schedule_many([np.arange(8.0)] * 500, list(matrix.T)).result(LIMIT)
+    assert (looks, matrix.sum()) == ([], 28 * 500)
+
+
+@given(st.integers(0, 1 << 30), st.none() | st.integers(0, 24))
+def test_shared_bytes_are_found_among_any_slices(seed, across):
+    random, cube = np.random.default_rng(seed), np.zeros((7, 6, 40), "u2")
+
+    def cut(extent):
+        start = random.integers(extent)
+        return slice(start, random.choice([start + 1, start + 3, extent]), random.integers(1, 4))
+
+    shapes = [cube, cube[::-1], cube[..., ::-1], cube.reshape(-1)[20:-20].reshape(41, 1, 40)]
+    arrays = [(each := shapes[n])[tuple(map(cut, each.shape))] for n in random.integers(4, size=24)]
+    expected = [
+        (i, j)
+        for i, j in itertools.combinations(range(24), 2)
+        if (across is None or i < across <= j) and np.shares_memory(arrays[i], arrays[j])
+    ]
+    assert sorted(checks.sharing_pairs(list(map(view_of, arrays)), across=across)) == expected

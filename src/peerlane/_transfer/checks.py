@@ -1,5 +1,6 @@
 """Refuses a wrong request before a byte moves. The core trusts what has passed here."""
 
+import bisect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,10 @@ import numpy as np
 from peerlane._arguments import at_least
 from peerlane._memory.exports import described
 from peerlane._native import View
+
+_Span = tuple[int, int, int]
+"""Where a view begins and ends, and its index."""
+_FEW = 8
 
 
 def check_pair(source: View, target: View) -> None:
@@ -62,14 +67,62 @@ def check_pairs(sources: Sequence[View], targets: Sequence[View]) -> None:
 
 def sharing_pairs(views: Sequence[View], *, across: int | None = None) -> Iterator[tuple[int, int]]:
     """The views with a byte in common. With `across`, only pairs that this index separates."""
-    reaching: list[tuple[int, int]] = []
-    for (begin, end), j in sorted((view.hull, index) for index, view in enumerate(views)):
-        reaching = [(reach, i) for reach, i in reaching if reach > begin]
-        for _, i in reaching:
-            wanted = across is None or (i < across) != (j < across)
-            if wanted and share_bytes(views[i], views[j]):
-                yield min(i, j), max(i, j)
-        reaching.append((end, j))
+    for spans in _chains(views):
+        if len(spans) > _FEW:  # such as the columns of a matrix, which only a period tells apart
+            members = [index for _, _, index in spans]
+            samples = members[:: len(members) // _FEW]
+            periods = {abs(step) for index in samples for step in views[index].strides if step}
+            spans = min([spans, *(_folded(views, members, each) for each in periods)], key=_depth)
+        found = set()
+        for pair in _meeting(spans, across):
+            if pair not in found and share_bytes(views[pair[0]], views[pair[1]]):
+                found.add(pair)
+                yield pair
+
+
+def _chains(views: Sequence[View]) -> Iterator[list[_Span]]:
+    """The hulls that touch others, directly or by way of more."""
+    chain: list[_Span] = []
+    reach = 0
+    for span in sorted((*view.hull, index) for index, view in enumerate(views) if view.size):
+        if span[0] >= reach:
+            if chain[1:]:
+                yield chain
+            chain = []
+        chain.append(span)
+        reach = max(reach, span[1])
+    if chain[1:]:
+        yield chain
+
+
+def _folded(views: Sequence[View], members: list[int], period: int) -> list[_Span]:
+    """Where the views' addresses lie, modulo `period`."""
+    spans = []
+    for index in members:
+        view = views[index]
+        axes = zip(view.shape, view.strides, strict=True)
+        size = view.dtype.itemsize + sum((n - 1) * abs(step) for n, step in axes if step % period)
+        begin = view.hull[0] % period
+        spans.append((begin, min(begin + size, period), index))
+        if begin and begin + size > period:
+            spans.append((0, min(begin + size - period, begin), index))
+    return sorted(spans)
+
+
+def _depth(spans: list[_Span]) -> int:
+    """How many pairs of them meet."""
+    ends = sorted(end for _, end, _ in spans)
+    return sum(nth - bisect.bisect(ends, span[0]) for nth, span in enumerate(spans))
+
+
+def _meeting(spans: list[_Span], across: int | None) -> Iterator[tuple[int, int]]:
+    reaching: dict[bool, list[tuple[int, int]]] = {False: [], True: []}  # by side
+    for begin, end, j in spans:
+        side = across is not None and j < across
+        others = reaching[across is not None and not side]
+        others[:] = [(reach, i) for reach, i in others if reach > begin]
+        yield from ((min(i, j), max(i, j)) for _, i in others)
+        reaching[side].append((end, j))
 
 
 def share_bytes(a: View, b: View) -> bool:
