@@ -155,6 +155,14 @@ def test_it_holds_two_buckets_and_gives_them_back(make, behind):
     assert queue_memory() - before <= 64 * KIB
 
 
+def test_an_array_that_was_joined_leaves_nothing_in_the_pool(fabric, make, behind):
+    channel, arrays = make(), {"w": pattern(MIB)}
+    sending = behind(send, channel, arrays)
+    assert is_stream_of(channel.get_stream(LIMIT), arrays)
+    sending.result(LIMIT)
+    assert {each.reserved_bytes for each in fabric.buffers.pool_statistics()} == {0}
+
+
 def test_short_streams_wait_for_their_receiver_in_little_memory(make):
     channel, before = make(), queue_memory()
     for seed in range(3):

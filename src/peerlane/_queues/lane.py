@@ -17,7 +17,7 @@ from peerlane._errors import OutOfMemoryError
 from peerlane._native import Channel, Lease, Refusal, Role
 from peerlane._queues import packing
 from peerlane._queues.attachment import Attachment
-from peerlane._queues.handle import OTHER_END, SWEEP_SECONDS
+from peerlane._queues.handle import OTHER_END, SWEEP_SECONDS, Wait
 from peerlane._transfer.transfer import Transfer
 
 if TYPE_CHECKING:
@@ -77,22 +77,17 @@ class Lane:
         return self.queue._deadline(True, self._timeout)
 
     def until(self, attempt: Callable[[], _Result | Refusal], awaited: str) -> Steps[_Result]:
-        """Repeats `attempt` until it is not refused, also unwoken: no bell rings for a lease."""
+        """Repeats `attempt` until it is not refused."""
         wait = self.pieces._until(self._role, attempt, self.deadline())
         try:
-            while True:
-                channel, ticket, seconds = next(wait)
-                yield Sleep(channel, self._role, ticket, min(seconds, SWEEP_SECONDS))
-        except StopIteration as end:
-            return end.value  # type: ignore[no-any-return]
+            return (yield from waiting(self._role, wait))
         except (Empty, Full) as error:
             raise type(error)(f"a stream timed out waiting for {awaited} ({error})") from None
 
-    def lease(self, party: int, stream: int | None) -> Lease | None:
-        """On its part in a stream, or without one, on its turn. None if another has that."""
+    def lease(self, leases: list[Lease], party: int, stream: int | None) -> bool:
+        """Adds one on its part in a stream, or without one, on its turn. False if that is taken."""
         try:
-            locked = Lease.lock(self._file.fd, self._byte(party, stream), True)
-            return Lease(locked, False) if locked >= 0 else None
+            return add_lease(leases, self._file.fd, self._byte(party, stream), only=True)
         except OSError as error:
             raise OutOfMemoryError(f"cannot begin a stream: {error}; see ulimit -a") from None
 
@@ -119,6 +114,23 @@ class Lane:
     def _byte(self, party: int, stream: int | None) -> int:
         row = 0 if stream is None else 1 + stream % _NUMBERS
         return self._first_byte + row * (SENDER + 1) + party
+
+
+def add_lease(leases: list[Lease], fd: int, byte: int, *, only: bool) -> bool:
+    """No bytecode runs between the lock and the list, so Ctrl-C cannot strand the lock."""
+    count, locked = len(leases), filter((0).__le__, map(Lease.lock, [fd], [byte], [only]))
+    leases.extend(map(Lease, locked, [False]))
+    return len(leases) > count
+
+
+def waiting(role: Role, wait: Wait[_Result]) -> Steps[_Result]:
+    """A queue's wait, as steps. It also looks again unwoken: no bell rings for a lease."""
+    try:
+        while True:
+            channel, ticket, seconds = next(wait)
+            yield Sleep(channel, role, ticket, min(seconds, SWEEP_SECONDS))
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
 
 
 def block(step: Step) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import pickle
 import sys
 import threading
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -143,7 +144,7 @@ class _Receiver:
                         continue
                     buffers = lane.cargo.buffers()
                     if whole is None:
-                        whole = buffers.create_empty(lane.cargo.device(), total)
+                        whole = buffers.create_empty(lane.cargo.device(), total, pooled=False)
                     yield buffers._scheduler.schedule(memory, whole, offset, before, nbytes)
                     if before + nbytes == total:
                         yield name, land(self._landing(whole), *details)
@@ -157,7 +158,10 @@ class _Receiver:
                 number += 1
         finally:
             memory = landing = whole = None  # a traceback must not keep them
-            self._leave()
+            try:
+                self._leave()
+            finally:
+                self._leases.clear()  # Ctrl-C can cut `_leave` short, but not this
 
     def _leave(self) -> None:
         try:
@@ -177,7 +181,7 @@ class _Receiver:
         while not isinstance(head := lane.pieces._receive(False, False), Refusal):
             stream = int(head[1]) if head[0] == OPENING else None
             if stream is not None:  # first, since the sender looks for it once the opening has gone
-                self._leases += filter(None, [lane.lease(self._reader, stream)])
+                lane.lease(self._leases, self._reader, stream)
             self._dropped = lane.channel.state().readers[self._reader].dropped
             taken = lane.pieces._receive(True, False)
             if stream is not None and not isinstance(taken, Refusal) and taken[:2] == head[:2]:
@@ -195,8 +199,7 @@ class _Receiver:
         earlier, leases = turns.get(self._reader, (None, []))
         if earlier == asker and leases:
             lane.leave(leases)
-        self._leases += filter(None, [lane.lease(self._reader, None)])
-        if self._leases:
+        if lane.lease(self._leases, self._reader, None):
             turns[self._reader] = asker, self._leases
         return bool(self._leases)
 
@@ -239,7 +242,8 @@ class _Receiver:
     def _landing(self, memory: P2PBuffer) -> _Landing:
         view, spec = view_of(memory), self.lane.queue._spec
         on_host = view.device.capabilities.host_accessible
-        owner = _Hold(view, self._sweeper) if on_host else view.owner
+        # A tuple drops its last item first, so the sweep finds the memory free.
+        owner = (_SweepWhenDropped(self._sweeper), view) if on_host else view.owner
         return _Landing(view, owner, spec.broadcast, spec.like_multiprocessing)
 
 
@@ -247,27 +251,23 @@ class _Sweeper:
     """Gives the memory of pieces back to the system, once their stream has no more use for it."""
 
     def __init__(self, channel: Attachment) -> None:
-        self._channel, self._has_started = channel, False
+        self._channel = channel
+        self.sweep: Callable[[], int] = int  # nothing, until it starts
 
     def start(self) -> None:
-        self._has_started = True
+        self.sweep = self._channel.trim
         self._channel.reclaim(now=True)
         self.sweep()
 
-    def sweep(self) -> None:
-        if self._has_started and not sys.is_finalizing():
-            self._channel.trim()
 
+class _SweepWhenDropped:
+    """Goes with the arrays of a piece, which may outlive the stream."""
 
-class _Hold:
-    """The arrays of a piece, which may outlive the stream, keep its memory by this."""
+    def __init__(self, sweeper: _Sweeper) -> None:
+        self.sweeper = sweeper
 
-    def __init__(self, memory: View, sweeper: _Sweeper) -> None:
-        self._memory, self._sweeper = memory, sweeper
-
-    def __del__(self) -> None:
-        del self._memory
-        self._sweeper.sweep()
+    # It runs no bytecode: a Ctrl-C that is raised within a destructor is lost.
+    __del__ = property(operator.attrgetter("sweeper.sweep"))
 
 
 class _Landing:

@@ -39,27 +39,35 @@ _ALL_THERE: tuple[type, ...] = list, tuple, dict, type({}.items())  # these reus
 
 def put_stream(channel: P2PMessageQueue, named: Any, bucket_bytes: Any, timeout: Any) -> None:
     pairs = iter(_pairs(named, Iterable))
-    with _Sender(channel, bucket_bytes, timeout, isinstance(named, _ALL_THERE)) as sender:
-        for pair in pairs:
-            for step in sender.add(pair):
+    sender = _Sender(channel, bucket_bytes, timeout, isinstance(named, _ALL_THERE))
+    try:
+        with sender:
+            for pair in pairs:
+                for step in sender.add(pair):
+                    block(step)
+                del pair  # or the generator makes the next array beside this one
+            for step in sender.finish():
                 block(step)
-            del pair  # or the generator makes the next array beside this one
-        for step in sender.finish():
-            block(step)
+    finally:
+        sender.leases.clear()  # Ctrl-C can cut `__exit__` short, but not this
 
 
 async def aput_stream(
     channel: P2PMessageQueue, named: Any, bucket_bytes: Any, timeout: Any
 ) -> None:
     pairs = _pairs(named, Iterable | AsyncIterable)
-    with _Sender(channel, bucket_bytes, timeout, isinstance(named, _ALL_THERE)) as sender:
-        async for pair in pairs if isinstance(pairs, AsyncIterable) else _one_by_one(pairs):
-            await channel._share_the_loop()
-            for step in sender.add(pair):
+    sender = _Sender(channel, bucket_bytes, timeout, isinstance(named, _ALL_THERE))
+    try:
+        with sender:
+            async for pair in pairs if isinstance(pairs, AsyncIterable) else _one_by_one(pairs):
+                await channel._share_the_loop()
+                for step in sender.add(pair):
+                    await suspend(step)
+                del pair
+            for step in sender.finish():
                 await suspend(step)
-            del pair
-        for step in sender.finish():
-            await suspend(step)
+    finally:
+        sender.leases.clear()
 
 
 def _pairs(named: Any, kind: Any) -> Any:
@@ -100,7 +108,7 @@ class _Sender:
         self._largest = half // step * step  # a size that the depot does not round up
         self._lane, self._all_there = Lane(channel, Role.SENDS, timeout), all_there
         self._shortcuts = self._lane.cargo.buffers()._scheduler._shortcuts
-        self._leases: list[Lease] = []
+        self.leases: list[Lease] = []
         self._stream: int | None = None
         self._has_had_input = self._is_waiting = False
         self._pieces = self._bytes = self._size = 0
@@ -122,7 +130,7 @@ class _Sender:
             self._drop_for_leavers()
         finally:
             self._piece = None
-            self._lane.leave(self._leases)
+            self._lane.leave(self.leases)
             self._lane.channel.reclaim(now=True)
             self._lane.channel.trim()
 
@@ -175,12 +183,10 @@ class _Sender:
     def _open(self) -> Refusal | None:
         """Senders take turns, so that the pieces of two streams never mix."""
         lane = self._lane
-        if (turn := lane.lease(SENDER, None)) is None:
+        if not lane.lease(self.leases, SENDER, None):
             return Refusal.FULL
-        self._leases.append(turn)
-        del turn  # a traceback must not keep it
         stream = lane.channel.state().sent
-        self._leases += filter(None, [lane.lease(SENDER, stream)])
+        lane.lease(self.leases, SENDER, stream)
         lane.pieces._post(Letter(OPENING, b"%d" % stream, 0, False, lane.deadline()))
         self._stream = stream
         return None
