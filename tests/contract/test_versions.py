@@ -157,3 +157,17 @@ def test_every_way_out_of_a_stale_replica_reads_it_and_a_pull_writes_it(fabric, 
         source[3] = value
         coherence.record_access(source, "write")
         assert way()[3] == value
+
+
+def test_a_spare_snapshot_catches_up_on_hints_that_overlap(fabric, coherence, ends):
+    expected = np.zeros((64, 256))
+    live = ends[0].create(expected)
+    publisher = coherence.publish([live])
+    subscriber = coherence.subscribe(publisher.handle)
+    for step in range(9):
+        expected[rows := [1, 5, 6, 7 + step]] += 1
+        fabric.scheduler.schedule(expected, live).result()
+        publisher.update({0: rows})
+        if step % 3 == 0 or step == 8:  # which holds a snapshot back for three versions
+            subscriber.pull(LIMIT)
+            assert same(subscriber.arrays[0], expected)

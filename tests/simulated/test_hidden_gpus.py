@@ -80,3 +80,16 @@ def test_a_message_that_finds_no_room_waits_for_the_next_get(simulate):
             print(same(queue.get(), pattern(3 * MIB)), queue.get())
     """
     assert simulate(code) == ["full", "True b'later'"]
+
+
+def test_a_subscriber_that_cannot_see_the_snapshots_is_told_the_remedy(simulate):
+    code = """
+        import subprocess
+        follower = "import peerlane as pl; pl.Fabric().coherence.subscribe(input())"
+        with pl.Fabric() as fabric:
+            name, blind = f"weights-{os.getpid()}", os.environ | {"CUDA_VISIBLE_DEVICES": "1"}
+            with fabric.coherence.publish(np.ones(3), name, snapshot_device="cuda:0"):
+                options = dict(env=blind, input=name, text=True, capture_output=True)
+                print(subprocess.run([sys.executable, "-c", follower], **options).stderr)
+    """
+    assert simulate(code, "--gpus 2")[-1].endswith('publish with snapshot_device="cpu"')

@@ -128,3 +128,25 @@ def test_ctrl_c_and_closing_end_a_wait(run):
                 print(type(error).__name__, subscriber.version)
     """
     assert run(code) == ["KeyboardInterrupt 1", "ClosedError 1"]
+
+
+def test_a_forked_child_never_pulls_into_its_parents_memory(run):
+    code = """
+        live, fabric = np.ones(9), pl.Fabric()
+        publisher = coherence.publish(live)
+        own = coherence.subscribe(publisher.handle, device="cpu:1")
+        private = coherence.subscribe(publisher.handle, np.zeros(9))
+        pooled = coherence.subscribe(publisher.handle, fabric.buffers.create(live, "cpu:1").numpy())
+        own.pull(), private.pull(), pooled.pull()
+        live += 1
+        publisher.update()
+        def child():
+            print(own.version, own.pull(LIMIT), own.arrays[0], private.pull(), private.arrays[0])
+            try:
+                pooled.pull(LIMIT)
+            except ValueError as error:
+                print("subscribe anew" in str(error))
+        start(child).join(LIMIT)
+        print(own.arrays[0], private.arrays[0], pooled.arrays[0])
+    """
+    assert run(code) == ["0 2 2.0 2 2.0", "True", "1.0 1.0 1.0"]

@@ -228,6 +228,87 @@ def test_the_last_version_outlasts_its_publisher(coherence, ending):
     assert subscriber.arrays[0].all()
 
 
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (torch.zeros, lambda t: setattr(t, "data", t.data.view(4, 2))),
+        (torch.zeros, lambda t: setattr(t, "data", t.data[:1])),
+        (torch.zeros, lambda t: setattr(t, "data", t.data.view(torch.int32))),
+        (np.zeros, lambda a: a.resize(4, 2)),
+    ],
+)
+def test_a_new_shape_or_type_at_the_same_address_is_refused(coherence, make, change):
+    live, into = make((2, 4)), make((2, 4))
+    publisher = coherence.publish(live)
+    subscriber = coherence.subscribe(publisher.handle, into)
+    change(live), change(into)
+    for call in (publisher.update, subscriber.pull):
+        with pytest.raises(ValueError, match="instead of"):
+            call()
+
+
+def test_new_strides_at_the_same_address_are_followed(coherence):
+    live = torch.arange(8.0).view(2, 2, 2).transpose(0, 1)
+    publisher = coherence.publish(live)
+    live.transpose_(1, 2), publisher.update()
+    (subscriber := coherence.subscribe(publisher.handle)).pull(LIMIT)
+    assert torch.equal(subscriber.arrays, live)
+
+
+def test_subscribers_that_share_their_arrays_lay_no_delta_over_each_other(coherence):
+    live, into = np.zeros(999), np.zeros(999)
+    publisher, other = coherence.publish(live, delta=True), coherence.publish(np.ones(999))
+    first, second = (coherence.subscribe(each.handle, into) for each in (publisher, other))
+    first.pull(LIMIT), second.pull(LIMIT)
+    assert (first.version, second.version) == (0, 1)
+    live[0] = 5
+    publisher.update(), first.pull(LIMIT)
+    assert same(into, live)
+    assert second.pull(0, version=1) == 1
+    assert into.all()
+
+
+@pytest.mark.parametrize("delta", [False, True])
+def test_arrays_may_overlap_as_the_publishers_do(coherence, delta):
+    def fused(whole):
+        return {"qkv": whole, "k": whole[2:4], "transposed": whole.T}
+
+    live, into = fused(pattern((6, 4), "f4")), fused(np.zeros((6, 4), "f4"))
+    publisher = coherence.publish(live, delta=delta)
+    subscriber = coherence.subscribe(publisher.handle, dict(reversed(into.items())))
+    for whole in (False, False, True):
+        live["k"][1] = publisher.version
+        publisher.update({"k": [1]}), subscriber.pull(LIMIT, whole=whole)
+        assert same(into["qkv"], live["qkv"])
+    with pytest.raises(ValueError, match="overlap, and not as the publisher's do"):
+        coherence.subscribe(publisher.handle, into | {"k": into["qkv"][:2]})
+    live["k"] = live["k"].copy()
+    with pytest.raises(ValueError, match="'qkv' and 'k' are no longer tied"):
+        publisher.update()
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("device", [None, "cpu:1"])
+def test_complex32_arrives_as_a_tensor(coherence, device):
+    live = torch.arange(4.0).half().view(torch.complex32)
+    publisher = coherence.publish(live)
+    (subscriber := coherence.subscribe(publisher.handle, device=device)).pull(LIMIT)
+    assert subscriber.arrays.dtype == torch.complex32
+    assert subscriber.arrays.view(torch.half).tolist() == [0, 1, 2, 3]
+
+
+def test_an_error_that_is_kept_holds_no_snapshot(coherence):
+    publisher, errors = coherence.publish([np.zeros(4), np.ones(4)]), []
+    subscriber = coherence.subscribe(publisher.handle, [np.zeros(4)] * 2)
+    for version in (1, None, 1, None):
+        publisher.update()
+        with pytest.raises((pl.VersionGoneError, ValueError)) as raised:
+            subscriber.pull(0, version=version)
+        errors.append(raised.value)
+    publisher.update()
+    assert publisher.statistics().snapshots == 2
+
+
 def shared_bytes():
     sizes = {}
     for entry in Path("/proc/self/fd").iterdir():

@@ -12,6 +12,7 @@ _DLPACK_CODES = {
     **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
     **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
     "bfloat16": (4, 16),
+    "complex32": (5, 32),
     "complex64": (5, 64),
     "complex128": (5, 128),
     "bool": (6, 8),

@@ -9,7 +9,7 @@ import contextlib
 import math
 import os
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from peerlane._native import Lease, Parcel, Refusal, Role, make_view
 from peerlane._queues import file, packing
 from peerlane._queues.attachment import STOPPED_HOLDER, Attachment
 from peerlane._queues.handle import Handle, Wait
+from peerlane._queues.lane import add_lease
 from peerlane._queues.options import UNBOUNDED, Destination, P2PMessageQueueOptions, QueueMode, Spec
 from peerlane._sharing import offers
 from peerlane._sharing.offers import Ticket
@@ -59,7 +60,12 @@ class Version(NamedTuple):
 class Board(Handle):
     _publisher = 0  # its process
     _seen = -1, Notice(0, 0)  # with the number of messages that had been taken before it
-    _wish: Lease | None = None
+    _shown = 0
+    _coming = 0, 0  # the place in the queue of the version that is being pinned up, and its number
+
+    def __init__(self, memory: file.QueueFile, spec: Spec) -> None:
+        super().__init__(memory, spec)
+        self._wishes: list[Lease] = []
 
     @classmethod
     def create(cls, devices: Sequence[Device], name: str | None) -> "Board":
@@ -131,10 +137,32 @@ class Board(Handle):
             sent, refusal = self._send(packing.BYTES, payload, 0, 1, parcels, 1, 0, False, False)
             return None if sent else refusal
 
-        for step in (self._take_down, put, self._take_down):  # the first, after an interruption
-            if step() is not None:
-                yield from self._until(Role.SENDS, step, math.inf)
+        self._shown = self.shown
+        self._coming = self.channel.state().sent, version.notice.version
+        try:
+            yield from self._insist(put)
+            yield from self.settle()
+        except BaseException:
+            with contextlib.suppress(ClosedError):
+                self._take_down()
+            raise
         self.channel.ring(Role.RECEIVES)
+
+    def settle(self) -> Wait[None]:
+        """Before `pin_up`: an interrupted one may have left its version behind the last."""
+        return self._insist(self._take_down)
+
+    @property
+    def shown(self) -> int:
+        """The version that subscribers see. Only the queue knows how far a `pin_up` has come."""
+        (place, number), joined = self._coming, self._joined
+        if joined and (state := joined[0].state()).sent > place <= state.readers[0].taken:
+            return number
+        return self._shown
+
+    def _insist(self, step: Callable[[], Refusal | None]) -> Wait[None]:
+        if step() is not None:
+            yield from self._until(Role.SENDS, step, math.inf)
 
     def _take_down(self) -> Refusal | None:
         if self.channel.state().backlog(0)[0] < 2:
@@ -148,20 +176,22 @@ class Board(Handle):
         if self._publisher == os.getpid() and self._joined:
             self._open_file().withdraw()
             with contextlib.suppress(TimeoutError):
+                self._take_down()
                 if isinstance(last := self._peek(), Version) and not last.notice.is_last:
                     final = last._replace(notice=last.notice._replace(is_last=True))
                     self._block(Role.SENDS, self.pin_up(final))
+        self._shown = self.shown
 
     def _leave(self) -> None:
-        self._wish = None
+        self._wishes.clear()
         super()._leave()
 
     # The subscribers' side
 
     def ask_for_deltas(self) -> None:
         with contextlib.suppress(OSError):
-            locked = -1 if self._wish else Lease.lock(self._open_file().fd, _WANTS_DELTAS, False)
-            self._wish = Lease(locked, False) if locked >= 0 else self._wish
+            if not self._wishes:
+                add_lease(self._wishes, self._open_file().fd, _WANTS_DELTAS, only=False)
 
     def until_version(self, least: int, deadline: float) -> Wait[Version]:
         """For the latest, once it is at least this."""

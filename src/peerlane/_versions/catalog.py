@@ -30,6 +30,7 @@ class Catalog:
         self.itemsizes: Numbers = np.array([dtype.itemsize for dtype, _ in self.types], np.int64)
         self.sizes, self.twins = nest.bundle.sizes, nest.twins()
         self.stored: Numbers = np.flatnonzero(self.twins == np.arange(len(self.paths)))
+        self.overlaps = nest.overlaps(self.twins)
         self._libraries = list(map(_library, nest.arrays))
         self._skeleton = _skeleton(given, len(self.paths))
         numbers = {device: number for number, device in enumerate(dict.fromkeys(homes))}

@@ -24,6 +24,16 @@ class Runs(NamedTuple):
     def join(cls, *several: "Runs") -> "Runs":
         return cls(*map(np.concatenate, zip(*several, strict=True)))
 
+    def merged(self, catalog: Catalog) -> "Runs":
+        """The same bytes, in order and once each: the targets of a transfer must not overlap."""
+        firsts = np.cumsum(catalog.sizes + 1) - catalog.sizes - 1  # with a gap between two arrays
+        starts = firsts[self.arrays] + self.offsets
+        order = np.argsort(starts, kind="stable")
+        starts, reach = starts[order], np.maximum.accumulate((starts + self.sizes)[order])
+        begins = starts > np.append(-1, reach)[:-1]
+        heads = self.pick(order[begins])
+        return heads._replace(sizes=reach[np.roll(begins, -1)] - starts[begins])
+
     def pick(self, which: Any) -> "Runs":
         return Runs(self.arrays[which], self.offsets[which], self.sizes[which])
 
@@ -61,6 +71,9 @@ class Hints:
                 continue
             partial += arrays
             rows += [self._row_numbers(array, given) for array in arrays]
+        if overlaps := self._catalog.overlaps:  # what changes one array changes those over it
+            named = {*whole, *partial}
+            whole.update(b for pair in overlaps for a, b in (pair, pair[::-1]) if a in named)
         runs = Runs.whole(self._catalog, np.array(sorted(whole), np.int64))
         return Runs.join(runs, self._merged(partial, rows, whole)) if rows else runs
 

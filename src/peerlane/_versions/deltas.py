@@ -47,7 +47,7 @@ def encode(
         code = np.empty(batch[:, 4].sum(), np.uint8)
         _native.encode_deltas(batch, code.ctypes.data)
         codes.append(code[: batch[:, 4].clip(0).sum()].copy())
-        yield None
+        yield 0
     lengths = rows[:, 4]
     return Changes(runs.pick(lengths < 0), runs.pick(lengths > 0), lengths[lengths > 0]), codes
 
@@ -60,7 +60,7 @@ def apply(
     for batch in _batches(rows):
         if not _native.apply_deltas(batch):
             raise TransferError("a version's delta is damaged; pull again to get all of it")
-        yield None
+        yield 0
 
 
 def _widths(catalog: Catalog, runs: Runs) -> Numbers:

@@ -1,5 +1,8 @@
 """Arrays that are kept equal to a version, in place."""
 
+import functools
+import weakref
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,6 +37,7 @@ class Mirror:
         twins = nest.twins()
         distinct = np.flatnonzero(twins == np.arange(len(twins)))
         _check_writable(nest, distinct.tolist())
+        self._layers = _layers(catalog, nest, twins)
         # Ties may differ between the two sides, so a stored array has any number of targets.
         self._targets = distinct[np.argsort(catalog.twins[distinct], kind="stable")]
         self._counts = np.bincount(catalog.twins[distinct], minlength=len(twins))
@@ -44,6 +48,22 @@ class Mirror:
         on_host = np.array([view.device.capabilities.host_accessible for view in nest.views], bool)
         self.takes_deltas: NDArray[np.bool] = on_host & (nest.bundle.kinds != LOOSE)
         self._edits: list[int] | None = None
+        self._met = weakref.WeakKeyDictionary[Mirror, bool]()
+
+    def shares_memory(self, other: "Mirror") -> bool:
+        if other not in self._met:
+            both, count = [*self.nest.views, *other.nest.views], len(self.nest.views)
+            self._met[other] = any(checks.sharing_pairs(both, across=count))
+        return self._met[other]
+
+    @functools.cached_property
+    def in_shared_memory(self) -> list[int]:
+        """The arrays that a fork does not copy, such as those from a pool."""
+        lines = map(bytes.split, Path("/proc/self/maps").read_bytes().splitlines())
+        spans = [fields[0].split(b"-") for fields in lines if fields[1].endswith(b"s")]
+        edges = np.array([int(edge, 16) for span in spans for edge in span], np.int64)
+        inside = np.searchsorted(edges, self.nest.bundle.addresses, "right") % 2
+        return list(np.flatnonzero(inside * self.nest.bundle.sizes))
 
     def is_untouched(self) -> bool:
         """Since it was last filled, as far as can be told."""
@@ -69,9 +89,12 @@ class Mirror:
         if tracking.observer:  # which hears of transfers alone
             takes &= np.array([not tracking.concerns(self.nest.views[i]) for i in coded_into], bool)
         runs = Runs.join(changes.copied.pick(copied), changes.coded.pick(coded[~takes]))
-        placed = Starts(self.nest.bundle, np.concatenate([into, coded_into[~takes]]), runs.offsets)
-        taken = self._catalog.starts(snapshot, *runs[:2])
-        yield (transfer := self._buffers._scheduler._copy_runs(taken, placed, runs.sizes))
+        into = np.concatenate([into, coded_into[~takes]])
+        for layer in reversed(range(self._layers.max(initial=0) + 1)):
+            part = runs.pick(chosen := self._layers[into] == layer)
+            taken = self._catalog.starts(snapshot, *part[:2])
+            placed = Starts(self.nest.bundle, into[chosen], part.offsets)
+            yield (transfer := self._buffers._scheduler._copy_runs(taken, placed, part.sizes))
         fetched = runs.nbytes
         if codes is not None and takes.any():
             yield from self._apply(changes, coded[takes], coded_into[takes], codes)
@@ -106,9 +129,20 @@ def _check_writable(nest: Nest, distinct: list[int]) -> None:
             checks.check_pair(target, target)
         except ValueError as error:
             raise ValueError(f"in into, {name(nest.paths[array])}: {error}") from None
-    for pair in checks.sharing_pairs(targets):
-        names = " and ".join(name(nest.paths[distinct[each]]) for each in pair)
-        raise ValueError(f"in into, {names} overlap; give each array its own memory, or tie them")
+
+
+def _layers(catalog: Catalog, nest: Nest, twins: Numbers) -> Numbers:
+    """Arrays that overlap as the publisher's do get the same bytes, but in separate transfers."""
+    layers = np.zeros_like(twins)
+    for first, second in sorted(nest.overlaps(twins)):
+        a, b = sorted((first, second), key=lambda array: int(catalog.twins[array]))
+        if catalog.overlaps.get((catalog.twins[a], catalog.twins[b])) != nest.relation(a, b):
+            raise ValueError(
+                f"in into, {name(nest.paths[first])} and {name(nest.paths[second])} overlap, and "
+                "not as the publisher's do; give each array its own memory, or tie them"
+            )
+        layers[second] = max(layers[second], layers[first] + 1)
+    return layers
 
 
 def _bytes(view: View) -> NDArray[np.uint8]:

@@ -2,8 +2,8 @@
 
 import operator
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,7 +12,11 @@ from peerlane._memory import nests, views
 from peerlane._memory.buffer import view_of
 from peerlane._memory.nests import Path
 from peerlane._native import View
+from peerlane._transfer import checks
 from peerlane._transfer.bundles import Bundle, Numbers
+
+Overlaps: TypeAlias = dict[tuple[int, int], object]
+"""For two arrays with bytes in common, how they lie over each other."""
 
 
 class Nest:
@@ -31,15 +35,22 @@ class Nest:
         if device is not None:
             self.views = [views.on(device, view) for view in self.views]
         self.bundle = Bundle(self.views)
-        self._tensors = list(filter(is_tensor, self.arrays))
-        self._counted = [each for each in self._tensors if not each.is_inference()]
-        self._memory = self._locate()
+        tensors = list(filter(is_tensor, self.arrays))
+        self._counted = [each for each in tensors if not each.is_inference()]
+        ndarrays = [each for each in self.arrays if isinstance(each, np.ndarray)]
+        self._watches = [_Watch(ndarrays, operator.attrgetter("shape", "strides", "dtype"))]
+        if tensors:
+            kind = sys.modules["torch"].Tensor
+            strided = [each for each in tensors if not each.is_contiguous()]
+            traits = kind.data_ptr, kind.is_contiguous, kind.size, operator.attrgetter("dtype")
+            self._watches += [_Watch(tensors, trait) for trait in traits]
+            self._watches.append(_Watch(strided, kind.stride))
 
     def is_current(self) -> bool:
-        """False once an array has been replaced, or a tensor has been given other memory."""
+        """False once an array has been replaced, or given other memory or another layout."""
         leaves, outline = nests.flatten(self._nest)
         is_same = outline == self._outline and all(map(operator.is_, leaves, self._leaves))
-        return is_same and self._locate() == self._memory
+        return is_same and all(watch.holds() for watch in self._watches)
 
     def edits(self) -> list[int]:
         """PyTorch's counts of changes in place, which Peerlane's own writes do not raise."""
@@ -51,13 +62,25 @@ class Nest:
         keys = ((v.address, v.dtype, v.shape, v.strides) if v.size else v for v in self.views)
         return np.array([first.setdefault(key, i) for i, key in enumerate(keys)], np.int64)
 
-    def _locate(self) -> tuple[list[int], list[bool]]:
-        if not self._tensors:
-            return [], []
-        tensor = sys.modules["torch"].Tensor
-        return list(map(tensor.data_ptr, self._tensors)), list(
-            map(tensor.is_contiguous, self._tensors)
-        )
+    def overlaps(self, twins: Numbers) -> Overlaps:
+        """Other than ties, as between a fused weight and its parts."""
+        distinct = np.unique(twins).tolist()
+        pairs = checks.sharing_pairs([self.views[array] for array in distinct])
+        return {(pair := (distinct[i], distinct[j])): self.relation(*pair) for i, j in pairs}
+
+    def relation(self, first: int, second: int) -> object:
+        a, b = self.views[first], self.views[second]
+        return b.address - a.address, a.strides, b.strides
+
+
+class _Watch:
+    """One trait of many arrays, compared without a loop in Python."""
+
+    def __init__(self, arrays: list[Any], trait: Callable[[Any], object]) -> None:
+        self._arrays, self._trait, self._seen = arrays, trait, list(map(trait, arrays))
+
+    def holds(self) -> bool:
+        return all(map(operator.eq, map(self._trait, self._arrays), self._seen))
 
 
 def is_tensor(array: object) -> bool:

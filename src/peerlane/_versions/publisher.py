@@ -17,6 +17,7 @@ from peerlane._devices.device import Device
 from peerlane._devices.host import host_near
 from peerlane._devices.registry import DeviceLike
 from peerlane._native import Parcel, Role
+from peerlane._queues.lane import waiting
 from peerlane._transfer.bundles import Bundle, Starts
 from peerlane._transfer.scheduler import P2PTransferScheduler
 from peerlane._versions import deltas
@@ -25,7 +26,7 @@ from peerlane._versions.catalog import Catalog
 from peerlane._versions.changes import Hints, Runs
 from peerlane._versions.deltas import Changes
 from peerlane._versions.nest import Nest, name
-from peerlane._versions.steps import Steps, Turns, arun, run, waiting
+from peerlane._versions.steps import Steps, Turns, arun, run
 
 Delta = bool | Literal["auto"]
 
@@ -78,12 +79,14 @@ class Publisher(Component):
         self._enclosed_catalog: Parcel | None = self._board.enclose(self._catalog)
         self._snapshots: list[_Snapshot] = []  # the latest last
         self._turns, self._process = Turns(), os.getpid()
-        self._version = self._versions = self._bytes_moved = 0
+        self._versions = self._bytes_moved = 0
+        self._base = 0  # the version in the latest snapshot, or 0 if that may not be pinned up
+        self._has_lost_hints = False
         weakref.finalize(self, self._board.close).atexit = False
 
     def __repr__(self) -> str:
         named = f" {self.name!r}" if self.name else ""
-        state = "closed" if self._closed else f"at version {self._version}"
+        state = "closed" if self._closed else f"at version {self.version}"
         return f"<Publisher{named} of {len(self._catalog.paths)} arrays, {state}>"
 
     @property
@@ -92,7 +95,7 @@ class Publisher(Component):
 
     @property
     def version(self) -> int:
-        return self._version
+        return self._board.shown
 
     def update(self, changed: Any = None, *, version: int | None = None) -> int:
         """Makes the next version from the arrays' present contents, and returns its number.
@@ -100,10 +103,10 @@ class Publisher(Component):
         `changed` is a list of keys, or `{key: rows}`, and promises that nothing else has changed.
         The arrays may be written again as soon as this returns.
         """
-        return run(self._turns.take(self._board.channel, self._update(changed, version)))
+        return run(self._update_in_turn(changed, version))
 
     async def aupdate(self, changed: Any = None, *, version: int | None = None) -> int:
-        return await arun(self._turns.take(self._board.channel, self._update(changed, version)))
+        return await arun(self._update_in_turn(changed, version))
 
     def statistics(self) -> PublisherStatistics:
         counts = self._versions, self._catalog.nbytes, self._bytes_moved, len(self._snapshots)
@@ -118,19 +121,34 @@ class Publisher(Component):
             raise
         return self
 
+    def _update_in_turn(self, changed: Any, version: int | None) -> Steps[int]:
+        try:
+            if self._process != os.getpid():
+                raise ValueError(
+                    "a Publisher belongs to the process that made it; publish anew here"
+                )
+            return (yield from self._turns.take(self._update(changed, version)))
+        except BaseException:
+            self._has_lost_hints = True
+            raise
+
     def _update(self, changed: Any, version: int | None) -> Steps[int]:
         self._check_open()
-        if self._process != os.getpid():
-            raise ValueError("a Publisher belongs to the process that made it; publish anew here")
-        catalog, base, start = self._catalog, self._version, time.monotonic()
-        number = base + 1 if version is None else at_least(base + 1, "version", version)
+        yield from waiting(Role.SENDS, self._board.settle())
+        catalog, base, start = self._catalog, self._base, time.monotonic()
+        least = self.version + 1
+        number = least if version is None else at_least(least, "version", version)
         hinted = None if changed is None else self._hints.runs(changed)
+        if self._has_lost_hints or not base:
+            hinted, self._has_lost_hints = None, False
         runs = hinted or Runs.whole(catalog, catalog.stored)
         arrays, latest = self._present_arrays(), self._snapshots[-1] if base else None
         spare = self._spare()
         lacks, spare.lacks = spare.lacks, None  # in case this is interrupted
         if latest and hinted:
-            behind = Runs.join(*lacks) if lacks else Runs.whole(catalog, catalog.stored)
+            behind = Runs.whole(catalog, catalog.stored)
+            if lacks:
+                behind = Runs.join(*lacks).merged(catalog) if lacks[1:] else lacks[0]
             yield from self._copy(catalog.starts(latest.memory, *behind[:2]), spare, behind)
         yield from self._copy(Starts(arrays, *runs[:2]), spare, runs)
 
@@ -141,12 +159,13 @@ class Publisher(Component):
         elif hinted:
             changes = self._board.enclose(Changes.of_runs(hinted))
         self._check_open()
+        self._base = 0
         self._promote(spare, hinted)
-        self._version, self._versions = number, self._versions + 1
         assert self._enclosed_catalog is not None
         notice = Notice(number, base if changes else 0)
         pinned = Version(notice, self._enclosed_catalog, spare.blocks, changes)
         yield from waiting(Role.SENDS, self._board.pin_up(pinned))
+        self._base, self._versions = number, self._versions + 1
         self._drop_surplus()
         _tracing.note("versions", f"update to {number}", start, publisher=self.name)
         return number
@@ -156,9 +175,14 @@ class Publisher(Component):
             nest, catalog = Nest(self._arrays, self._catalog.paths), self._catalog
             catalog.check(nest, "the arrays of an update")
             twins = nest.twins()
-            for array in np.flatnonzero(twins != twins[catalog.twins])[:1]:
-                pair = (name(catalog.paths[each]) for each in (catalog.twins[array], array))
-                raise ValueError(f"{' and '.join(pair)} are no longer tied; publish them anew")
+            untied = np.flatnonzero(twins != twins[catalog.twins])
+            parted = [(int(catalog.twins[array]), int(array)) for array in untied]
+            parted += [
+                pair for pair, how in catalog.overlaps.items() if nest.relation(*pair) != how
+            ]
+            for pair in parted[:1]:
+                names = " and ".join(name(catalog.paths[each]) for each in pair)
+                raise ValueError(f"{names} are no longer tied; publish them anew")
             self._nest = nest
         return self._nest.bundle
 

@@ -1,6 +1,7 @@
 """`Subscriber`: follows a publisher, one whole version at a time."""
 
 import logging
+import math
 import time
 import weakref
 from dataclasses import dataclass
@@ -11,19 +12,22 @@ import numpy as np
 from peerlane import _tracing
 from peerlane._arguments import at_least
 from peerlane._buffers.factory import P2PBufferFactory
-from peerlane._component import Component
+from peerlane._component import Component, live_components
 from peerlane._devices import registry
+from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
-from peerlane._errors import VersionGoneError
+from peerlane._errors import DeviceError, VersionGoneError
 from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._native import Role, from_numpy
+from peerlane._queues.lane import waiting
 from peerlane._transfer.bundles import Bundle
 from peerlane._versions.board import Board, PublisherHandle, Version, disclose
 from peerlane._versions.catalog import Catalog
 from peerlane._versions.changes import Runs
 from peerlane._versions.deltas import Changes
 from peerlane._versions.mirror import Mirror
-from peerlane._versions.steps import Steps, Turns, arun, run, waiting
+from peerlane._versions.nest import name
+from peerlane._versions.steps import Steps, Turns, arun, run
 
 # Finding and applying a delta takes about as long as sending everything at twice this rate.
 _DELTAS_BELOW_GB_PER_S = 1.0
@@ -39,6 +43,9 @@ class SubscriberStatistics:
 
 class Subscriber(Component):
     """From `fabric.coherence.subscribe`."""
+
+    _mirror: Mirror | None = None
+    _is_inherited = False
 
     def __init__(
         self,
@@ -58,10 +65,9 @@ class Subscriber(Component):
         self._version = self._pulls = self._partial_pulls = self._bytes_moved = 0
         self._arrays = into
         self._shared: Bundle | None = None  # a snapshot that has yet to be made into arrays
-        self._mirror: Mirror | None = None
         try:
-            self._catalog: Catalog = disclose(run(self._until(1, None)).catalog)[0]
-            self._places = self._catalog.devices()
+            self._catalog: Catalog = disclose(run(self._until(1)).catalog)[0]
+            self._places = _places(self._catalog)
             if into is not None:
                 self._mirror = Mirror(self._catalog, into, None, buffers)
         except BaseException:
@@ -87,7 +93,7 @@ class Subscriber(Component):
 
     @property
     def latest_version(self) -> int:
-        return run(self._until(1, None)).notice.version
+        return run(self._until(1)).notice.version
 
     def pull(
         self, timeout: float | None = None, *, version: int | None = None, whole: bool = False
@@ -108,30 +114,29 @@ class Subscriber(Component):
     def statistics(self) -> SubscriberStatistics:
         return SubscriberStatistics(self._pulls, self._partial_pulls, self._bytes_moved)
 
-    def _until(self, least: int, timeout: float | None) -> Steps[Version]:
-        deadline = self._board._deadline(True, timeout)
+    def _until(self, least: int, deadline: float = math.inf) -> Steps[Version]:
         return waiting(Role.RECEIVES, self._board.until_version(least, deadline))
 
     def _pull(self, timeout: float | None, asked: int | None, whole: bool) -> Steps[int]:
         self._check_open()
+        deadline = self._board._deadline(True, timeout)
         least = 1 if whole else self._version + 1
         if asked is not None:
             least = asked = at_least(1, "version", asked)
             if asked == self._version and not whole:
                 return asked
-        found = yield from self._until(least, timeout)
+        found = yield from self._until(least, deadline)
         if asked is not None and found.notice.version != asked:
             raise VersionGoneError(
                 f"version {asked} is gone, or was skipped: the latest is {found.notice.version}; "
                 "pull that, or have the publisher wait for its subscribers"
             )
-        yield from self._turns.take(self._board.channel, self._adopt(found, whole))
-        return self._version
+        return (yield from self._turns.take(self._adopt(found, whole), deadline))
 
-    def _adopt(self, found: Version, whole: bool) -> Steps[None]:
+    def _adopt(self, found: Version, whole: bool) -> Steps[int]:
         number, start = found.notice.version, time.monotonic()
         if number < self._version + (not whole):  # another thread has been quicker
-            return
+            return self._version
         snapshot = self._board.snapshot(found.blocks, self._places, self._catalog.block_sizes)
         if self._mirror is None and (self._device is None or self._places == [self._device]):
             with self._lock:
@@ -140,6 +145,7 @@ class Subscriber(Component):
             yield from self._copy(found, snapshot, whole)
         self._version, self._pulls = number, self._pulls + 1
         _tracing.note("versions", f"pull of {number}", start, publisher=self._name)
+        return number
 
     def _copy(self, found: Version, snapshot: Bundle, whole: bool) -> Steps[None]:
         mirror = self._present_mirror()
@@ -150,13 +156,18 @@ class Subscriber(Component):
             changes, further = disclose(found.changes)
             code = np.frombuffer(further, np.uint8, int(changes.lengths.sum()))
             codes = P2PBuffer(from_numpy(code, self._board.channel.host, code.dtype))
-        self._version = 0
+        for each in live_components():  # this one, and any other that follows into these arrays
+            if isinstance(each, Subscriber) and each._follows_into(mirror):
+                each._version = 0
         transfer, fetched = yield from mirror.fill(snapshot, changes, codes)
         self._bytes_moved += fetched
         self._partial_pulls += codes is not None
         could_use_deltas = codes is None and mirror.takes_deltas.any()
         if could_use_deltas and 0 < transfer.plan.gb_per_s < _DELTAS_BELOW_GB_PER_S:
             self._board.ask_for_deltas()
+
+    def _follows_into(self, mirror: Mirror) -> bool:
+        return (own := self._mirror) is not None and (own is mirror or mirror.shares_memory(own))
 
     def _present_mirror(self) -> Mirror:
         if self._mirror is None:
@@ -166,12 +177,30 @@ class Subscriber(Component):
             self._arrays = self._catalog.dress(blocks, writable=True)
         if self._mirror is None or not self._mirror.nest.is_current():
             self._mirror = Mirror(self._catalog, self._arrays, self._device, self._buffers)
+        if self._is_inherited and self._device is None:
+            for array in self._mirror.in_shared_memory[:1]:
+                raise ValueError(
+                    f"in into, {name(self._catalog.paths[array])} is in shared memory, so a pull "
+                    "in this forked child would write its parent's array; subscribe anew here"
+                )
         return self._mirror
 
     def _after_fork(self) -> None:
         super()._after_fork()
-        self._turns = Turns()
+        self._turns, self._is_inherited = Turns(), True
+        if self._mirror is not None and self._device is not None:  # it is in the parent's pool
+            self._mirror, self._arrays, self._version = None, None, 0
 
     def _release(self) -> None:
         self._mirror = None
         self._board.close()
+
+
+def _places(catalog: Catalog) -> list[Device]:
+    try:
+        return catalog.devices()
+    except DeviceError as error:
+        raise type(error)(
+            f"the publisher keeps its snapshots on a GPU that this process cannot use ({error}); "
+            'make that visible, or publish with snapshot_device="cpu"'
+        ) from None
