@@ -247,6 +247,15 @@ def test_a_new_shape_or_type_at_the_same_address_is_refused(coherence, make, cha
             call()
 
 
+def test_another_mode_of_pytorch_is_no_new_layout(coherence):
+    publisher = coherence.publish(torch.zeros(999), delta=True)
+    subscriber = coherence.subscribe(publisher.handle, torch.ones(999))
+    subscriber.pull(LIMIT)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        publisher.update(), subscriber.pull(LIMIT)
+    assert subscriber.statistics().partial_pulls == 1
+
+
 def test_new_strides_at_the_same_address_are_followed(coherence):
     live = torch.arange(8.0).view(2, 2, 2).transpose(0, 1)
     publisher = coherence.publish(live)

@@ -96,7 +96,9 @@ class Hints:
         count = int(self._rows[array])
         if isinstance(given, slice):
             return np.arange(*given.indices(count))
-        rows = np.asarray(given.cpu() if is_tensor(given) else given)
+        if is_tensor(given):  # several times as quick as NumPy's own way
+            given = (given if given.is_cpu else given.cpu()).numpy()
+        rows = np.asarray(given)
         if rows.dtype.kind == "b" and rows.shape == (count,):
             return np.flatnonzero(rows)
         if rows.size and rows.dtype.kind not in "iu":

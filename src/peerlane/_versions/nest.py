@@ -38,19 +38,16 @@ class Nest:
         tensors = list(filter(is_tensor, self.arrays))
         self._counted = [each for each in tensors if not each.is_inference()]
         ndarrays = [each for each in self.arrays if isinstance(each, np.ndarray)]
-        self._watches = [_Watch(ndarrays, operator.attrgetter("shape", "strides", "dtype"))]
+        self._watches = [_watch(ndarrays, operator.attrgetter("shape", "strides", "dtype"))]
         if tensors:
-            kind = sys.modules["torch"].Tensor
-            strided = [each for each in tensors if not each.is_contiguous()]
-            traits = kind.data_ptr, kind.is_contiguous, kind.size, operator.attrgetter("dtype")
-            self._watches += [_Watch(tensors, trait) for trait in traits]
-            self._watches.append(_Watch(strided, kind.stride))
+            data_ptr = sys.modules["torch"].Tensor.data_ptr
+            self._watches += [_watch(tensors, data_ptr), _watch_layouts(tensors)]
 
     def is_current(self) -> bool:
         """False once an array has been replaced, or given other memory or another layout."""
         leaves, outline = nests.flatten(self._nest)
         is_same = outline == self._outline and all(map(operator.is_, leaves, self._leaves))
-        return is_same and all(watch.holds() for watch in self._watches)
+        return is_same and all(holds() for holds in self._watches)
 
     def edits(self) -> list[int]:
         """PyTorch's counts of changes in place, which Peerlane's own writes do not raise."""
@@ -73,14 +70,25 @@ class Nest:
         return b.address - a.address, a.strides, b.strides
 
 
-class _Watch:
-    """One trait of many arrays, compared without a loop in Python."""
+def _watch(arrays: list[Any], trait: Callable[[Any], object]) -> Callable[[], bool]:
+    """Tells whether each array's trait is still what it is now."""
+    seen = list(map(trait, arrays))
+    return lambda: all(map(operator.eq, map(trait, arrays), seen))
 
-    def __init__(self, arrays: list[Any], trait: Callable[[Any], object]) -> None:
-        self._arrays, self._trait, self._seen = arrays, trait, list(map(trait, arrays))
 
-    def holds(self) -> bool:
-        return all(map(operator.eq, map(self._trait, self._arrays), self._seen))
+def _watch_layouts(tensors: list[Any]) -> Callable[[], bool]:
+    """The guards of PyTorch's compiler say yes in a third of the time.
+
+    They are private, and also say no for other reasons, such as autocast: so they are a shortcut.
+    """
+    holds = _watch(tensors, lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype))
+    distinct = tuple({id(tensor): tensor for tensor in tensors}.values())
+    try:
+        kind = sys.modules["torch"]._C._dynamo.guards.TensorGuards
+        guards = kind(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    except (AttributeError, TypeError, RuntimeError):
+        return holds
+    return lambda: guards.check(*distinct) or holds()
 
 
 def is_tensor(array: object) -> bool:

@@ -20,6 +20,7 @@ from peerlane._native import Parcel, Role
 from peerlane._queues.lane import waiting
 from peerlane._transfer.bundles import Bundle, Starts
 from peerlane._transfer.scheduler import P2PTransferScheduler
+from peerlane._transfer.transfer import Transfer, cancelling
 from peerlane._versions import deltas
 from peerlane._versions.board import Board, Notice, PublisherHandle, Version
 from peerlane._versions.catalog import Catalog
@@ -138,19 +139,22 @@ class Publisher(Component):
         catalog, base, start = self._catalog, self._base, time.monotonic()
         least = self.version + 1
         number = least if version is None else at_least(least, "version", version)
-        hinted = None if changed is None else self._hints.runs(changed)
-        if self._has_lost_hints or not base:
-            hinted, self._has_lost_hints = None, False
-        runs = hinted or Runs.whole(catalog, catalog.stored)
-        arrays, latest = self._present_arrays(), self._snapshots[-1] if base else None
-        spare = self._spare()
+        takes_hints, self._has_lost_hints = not self._has_lost_hints, False
+        latest, spare = self._snapshots[-1] if base else None, self._spare()
         lacks, spare.lacks = spare.lacks, None  # in case this is interrupted
-        if latest and hinted:
+        catching_up = []  # meanwhile, the hints are read
+        if latest and takes_hints and changed is not None:
             behind = Runs.whole(catalog, catalog.stored)
             if lacks:
                 behind = Runs.join(*lacks).merged(catalog) if lacks[1:] else lacks[0]
-            yield from self._copy(catalog.starts(latest.memory, *behind[:2]), spare, behind)
-        yield from self._copy(Starts(arrays, *runs[:2]), spare, runs)
+            catching_up = [self._copy(catalog.starts(latest.memory, *behind[:2]), spare, behind)]
+        with cancelling(catching_up):
+            hinted = None if changed is None else self._hints.runs(changed)
+            arrays = self._present_arrays()
+        yield from catching_up
+        hinted = hinted if catching_up else None
+        runs = hinted or Runs.whole(catalog, catalog.stored)
+        yield self._copy(Starts(arrays, *runs[:2]), spare, runs)
 
         changes = None
         if latest and self._wants_delta():
@@ -202,10 +206,10 @@ class Publisher(Component):
     def _free_snapshots(self) -> list[_Snapshot]:
         return [each for each in self._snapshots[:-1] if all(map(Parcel.is_sole, each.blocks))]
 
-    def _copy(self, taken: Starts, snapshot: _Snapshot, runs: Runs) -> Steps[None]:
+    def _copy(self, taken: Starts, snapshot: _Snapshot, runs: Runs) -> Transfer:
         placed = self._catalog.starts(snapshot.memory, *runs[:2])
-        yield self._scheduler._copy_runs(taken, placed, runs.sizes)
         self._bytes_moved += runs.nbytes
+        return self._scheduler._copy_runs(taken, placed, runs.sizes)
 
     def _wants_delta(self) -> bool:
         if self._delta != "auto":
