@@ -8,6 +8,7 @@ namespace peerlane::queue {
 namespace {
 
 constexpr auto kRelaxed = std::memory_order_relaxed;
+constexpr auto kAcquire = std::memory_order_acquire, kRelease = std::memory_order_release;
 constexpr uint64_t kRoomyRing = 16 << 20;
 constexpr uint64_t kTimeEvery = 64;  // reading the clock costs as much as sending
 
@@ -17,18 +18,20 @@ int64_t now() { return std::chrono::steady_clock::now().time_since_epoch().count
 
 // --- Cursors ---
 
+// The counts come first, so that they may trail the position but never lead it: `slowest` takes
+// them for no more than any other reader's. The position's acquire pairs with the release in
+// `commit`, which publishes a message's bytes, or that they have been read.
 Totals Cursor::load() const {
-  // Pairs with the release in `commit`: it publishes a message's bytes, or that they have been
-  // read.
-  return {position.load(std::memory_order_acquire), count.load(kRelaxed), bytes.load(kRelaxed),
-          marked.load(kRelaxed)};
+  Totals totals{0, count.load(kAcquire), bytes.load(kAcquire), marked.load(kRelaxed)};
+  totals.position = position.load(kAcquire);
+  return totals;
 }
 
 void Cursor::commit(const Totals& totals) {
   intent.position = totals.position;
   then();
   intent = totals;
-  position.store(totals.position, std::memory_order_release);
+  position.store(totals.position, kRelease);
   then();
   store_counts();
 }
@@ -38,8 +41,8 @@ void Cursor::repair() {
 }
 
 void Cursor::store_counts() {
-  count.store(intent.count, kRelaxed);
-  bytes.store(intent.bytes, kRelaxed);
+  count.store(intent.count, kRelease);
+  bytes.store(intent.bytes, kRelease);
   marked.store(intent.marked, kRelaxed);
 }
 
@@ -195,7 +198,7 @@ Refusal Ring::take(Reader& reader, uint32_t member, size_t most, Delivery& deliv
     uint64_t& end = reader.other_end.position;
     if (head.position >= end || most > 1) {
       bool shut_down = books_.shut_down;  // first: no message is sent after it
-      end = books_.tail.position.load(std::memory_order_acquire);
+      end = books_.tail.position.load(kAcquire);
       if (head.position == end) return shut_down ? Refusal::shut_down : Refusal::none;
     }
     Bytes ring = bytes(books_.order.load(kRelaxed));

@@ -3,6 +3,8 @@
 // Each cursor has its own lock, so senders and receivers do not meet. A message is sent, or taken,
 // by the one store that moves a cursor's position. Nothing here waits: a call that cannot be served
 // says so. Locks are taken in the order tail, readers, depot.
+//
+// tests/checks/ring/ has a model of the memory orders, the bells and the recovery.
 #pragma once
 
 #include <optional>

@@ -1,0 +1,182 @@
+"""Checks ring.pml with spin: it must hold as it is, and fail with each of the faults below."""
+
+import argparse
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[2]
+RING, BELL = "native/queue/ring.cpp", "native/queue/shared.hpp"
+WAIT = "src/peerlane/_queues/handle.py"
+
+
+class Scenario(NamedTuple):
+    senders: int = 1
+    messages: int = 2  # from each
+    readers: int = 1
+    receivers: int = 1  # at each
+    capacity: int = 1
+    slots: int = 1
+    kills: int = 0
+    drops: int = 0  # Policy::drop_oldest
+    shuts_down: int = 0
+    sleeps: int = 1  # or else everybody polls, which takes far fewer states
+
+    def __str__(self):
+        usual = self._field_defaults
+        return ", ".join(f"{k}={v}" for k, v in self._asdict().items() if v != usual[k])
+
+
+PAIR = Scenario(kills=2, shuts_down=1)
+DROPPING = Scenario(messages=3, drops=1, kills=1)
+TWO_SLEEPERS = Scenario(messages=1, readers=2)
+BROADCAST = Scenario(readers=2, slots=2, sleeps=0)
+SHORT = [PAIR, DROPPING, TWO_SLEEPERS, BROADCAST]
+LONG = [
+    Scenario(messages=4, capacity=2, slots=2, kills=2, shuts_down=1),
+    Scenario(senders=2, messages=1, kills=1, shuts_down=1),
+    Scenario(receivers=2, kills=1),
+    Scenario(readers=2, slots=2),
+    Scenario(readers=2, slots=2, drops=1, kills=1, sleeps=0),
+]
+
+
+class Fault(NamedTuple):
+    scenario: Scenario
+    breaks: str
+    right: str
+    wrong: str
+    source: tuple[str, str]
+    """A file, and a pattern of what the model takes it to do instead."""
+
+
+COUNTS = "load(COUNT(cursor), count, ACQUIRE)"
+POSITION = "load(POSITION(cursor), position, ACQUIRE)"
+SHUT_DOWN = "load(SHUT_DOWN, is_shut, ACQUIRE)"
+END = "load(POSITION(TAIL), other_position[cursor], ACQUIRE)"
+INTENT = "intended_position[cursor] = latest[POSITION(cursor)] + 1;"
+BOTH_BELLS = "ring(MESSAGES_BELL); ring(ROOM_BELL);"
+FAULTS = {
+    "no fence in arm": Fault(
+        PAIR, "sleeps_with_cause", "fence() /* in arm */", "skip",
+        (BELL, r"fetch_or\(kArmed\).*\n.*thread_fence\(std::memory_order_seq_cst"),
+    ),
+    "no fence in ring": Fault(
+        PAIR, "sleeps_with_cause", "fence(); /* in ring */", "",
+        (BELL, r"void ring\(\) {\n.*thread_fence\(std::memory_order_seq_cst"),
+    ),
+    "no second look before sleeping": Fault(
+        PAIR, "sleeps_with_cause", "/* and look once more */", "; sleep()",
+        (WAIT, r"ticket = channel.arm\(role\).*\n +else:\n +yield"),
+    ),
+    "a bell's word that does not count up": Fault(
+        TWO_SLEEPERS, "sleeps_with_cause", "write(bell, 1);",
+        "write(bell, 1); each_process(i) { has_rung[i] = has_rung[i] && ticket[i] != bell }",
+        (BELL, r"compare_exchange_strong\(word, word \+ 1\)"),
+    ),
+    "a position stored without release": Fault(
+        PAIR, "bytes_are_there", "intended_position[cursor], RELEASE",
+        "intended_position[cursor], RELAXED",
+        (RING, r"position.store\(totals.position, kRelease"),
+    ),
+    "a reader's position loaded without acquire": Fault(
+        PAIR, "slot_is_free", POSITION, POSITION.replace("ACQUIRE", "RELAXED"),
+        (RING, r" position.load\(kAcquire"),
+    ),
+    "a position loaded before its counts": Fault(
+        BROADCAST, "within_capacity", f"{COUNTS}; {POSITION}", f"{POSITION}; {COUNTS}",
+        (RING, r"count.load\(kAcquire\).*\n.* position.load"),
+    ),
+    "counts stored without release": Fault(
+        BROADCAST, "within_capacity", "intended_count[cursor], RELEASE",
+        "intended_count[cursor], RELAXED",
+        (RING, r"count.store\(intent.count, kRelease"),
+    ),
+    "the tail loaded before shut_down": Fault(
+        PAIR, "nothing_is_left", f"{SHUT_DOWN}; {END}", f"{END}; {SHUT_DOWN}",
+        (RING, r"= books_.shut_down;.*\n.*tail.position.load"),
+    ),
+    "counts intended before their position": Fault(
+        PAIR, "counts_are_right", INTENT,
+        f"intended_count[cursor] = latest[COUNT(cursor)] + 1; mortal(); {INTENT}",
+        (RING, r"intent.position = totals.position;\n +then\(\);"),
+    ),
+    "no repair after a holder's death": Fault(
+        PAIR, "counts_are_right", ":: damaged &&", ":: false &&",
+        (RING, r"intent.position == position.load\(kRelaxed\)\) store_counts"),
+    ),
+    "no recount in recovery": Fault(
+        PAIR, "no_block_is_leaked", "references[j] = places", "skip",
+        (RING, r"depot_.recount\("),
+    ),
+    "no bells after recovery": Fault(
+        PAIR, "sleeps_with_cause", f"{BOTH_BELLS} /* in recover */", "",
+        (RING, r"memory_.punch.*\n +books_.messages.ring\(\), books_.room.ring"),
+    ),
+}  # fmt: skip
+
+
+def search(scenario, fault=None):
+    """The assertion that fails, if any, and how many states there were."""
+    model = (HERE / "ring.pml").read_text()
+    if fault:
+        assert model.count(fault.right) == 1, f"ring.pml must have {fault.right!r} once"
+        model = model.replace(fault.right, fault.wrong)
+    sizes = [f"-D{name.upper()}={value}" for name, value in scenario._asdict().items()]
+    optimized = "-O2" if scenario in LONG else "-O0"
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(HERE / "memory.pml", folder)
+        Path(folder, "ring.pml").write_text(model)
+        for command in (
+            ["spin", *sizes, "-a", "ring.pml"],
+            ["cc", optimized, "-w", "-DSAFETY", "-DNOREDUCE", "-DMEMLIM=4000", "pan.c", "-opan"],
+            ["./pan", "-E", "-n", "-w22"],
+        ):
+            ended = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            assert ended.returncode == 0, ended.stdout + ended.stderr
+    report = ended.stdout
+    if broken := re.search(r"assertion violated +(.*) \(at depth", report):
+        return broken[1], None
+    assert "errors: 0" in report, report
+    assert not re.search("not completed|too small", report), report
+    return None, re.search(r"(\S+) states, stored", report)[1]
+
+
+def holds(scenario):
+    broken, states = search(scenario)
+    verdict = f"breaks {broken}" if broken else f"holds in {states} states"
+    return not broken, f"{scenario}: {verdict}"
+
+
+def is_caught(name):
+    fault = FAULTS[name]
+    path, pattern = fault.source
+    if not re.search(pattern, (ROOT / path).read_text()):
+        return False, f"{name}: {path} no longer has /{pattern}/; keep the model and it in step"
+    broken, _ = search(fault.scenario, fault)
+    return broken == fault.breaks, f"{name}: breaks {broken or 'nothing'}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--long", action="store_true", help="add larger scenarios: minutes")
+    scenarios = SHORT + LONG * parser.parse_args().long
+    if not shutil.which("spin"):
+        sys.exit("this check needs spin: apt-get install spin")
+    passed = True
+    with ThreadPoolExecutor(2) as pool:
+        for outcomes in [pool.map(holds, scenarios), pool.map(is_caught, FAULTS)]:
+            for good, line in outcomes:
+                print("ok    " if good else "FAILED", line, flush=True)
+                passed &= good
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()
