@@ -1,7 +1,17 @@
 """What Peerlane raises, besides `ValueError`, `TypeError` and `IndexError` for wrong arguments."""
 
+import contextlib
+import errno
+import os
 import queue
+from collections.abc import Iterator
 from concurrent.futures import CancelledError
+
+_REMEDIES = {
+    errno.EMFILE: "close queues and buffers, or raise the limit (ulimit -n)",
+    errno.ENFILE: "close queues and buffers, or raise the machine's limit (fs.file-max)",
+    errno.ENOMEM: "free memory, or raise the limit on it (ulimit -v, vm.max_map_count)",
+}
 
 
 class PeerlaneError(Exception):
@@ -10,6 +20,13 @@ class PeerlaneError(Exception):
 
 class OutOfMemoryError(PeerlaneError, MemoryError):
     """A request exceeds a pool's limit, the memory that is left or the disk."""
+
+
+class SystemLimitError(OSError, OutOfMemoryError):
+    """The system has refused a descriptor or a mapping. Callers know it by either base."""
+
+    def __str__(self) -> str:
+        return f"{self.strerror}; {_REMEDIES[self.errno or 0]}"
 
 
 class TransferError(PeerlaneError):
@@ -44,6 +61,10 @@ class PeerLostError(PeerlaneError):
     """A process at the other end has been killed, or does not answer."""
 
 
+class TransferLostError(TransferError, PeerLostError):
+    """A transfer's other host has ended, or does not answer."""
+
+
 class StaleHandleError(PeerlaneError, ValueError):
     """A handle or a pickle names what is no longer there, or comes from another layout version."""
 
@@ -54,3 +75,28 @@ class VersionGoneError(PeerlaneError, ValueError):
 
 class ShutDown(PeerlaneError, getattr(queue, "ShutDown", Exception)):  # type: ignore[misc]  # noqa: N818
     """A queue has been shut down, or a publisher closed. From Python 3.13, a `queue.ShutDown`."""
+
+
+def os_error(number: int) -> OSError:
+    return (SystemLimitError if number in _REMEDIES else OSError)(number, os.strerror(number))
+
+
+@contextlib.contextmanager
+def naming_limits() -> Iterator[None]:
+    """Gives the remedy for a limit that a system call has met."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or error.errno not in _REMEDIES:
+            raise
+        raise os_error(error.errno) from None
+
+
+@contextlib.contextmanager
+def starting_threads() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        raise DeviceError(
+            f"cannot start a thread ({error}); raise the limit on processes (ulimit -u)"
+        ) from error

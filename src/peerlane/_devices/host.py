@@ -25,6 +25,7 @@ from peerlane._devices.mapping import (
     prefer_node,
 )
 from peerlane._devices.pinning import PinnedMemory
+from peerlane._errors import naming_limits
 from peerlane._native import Stream
 
 _MOST_THREADS = 8  # more add little to a socket's memory bandwidth
@@ -128,6 +129,7 @@ class HostMemory:
         fds.append(os.dup(arena.fd))
         return arena.size, address - arena.address
 
+    @naming_limits()
     def adopt(self, extent: tuple[int, int], fds: list[int]) -> tuple[Mapping, int]:
         (size, offset), inode = extent, os.fstat(fds[0]).st_ino
         if (arena := _adopted.get(inode)) is None:

@@ -96,15 +96,15 @@ def _probe_here(a: Device, b: Device) -> Probe | None:
     try:
         with pattern.Range(a, b) as test_range:
             return _judge(a, b, test_range.rates())
-    except OutOfMemoryError:
-        if not backends:
-            raise
-        return _UNTESTED  # a full GPU is just the one from which people want to offload
     except OSError as error:
         raise DeviceError(
             f"cannot probe the link between {a} and {b}: {error.strerror}; "
             "check the limits on memory and open files (ulimit -a)"
         ) from error
+    except OutOfMemoryError:
+        if not backends:
+            raise
+        return _UNTESTED  # a full GPU is just the one from which people want to offload
 
 
 def _scout(pairs: list[Pair], found: dict[Pair, Probe]) -> None:

@@ -4,7 +4,11 @@ import functools
 import math
 import os
 import re
+import resource
+import sys
 from pathlib import Path
+
+from peerlane._errors import naming_limits
 
 ROOT = Path("/")
 
@@ -35,6 +39,11 @@ def memory_headroom(root: Path = ROOT) -> tuple[int, str]:
         used = (_number(usage_file) or 0) - page_cache
         bounds.append((max(0, limit - used), f"the cgroup's limit of {limit} bytes"))
     return min(bounds)
+
+
+def address_space() -> int:
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
 
 def processors(root: Path = ROOT) -> int:
@@ -104,6 +113,7 @@ def _cgroups(controller: str, root: Path) -> tuple[Path, ...]:
     return tuple(folders)
 
 
+@naming_limits()
 def read_text(path: Path) -> str:
     # As few system calls as can be: in a busy program, each costs 5 ms to get the GIL back.
     try:

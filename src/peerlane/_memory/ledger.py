@@ -6,9 +6,11 @@ import os
 from peerlane import _native
 from peerlane._arguments import size_text
 from peerlane._devices.cuda import driver
-from peerlane._errors import TransferCancelledError, TransferError
+from peerlane._errors import TransferCancelledError, TransferError, TransferLostError, os_error
 from peerlane._memory.waiting import Wait, block, until, until_done
 from peerlane._native import Cause, Job, View
+
+_ERRORS = {Cause.CANCELLED: TransferCancelledError, Cause.LOST: TransferLostError}
 
 
 def until_unclaimed(view: View, *, readers: bool = True) -> Wait:
@@ -40,8 +42,9 @@ def explain(job: Job) -> TransferError:
     subject = f"the transfer of {size_text(job.nbytes)}"
     if upstream:
         needed = "a future" if cause == Cause.REFUSED else "a transfer"
-        return TransferError(f"{subject} did not run, because it needed {needed} that {what}")
-    kind = TransferCancelledError if cause == Cause.CANCELLED else TransferError
+        kind = TransferLostError if cause == Cause.LOST else TransferError
+        return kind(f"{subject} did not run, because it needed {needed} that {what}")
+    kind = _ERRORS.get(cause, TransferError)
     return kind(f"{subject}, {job.moved / (job.size or 1):.0%} complete, {what}")
 
 
@@ -57,10 +60,17 @@ def _what_happened(cause: Cause, error_number: int, offset: int) -> str:
                 "code must leave both alone until the transfer is done; if it has, and they are on "
                 "two GPUs, set PEERLANE_P2P=0"
             )
+        case Cause.IO if error_number == errno.ENOMEM:
+            return f"failed: {os_error(error_number)}"
         case Cause.IO:
             truncated = "; the file has been truncated" * (error_number == errno.ENODATA)
             return f"could not use its mapped file: {os.strerror(error_number)}{truncated}"
         case Cause.DRIVER:
             return f"failed with {driver.describe(error_number)}"
+        case Cause.LOST:
+            return (
+                "lost its other host, which has ended or was silent for network_timeout; when it "
+                "is back, open the handle again"
+            )
         case Cause.FORKED:
             return "was pending when this process was forked, and belongs to the parent"

@@ -11,7 +11,7 @@ from pathlib import Path
 from peerlane import _native
 from peerlane._arguments import size_text
 from peerlane._devices.mapping import Mapping
-from peerlane._errors import OutOfMemoryError
+from peerlane._errors import OutOfMemoryError, naming_limits
 from peerlane._memory.ledger import finish_transfers
 
 # The ledger orders by address, so a file must have only one.
@@ -19,6 +19,7 @@ _by_inode: "weakref.WeakValueDictionary[tuple[int, int], Mapping]" = weakref.Wea
 _lock = threading.RLock()
 
 
+@naming_limits()
 def map_file(nbytes: int, path: str | os.PathLike[str] | None) -> Mapping:
     """Maps the first `nbytes` of a file, which is made or lengthened, sparsely, if need be."""
     if path is None:

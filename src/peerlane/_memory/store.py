@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from peerlane._arguments import GIB, MIB, round_up, size_text
+from peerlane._devices import system
 from peerlane._devices.device import Arena, Memory
 from peerlane._devices.lingering import after_streams, poll
-from peerlane._errors import DeviceError, OutOfMemoryError
+from peerlane._errors import DeviceError, OutOfMemoryError, naming_limits
 from peerlane._memory import forks
 from peerlane._native import FreeList
 from peerlane._sharing.blocks import SharedBlock
@@ -129,6 +130,7 @@ class Store:
         else:
             self._free(address, size, pooled)
 
+    @naming_limits()
     def share(self, address: int, size: int) -> SharedBlock:
         if self._pid != os.getpid():
             raise TypeError("only its owner can share a buffer that was inherited by fork; copy it")
@@ -218,8 +220,10 @@ class Store:
     def _reserve(self, size: int) -> int:
         """Adds an arena, and takes its first `size` bytes."""
         needed = round_up(size, self.memory.large_page_size)
+        # Where addresses are limited, the rest of the program needs them too.
+        ample = min(max(_FIRST_ARENA, self._address_space), system.address_space() // 32)
         try:
-            arena = self.memory.reserve(max(needed, _FIRST_ARENA, self._address_space))
+            arena = self.memory.reserve(max(needed, round_up(ample, self.memory.large_page_size)))
         except OSError:  # perhaps a limit on address space, or on the size of a file
             arena = self.memory.reserve(needed)
         if self.memory.inherited:

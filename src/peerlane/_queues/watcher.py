@@ -6,6 +6,7 @@ import math
 import os
 import threading
 
+from peerlane._errors import starting_threads
 from peerlane._native import Channel, Role
 
 _SWEEP_SECONDS = 0.1
@@ -23,9 +24,10 @@ async def until_rung(channel: Channel, role: Role, ticket: int, seconds: float) 
     rung = loop.create_future()
     with _changed:
         if (channel, role) not in _waiters:
-            threading.Thread(
-                target=_watch, args=[channel, role], name="peerlane-queue", daemon=True
-            ).start()
+            with starting_threads():
+                threading.Thread(
+                    target=_watch, args=[channel, role], name="peerlane-queue", daemon=True
+                ).start()
         waiters = _waiters.setdefault((channel, role), {})
         waiters[rung] = ticket
         _changed.notify_all()

@@ -14,7 +14,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
-from peerlane._errors import PeerLostError, StaleHandleError
+from peerlane._errors import (
+    PeerLostError,
+    StaleHandleError,
+    naming_limits,
+    os_error,
+    starting_threads,
+)
 
 VERSION = 1
 """Of this protocol, and of all that travels by it."""
@@ -35,13 +41,15 @@ class Server:
 
     def __init__(self, name: str, answer: Callable[[str], Answer]) -> None:
         self.name = name
-        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with naming_limits():
+            listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
             _bind(listener, _address(name))
             listener.listen(socket.SOMAXCONN)
             thread = threading.Thread(target=_serve, args=[listener, answer], daemon=True)
             thread.name = "peerlane-sharing"
-            thread.start()
+            with starting_threads():
+                thread.start()
         except BaseException:
             listener.close()
             raise
@@ -57,6 +65,7 @@ class Server:
             self._thread.join(_PATIENCE_SECONDS)
 
 
+@naming_limits()
 def ask(name: str, request: str, subject: str) -> tuple[Any, list[int]]:
     """Raises `LookupError` if nobody is there, or if they no longer have it."""
     fds: list[int] = []
@@ -108,7 +117,7 @@ def receive_fds(line: socket.socket, size: int, flags: int = 0) -> tuple[bytes, 
     if outcome & socket.MSG_CTRUNC:
         for fd in fds:
             os.close(fd)
-        raise OSError(errno.EMFILE, "too many open files; raise the limit (ulimit -n)")
+        raise os_error(errno.EMFILE)
     return packet, fds
 
 

@@ -9,7 +9,7 @@ import weakref
 from peerlane import _native
 from peerlane._component import at_process_end
 from peerlane._devices.host import copy_threads
-from peerlane._errors import DeviceError
+from peerlane._errors import starting_threads
 from peerlane._memory.ledger import finish_transfers
 from peerlane._memory.notifier import Notifier
 
@@ -24,7 +24,7 @@ _exiting = False
 def acquire(user: object, *, with_gpus: bool) -> None:
     global _notifier
     with _lock:
-        try:
+        with starting_threads():
             _native.start_workers(copy_threads())
             if with_gpus:
                 _native.start_pump()
@@ -32,10 +32,6 @@ def acquire(user: object, *, with_gpus: bool) -> None:
                 notifier = Notifier()
                 notifier.start()
                 _notifier = notifier
-        except (OSError, RuntimeError) as error:
-            raise DeviceError(
-                f"cannot start a thread ({error}); raise the limit on processes (ulimit -u)"
-            ) from error
         _users.add(user)
         at_process_end(finish_transfers)
 
