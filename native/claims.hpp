@@ -51,10 +51,11 @@ class Claims {
   }
 
   // The claims that overlap `range`, as a copy that stays valid while they are changed.
-  std::vector<std::pair<Range, JobPtr>> overlapping(Range range) const {
+  std::vector<std::pair<Range, JobPtr>> overlapping(Range range,
+                                                    const Job* except = nullptr) const {
     std::vector<std::pair<Range, JobPtr>> found;
     find(range, [&](Range claimed, const JobPtr& job) {
-      found.emplace_back(claimed, job);
+      if (job.get() != except) found.emplace_back(claimed, job);
       return false;
     });
     return found;

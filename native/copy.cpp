@@ -123,6 +123,8 @@ Failure compare(cuda::Link ends, Place target, Place source, size_t size) try {
   return {};
 } catch (cuda::Error& error) {
   return {Cause::driver, error.code};
+} catch (std::bad_alloc&) {
+  return {Cause::io, ENOMEM};
 }
 
 }  // namespace peerlane

@@ -17,11 +17,42 @@ bool is_scattered(const Job& job) {
   });
 }
 
-void list_ranges(Job& job) {
+struct Ranges {
+  std::vector<Range> reads, writes;
+};
+
+Ranges ranges_of(const Job& job) {
+  Ranges ranges;
   for (const Part& part : job.parts) {
-    part.source.append_ranges(part.size, job.reads);
-    part.target.append_ranges(part.size, job.writes);
+    part.source.append_ranges(part.size, ranges.reads);
+    part.target.append_ranges(part.size, ranges.writes);
   }
+  return ranges;
+}
+
+Ranges hulls_of(const Job& job) {
+  Ranges hulls;
+  for (const Part& part : job.parts) {
+    hulls.reads.push_back(part.source.hull(part.size));
+    hulls.writes.push_back(part.target.hull(part.size));
+  }
+  return hulls;
+}
+
+void unclaim(Claims& reads, Claims& writes, const Ranges& ranges, const Job& job) {
+  for (Range range : ranges.reads) reads.remove(range, job);
+  for (Range range : ranges.writes) writes.remove(range, job);
+}
+
+// All of them, or none. Returns the ranges that the job had before.
+Ranges claim(Claims& reads, Claims& writes, Ranges ranges, const JobPtr& job) try {
+  for (Range range : ranges.reads) reads.add(range, job);
+  for (Range range : ranges.writes) writes.add(range, job);
+  job->reads.swap(ranges.reads), job->writes.swap(ranges.writes);
+  return ranges;
+} catch (std::bad_alloc&) {
+  unclaim(reads, writes, ranges, *job);
+  throw;
 }
 
 // Adds an edge for each claim on `range` whose job has yet to finish with those bytes.
@@ -46,16 +77,18 @@ bool tie_to_gaps(const Claims& writes, const Part& part, std::vector<Edge>& edge
   return edges.size() > before;
 }
 
-// Takes `range` out of every claim. What remains of one is noted in its job's `list`.
-void cut(Claims& claims, ClaimList list, Range range) {
-  for (auto& [claimed, job] : claims.overlapping(range)) {
-    claims.remove(claimed, *job);
+// Takes `range` out of every claim but the `heir`'s. What remains of one is noted in its job's
+// `list`. If the heap runs out, claims stay larger than need be, which keeps every order.
+void cut(Claims& claims, ClaimList list, Range range, const Job* heir = nullptr) try {
+  for (auto& [claimed, job] : claims.overlapping(range, heir)) {
     for (Range rest : {Range{claimed.begin, range.begin}, Range{range.end, claimed.end}}) {
       if (rest.begin >= rest.end) continue;
-      claims.add(rest, job);
       ((*job).*list).push_back(rest);
+      claims.add(rest, job);
     }
+    claims.remove(claimed, *job);
   }
+} catch (std::bad_alloc&) {
 }
 
 std::vector<Edge> distinct(std::vector<Edge> edges) {
@@ -75,21 +108,27 @@ std::vector<Edge> Ledger::record(const JobPtr& job) {
     return is_unclaimed(part.source.hull(part.size), part.target.hull(part.size));
   };
   if (is_scattered(*job) && std::ranges::all_of(job->parts, unclaimed)) {
-    fold(job);
+    claim(folded_, folded_, hulls_of(*job), job);
+    job->folded = true;
     return {};
   }
-  list_ranges(*job);
+  Ranges ranges = ranges_of(*job);
+  std::vector<Range> contested;
   std::vector<Edge> edges;
-  for (Range range : job->reads) tie_to(writes_, range, Tie::reads, edges);
+  for (Range range : ranges.reads) tie_to(writes_, range, Tie::reads, edges);
   for (const Part& part : job->parts)
     if (!part.target.exact(part.size)) job->straddles |= tie_to_gaps(writes_, part, edges);
-  for (Range range : job->writes) {
+  for (Range range : ranges.writes) {
+    if (!writes_.touches(range) && !reads_.touches(range)) continue;
+    contested.push_back(range);
     tie_to(writes_, range, Tie::overwrites, edges);
     tie_to(reads_, range, Tie::clobbers, edges);
-    cut(writes_, &Job::writes, range);
-    cut(reads_, &Job::reads, range);
   }
-  claim(job);
+  claim(reads_, writes_, std::move(ranges), job);
+  for (Range range : contested) {
+    cut(writes_, &Job::writes, range, job.get());
+    cut(reads_, &Job::reads, range, job.get());
+  }
   return distinct(std::move(edges));
 }
 
@@ -130,29 +169,15 @@ void Ledger::erase(const JobPtr& job, bool spoiled) {
 
 void Ledger::forget(Range range) { cut(writes_, &Job::writes, range); }
 
-void Ledger::fold(const JobPtr& job) {
-  job->folded = true;
-  for (const Part& part : job->parts) {
-    folded_.add(job->reads.emplace_back(part.source.hull(part.size)), job);
-    folded_.add(job->writes.emplace_back(part.target.hull(part.size)), job);
-  }
-}
-
 void Ledger::unfold(JobPtr job) {
-  erase(job, false);
+  Ranges hulls = claim(reads_, writes_, ranges_of(*job), job);
+  unclaim(folded_, folded_, hulls, *job);
   job->folded = false;
-  list_ranges(*job);
-  claim(job);
 }
 
 void Ledger::unfold_within(Range range) {
   for (auto& [hull, job] : folded_.overlapping(range))
     if (job->folded) unfold(job);
-}
-
-void Ledger::claim(const JobPtr& job) {
-  for (Range range : job->reads) reads_.add(range, job);
-  for (Range range : job->writes) writes_.add(range, job);
 }
 
 }  // namespace peerlane

@@ -9,6 +9,7 @@ namespace peerlane {
 class Ledger {
  public:
   // Claims the job's bytes, and returns the earlier jobs that it has to wait for.
+  // If the heap runs out, it throws and the job has no claim.
   std::vector<Edge> record(const JobPtr& job);
   // The jobs that stand between the caller and these bytes.
   std::vector<Edge> blockers(const Layout& layout, size_t size);
@@ -20,10 +21,8 @@ class Ledger {
   void forget(Range range);
 
  private:
-  void fold(const JobPtr& job);
   void unfold(JobPtr job);
   void unfold_within(Range range);
-  void claim(const JobPtr& job);
 
   // A write takes over the claims on its bytes: whoever waits for it has waited for them too.
   Claims reads_, writes_;

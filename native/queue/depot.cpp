@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <system_error>
 #include <utility>
 
 #include "free_list.hpp"
@@ -112,9 +113,11 @@ uint32_t Depot::references(uint32_t index) {
   return block(index).references;
 }
 
-uint64_t Depot::trim() {
+uint64_t Depot::trim() try {
   Guard guard = lock();
   return trim_to(0);
+} catch (std::system_error&) {
+  return 0;  // its tables cannot be mapped, which must not keep a queue from closing
 }
 
 void Depot::refer(uint32_t index, int change) {
