@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -40,6 +41,9 @@ if os.environ.get("STAND_IN_P2P") == "hang":
 def pytest_addoption(parser):
     parser.addoption(
         "--every-machine", action="store_true", help="run all GPU tests on each simulated machine"
+    )
+    parser.addoption(
+        "--every-fault", action="store_true", help="refuse each request in turn, not a sample"
     )
 
 
@@ -84,6 +88,18 @@ def pool(fabric):
 def gate():
     """Holds back the transfers that come `after=` it, until the test sets its result."""
     return Future()
+
+
+@pytest.fixture
+def own_mounts():
+    """A launcher for a program that may mount file systems, which only it sees."""
+    launcher = ["unshare", "--map-root-user", "--mount"]
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*launcher, "true"], capture_output=True).returncode
+    ):
+        pytest.skip("this needs a mount namespace")
+    return launcher
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 import os
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -56,13 +55,7 @@ def test_more_than_the_disk_is_refused_and_leaves_no_file(pool, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_disk_that_fills_up_fails_the_transfer(run_program, tmp_path):
-    private = ["unshare", "--map-root-user", "--mount"]
-    if (
-        not shutil.which("unshare")
-        or subprocess.run([*private, "true"], capture_output=True).returncode
-    ):
-        pytest.skip("a small disk needs a mount namespace")
+def test_a_disk_that_fills_up_fails_the_transfer(run_program, own_mounts, tmp_path):
     code = f"""
         assert os.system("mount -t tmpfs -o size=8m small {tmp_path}") == 0
         import logging
@@ -72,7 +65,7 @@ def test_a_disk_that_fills_up_fails_the_transfer(run_program, tmp_path):
             np.ones(6 * MIB, "u1").tofile("{tmp_path}/rival")
             print(fabric.scheduler.schedule(np.ones(6 * MIB, "u1"), buffer).exception())
     """
-    message = run_program(code, launcher=private)
+    message = run_program(code, launcher=own_mounts)
     assert f"{6 * MIB} bytes" in message
     assert "No space left" in message
 

@@ -7,7 +7,6 @@ import itertools
 import os
 import pickle
 import queue
-import shutil
 import signal
 import subprocess
 import sys
@@ -217,13 +216,7 @@ def test_a_forked_child_keeps_the_arrays_that_it_has_inherited(run_program, pare
     assert run_program(code) == "[1.]"
 
 
-def test_a_tiny_dev_shm_and_few_descriptors_do_not_matter(run_program):
-    private = ["unshare", "--map-root-user", "--mount"]
-    if (
-        not shutil.which("unshare")
-        or subprocess.run([*private, "true"], capture_output=True).returncode
-    ):
-        pytest.skip("a tiny /dev/shm needs a mount namespace")
+def test_a_tiny_dev_shm_and_few_descriptors_do_not_matter(run_program, own_mounts):
     code = """
         import resource
         assert os.system("mount -t tmpfs -o size=1m tiny /dev/shm") == 0
@@ -232,7 +225,7 @@ def test_a_tiny_dev_shm_and_few_descriptors_do_not_matter(run_program):
         queue.put([np.ones(25 * MIB), *(np.ones(9) for _ in range(20_000))])
         print(len(queue.get()), os.listdir("/dev/shm"))
     """
-    assert run_program(code, launcher=private) == "20001 []"
+    assert run_program(code, launcher=own_mounts) == "20001 []"
 
 
 @pytest.mark.parametrize("shape", ["queue", "broadcast"])

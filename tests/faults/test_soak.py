@@ -1,0 +1,8 @@
+import subprocess
+import sys
+
+
+def test_a_short_soak_of_everything():
+    soak = ["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-m", "faults.soak", "--seconds=2"]
+    ended = subprocess.run(soak, capture_output=True, text=True, timeout=110)
+    assert ended.returncode == 0, ended.stderr
