@@ -89,6 +89,18 @@ def test_only_cold_clean_copies_that_nobody_holds_are_evicted(fabric):
     assert optimized(fabric) == [("evict", "cpu:3")]
 
 
+def test_an_eviction_lets_a_dropped_array_go(fabric):
+    other, array = tracked(fabric), DATA.copy()
+    fabric.coherence.track(array)
+    read_from(fabric, array, "cpu:1", 20)
+    assert optimized(fabric) == [("replicate", "cpu:1")]
+    fabric.scheduler.wait_for_device("cpu:1", LIMIT)
+    del array
+    fabric.coherence.record_access(other, "read")
+    assert optimized(fabric) == [("evict", "cpu:1")]
+    assert fabric.coherence.statistics().tracked == 1
+
+
 def test_scarce_memory_goes_to_the_slowest_link():
     with pl.Fabric(memory_limit=DATA.nbytes * 5 // 2) as fabric:
         near, far = (fabric.buffers.create(DATA, id) for id in ("cpu:0", "cpu:2"))

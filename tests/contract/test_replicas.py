@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from helpers import LIMIT, MIB, leaky_array, pattern, same, wait_until
 
 import peerlane as pl
+from benchmarks import machines
 
 DATA = np.arange(100)
 
@@ -176,6 +178,132 @@ def test_another_librarys_array_is_let_go_with_its_last_replica(coherence):
     assert same(read(coherence, coherence.replicate(source, "cpu:1")), DATA)
     del source
     assert coherence.statistics().tracked == 0
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_an_array_is_tracked_for_as_long_as_its_memory_lives(coherence, device, library):
+    array = pytest.importorskip(library).asarray(DATA.copy())
+    coherence.track(array[:])  # a view that is gone at once, as those of a state_dict are
+    coherence.replicate(array[:], device).close()
+    assert same(read(coherence, coherence.replicate(array[10:], device)), DATA[10:])
+    coherence.synchronize(array)
+    del array
+    assert coherence.statistics().tracked == 0
+
+
+def test_a_tensor_with_other_memory_can_be_tracked_again(coherence):
+    torch = pytest.importorskip("torch")
+    weight = torch.nn.Parameter(torch.zeros(100))
+    coherence.replicate(weight, "cpu:1").close()
+    old, weight.data = weight.data, torch.ones(100)
+    assert same(read(coherence, coherence.replicate(old, "cpu:1")), np.zeros(100, "f4"))
+
+    replica = coherence.replicate(weight, "cpu:1")
+    storage, weight.data = weakref.ref(weight.untyped_storage()), torch.empty(100)
+    coherence.untrack(weight)
+    assert same(read(coherence, replica), np.ones(100, "f4"))
+    wait_until(lambda: storage() is None)
+
+
+def test_a_resized_tensor_does_not_claim_its_old_address(coherence):
+    torch = pytest.importorskip("torch")
+    memory = DATA.copy()
+    tensor = torch.from_numpy(memory)
+    coherence.track(tensor)
+    tensor.share_memory_()  # which moves the storage, and here leaves the old memory in use
+    assert same(read(coherence, coherence.replicate(memory, "cpu:1")), DATA)
+
+
+def test_what_is_left_of_earlier_tracking_is_not_in_the_way(fabric, coherence, source):
+    coherence.replicate(source[:50], "cpu:1").close()
+    coherence.replicate(source, "cpu:1").close()
+    with pl.P2PMemoryCoherenceManager() as other:
+        orphan = other.replicate(source, "cpu:1")
+        other.untrack(source)
+        coherence.track(orphan, -DATA)
+    assert same(read(coherence, orphan), -DATA)
+
+
+def test_a_dropped_managers_copies_pass_to_the_next(coherence, source):
+    dropped = pl.P2PMemoryCoherenceManager()
+    early = dropped.replicate(source, "cpu:1")
+    write(dropped, early, slice(0, 5), -1)
+    del dropped
+    assert same(read(coherence, coherence.replicate(source, "cpu:2")), changed((slice(0, 5), -1)))
+    assert same(read(coherence, early), changed((slice(0, 5), -1)))
+
+
+def test_closing_a_view_is_like_dropping_it(coherence, source):
+    replica = coherence.replicate(source, "cpu:1").reshape(10, 10)
+    with coherence.write(replica) as part, part:
+        part.numpy()[:5] = -1
+    assert coherence.statistics().tracked == 2
+    replica.close()
+    assert coherence.statistics().tracked == 1
+    assert same(source, changed((slice(0, 5), -1)))
+
+
+def test_a_gathered_part_may_be_closed(coherence, source):
+    replica = coherence.replicate(transposed := source.reshape(10, 10).T, "cpu:1")
+    with coherence.write(transposed) as part, part:
+        part.numpy()[:] = -1
+    assert (read(coherence, replica) == -1).all()
+
+
+@pytest.mark.parametrize("how", ["close", "untrack"])
+def test_a_copy_that_leaves_inside_a_write_loses_none_of_it(fabric, coherence, source, device, how):
+    replica = coherence.replicate(source, device)
+    with coherence.write(replica, 10, 5) as part:
+        replica.close() if how == "close" else coherence.untrack(replica)
+        fabric.scheduler.schedule(np.full(5, -1), part)
+    assert same(source, changed((slice(10, 15), -1)))
+    del replica, part
+    wait_until(lambda: fabric.pool(device).statistics().allocated_bytes == 0)
+
+
+def test_a_write_that_outlasts_its_manager_says_so(coherence, source):
+    replica = coherence.replicate(source, "cpu:1")
+    with pytest.raises(pl.ClosedError, match="stays in the replica"), coherence.write(replica):
+        coherence.close()
+
+
+@pytest.fixture
+def slow():
+    """Its links take tens of milliseconds for a MiB."""
+    with pl.Fabric.rehearse(pl.Topology.parse(machines.dgx1()), 2e-3) as fabric:
+        yield fabric
+
+
+def congest(fabric, source, target):
+    ends = (fabric.buffers.create_empty(device, MIB) for device in (source, target))
+    fabric.scheduler.schedule(*ends, priority="critical")
+
+
+def test_a_transfer_is_not_overtaken_by_a_write_two_fetches_away(slow, source):
+    coherence = slow.coherence
+    near = coherence.replicate(source, "cpu:1")
+    congest(slow, "cpu:0", "cpu:1")
+    coherence.prefetch(near)
+    snapshot = slow.buffers.create(coherence.replicate(near, "cpu:1"), "cpu:1")
+    write(coherence, source, slice(0, 100), -1)
+    assert same(snapshot, DATA)
+
+
+@pytest.mark.parametrize(("where", "merges"), [(slice(0, 1), 2), (slice(50, 51), 1)])
+def test_only_a_write_to_its_own_bytes_restarts_a_merge(coherence, source, where, merges):
+    replica, seen = coherence.replicate(source, "cpu:1"), []
+    write(coherence, source, slice(0, 100), 1)
+    write(coherence, replica, slice(0, 1), 2)
+
+    def merge(older, newer):
+        seen.append(newer[0])
+        if len(seen) == 1:
+            write(coherence, replica, where, 5)  # as another thread might
+        return older + newer
+
+    coherence.on_conflict = merge
+    coherence.record_access(source, "read", 0, 1)
+    assert (len(seen), source[0]) == (merges, 1 + seen[-1])
 
 
 def test_a_source_can_become_a_replica_with_its_own(coherence, source):
@@ -365,6 +493,28 @@ def test_threads_that_write_their_own_ranges_lose_nothing(coherence):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(count, range(4)))
     assert read(coherence, source).tolist() == [40] * 4
+
+
+def test_closing_waits_for_its_hand_over_while_another_thread_is_busy(slow, source):
+    coherence, stop = slow.coherence, threading.Event()
+    others = [coherence.replicate(DATA.copy(), "cpu:1") for _ in range(100)]
+
+    def watch():
+        while not stop.is_set():
+            assert coherence.statistics().tracked >= len(others)
+
+    with ThreadPoolExecutor() as pool:
+        watching = pool.submit(watch)
+        try:
+            for value in range(8):
+                with coherence.replicate(source, "cpu:1") as replica:
+                    with coherence.write(replica) as part:
+                        part.numpy()[:] = value
+                    congest(slow, "cpu:1", "cpu:0")
+                assert source[-1] == value
+        finally:
+            stop.set()
+        watching.result(LIMIT)
 
 
 def test_a_forked_child_leaves_its_parents_copies_alone(run_program):

@@ -153,6 +153,7 @@ class TransferObserver:
     """Counts a transfer as a read by its target's device, and as a write by its source's."""
 
     concerns = staticmethod(directory.is_near)
+    collect = staticmethod(directory.collect)
 
     def submit(
         self, flows: Iterable[Flow], start: Callable[[list[Transfer]], Transfer]
@@ -186,9 +187,7 @@ class _ObservedTransfer:
 
     def start(self, reads: list[Piece]) -> None:
         needed = fetch(reads)
-        self.fetches_from_exposed = transfers_of(
-            change for change in needed if change.source is not None and change.source.is_exposed
-        )
+        self.fetches_from_exposed = transfers_of(each for each in needed if each.reads_exposed)
         writes = [
             (piece, source.view.device)
             for source, target in self._flows

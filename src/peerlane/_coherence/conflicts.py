@@ -78,28 +78,33 @@ def _until_merged(conflict: Conflict, merge: Merge) -> Wait:
     is_aligned = not (start % group.dtype.itemsize or end % group.dtype.itemsize)
     dtype = group.dtype if is_aligned else np.dtype(np.uint8)
     sides = [np.empty((end - start) // dtype.itemsize, dtype) for _ in holders]
-    with lock:
-        if not _stands(conflict):
-            return
-        writes = group.domain.counts.conflicts
-        downloads = [
-            _exchange(copy, start, side, upward=False)
-            for copy, side in zip(holders, sides, strict=True)
-        ]
-    yield from until_done(each._job for each in downloads)
-    for download in downloads:
-        download.result()
-    merged = functools.reduce(functools.partial(_checked, merge), sides)
-    with lock:
-        if _stands(conflict) and writes == group.domain.counts.conflicts:
-            upload = _exchange(holders[-1], start, merged, upward=True)
-            group.overwrite(holders[-1], [(start, end)], upload)
+    key = object()
+    try:
+        with lock:
+            if not _stands(conflict):
+                return
+            group.merging[key] = start, end
+            downloads = [
+                _exchange(copy, start, side, upward=False)
+                for copy, side in zip(holders, sides, strict=True)
+            ]
+        yield from until_done(each._job for each in downloads)
+        for download in downloads:
+            download.result()
+        merged = functools.reduce(functools.partial(_checked, merge), sides)
+        with lock:
+            if _stands(conflict) and key in group.merging:
+                upload = _exchange(holders[-1], start, merged, upward=True)
+                group.overwrite(holders[-1], [(start, end)], upload)
+    finally:
+        with lock:
+            group.merging.pop(key, None)
 
 
 def _stands(conflict: Conflict) -> bool:
     reader, start, end, versions = conflict
     group = reader.group
-    if group not in group.domain.groups:
+    if not group.is_tracked:
         return False
     group.settle()
     return group.state.conflicts.touching(start, end) == [(start, end, versions)]

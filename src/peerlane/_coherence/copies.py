@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from peerlane._coherence.addresses import Footprint
+from peerlane._coherence.anchors import Anchor
 from peerlane._coherence.options import SyncMode
 from peerlane._coherence.ranges import Spans
 from peerlane._memory.buffer import Family, P2PBuffer, family_of, view_of, wrap
+from peerlane._memory.imports import watch_storage
 from peerlane._native import View
 from peerlane._topology.detector import P2PConnectionCapability
 
@@ -30,6 +32,8 @@ class Copy:
     """Of the link to its source, as the user has described it."""
     sync = SyncMode.LAZY
     is_original = False
+    declared = False
+    """Tracked by itself at the user's request, and not just as somebody's source or replica."""
     departed = False
     """Untracked. It stays in its group for as long as others need bytes that it alone has."""
     placed = False
@@ -44,13 +48,12 @@ class Copy:
         """Its bytes, as positions in the group's original."""
         self.open_writes: list[Spans] = []
         self.watchers: list[weakref.finalize[Any, Any]] = []
-        self.is_foreign = type(buffer) is not P2PBuffer
-        self._array = buffer if self.is_foreign else None
+        self.anchor = None if type(buffer) is P2PBuffer else Anchor(buffer, view)
         self._handle: weakref.ref[Any] | None = None
         with contextlib.suppress(TypeError):  # a bytearray has no weak references
             self._handle = weakref.ref(buffer)
-        self._family = None if self.is_foreign else weakref.ref(family_of(buffer))
-        self._memory: P2PBuffer | None = _private(buffer)
+        self._family = None if self.anchor else weakref.ref(family_of(buffer))
+        self._memory: P2PBuffer | None = _private(wrap(buffer))
 
     @property
     def view(self) -> View:
@@ -74,7 +77,7 @@ class Copy:
     def is_exposed(self) -> bool:
         """Whether other code can reach the memory without waiting for transfers."""
         family = self.family
-        return self.is_foreign or (family is not None and family.exports > 0)
+        return self.anchor is not None or (family is not None and family.exports > 0)
 
     @property
     def is_writable(self) -> bool:
@@ -91,9 +94,9 @@ class Copy:
 
     def buffer(self) -> P2PBuffer:
         """For the user: the handle that they have, or else a new one."""
+        if self.anchor:
+            return _foreign(self.view)
         handle = self.handle
-        if self.is_foreign:
-            return wrap(self._array if handle is None else handle)
         if handle is None or handle.closed:
             handle = P2PBuffer(self.view, self.family)
             self._handle, self._family = weakref.ref(handle), weakref.ref(family_of(handle))
@@ -101,25 +104,31 @@ class Copy:
 
     def loosen(self) -> None:
         """Lets another library's array go when its user does."""
-        if self.is_foreign and self._handle:
-            self._array = self._memory = None
+        if self.anchor and self.anchor.loosen():
+            self._memory = None
 
-    def tighten(self) -> None:
-        if self._memory is None:
-            array = self.handle
-            if array is None or view_of(array).hull != self.footprint.hull:
-                raise ValueError("the tracked array has been resized or moved; untrack it")
-            self._array, self._memory = array, _private(array)
+    def tighten(self) -> bool:
+        """False if its user has let it go meanwhile."""
+        if self._memory is None and self.anchor and (owner := self.anchor.tighten()) is not None:
+            self._memory = _foreign(self.footprint.view.owned_by(owner))
+        return self._memory is not None
 
     def release(self) -> None:
-        self._array = self._memory = None
+        self.anchor = self._memory = None
 
 
 Piece: TypeAlias = tuple[Copy, Spans]
 
 
-def _private(buffer: Any) -> P2PBuffer:
+def _private(buffer: P2PBuffer) -> P2PBuffer:
     """A handle that is not of the user's family, but notices a resized tensor as that does."""
-    wrapped, family = wrap(buffer), Family()
-    family.still_there = family_of(wrapped).still_there
-    return P2PBuffer(view_of(wrapped), family)
+    family = Family()
+    family.still_there = family_of(buffer).still_there
+    return P2PBuffer(view_of(buffer), family)
+
+
+def _foreign(view: View) -> P2PBuffer:
+    """What `wrap` would give, if the array that the user passed were still there."""
+    family = Family()
+    family.exports, family.still_there = 1, watch_storage(view)
+    return P2PBuffer(view, family)

@@ -19,7 +19,7 @@ from peerlane._coherence.group import Group, Move
 from peerlane._coherence.ranges import RangeMap
 from peerlane._errors import PeerlaneError
 from peerlane._memory import tracking
-from peerlane._memory.buffer import P2PBuffer
+from peerlane._memory.buffer import Family, P2PBuffer, family_of
 from peerlane._memory.tracking import Observer, Region
 from peerlane._memory.waiting import Wait, block, until_done
 from peerlane._native import View
@@ -51,19 +51,30 @@ class Lock:
     def __exit__(self, *exception: object) -> None:
         self._leave()
         if self._chores:
-            self._attend(blocking=False)
+            self._attend()
 
-    def do(self, chore: _Chore, *, blocking: bool = False) -> None:
-        """Runs `chore` under the lock and waits for its transfers, or leaves it to the holder."""
-        self.defer(chore)
-        block(until_ended(self._attend(blocking=blocking)))
+    def do(self, chore: _Chore, *, patience: float = 0) -> None:
+        """Runs `chore` under the lock and waits for its transfers.
+
+        If the lock stays taken for `patience` seconds, the chore is left to its holder.
+        """
+        started = []
+        if self._lock.acquire(timeout=patience):  # first, or another thread might take the chore
+            try:
+                self.defer(chore)
+                started = self._attend()
+            finally:
+                self._lock.release()
+        else:
+            self.defer(chore)
+        block(until_ended(started + self._attend()))
 
     def defer(self, chore: _Chore) -> None:
         self._chores.append(chore)
 
-    def _attend(self, *, blocking: bool) -> list[Transfer]:
+    def _attend(self) -> list[Transfer]:
         started: list[Transfer] = []
-        while self._chores and self._lock.acquire(blocking):
+        while self._chores and self._lock.acquire(blocking=False):
             self._depth += 1
             try:
                 if self._depth > 1:
@@ -106,11 +117,13 @@ def locate(region: Region) -> list[Piece]:
     """The tracked bytes of a region. Their groups are settled."""
     pieces = []
     for copy in near(region.view) if region.view.size else ():
-        if spans := copy.footprint.find(region, copy.span[0]):
+        if copy.anchor and copy.anchor.has_moved:
+            lock.defer(functools.partial(leave, copy))
+        elif spans := copy.footprint.find(region, copy.span[0]):
             copy.group.settle()
             pieces.append((copy, spans))
             if copy.group.leaving:  # the caller may be about to fetch what they are kept for
-                lock.defer(functools.partial(_tidy, copy.group))
+                lock.defer(functools.partial(tidy, copy.group))
     return pieces
 
 
@@ -121,11 +134,8 @@ def enter(copy: Copy, observer: Observer) -> None:
     tracking.observer = observer
     if copy.placed:
         return
-    family = copy.family
-    if family is not None:
-        family.on_close = _closing
-    if (anchor := copy.handle if family is None else family) is not None:
-        _when_dropped(anchor, copy, functools.partial(leave, copy))
+    if (owner := copy.anchor.referent if copy.anchor else copy.family) is not None:
+        _when_dropped(owner, copy, functools.partial(leave, copy))
 
 
 def lend(copy: Copy) -> P2PBuffer:
@@ -133,7 +143,7 @@ def lend(copy: Copy) -> P2PBuffer:
     is_new = copy.placed and copy.family is None
     buffer = copy.buffer()
     if is_new:
-        _when_dropped(copy.family, copy, lambda: _tidy(copy.group))
+        _when_dropped(copy.family, copy, lambda: tidy(copy.group))
     return buffer
 
 
@@ -141,15 +151,31 @@ def leave(copy: Copy) -> list[Transfer]:
     """Untracks a copy. Returns the transfers that its caller has to wait for."""
     if copy.departed:
         return []
-    group, started = copy.group, []
-    group.settle()
+    copy.group.settle()
     _strike(copy)
+    copy.group.depart(copy)
+    return hand_over(copy)
+
+
+def hand_over(copy: Copy) -> list[Transfer]:
+    """Saves the bytes that an untracked copy alone has."""
+    group, started = copy.group, []
     if any(each.is_wanted for each in group.copies):
         try:
-            started = push(group.depart(copy))
+            started = push(group.plan_rescue(copy))
         except (PeerlaneError, ValueError) as error:
             group.domain.log.warning("an untracked copy is kept for its bytes: %s", str(error))
-    return started + _tidy(group)
+    return started + tidy(group)
+
+
+def collect() -> None:
+    """Frees the closed copies whose bytes have been handed over, ahead of the notifier thread."""
+
+    def tidy_all() -> list[Transfer]:
+        return [transfer for group in _groups() for transfer in tidy(group)]
+
+    # A pool calls this, perhaps under a lock that the holder of ours is waiting for.
+    lock.do(tidy_all, patience=1)
 
 
 def dissolve(group: Group) -> None:
@@ -173,9 +199,9 @@ def until_ended(transfers: Iterable[Transfer]) -> Wait:
         yield from until_done(job for job in _native.pending(gated=False) if job.serial in serials)
 
 
-def _tidy(group: Group) -> list[Transfer]:
+def tidy(group: Group) -> list[Transfer]:
     """Lets go of what a group no longer needs."""
-    if group not in group.domain.groups:
+    if not group.is_tracked:
         return []
     group.settle()
     if not any(copy.is_wanted for copy in group.copies):
@@ -186,8 +212,12 @@ def _tidy(group: Group) -> list[Transfer]:
         oldest = next(iter(group.journal.running)).transfer
         if oldest is not None and oldest is not group.awaited:
             group.awaited = oldest
-            oldest.add_done_callback(lambda _: lock.do(functools.partial(_tidy, group)))
+            oldest.add_done_callback(lambda _: lock.do(functools.partial(tidy, group)))
     return []
+
+
+def _groups() -> set[Group]:
+    return {copy.group for _, _, copies in _by_address for copy in copies}
 
 
 def _change_bounds(copy: Copy, change: Callable[[list[int], int], None]) -> None:
@@ -210,37 +240,32 @@ def _strike(copy: Copy) -> None:
         tracking.observer = None
 
 
-def _when_dropped(anchor: object, copy: Copy, chore: _Chore) -> None:
-    watcher = weakref.finalize(anchor, lock.do, chore)
+def _when_dropped(owner: object, copy: Copy, chore: _Chore) -> None:
+    if isinstance(owner, Family):
+        owner.on_close = _closing
+    watcher = weakref.finalize(owner, lock.do, chore)
     watcher.atexit = False
     copy.watchers = [*(each for each in copy.watchers if each.alive), watcher]
 
 
 def _closing(buffer: P2PBuffer) -> None:
-    """Closing a mere view of a copy leaves it tracked, unless its own handle is gone."""
-    view = buffer._view
+    """Closing a copy's own handle untracks it. Closing any other view is like dropping that."""
 
     def leave_closed() -> list[Transfer]:
-        closed = [
-            copy
-            for copy in near(view)
-            if copy.handle is buffer
-            or (copy.handle is None and not copy.placed and _lies_within(copy, view))
-        ]
-        return [transfer for copy in closed for transfer in leave(copy)]
+        closed = [copy for copy in near(buffer._view) if copy.handle is buffer and not copy.placed]
+        started = [transfer for copy in closed for transfer in leave(copy)]
+        latest, buffer._family = buffer.transfer, None
+        family_of(buffer).transfer = latest
+        return started
 
-    lock.do(leave_closed, blocking=True)
-
-
-def _lies_within(copy: Copy, view: View) -> bool:
-    return copy.footprint.find(tracking.whole(view), copy.span[0]) == [copy.span]
+    lock.do(leave_closed, patience=threading.TIMEOUT_MAX)
 
 
 def _forget_parents_copies() -> None:
     """Pooled memory is shared with the parent, which goes on keeping the books for it."""
     lock.reset()
     with lock:
-        for group in {copy.group for _, _, copies in _by_address for copy in copies}:
+        for group in _groups():
             dissolve(group)
 
 

@@ -7,6 +7,7 @@ import functools
 import logging
 import math
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,9 +18,10 @@ from peerlane._coherence.copies import Copy
 from peerlane._coherence.history import History
 from peerlane._coherence.journal import Change, Journal
 from peerlane._coherence.options import Policy, SyncMode
-from peerlane._coherence.ranges import Spans, clip, length, subtract, union
+from peerlane._coherence.ranges import Span, Spans, clip, length, subtract, union
 from peerlane._coherence.statistics import Counts
 from peerlane._coherence.validity import Validity
+from peerlane._component import Component
 from peerlane._devices.device import Device
 from peerlane._memory.waiting import Wait, block, suspend
 from peerlane._topology.detector import P2PConnectionCapability
@@ -51,6 +53,8 @@ class Move(NamedTuple):
 class Domain:
     """What one manager's groups have in common."""
 
+    manager: weakref.ref[Component]
+    """Its copies are kept in step even if it is dropped."""
     scheduler: P2PTransferScheduler
     policy: Policy
     log: logging.Logger
@@ -85,12 +89,16 @@ class Domain:
         needed = list(after)
         for source, _, spans in moves:
             needed += source.group.journal.filling(source, spans)
+        exposed = any(move.source.is_exposed for move in moves) or any(
+            change.reads_exposed for change in needed
+        )
         transfer = self.scheduler._copy_ranges(
             [move.ranges() for move in moves], priority, transfers_of(needed)
         )
         for source, target, spans in moves:
             fetch = functools.partial(Validity.fetch, source=source, target=target, spans=spans)
-            change = Change(fetch, target, spans, transfer, source, priority is Priority.BACKGROUND)
+            change = Change(fetch, target, spans, transfer, source, reads_exposed=exposed)
+            change.in_background = priority is Priority.BACKGROUND
             target.group.journal.append(change)
             self.counts.bytes_moved += length(spans)
             _trace("fetch", target, spans, source=source.device, transfer=transfer._job.serial)
@@ -118,6 +126,8 @@ class Group:
         self.leaving: list[Copy] = []
         self.awaited: Transfer | None = None
         """The transfer at whose end the copies that are leaving get another look."""
+        self.merging: dict[object, Span] = {}
+        """The merges under way. A write to the bytes of one strikes it out."""
         original.is_original = True
         self.add(original)
         domain.groups[self] = None
@@ -125,6 +135,10 @@ class Group:
     @property
     def state(self) -> Validity:
         return self.journal.expected
+
+    @property
+    def is_tracked(self) -> bool:
+        return self in self.domain.groups
 
     @property
     def copies(self) -> list[Copy]:
@@ -205,6 +219,7 @@ class Group:
         if contested := self.state.contested(writer, spans):
             self.domain.counts.conflicts += 1
             _trace("conflict", writer, contested)
+            self.merging = {key: at for key, at in self.merging.items() if not clip(contested, at)}
         write = functools.partial(Validity.record, writer=writer, spans=spans)
         self._invalidate(Change(write, writer, spans), writer)
 
@@ -223,24 +238,32 @@ class Group:
 
     # Leaving
 
-    def depart(self, copy: Copy) -> list[Move]:
-        """For a copy that has been untracked: the moves that save the bytes that it alone has."""
+    def depart(self, copy: Copy) -> None:
+        """Gives the roles of a copy that has been untracked to others."""
         self.leaving.append(copy)
-        heirs = sorted(self.copies, key=lambda heir: (heir is not self.home, heir.placed))
+        heirs = self._heirs()
         for heir in heirs:
             if heir.source is copy:
                 heir.source, heir.capability = copy.source, None
         if self.home is copy and heirs:
             self.home = max(heirs, key=lambda heir: heir.span[1] - heir.span[0])
+
+    def plan_rescue(self, copy: Copy) -> list[Move]:
+        """The moves that give others the bytes that `copy` alone has."""
         alone, moves = self.state.only_in(copy), []
-        for heir in heirs:
+        for heir in self._heirs():
             for move in self.plan_for([heir], alone):
                 moves.append(move)
                 alone = subtract(alone, move.spans)
         return moves
 
+    def _heirs(self) -> list[Copy]:
+        return sorted(self.copies, key=lambda heir: (heir is not self.home, heir.placed))
+
     def _is_needed(self, copy: Copy) -> bool:
-        return self.journal.mentions(copy) or any(
+        if copy.open_writes or self.journal.mentions(copy):
+            return True
+        return any(
             clip(alone, heir.span)
             for alone in (state.only_in(copy) for state in self.journal.states)
             for heir in self.copies

@@ -25,6 +25,8 @@ class Change:
     transfer: Transfer | None = None
     source: Copy | None = None
     """Where the manager is fetching them from. None for a write."""
+    reads_exposed: bool = False
+    """Its bytes come, perhaps by way of other fetches, from memory that other code can write."""
     in_background: bool = False
     covers_fetch: bool = False
     """It was scheduled over a pending fetch, whose failure the ledger would pass on to it."""

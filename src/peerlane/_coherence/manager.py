@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 import time
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -60,7 +61,7 @@ class P2PMemoryCoherenceManager(Versions):
         policy = as_policy(on_conflict)
         super().__init__(logger, "coherence")
         self._buffers = buffers or self._own(P2PBufferFactory(detector, logger=logger))
-        self._domain = Domain(self._buffers._scheduler, policy, self._log)
+        self._domain = Domain(weakref.ref(self), self._buffers._scheduler, policy, self._log)
         self._first_tracked = math.inf
 
     def __repr__(self) -> str:
@@ -332,10 +333,20 @@ class P2PMemoryCoherenceManager(Versions):
 
     def _until_untracked(self, buffer: Any) -> Wait:
         with lock:
-            pieces = self._pieces(whole(view_of(buffer)))
-            started = [transfer for copy, _ in pieces for transfer in directory.leave(copy)]
+            view = view_of(buffer)
+            started = [each for copy in self._copies_of(buffer) for each in directory.leave(copy)]
         yield from directory.until_ended(started)
-        yield from until_unclaimed(view_of(buffer))  # its user may write it from now on
+        yield from until_unclaimed(view)  # its user may write it from now on
+
+    def _copies_of(self, buffer: Any) -> list[Copy]:
+        """Also finds a tensor that has been given other memory since it was tracked."""
+        try:
+            return [copy for copy, _ in self._pieces(whole(view_of(buffer)))]
+        except ValueError:
+            copies = (copy for group in self._domain.groups for copy in group.copies)
+            if moved := [copy for copy in copies if copy.handle is buffer]:
+                return moved
+            raise
 
     def _until_recorded(self, buffer: Any, kind: object, offset: int, count: int | None) -> Wait:
         kind, region = member(AccessKind, "access", kind), _region("buffer", buffer, offset, count)

@@ -37,9 +37,11 @@ def until_tracked(
     if not view.size:
         return
     with lock:
+        _make_way(domain, view, joins=source is not None)
         if source is None:
-            _adopt(domain, buffer)
+            _adopt(domain, buffer)[0].declared = True
             return
+        _make_way(domain, view_of(source), joins=False)
         copy = _check_can_join(domain, view, view_of(source))
         origin, start = _adopt(domain, source)
         start += offset * view.dtype.itemsize
@@ -109,6 +111,19 @@ def holder(domain: Domain, view: View) -> tuple[Copy, int] | None:
             )
         return copy, copy.span[0] + offset
     return None
+
+
+def _make_way(domain: Domain, view: View, *, joins: bool) -> None:
+    """What is left over from earlier tracking is no reason to refuse a buffer."""
+    for copy, _ in directory.locate(whole(view)):
+        group = copy.group
+        if group.domain.manager() is None:
+            del group.domain.groups[group]
+            group.domain, domain.groups[group] = domain, None
+        is_left_over = group.copies == [copy] and not copy.declared and not copy.placed
+        serves = group.domain is domain and copy.footprint.offset_of(view) is not None
+        if is_left_over and group.state.is_coherent(copy) and (joins or not serves):
+            directory.leave(copy)
 
 
 def _adopt(domain: Domain, source: Any) -> tuple[Copy, int]:

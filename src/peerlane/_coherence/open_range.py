@@ -1,15 +1,19 @@
 """`OpenRange`: what `read` and `write` return."""
 
+import functools
+
 from peerlane._buffers.factory import P2PBufferFactory
-from peerlane._coherence import access
+from peerlane._coherence import access, directory
 from peerlane._coherence.addresses import as_bytes
 from peerlane._coherence.copies import Piece
 from peerlane._coherence.directory import lock
 from peerlane._coherence.group import Domain
 from peerlane._coherence.journal import Change
+from peerlane._errors import ClosedError
 from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._memory.tracking import Elements
 from peerlane._memory.waiting import Wait, until_done
+from peerlane._native import View
 from peerlane._transfer.parts import Ranges
 from peerlane._transfer.strategy import Priority
 
@@ -32,6 +36,7 @@ class OpenRange:
         self._region, self._find, self._writes, self._timeout = region, find, writes, timeout
         self._pieces: list[Piece] | None = None
         self._is_noted = False
+        self._gathered: View | None = None
 
     def __repr__(self) -> str:
         _, offset, size = self._region
@@ -64,10 +69,10 @@ class OpenRange:
         self._is_noted = False
         yield from access.until_current(self._find, self._start)
         view, offset, size = self._region
-        self._is_gathered = not view.contiguous and len(view.shape) > 1
-        if self._is_gathered:  # no view of such an array is flat
+        if not view.contiguous and len(view.shape) > 1:  # no view of such an array is flat
             self._part = self._buffers.create_empty(view.device, size, view.dtype)
-            yield from self._until_exchanged(outward=False)
+            self._gathered = view_of(self._part)
+            yield from self._until_exchanged(self._gathered, outward=False)
         else:
             self._part = self._buffer.reshape(-1)[offset : offset + size]
         yield from access.until_landed(self._find, view_of(self._part), readers=self._writes)
@@ -92,26 +97,41 @@ class OpenRange:
         if not self._writes:
             return
         try:
-            if self._is_gathered:
-                yield from self._until_exchanged(outward=True)
+            if self._gathered is not None:
+                yield from self._until_exchanged(self._gathered, outward=True)
         finally:
             with lock:
-                pieces = [(copy, spans) for copy, spans in self._shut() if not copy.departed]
+                pieces = [each for each in self._pieces or () if each[0].group.is_tracked]
                 for copy, spans in pieces:
                     copy.group.settle()
                     copy.group.overwrite(copy, spans)
+                is_lost = any(copy.source for copy, _ in self._pieces or ()) and self._is_too_late()
+                self._shut()
+                left = [copy for copy, _ in pieces if copy.departed]  # closed inside the block
+                started = [transfer for copy in left for transfer in directory.hand_over(copy)]
+        if is_lost:
+            raise ClosedError(
+                "the P2PMemoryCoherenceManager is closed, so this write stays in the replica; "
+                "leave the block before closing it"
+            )
+        yield from directory.until_ended(started)
         yield from access.until_pushed(pieces)
 
-    def _shut(self) -> list[Piece]:
+    def _is_too_late(self) -> bool:
+        manager = self._domain.manager()
+        return manager is not None and manager.closed
+
+    def _shut(self) -> None:
         with lock:
             pieces, self._pieces = self._pieces or [], None
             for copy, spans in pieces:
                 copy.open_writes.remove(spans)
-        return pieces
+                if copy.departed:
+                    lock.defer(functools.partial(directory.tidy, copy.group))
 
-    def _until_exchanged(self, *, outward: bool) -> Wait:
+    def _until_exchanged(self, gathered: View, *, outward: bool) -> Wait:
         view, offset, size = self._region
-        array, part = as_bytes(view), as_bytes(view_of(self._part))
+        array, part = as_bytes(view), as_bytes(gathered)
         start, nbytes = offset * view.dtype.itemsize, size * view.dtype.itemsize
         if outward:
             ranges = Ranges(part, array, [(0, start, nbytes)])

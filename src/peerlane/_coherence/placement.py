@@ -72,9 +72,10 @@ class Placer:
             is_idle = copy.placed and not copy.is_wanted and copy is not group.home
             is_cold = copy.device not in group.history.usage and self._may_use(copy.device)
             if is_idle and is_cold and not group.state.only_in(copy):
+                buffer = _users_buffer(group)  # first, since it may go with its last replica
                 directory.leave(copy)
                 reason = f"{copy.device} has not used it lately, and it has no bytes of its own"
-                yield Placement("evict", _users_buffer(group), copy.device, reason)
+                yield Placement("evict", buffer, copy.device, reason)
 
     def _propose(self, group: Group) -> Iterator[_Proposal]:
         usage = group.history.usage
@@ -140,7 +141,7 @@ class Placer:
         return copy is not None
 
     def _place(self, group: Group, device: Device, span: Span) -> Copy | None:
-        """None if the device has no room."""
+        """None if the device has no room, or if the copies that had the range have gone."""
         pool = self._buffers.pool(device)
         if pool.statistics().allocated_bytes + _size(span) > pool.limit:
             return None
@@ -148,9 +149,12 @@ class Placer:
             buffer = pool.allocate(_size(span)).view(group.dtype)
         except OutOfMemoryError:
             return None
+        source = next((each for each in group.copies if each.covers(*span)), None)
+        if source is None or not source.tighten():
+            return None
         copy = Copy(buffer, span[0])
         copy.placed = True
-        membership.join(copy, next(each for each in group.copies if each.covers(*span)))
+        membership.join(copy, source)
         self._domain.send(group.plan(copy, [span]), Priority.LOW)
         return copy
 

@@ -37,6 +37,8 @@ Flow: TypeAlias = tuple[Region, Region]
 class Observer(Protocol):
     def concerns(self, view: View) -> bool: ...
 
+    def collect(self) -> None: ...
+
     def submit(
         self, flows: Iterable[Flow], start: Callable[[list[Transfer]], Transfer]
     ) -> Transfer:
@@ -53,6 +55,12 @@ def concerns(buffer: Any) -> bool:
     return watching is not None and watching.concerns(
         buffer if type(buffer) is View else view_of(buffer)
     )
+
+
+def collect() -> None:
+    """For a pool that is full: a closed copy is held until its transfers are seen to end."""
+    if watching := observer:
+        watching.collect()
 
 
 def whole(view: View) -> Elements:
