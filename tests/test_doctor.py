@@ -67,8 +67,14 @@ def test_it_is_useful_without_a_gpu():
 def test_tight_limits_are_findings_and_not_tracebacks():
     checks = doctor("prlimit", "--nofile=200", "--fsize=1000000", CUDA_VISIBLE_DEVICES="")
     assert "ulimit -n" in checks["descriptors"]["fix"]
+    assert checks["descriptors"]["detail"] == "200 may be open"
     assert checks["memory limits"]["status"] == "warning"
     assert failed(checks) == ["queues", "cpu:0 <-> cpu:1"]
+
+
+def test_a_setting_gives_no_uuid_away():
+    checks = doctor(CUDA_VISIBLE_DEVICES="GPU-8932f937-d72c-4106,MIG-41b3359c")
+    assert checks["settings"]["detail"] == "CUDA_VISIBLE_DEVICES=<uuid>,<uuid>"
 
 
 def test_a_bad_setting_fails():

@@ -45,6 +45,16 @@ def test_a_nest_comes_back_the_same(nest):
     assert_same(to(nest, "cpu:1"), nest)
 
 
+def test_elements_that_overlap_in_the_source_do_not_in_the_copy():
+    windows = torch.arange(9).as_strided((3, 3), (2, 2))  # it spans as many elements as it has
+    assert torch.equal(to(windows, "cpu:1").add_(1), windows + 1)
+
+
+def test_a_bare_number_is_a_gpus():
+    with pytest.raises(pl.DeviceError, match="cuda:99"):
+        to(BLOCK, 99)
+
+
 def test_a_state_dict_is_one_transfer_and_keeps_its_ties_and_formats(fabric):
     model = torch.nn.Sequential(*(torch.nn.Conv2d(4, 4, 3) for _ in "ab"), torch.nn.BatchNorm2d(4))
     model.to(memory_format=torch.channels_last)[1].weight = model[0].weight
@@ -168,7 +178,7 @@ def test_ato_leaves_the_loop_free_and_can_be_cancelled(fabric, gate):
 @pytest.mark.gpu
 def test_batches_go_to_a_gpu_and_back(fabric):
     batches = [[view(BLOCK + number) for view in VIEWS] for number in range(3)]
-    for there, batch in zip(prefetch(batches, "cuda:0", fabric=fabric), batches, strict=True):
+    for there, batch in zip(prefetch(batches, 0, fabric=fabric), batches, strict=True):
         assert {pl.wrap(each).device.id for each in there if each.nbytes} == {"cuda:0"}
         assert same(pl.wrap(there[1]), batch[1])
         assert_same(to(there, "cpu", fabric=fabric), batch)

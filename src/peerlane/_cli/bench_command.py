@@ -32,7 +32,7 @@ def bench(
     file: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[FILE.safetensors]",
+            metavar="FILE.safetensors",
             help="The tensors to move. Without it, a transformer-shaped set is generated.",
             readable=False,
         ),
@@ -42,7 +42,8 @@ def bench(
         typer.Option(metavar="FILE", help="Rehearse the machine of this print-out instead."),
     ] = None,
     pace: Annotated[
-        float | None, typer.Option(help="The share of each link's rate in a rehearsal.")
+        float | None,
+        typer.Option(metavar="SHARE", help="The share of each link's rate in a rehearsal."),
     ] = None,
     gpu: Gpu = None,
     nvlink: Nvlink = None,
@@ -130,7 +131,10 @@ def _with_progress(run: Bench, console: Console) -> list[Rate]:
 
 
 def _table(*columns: str | Column) -> Table:
-    return Table(*columns, box=box.SIMPLE_HEAD)
+    table = Table(*columns, box=box.SIMPLE_HEAD)
+    for column in table.columns:
+        column.overflow = "fold"
+    return table
 
 
 def _number(header: str) -> Column:

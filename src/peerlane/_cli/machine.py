@@ -14,7 +14,7 @@ FAILED_CHECK, BAD_INPUT = 1, 2
 Files = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[FILE...]",
+        metavar="FILE",
         help="Print-outs about one machine, or a saved topology; - is standard input. "
         "Without any: what is piped in, or else this machine.",
         show_default=False,

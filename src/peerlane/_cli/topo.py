@@ -60,6 +60,7 @@ def topo(
         console.print(*_matrices(topology, console.width), sep="\n")
     else:
         console.print(*_summary(topology), "", sep="\n")
+    console.soft_wrap = not console.is_terminal  # which would break prose in mid-word
     for line in _legend(topology):
         console.print(line)
     for note in topology.notes:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import resource
 import shutil
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ _SETTINGS = (
     "PYTORCH_ALLOC_CONF",
     "PYTORCH_CUDA_ALLOC_CONF",
 )
+_UUID = re.compile(r"(GPU|MIG)-[^,\s]+")
 _USUAL_DESCRIPTORS = 1024
 
 
@@ -54,7 +56,7 @@ def settings() -> Check:
             setting(name, minimum)
         except ValueError as error:
             return Check("settings", Status.FAILED, str(error), f"correct or unset {name}")
-    return Check("settings", Status.OK, detail or "none")
+    return Check("settings", Status.OK, _UUID.sub("<uuid>", detail) or "none")
 
 
 def memory(root: Path) -> Iterator[Check]:
@@ -76,7 +78,7 @@ def memory(root: Path) -> Iterator[Check]:
 
 def limits() -> Iterator[Check]:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    detail = f"{soft} may be open, which can be raised to {hard}"
+    detail = f"{soft} may be open" + f", which can be raised to {hard}" * (hard != soft)
     if soft < _USUAL_DESCRIPTORS:
         fix = "queues and shared buffers need descriptors, so raise the limit with ulimit -n"
         yield Check("descriptors", Status.WARNING, detail, fix)

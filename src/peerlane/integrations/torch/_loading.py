@@ -15,7 +15,6 @@ from peerlane._component import in_thread
 from peerlane._devices import mapping, registry
 from peerlane._devices.device import Device
 from peerlane._devices.host import host_device
-from peerlane._devices.registry import DeviceLike
 from peerlane._errors import TransferError
 from peerlane._fabric import Fabric
 from peerlane._memory import dtypes, tensor_files, views
@@ -23,7 +22,7 @@ from peerlane._memory.buffer import P2PBuffer
 from peerlane._memory.tensor_files import BadFileError, Entry
 from peerlane._native import View
 from peerlane._transfer.transfer import Transfer, cancelling
-from peerlane.integrations.torch._tensors import allocate, as_tensor, chosen
+from peerlane.integrations.torch._tensors import DeviceLike, allocate, as_tensor, chosen, device_of
 
 File: TypeAlias = str | os.PathLike[str]
 Placement: TypeAlias = DeviceLike | Mapping[str, DeviceLike]
@@ -146,10 +145,10 @@ class _Loading:
 
 def _places(device: Any, names: list[str]) -> dict[str, list[Device]]:
     if isinstance(device, Mapping):
-        by_module = {module: registry.device(place) for module, place in device.items()}
+        by_module = {module: device_of(place) for module, place in device.items()}
         return {name: [_place_of(name, by_module)] for name in names}
-    devices = registry.select(device if isinstance(device, list | tuple) else [device])
-    return dict.fromkeys(names, devices)
+    listed = device if isinstance(device, list | tuple) else [device]
+    return dict.fromkeys(names, registry.select(map(device_of, listed)))
 
 
 def _place_of(name: str, by_module: dict[str, Device]) -> Device:

@@ -9,16 +9,21 @@ import torch
 
 from peerlane._arguments import member
 from peerlane._component import in_thread
-from peerlane._devices import registry
 from peerlane._devices.device import Device
-from peerlane._devices.registry import DeviceLike
 from peerlane._fabric import Fabric
 from peerlane._memory import dtypes, nests, views
 from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._native import View
 from peerlane._transfer.strategy import Priority
 from peerlane._transfer.transfer import cancelling
-from peerlane.integrations.torch._tensors import allocate, as_tensor, chosen, is_dense
+from peerlane.integrations.torch._tensors import (
+    DeviceLike,
+    allocate,
+    as_tensor,
+    chosen,
+    device_of,
+    is_dense,
+)
 
 _END = object()
 
@@ -34,7 +39,7 @@ def to(
 
     Each is a copy, outside autograd. Tied weights stay tied.
     """
-    move = _Move(nest, registry.device(device), chosen(fabric))
+    move = _Move(nest, device_of(device), chosen(fabric))
     move.start(priority)
     return move.finish()
 
@@ -46,7 +51,7 @@ async def ato(
     priority: Priority | str = "normal",
     fabric: Fabric | None = None,
 ) -> Any:
-    move = await in_thread(_Move, nest, registry.device(device), chosen(fabric))
+    move = await in_thread(_Move, nest, device_of(device), chosen(fabric))
     move.start(priority)
     return await move.afinish()
 
@@ -68,7 +73,7 @@ class prefetch:  # noqa: N801  (it is used as `enumerate` is)
     ) -> None:
         if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
             raise TypeError(f"loader must be an iterable of batches, not a {type(loader).__name__}")
-        self.loader, self.device = loader, registry.device(device)
+        self.loader, self.device = loader, device_of(device)
         self._priority = member(Priority, "priority", priority)
         self._fabric = None if fabric is None else chosen(fabric)  # the default can be replaced
 
@@ -157,7 +162,14 @@ class _Move:
 
 def _is_permuted(view: View) -> bool:
     """Such an array, as a channels-last one, is copied as it lies and keeps its strides."""
-    return not view.contiguous and view.hull == (view.address, view.address + view.nbytes)
+    if view.contiguous:
+        return False
+    step = view.dtype.itemsize
+    for stride, extent in sorted(zip(view.strides, view.shape, strict=True)):
+        if extent != 1 and stride != step:
+            return False
+        step *= extent
+    return True
 
 
 def _tensor_like(source: View, target: P2PBuffer) -> Any:

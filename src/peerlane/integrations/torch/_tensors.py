@@ -2,16 +2,19 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._fabric import Fabric
 from peerlane._memory import views
 from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._native import View
+
+DeviceLike: TypeAlias = registry.DeviceLike | int
 
 
 def default_fabric() -> Fabric:
@@ -30,6 +33,11 @@ def chosen(fabric: Fabric | None) -> Fabric:
     if fabric is not None and not isinstance(fabric, Fabric):
         raise TypeError(f"fabric must be a peerlane.Fabric or None, not {fabric!r}")
     return fabric or default_fabric()
+
+
+def device_of(device: DeviceLike) -> Device:
+    """As in PyTorch, a bare number is a GPU's."""
+    return registry.device(f"cuda:{device}" if isinstance(device, int) else device)
 
 
 def allocate(fabric: Fabric, device: Device, likes: Sequence[View]) -> list[P2PBuffer]:

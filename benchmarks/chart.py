@@ -1,0 +1,122 @@
+"""Draws docs/benchmarks.svg, and writes the README's table, from the tables of docs/benchmarks.md.
+
+It measures nothing: `python -m benchmarks.chart`.
+"""
+
+import math
+import re
+import sys
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+
+from benchmarks.timing import HEADER, Row
+
+ROOT = Path(__file__).parent.parent
+PAGE, CHART, README = ROOT / "docs/benchmarks.md", ROOT / "docs/benchmarks.svg", ROOT / "README.md"
+MARKER = "<!-- python -m benchmarks.chart -->\n"
+
+HEADLINES = (
+    "256 MiB into an existing buffer",
+    "4,096 random 16 KiB blocks to random places",
+    "64-byte round trip",
+    "64 MiB arrays",
+    "GPT-2 into a live model: `update` and `pull`",
+    "`DataLoader`: 10 MB batches, the context and `collate`",
+    "`load` of GPT-2, warm pool",
+)
+CHARTED = (
+    *HEADLINES,
+    "16 MiB into an existing buffer",
+    "1 MiB into an existing buffer",
+    "`create` of 256 MiB, warm pool",
+    "`create` of 256 MiB, new memory",
+    "4 KiB `schedule(...).result()`",
+    "64-byte messages, one call each",
+    "1 MiB arrays",
+    "`load` of GPT-2, cold",
+)
+
+_WIDTH, _LABELS, _MARGIN, _ROW = 860, 390, 52, 38
+_FASTER, _SLOWER, _GREY = "#1f6fb5", "#c8551b", "#5f6670"
+
+
+def rows(page: str, wanted: tuple[str, ...]) -> dict[str, Row]:
+    """The page's first row for each work, which is the one against the fastest peer."""
+    found: dict[str, Row] = {}
+    for table in re.findall(re.escape("\n".join(HEADER)) + r"\n((?:\|.*\n)+)", page):
+        for line in table.splitlines():
+            work, ours, peer, theirs, ratio, _ = map(str.strip, line.split("|")[1:-1])
+            found.setdefault(work, Row(work, ours, peer, theirs, float(ratio)))
+    return {work: found[work] for work in wanted if work in found}
+
+
+def headlines(page: str) -> str:
+    machine = re.search(r"^Measured on [^:]*", page, re.M)[0]
+    lines = [f"{machine}, beside the fastest peer in the same run:", ""]
+    lines += ["| Work | Peerlane | Against | Ratio |", "|---|--:|---|--:|"]
+    for row in rows(page, HEADLINES).values():
+        lines.append(f"| {_named(row, page)} | {row.ours} | {row.peer} | {_times(row.ratio)} |")
+    return "\n".join(lines) + "\n"
+
+
+def chart(page: str) -> str:
+    return "\n".join(_elements(page)) + "\n"
+
+
+def _elements(page: str) -> Iterator[str]:
+    """Bars from 1 on a logarithmic axis, so that a loss weighs as much as a like gain."""
+    shown = sorted(rows(page, CHARTED).values(), key=lambda row: -row.ratio)
+    least = math.floor(math.log2(min(shown[-1].ratio, 1)))
+    most = math.ceil(math.log2(max(shown[0].ratio, 2)))
+    bottom = _MARGIN + _ROW * len(shown)
+
+    def x(ratio: float) -> float:
+        share = (math.log2(ratio) - least) / (most - least)
+        return round(_LABELS + 20 + share * (_WIDTH - _LABELS - 20 - _MARGIN), 1)
+
+    size = f'width="{_WIDTH}" height="{bottom + 32}"'
+    yield f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    yield f'<rect {size} fill="white"/>'
+    title = "How many times as fast Peerlane is as its fastest peer, without a GPU"
+    yield _text(_WIDTH / 2, 28, title, "middle", size=16)
+    for tick in (2.0**power for power in range(least, most + 1)):
+        colour = _GREY if tick == 1 else "#e1e4e8"
+        yield f'<path d="M{x(tick)} {_MARGIN}V{bottom}" stroke="{colour}"/>'
+        yield _text(x(tick), bottom + 18, f"{tick:g}\N{MULTIPLICATION SIGN}", "middle", _GREY)
+    for number, row in enumerate(shown):
+        y = _MARGIN + _ROW * number
+        colour = _FASTER if row.ratio >= 1 else _SLOWER
+        yield _text(_LABELS, y + 17, _named(row, page), "end")
+        yield _text(_LABELS, y + 31, f"against {row.peer}", "end", _GREY, size=11)
+        yield f'<path d="M{x(1)} {y + 19}H{x(row.ratio)}" stroke="{colour}" stroke-width="20"/>'
+        yield _text(x(max(row.ratio, 1)) + 6, y + 24, _times(row.ratio), "start", colour)
+    yield "</svg>"
+
+
+def _text(x: float, y: float, text: str, anchor: str, fill: str = "black", size: int = 13) -> str:
+    style = f'text-anchor="{anchor}" fill="{fill}" font-size="{size}"'
+    return f'<text x="{x}" y="{y}" {style}>{escape(text.replace("`", ""))}</text>'
+
+
+def _named(row: Row, page: str) -> str:
+    """On the page, a heading says which rows are about queues."""
+    is_queues = f"| {row.work} |" in page.partition("\n## Queues\n")[2]
+    return "queue: " * is_queues + row.work
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.{1 if ratio >= 2 else 2}f}\N{MULTIPLICATION SIGN}"
+
+
+def main() -> None:
+    page = PAGE.read_text()
+    CHART.write_text(chart(page))
+    before, _, after = README.read_text().split(MARKER)
+    README.write_text(MARKER.join([before, headlines(page), after]))
+    for work in sorted(set(CHARTED) - set(rows(page, CHARTED))):
+        print(f"left out, since {PAGE.name} has no such row: {work}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
