@@ -17,6 +17,7 @@ find_package(Threads REQUIRED)
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   native/copy.cpp
+  native/courier.cpp
   native/cuda/dma.cpp
   native/cuda/driver.cpp
   native/cuda/gpu.cpp
@@ -33,6 +34,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   native/queue/shared.cpp
   native/spread.cpp
   native/stream_copy.cpp
+  native/python/couriers.cpp
   native/python/deltas.cpp
   native/python/gpus.cpp
   native/python/heap.cpp

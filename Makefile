@@ -8,14 +8,20 @@ WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
 
 DRIVER := $(shell $(PYTHON) -c 'import ctypes; print(ctypes.CDLL("libcuda.so.1"))' >/dev/null 2>&1 && echo yes)
 
-.PHONY: run test test-gpu lint format bench bench-queues bench-rehearsal soak dist test-dist docs clean
+.PHONY: run test test-cluster test-gpu lint format bench bench-queues bench-cluster bench-rehearsal \
+    soak dist test-dist docs clean
 
 run: .venv/built $(if $(DRIVER),.venv/extra-cuda)
 	@$(BIN)/peerlane bench $(if $(FILE),"$(FILE)")
 
 test: .venv/built .venv/extra-test .venv/extra-cuda
 	@$(BIN)/python -m compileall -q src  # hundreds of the tests' processes load it
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/cluster $(ARGS)
+
+# As root. The tests' own PyTorch comes first, since NIXL asks for one.
+CLUSTER := .venv/built .venv/extra-test .venv/extra-cluster .venv/extra-ray
+test-cluster: $(CLUSTER)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/cluster $(ARGS)
 
 # Where $(PYTHON) has the dependencies, this builds against them, and so needs no network.
 NEEDED := cuda.bindings hypothesis ml_dtypes nanobind pynvml pytest_timeout \
@@ -34,7 +40,7 @@ test-gpu:
 	$$python -m pytest -m gpu tests/contract tests/gpu --hypothesis-profile=brief --timeout-method=thread $(ARGS); tested=$$?; \
 	$$python -m benchmarks.gpu && exit $$tested
 
-lint: .venv/built .venv/extra-lint
+lint: .venv/built .venv/extra-lint .venv/extra-test  # mypy reads PyTorch's types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -51,6 +57,9 @@ bench: .venv/built .venv/extra-test
 
 bench-queues: .venv/built .venv/extra-test .venv/extra-peers
 	$(BIN)/python -m benchmarks.messages --write docs/benchmarks.md
+
+bench-cluster: $(CLUSTER)
+	PYTHONPATH=tests:tests/cluster $(BIN)/python -m benchmarks.cluster --write docs/cluster.md
 
 bench-rehearsal: .venv/built
 	$(BIN)/python -m benchmarks.rehearsal --write docs/routing.md

@@ -5,7 +5,7 @@
 
 namespace peerlane {
 
-enum class Cause { none, cancelled, mismatch, io, driver, refused, forked };
+enum class Cause { none, cancelled, mismatch, io, driver, refused, forked, lost };
 
 struct Failure {
   Cause cause = Cause::none;

@@ -12,6 +12,7 @@ namespace peerlane {
 namespace {
 
 constexpr size_t kLine = 64, kLongestGap = 10;
+constexpr size_t kHeadStart = 64 << 10;
 
 // A bit for each byte of a line, set where the two differ.
 uint64_t differing_bytes(const char* a, const char* b) {
@@ -43,6 +44,7 @@ std::optional<size_t> encode(const char* before, const char* after, size_t size,
       mask = differing_bytes(before + line, after + line);
     else
       for (size_t i = line; i < size; ++i) mask |= uint64_t{before[i] != after[i]} << (i - line);
+    if (length > line / 4 + kHeadStart) return {};
     while (mask != 0) {
       if (length + kLongestGap + kWidth > code.size()) return {};
       size_t within = std::countr_zero(mask) / kWidth * kWidth, offset = line + within;

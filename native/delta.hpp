@@ -10,7 +10,8 @@
 
 namespace peerlane {
 
-// The length of the code, unless it has no room.
+// The length of the code, unless it has no room, or runs well ahead of a quarter of the bytes so
+// far.
 std::optional<size_t> encode_delta(const char* before, const char* after, size_t size, size_t width,
                                    std::span<char> code);
 // False if the code does not fit an array of this size.

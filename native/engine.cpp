@@ -18,6 +18,13 @@ bool fits_caller(const Job& job) {
       job.parts, [&](const Part& part) { return job.size <= part.route->caller_limit; });
 }
 
+bool needs_lost_peer(const Job& job) {
+  auto is_closed = [](const Hop& hop) { return hop.courier && hop.courier->is_closed; };
+  return std::ranges::any_of(job.parts, [&](const Part& part) {
+    return std::ranges::any_of(part.route->hops, is_closed);
+  });
+}
+
 bool has_one_phase(const Job& job) {
   return !job.parts.empty() && job.parts.front().phase == job.parts.back().phase;
 }
@@ -89,6 +96,7 @@ Engine::Engine() {
 
 Lane& Engine::lane_for(const Hop& hop, const std::string& name) {
   Lock lock(mutex_);
+  if (hop.courier) return hop.courier->lane(name);
   if (hop.on_stream()) return pump_.lane(hop.link);
   if (hop.wires.empty()) return lanes_.named(name);
   pacer_.start();
@@ -277,6 +285,7 @@ bool Engine::end_journey(const Step& step, Failure failure) {
 
 void Engine::queue(Step step) {
   const Hop& hop = step.current_hop();
+  if (hop.courier) return hop.courier->push(std::move(step));
   if (hop.on_stream()) return pump_.push(std::move(step));
   if (!hop.wires.empty()) return pacer_.push(std::move(step));
   lanes_.push(std::move(step));
@@ -287,6 +296,7 @@ void Engine::free_slot(Staging& staging, Address slot) {
   staging.free_slots.push_back(slot);
   if (staging.free_slots.size() > 1) return;
   pump_.ring(), pacer_.ring(), work_posted_.notify_one();
+  if (staging.filler) staging.filler->ring();
 }
 
 void Engine::land(const Step& step, Clock::time_point now) {
@@ -308,6 +318,7 @@ void Engine::land(const Step& step, Clock::time_point now) {
 bool Engine::submit(const JobPtr& job, const std::vector<Edge>& blockers) {
   Lock lock(mutex_);
   ++job->account->queued;
+  if (needs_lost_peer(*job)) job->failure = {Cause::lost};
   for (const Edge& blocker : blockers) tie(job, blocker);
   job->in_caller =
       !job->failure && job->blockers.empty() && job->fences.empty() && fits_caller(*job);

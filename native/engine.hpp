@@ -7,6 +7,7 @@
 #include <mutex>
 #include <thread>
 
+#include "courier.hpp"
 #include "pacer.hpp"
 #include "pump.hpp"
 
@@ -58,6 +59,7 @@ class Engine {
   void restart_after_fork(const std::vector<JobPtr>& pending);
 
  private:
+  friend Courier;
   friend Pump;
   friend Pacer;
 

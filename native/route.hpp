@@ -10,11 +10,13 @@
 
 namespace peerlane {
 
+class Courier;
 struct Lane;
 
 // Slots of one chunk each, in which chunks rest between two hops.
 struct Staging {
   std::vector<Address> free_slots;
+  Courier* filler = nullptr;  // if they are filled from another host
 };
 
 // One direction of a link in a rehearsed machine.
@@ -39,6 +41,7 @@ struct Hop {
   bool verifies;     // instead of copying, it compares the target with the source
   Station station;
   std::vector<Wire*> wires;  // in a rehearsal
+  Courier* courier;          // if one end is on another host
 
   bool on_stream() const { return link && !verifies; }
 };

@@ -88,6 +88,7 @@ void bind_jobs(nb::module_& module);
 void bind_gpus(nb::module_& module);
 void bind_queues(nb::module_& module);
 void bind_shortcuts(nb::module_& module);
+void bind_couriers(nb::module_& module);
 void bind_deltas(nb::module_& module);
 
 }  // namespace peerlane

@@ -148,7 +148,8 @@ void bind_job_and_account(nb::module_& module) {
       .value("IO", Cause::io)
       .value("DRIVER", Cause::driver)
       .value("REFUSED", Cause::refused)
-      .value("FORKED", Cause::forked);
+      .value("FORKED", Cause::forked)
+      .value("LOST", Cause::lost);
   nb::class_<JobHandle>(module, "Job", nb::pooled())
       .def_prop_ro("serial", [](JobHandle& job) { return job->serial; })
       .def_prop_ro("changes", [](JobHandle& job) { return job->changes.load(); })
@@ -183,6 +184,7 @@ void bind_job_and_account(nb::module_& module) {
            })
       .def("watch", [](JobHandle& job, uint32_t seen) { return engine().watch(*job.job, seen); })
       .def("cancel", [](JobHandle& job) { return engine().abort(job.job, {Cause::cancelled}); })
+      .def("lose", [](JobHandle& job) { engine().abort(job.job, {Cause::lost}); })
       .def("refuse", [](JobHandle& gate) { engine().abort(gate.job, {Cause::refused}); })
       .def("open", [](JobHandle& gate) { engine().open_gate(gate.job); })
       .def("acknowledge", acknowledge);

@@ -318,6 +318,7 @@ void bind_channel(nb::module_& module) {
              } catch (Busy&) {
              }
            })
+      .def("count_death", &Channel::count_death)
       .def("deaths",
            [](Channel& self, Role role) {
              return std::pair(self.deaths(role).count.load(), self.deaths(role).last_pid.load());

@@ -16,10 +16,10 @@ struct Blocks {
 };
 
 PinnedPart pin(Part part, Pinned<Route> route, const View& source, const View& target) {
-  // A GPU spends its time on runs as much as on bytes.
+  // A GPU or a network spends its time on runs as much as on bytes.
   constexpr size_t kMostRuns = 4096;
   for (const Hop& hop : route.p->hops) {
-    if (!hop.on_stream()) continue;
+    if (!hop.on_stream() && !hop.courier) continue;
     if (&hop == &route.p->hops.front() && !part.source.contiguous())
       part.chunk_size = std::min(part.chunk_size, kMostRuns * part.source.run());
     if (!hop.staging && !part.target.contiguous())
@@ -121,16 +121,18 @@ void bind_routes(nb::module_& module) {
           "__init__",
           [](Hop* hop, const std::string& name, Meter* meter, Staging* staging, cuda::Gpu* source,
              cuda::Gpu* target, std::tuple<int, int, int> station, std::vector<Wire*> wires,
-             bool verifies) {
+             bool verifies, Courier* courier) {
             auto [parent, from, to] = station;
-            new (hop)
-                Hop{nullptr,         meter, staging, {source, target}, verifies, {parent, from, to},
-                    std::move(wires)};
+            new (hop) Hop{nullptr,          meter,    staging,
+                          {source, target}, verifies, {parent, from, to},
+                          std::move(wires), courier};
+            if (courier && staging) staging->filler = courier;
             hop->lane = &engine().lane_for(*hop, name);
           },
           "lane"_a, "meter"_a, "staging"_a.none(), "source"_a.none(), "target"_a.none(),
-          "station"_a, "wires"_a, "verifies"_a = false, nb::keep_alive<1, 3>(),
-          nb::keep_alive<1, 4>(), nb::keep_alive<1, 8>());
+          "station"_a, "wires"_a, "verifies"_a = false, "courier"_a = nb::none(),
+          nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 8>(),
+          nb::keep_alive<1, 10>());
   nb::class_<Route>(module, "Route")
       .def(nb::init<Connection*, std::vector<Hop>, size_t, size_t, size_t, bool, bool, bool>(),
            "connection"_a, "hops"_a, "chunk_size"_a, "caller_limit"_a, "bypass_cache_from"_a,

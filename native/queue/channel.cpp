@@ -65,6 +65,12 @@ const Channel::Deaths& Channel::deaths(Role role) const {
   return role == kSends ? header_.senders : header_.receivers;
 }
 
+void Channel::count_death(Role role, int pid) {
+  Deaths& deaths = role == kSends ? header_.senders : header_.receivers;
+  deaths.last_pid = pid, ++deaths.count;
+  header_.ring.messages.ring(), header_.ring.room.ring();
+}
+
 void Channel::join(uint32_t roles) {
   if (!member()) sweep(true);
   Guard guard = lock();

@@ -37,6 +37,8 @@ class Channel {
   uint32_t member() const { return joined_in_ == generation ? member_ : 0; }
   // Of the members that had this role, or none yet.
   const Deaths& deaths(Role role) const;
+  // Of a process on another host, for which this one acts.
+  void count_death(Role role, int pid);
 
   // These throw `Busy`.
   void join(uint32_t roles);

@@ -14,6 +14,7 @@ from peerlane._devices.registry import DeviceLike
 from peerlane._memory.buffer import P2PBuffer, open_shared, share
 from peerlane._memory.handles import BufferHandle
 from peerlane._memory.pool import DeviceBufferPool
+from peerlane._network.network import Network
 from peerlane._queues.factory import P2PMessageQueueFactory
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._topology.graph import Topology
@@ -30,6 +31,11 @@ class Fabric(Component):
     Any device serves in every fabric, listed or not, and no GPU is touched until it is used.
     `memory_limit` is bytes for each device. `relays` lists the GPUs that may carry others'
     traffic, or is "all"; by default, those that this process already uses.
+
+    `network` names the one interface through which this process reaches other hosts, and is
+    reached by them. Trusted networks only: NIXL has no authentication, so whoever reaches its port
+    can read and write the whole process. A host that is silent for `network_timeout` seconds
+    counts as lost.
     """
 
     devices: list[Device]
@@ -38,6 +44,7 @@ class Fabric(Component):
     buffers: P2PBufferFactory
     coherence: P2PMemoryCoherenceManager
     queues: P2PMessageQueueFactory
+    network: Network | None
 
     def __init__(
         self,
@@ -45,10 +52,19 @@ class Fabric(Component):
         *,
         memory_limit: int | None = None,
         relays: Relays = None,
+        network: str | None = None,
+        network_timeout: float = 10.0,
         logger: logging.Logger | None = None,
     ) -> None:
         machine = Machine(P2PCapabilityDetector(logger=logger), relays)
-        self._assemble(registry.select(devices), machine, memory_limit, logger)
+        chosen = registry.select(devices)
+        end = None if network is None else Network(network, network_timeout, logger=logger)
+        try:
+            self._assemble(chosen, machine, memory_limit, logger, end)
+        except BaseException:
+            if end:
+                end.close()
+            raise
 
     @classmethod
     def rehearse(
@@ -72,8 +88,10 @@ class Fabric(Component):
         machine: Machine,
         memory_limit: int | None,
         logger: logging.Logger | None,
+        network: Network | None = None,
     ) -> None:
         super().__init__(logger, "fabric")
+        self.network = network and self._own(network)  # first, so that it closes last
         self.devices, self._machine = devices, machine
         self.detector = self._own(machine.detector)
         self.scheduler = self._own(
@@ -135,6 +153,9 @@ class Fabric(Component):
         return share(buffer)
 
     def open(self, handle: BufferHandle) -> P2PBuffer:
-        """The same memory as the shared buffer. It stays valid whatever its owner does."""
+        """The same memory as the shared buffer. On its own host, it outlasts its owner."""
         self._check_open()
         return open_shared(handle)
+
+    async def aopen(self, handle: BufferHandle) -> P2PBuffer:
+        return await in_thread(self.open, handle)

@@ -200,6 +200,16 @@ class Wire:
     def __init__(self, bytes_per_second: float, /) -> None: ...
     def set_rate(self, bytes_per_second: float, /) -> None: ...
 
+class Courier:
+    """`native/courier.hpp` describes it."""
+
+    def __init__(self, bell: int, /) -> None: ...
+    def take(self) -> tuple[int, bool, bytes] | None:
+        """An errand's number, whether it writes, and its runs as three 64-bit numbers each."""
+    def end(self, number: int, arrived: bool, abandoned: bool, /) -> None: ...
+    def release(self, number: int, /) -> None: ...
+    def close(self) -> None: ...
+
 class Hop:
     def __init__(
         self,
@@ -211,6 +221,7 @@ class Hop:
         station: tuple[int, int, int],
         wires: list[Wire],
         verifies: bool = False,
+        courier: Courier | None = None,
     ) -> None: ...
 
 class Route:
@@ -276,6 +287,7 @@ class Cause(enum.Enum):
     DRIVER = 4
     REFUSED = 5
     FORKED = 6
+    LOST = 7
 
 class Job:
     serial: int
@@ -298,6 +310,8 @@ class Job:
     def wait(self, seen: int, seconds: float, may_help: bool, /) -> None: ...
     def watch(self, seen: int, /) -> bool: ...
     def cancel(self) -> bool: ...
+    def lose(self) -> None:
+        """Fails it, since a process on another host is out of reach."""
     def acknowledge(self) -> None:
         """The failure has been reported, so what it left in its target may be read."""
     def open(self) -> None:
@@ -450,6 +464,7 @@ class Channel:
     def attend(self, reader: int, interest: Interest, /) -> None: ...
     def take_leave(self) -> None: ...
     def sweep(self, now: bool, /) -> None: ...
+    def count_death(self, role: Role, pid: int, /) -> None: ...
     def deaths(self, role: Role, /) -> tuple[int, int]:
         """Their number, and the latest one's process."""
     def allocate(self, size: int, deadline: float, /) -> Parcel: ...

@@ -28,6 +28,7 @@ from peerlane._fabric import Fabric
 from peerlane._memory.buffer import Chunks, P2PBuffer, wrap
 from peerlane._memory.handles import BufferHandle
 from peerlane._memory.pool import DeviceBufferPool, PoolStatistics
+from peerlane._network.network import Network
 from peerlane._planning.plan import Plan, Route, TransferKind
 from peerlane._planning.planner import plan_broadcast, plan_transfer
 from peerlane._queues.drop_in import Queue, get_context
@@ -65,6 +66,7 @@ __all__ = [
     "Fabric",
     "Link",
     "LinkStatistics",
+    "Network",
     "OutOfMemoryError",
     "P2PBuffer",
     "P2PBufferFactory",

@@ -1,14 +1,10 @@
 import importlib.util
-import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from hosts import Network
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "cluster: needs root, for hosts made of network namespaces")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
@@ -19,8 +15,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup():
-    if os.geteuid() != 0:
-        pytest.skip("only root can make network namespaces")
+    if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make network namespaces, as root has")
     if not (shutil.which("ip") and shutil.which("nft")):
         pytest.skip("needs `ip` and `nft`, from iproute2 and nftables")
     if not importlib.util.find_spec("nixl_cu12"):

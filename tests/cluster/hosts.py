@@ -25,12 +25,21 @@ import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from helpers import wait_until
+
 TESTS = Path(__file__).parent.parent
 LIMIT = 30  # seconds, for any wait that should end at once
 PRELUDE = """
 import asyncio, os, pickle, signal, sys, threading, time
 import numpy as np, peerlane as pl
 from helpers import KIB, LIMIT, MIB, pattern, same, wait_until
+
+def succeeds(call):
+    try:
+        call()
+    except pl.PeerLostError:
+        return False
+    return True
 """
 ENVIRONMENT = {
     "UCX_TLS": "tcp",  # or UCX would find that the hosts share their memory
@@ -121,6 +130,17 @@ class Host(Namespace):
             process = self.start(*command, env=environment, pass_fds=[theirs.fileno()])
         return Python(process, self._started.enter_context(ours))
 
+    def member(self, timeout=10, **options):
+        """An interpreter with a `fabric` whose network is on."""
+        python = self.python(**options)
+        python.run(f"fabric = pl.Fabric(network='eth0', network_timeout={timeout})")
+        return python
+
+    def listeners(self):
+        """The addresses on which something accepts TCP connections."""
+        rows = _call("ip", "netns", "exec", self.name, "ss", "-Hltn").splitlines()
+        return {row.split()[3].rpartition(":")[0] for row in rows}
+
     def cut(self):
         """From now on every packet to or from this host vanishes, and neither side is told."""
         for side, device in self._ends():
@@ -130,6 +150,25 @@ class Host(Namespace):
     def mend(self):
         for side, device in self._ends():
             side.nft(f"delete table netdev cut_{device}")
+
+    @contextlib.contextmanager
+    def resetting(self):
+        """Meanwhile this host answers every TCP packet by ending its connection."""
+        hook = "type filter hook input priority 0; meta l4proto tcp reject with tcp reset;"
+        self.nft(f"table ip resets {{ chain resets {{ {hook} }}; }}")
+        yield
+        self.nft("delete table ip resets")
+
+    @contextlib.contextmanager
+    def slowed(self, rate="20mbit"):
+        """Meanwhile this host sends no faster than that."""
+        shaper = "tbf", "rate", rate, "burst", "1mb", "latency", "20ms"
+        _call("tc", "-n", self.name, "qdisc", "add", "dev", "eth0", "root", *shaper)
+        yield
+        _call("tc", "-n", self.name, "qdisc", "delete", "dev", "eth0", "root")
+
+    def wait_for_sent(self, nbytes):
+        wait_until(lambda: self.sent >= nbytes)
 
     @property
     def sent(self):

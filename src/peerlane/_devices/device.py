@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
-from peerlane._native import Gpu, Stream
+from peerlane._native import Courier, Gpu, Staging, Stream, View
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +19,8 @@ class DeviceCapabilities:
     numa_node: int | None = None
     host_accessible: bool = True
     shareable: bool = True
+    remote: bool = False
+    """Whether it is on another host."""
 
 
 class Arena(Protocol):
@@ -82,6 +84,22 @@ class Backend(Protocol):
         """Where the frameworks in this thread would now put their work for the device."""
 
 
+class RemoteBackend(Backend, Protocol):
+    """Of the devices of one process on another host."""
+
+    courier: Courier
+    slot_size: int
+    transport: str
+    gb_per_s: float
+    """As the interface is labelled."""
+
+    def staging(self, *, inward: bool, pinned: bool) -> Staging:
+        """Slots that the network can reach."""
+
+    def download(self, view: View) -> Any:
+        """A NumPy array with its contents."""
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Device:
     """A place for buffers. Get one from `peerlane.device`. Equal by id, and to its id."""
@@ -112,3 +130,11 @@ class Device:
         from peerlane._devices.registry import device
 
         return device, (self.uuid or self.id,)
+
+
+def remote_among(*devices: Device) -> RemoteBackend | None:
+    """The back end of the first of them that is on another host."""
+    for each in devices:
+        if each.capabilities.remote:
+            return cast(RemoteBackend, each.backend)
+    return None

@@ -54,7 +54,14 @@ def device(id: DeviceLike) -> Device:
         return host
     if re.fullmatch(r"cuda(:[0-9]+)?|(GPU|MIG)-.+", name):
         return gpus.by_id(name)
+    if is_remote(name):
+        raise UnknownDeviceError(f"{name} is on another host; pass a remote buffer's .device")
     raise UnknownDeviceError(f"unknown device {name!r}: ids are like 'cpu:0' and 'cuda:0'")
+
+
+def is_remote(id: str) -> bool:
+    """Those are like "cpu:0@192.0.2.1/4711", with a host and a process."""
+    return "@" in id
 
 
 def from_dlpack(device_type: int, index: int) -> Device:

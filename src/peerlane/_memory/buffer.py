@@ -164,7 +164,7 @@ class P2PBuffer(BufferExporter):
     # Exports
 
     def numpy(self) -> NDArray[Any]:
-        """The contents, once its transfers have ended: a view, or on a GPU a read-only copy."""
+        """The contents, once its transfers have ended: a view here, or else a read-only copy."""
         return exports.to_numpy(view_of(self.wait()), _Export(self))
 
     async def anumpy(self) -> NDArray[Any]:
@@ -228,7 +228,8 @@ class P2PBuffer(BufferExporter):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        if self.device.capabilities.host_accessible or not dtypes.has_typestr(self.dtype):
+        offers = self.device.capabilities
+        if offers.host_accessible or offers.remote or not dtypes.has_typestr(self.dtype):
             raise AttributeError(
                 f"__cuda_array_interface__ cannot describe {self.dtype} on {self.device}; "
                 "use DLPack"

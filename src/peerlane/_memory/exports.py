@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from peerlane import _native
 from peerlane._arguments import MIB
 from peerlane._devices import streams
+from peerlane._devices.device import remote_among
 from peerlane._memory import dtypes
 from peerlane._memory.users import Loan, fences_for, lend
 from peerlane._native import View
@@ -35,7 +36,7 @@ def described(view: View, owner: object = None) -> NDArray[Any]:
 
 
 def to_numpy(view: View, owner: object) -> NDArray[Any]:
-    """Host memory itself, or a read-only copy of a GPU's."""
+    """Host memory itself, or a read-only copy of any other."""
     if view.device.capabilities.host_accessible:
         lend(view, Loan.CURRENT_STREAMS)
         return described(view, owner)
@@ -45,6 +46,8 @@ def to_numpy(view: View, owner: object) -> NDArray[Any]:
 
 
 def download(view: View) -> NDArray[Any]:
+    if far := remote_among(view.device):
+        return far.download(view)  # type: ignore[no-any-return]
     gpu, copy = view.device.backend.open(), np.empty(view.shape, view.dtype)
     streams.wait(fences_for(view))
     step = min(_READ_STEP, _READ_STEP_RUNS * view.run) or 1

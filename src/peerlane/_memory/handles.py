@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from peerlane import _native
-from peerlane._devices import registry, streams
+from peerlane._devices import streams
+from peerlane._errors import StaleHandleError
 from peerlane._memory.dtypes import DType
 from peerlane._memory.users import Borrowed, fences_for
 from peerlane._native import View
@@ -30,8 +31,9 @@ def handle_of(view: View) -> BufferHandle:
     """The caller has waited for the view's transfers."""
     streams.wait(fences_for(view))
     memory = view.owner.memory if isinstance(view.owner, Borrowed) else None
+    device = view.device.uuid or view.device.id
     if isinstance(memory, OpenedBlock):
-        ticket, start = memory.ticket, memory.address
+        ticket, device, start = memory.ticket, memory.place, memory.address
     elif place := _native.mark_shared(view.owner):
         store, start, size = place
         ticket = store.share(start, size).ticket(view)
@@ -40,14 +42,23 @@ def handle_of(view: View) -> BufferHandle:
             "only a pool's memory can be shared or pickled, and this buffer is a wrapped array, a "
             "mapped file or part of a message; copy it with create(), or put it in a queue"
         )
-    device = view.device.uuid or view.device.id
     return BufferHandle(ticket, device, view.dtype, view.shape, view.strides, view.address - start)
 
 
 def open_view(handle: BufferHandle) -> View:
     if not isinstance(handle, BufferHandle):
         raise TypeError(f"a handle comes from fabric.share(), and {handle!r} is none")
-    device = registry.device(handle.device)
-    block = open_block(handle.ticket, device)
+    block = open_block(handle.ticket, handle.device)
+    if not _lies_within(handle, block.size):
+        raise StaleHandleError(f"{handle!r} is damaged: it exceeds its memory; ask for it again")
     layout = handle.dtype, block.address + handle.offset, handle.shape, handle.strides
-    return _native.make_view(Borrowed(block, device), device, *layout, True, -1)
+    return _native.make_view(Borrowed(block, block.device), block.device, *layout, True, -1)
+
+
+def _lies_within(handle: BufferHandle, size: int) -> bool:
+    if len(handle.shape) != len(handle.strides) or min(handle.shape, default=0) < 0:
+        return False
+    reaches = [(n - 1) * stride for n, stride in zip(handle.shape, handle.strides, strict=True)]
+    first = handle.offset + sum(reach for reach in reaches if reach < 0)
+    last = handle.offset + sum(reach for reach in reaches if reach > 0)
+    return 0 in handle.shape or 0 <= first <= last <= size - handle.dtype.itemsize

@@ -152,6 +152,25 @@ class Cargo:
     # Receiving
 
     def unload(self, kind: int, payload: bytes, parcels: list[Parcel], *, copy: bool) -> Any:
+        kind, body, parcels = self._sort_out(kind, payload, parcels)
+        device = self.device() if parcels else self._channel.host
+        shared = self._spec.broadcast
+        landings = [_Landing(self, parcel, device, shared, copy) for parcel in parcels]
+        return packing.unpack(kind, body, landings)
+
+    def contents(self, kind: int, payload: bytes, parcels: list[Parcel]) -> packing.Packed:
+        """A message as it was packed, though each array is bytes, with some to spare."""
+        kind, body, parcels = self._sort_out(kind, payload, parcels)
+        arrays = [
+            self.gpu_view(parcel, self.device()) if parcel.space else self._host_view(parcel)
+            for parcel in parcels
+        ]
+        return kind, body, arrays
+
+    def _sort_out(
+        self, kind: int, payload: bytes, parcels: list[Parcel]
+    ) -> tuple[int, Any, list[Parcel]]:
+        """Gives the kind and the payload as they were packed, and this reader's arrays."""
         body: Any = payload
         if kind & _SPILLED:
             *parcels, spilled = parcels
@@ -162,10 +181,7 @@ class Cargo:
             each = len(parcels) // len(places)
             first = each * places.index(own if own in places else _HOST)
             parcels = parcels[first : first + each]
-        device = self.device() if parcels else self._channel.host
-        shared = self._spec.broadcast
-        landings = [_Landing(self, parcel, device, shared, copy) for parcel in parcels]
-        return packing.unpack(kind & ~(_SPILLED | _PLACED), body, landings)
+        return kind & ~(_SPILLED | _PLACED), body, parcels
 
     def device(self) -> Device:
         return registry.device(self._destination.device)

@@ -21,7 +21,7 @@ from peerlane._queues import file
 from peerlane._queues.handle import reopen
 from peerlane._queues.options import Destination, P2PMessageQueueOptions, QueueMode, Spec
 from peerlane._queues.queue import P2PMessageQueue
-from peerlane._sharing import offers
+from peerlane._sharing import hosts, offers
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._topology.graph import Topology
 from peerlane._topology.probed import probed
@@ -192,15 +192,16 @@ class P2PMessageQueueFactory(Component):
         self, source: Device, end: Device, options: P2PMessageQueueOptions
     ) -> Destination:
         mode, _ = self._choose_mode(source, end, QueueMode(options.mode))
-        return Destination(end.uuid or end.id, end.capabilities.host_accessible, mode)
+        name = end.id if mode is QueueMode.RDMA else end.uuid or end.id
+        return Destination(name, end.capabilities.host_accessible, mode)
 
     def _choose_mode(self, source: Device, end: Device, asked: QueueMode) -> tuple[QueueMode, str]:
         link = self._detector.capability(source, end)
         obstacle = None if link.direct else link.reason
         if not end.capabilities.shareable:
             obstacle = f"{end} cannot share memory between processes"
-        if asked is QueueMode.RDMA:
-            raise ValueError("mode 'rdma' is for two hosts, and both ends are here; use 'adaptive'")
+        if asked is QueueMode.RDMA and hosts.network is None:
+            raise ValueError("mode 'rdma' is for two hosts; use Fabric(network=), or 'adaptive'")
         if asked is QueueMode.DIRECT and obstacle:
             raise ValueError(f"a direct queue is not possible: {obstacle}; use 'adaptive'")
         if asked is not QueueMode.ADAPTIVE:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from peerlane._queues.attachment import Attachment
 from peerlane._queues.mailbox import Mailbox
 from peerlane._queues.options import Spec
 from peerlane._sharing import rendezvous
-from peerlane._sharing.offers import Offer, Ticket
+from peerlane._sharing.offers import Offer, Ticket, process_being_started
 
 _lock = threading.RLock()
 _files: "weakref.WeakValueDictionary[str, QueueFile]" = weakref.WeakValueDictionary()
@@ -34,12 +33,11 @@ class QueueFile(Offer):
         _files[self.key] = self
 
     def __reduce__(self) -> tuple[object, ...]:
-        context = sys.modules.get("multiprocessing.context")
-        if context and context.get_spawning_popen():  # its child needs nothing more of this process
+        if process_being_started():  # its child needs nothing more of this process
             from multiprocessing.reduction import DupFd
 
             return _inherit, (rendezvous.VERSION, self.key, list(map(DupFd, self._fds)))
-        return _redeem, (self.ticket(self),)
+        return redeem, (self.ticket(self),)
 
     @contextlib.contextmanager
     def answer(self) -> Iterator[tuple[object, list[int]]]:
@@ -77,7 +75,7 @@ def adopt(key: str, fds: list[int]) -> QueueFile:
     return known
 
 
-def _redeem(ticket: Ticket) -> QueueFile:
+def redeem(ticket: Ticket) -> QueueFile:
     rendezvous.check_version(ticket.version, "a queue")
     return _files.get(ticket.key) or adopt(*ticket.redeem("a queue"))
 

@@ -24,6 +24,7 @@ from peerlane._queues.attachment import LOCK_SECONDS, STOPPED_HOLDER, Attachment
 from peerlane._queues.cargo import Cargo
 from peerlane._queues.file import QueueFile
 from peerlane._queues.options import Spec
+from peerlane._sharing import hosts, offers
 from peerlane._sharing.rendezvous import Server
 
 _Result = TypeVar("_Result")
@@ -66,7 +67,11 @@ class Handle(Port):
         _handles.add(self)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return reopen, (type(self), self._open_file(), self._spec, self._number)
+        file = self._open_file()
+        if hosts.network and not offers.process_being_started():
+            where = file.ticket(file), self._spec, self._number
+            return hosts.network.reopen_queue, (type(self), *where)
+        return reopen, (type(self), file, self._spec, self._number)
 
     def __del__(self) -> None:
         if not sys.is_finalizing() and getattr(self, "_joined", None):
@@ -181,15 +186,7 @@ class Handle(Port):
     # Waiting
 
     def _deadline(self, block: object, timeout: Any) -> float:
-        if not block:
-            return 0.0
-        if timeout is None:
-            return math.inf
-        if not isinstance(timeout, numbers.Real):
-            raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
-        if not (seconds := float(timeout)) >= 0:
-            raise ValueError(f"timeout must be a number of seconds from 0 up, not {timeout}")
-        return time.monotonic() + seconds if seconds else 0.0
+        return deadline_of(block, timeout)
 
     def _until(
         self, role: Role, attempt: Callable[[], _Result | Refusal], deadline: float
@@ -295,6 +292,18 @@ class Handle(Port):
         return kind(
             f"the queue is full: {reader}{process} is {count} messages behind, {nbytes} bytes"
         )
+
+
+def deadline_of(block: object, timeout: Any) -> float:
+    if not block:
+        return 0.0
+    if timeout is None:
+        return math.inf
+    if not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
+    if not (seconds := float(timeout)) >= 0:
+        raise ValueError(f"timeout must be a number of seconds from 0 up, not {timeout}")
+    return time.monotonic() + seconds if seconds else 0.0
 
 
 _Handle = TypeVar("_Handle", bound=Handle)

@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass, replace
 from typing import Any
 
-from peerlane._arguments import GIB, at_least, member
+from peerlane._arguments import GIB, at_least, integer, member
 from peerlane._memory import dtypes
 
 UNBOUNDED = 1 << 62
@@ -18,7 +18,7 @@ class QueueMode(enum.StrEnum):
     HOST_STAGED = enum.auto()
     """The sender writes them into host memory, and a receiver on a GPU takes them from there."""
     RDMA = enum.auto()
-    """Between hosts, which this version cannot do."""
+    """For a receiver on another host, where the destination names a device of that host."""
 
 
 class Backpressure(enum.StrEnum):
@@ -87,6 +87,15 @@ class Spec:
     def stretch(self) -> int:
         """Of the file."""
         return 2 * self.index + self.of_pieces
+
+    def reader(self, number: int) -> int:
+        """The number, checked."""
+        number = integer("a reader's number", number)
+        if not self.broadcast:
+            raise TypeError("only a broadcast has readers; call get() on the queue itself")
+        if not 0 <= number < len(self.destinations):
+            raise IndexError(f"there is no reader {number} among {len(self.destinations)}")
+        return number
 
     def for_pieces(self) -> "Spec":
         """A stream keeps its own pace, so this has no bounds."""

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from peerlane._arguments import MIB, integer
+from peerlane._arguments import MIB
 from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._native import Refusal
@@ -78,11 +78,7 @@ class P2PMessageQueue(TwoWayHandle):
 
     def reader(self, number: int) -> "P2PMessageQueue":
         """The receiving end of a broadcast for the destination with this number."""
-        spec, number = self._spec, integer("a reader's number", number)
-        if not spec.broadcast:
-            raise TypeError("only a broadcast has readers; call get() on the queue itself")
-        if not 0 <= number < len(spec.destinations):
-            raise IndexError(f"there is no reader {number} among {len(spec.destinations)}")
+        spec, number = self._spec, self._spec.reader(number)
         made: dict[int, P2PMessageQueue] = vars(self).setdefault("_readers", {})
         if number not in made or made[number].closed:
             made[number] = P2PMessageQueue(self._open_file(), spec, number, self._buffers)

@@ -4,12 +4,13 @@ import contextlib
 import os
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from peerlane._devices import registry
 from peerlane._devices.device import Arena, Device, Memory
 from peerlane._native import Lease
-from peerlane._sharing import offers
+from peerlane._sharing import hosts, offers, rendezvous
 from peerlane._sharing.offers import Offer, Ticket
 
 _BLOCKS_IN_A_FILE = 1024  # the kernel searches a file's locks one by one
@@ -50,7 +51,7 @@ class SharedBlock(Offer):
         try:
             if offers.own(self.key) is not self:  # after the lock, as `is_leased` comes after this
                 raise LookupError(self.key)
-            yield self._memory.export(self.arena, self.address, self._size, fds), fds
+            yield (self._size, self._memory.export(self.arena, self.address, self._size, fds)), fds
         finally:
             for fd in fds:
                 os.close(fd)
@@ -61,18 +62,26 @@ class OpenedBlock:
     """The other side. It keeps the block."""
 
     ticket: Ticket
+    place: str
+    """Its device, as its own host knows it."""
+    device: Device
     address: int
-    arena: Arena
-    lease: Lease
+    size: int
+    keepers: object
 
 
 _opened: "weakref.WeakValueDictionary[str, OpenedBlock]" = weakref.WeakValueDictionary()
 
 
-def open_block(ticket: Ticket, device: Device) -> OpenedBlock:
+def open_block(ticket: Ticket, place: str) -> OpenedBlock:
     """A block has one address in a process, because transfers are ordered by address."""
+    subject = f"a buffer on {place}"
+    if ticket.is_remote:
+        rendezvous.check_version(ticket.version, subject)
+        return hosts.network_to(ticket.address, subject).open_block(ticket, place)
     own: Any = offers.own(ticket.key)
-    extent, (locked, *fds) = ticket.redeem(f"a buffer on {device}")
+    device = registry.device(place)
+    (size, extent), (locked, *fds) = ticket.redeem(f"a buffer on {device}")
     try:
         lease = Lease(locked, device.backend.memory.inherited)
         if opened := _opened.get(ticket.key):
@@ -83,5 +92,5 @@ def open_block(ticket: Ticket, device: Device) -> OpenedBlock:
     finally:
         for fd in fds:
             os.close(fd)
-    unclaimed = Ticket(ticket.version, ticket.server, ticket.key)
-    return _opened.setdefault(ticket.key, OpenedBlock(unclaimed, address, arena, lease))
+    block = OpenedBlock(replace(ticket, claim=""), place, device, address, size, (arena, lease))
+    return _opened.setdefault(ticket.key, block)

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from peerlane._errors import StaleHandleError
-from peerlane._sharing import rendezvous
+from peerlane._sharing import hosts, rendezvous
+from peerlane._sharing.hosts import Address
 from peerlane._sharing.rendezvous import Answer, Server
 
 
@@ -20,11 +21,20 @@ class Ticket:
     version: int
     server: str
     key: str
+    host: str
+    address: Address | None
+    """For other hosts, if the network was on."""
     claim: str = ""
     """Ends the hold on an argument of a `Process`."""
 
+    @property
+    def is_remote(self) -> bool:
+        return self.host != hosts.this_host()
+
     def redeem(self, subject: str) -> tuple[Any, list[int]]:
         rendezvous.check_version(self.version, subject)
+        if self.is_remote:
+            raise hosts.out_of_reach(subject)
         try:
             return rendezvous.ask(self.server, f"{self.key} {self.claim}", subject)
         except LookupError:
@@ -48,12 +58,12 @@ class Offer:
         """While a `Process` is being started, `holder` is kept until its child has the thing."""
         self._server = _own_server()
         _offers[self.key] = self
-        context = sys.modules.get("multiprocessing.context")
         claim = ""
-        if starting := context and context.get_spawning_popen():
+        if starting := process_being_started():
             _claims[claim := os.urandom(8).hex()] = holder
             weakref.finalize(starting, _claims.pop, claim, None).atexit = False
-        return Ticket(rendezvous.VERSION, self._server.name, self.key, claim)
+        place = hosts.this_host(), hosts.network.address if hosts.network else None
+        return Ticket(rendezvous.VERSION, self._server.name, self.key, *place, claim)
 
     def serve(self, kind: str, name: str, extra: object) -> Server:
         """Lets `look_up` find the thing, with `extra`, for as long as the server lives."""
@@ -83,6 +93,12 @@ _servers: "weakref.WeakValueDictionary[int, Server]" = weakref.WeakValueDictiona
 
 def own(key: str) -> Offer | None:
     return _offers.get(key)
+
+
+def process_being_started() -> object:
+    """What stands for the `Process` whose arguments this thread is pickling, if it is."""
+    context = sys.modules.get("multiprocessing.context")
+    return context and context.get_spawning_popen()
 
 
 def look_up(kind: str, name: str) -> tuple[Any, list[int]]:

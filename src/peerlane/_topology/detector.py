@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from peerlane._component import Component, in_thread
 from peerlane._devices import links
-from peerlane._devices.device import Device
+from peerlane._devices.device import Device, remote_among
 from peerlane._devices.host import host_near
 from peerlane._devices.links import Pair
 from peerlane._devices.registry import DeviceLike, device
@@ -97,6 +97,12 @@ class P2PCapabilityDetector(Component):
         return {pair: self._known[pair] for pair in pairs}
 
     def _detect(self, pairs: list[Pair]) -> None:
+        for a, b in pairs:
+            if far := remote_among(a, b):
+                why = f"the bytes cross the network, over {far.transport}, through staging memory"
+                link = P2PConnectionCapability(False, far.transport, far.gb_per_s, False, why)
+                self._known |= {(a, b): link, (b, a): link}
+        pairs = [pair for pair in pairs if not remote_among(*pair)]
         if os.environ.get("PEERLANE_P2P") == "0":
             off = links.Probe(fault="PEERLANE_P2P=0 turns direct links off", offered=False)
             peers = [pair for pair in pairs if links.are_peers(*pair)]

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from peerlane._arguments import GIB, MIB
 from peerlane._devices import registry
 from peerlane._devices.cuda import gpus
-from peerlane._devices.device import Device
+from peerlane._devices.device import Device, remote_among
 from peerlane._devices.host import host_device
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import DeviceError, TopologyError
@@ -83,7 +83,8 @@ class Machine:
 
     def has_plans_for(self, ends: Sequence[Device]) -> bool:
         on_gpus = [end for end in ends if not end.capabilities.host_accessible]
-        return len(set(ends)) == len(ends) and len(on_gpus) >= len(ends) - 1 > 0
+        is_sound = len(set(ends)) == len(ends) and not remote_among(*ends)
+        return is_sound and len(on_gpus) >= len(ends) - 1 > 0
 
     def wires(self, link: Link) -> list[Wire]:
         """What paces a link."""

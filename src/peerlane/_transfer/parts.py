@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from peerlane._arguments import MIB
+from peerlane._devices.host import host_device
 from peerlane._memory import views
 from peerlane._memory.buffer import is_streaming, view_of
 from peerlane._memory.pools import Pools
@@ -178,7 +179,9 @@ class PartBuilder:
 
     def _scratch(self, like: View, shape: tuple[int, ...]) -> View:
         nbytes = math.prod(shape) * like.dtype.itemsize
-        pool = self._scratch_pools.on(like.device)
+        pool = self._scratch_pools.on(
+            host_device(0) if like.device.capabilities.remote else like.device
+        )
         counts = pool.statistics()
         pooled = counts.allocated_bytes - counts.pinned_bytes + nbytes <= _MOST_CACHED
         memory = view_of(pool.allocate(nbytes, pooled=pooled))

@@ -18,7 +18,7 @@ from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import runtime
 from peerlane._transfer.machine import Link, Machine
 from peerlane._transfer.routes import Arrays, Order, PlannedRoute, RouteBuilder, on_host
-from peerlane._transfer.staging import rests_between
+from peerlane._transfer.staging import has_gpu, rests_between
 from peerlane._transfer.strategy import StrategyLike, TransferStrategy
 
 # A processor packs shorter runs faster than a copy engine moves them.
@@ -139,7 +139,8 @@ class Router:
         if order.strategy.kind is TransferKind.MULTIPATH:
             if _needs_staging(order.arrays):
                 raise ValueError(
-                    "multipath cannot use files or pageable memory; pin it, or use 'auto'"
+                    "multipath cannot use files, other hosts or pageable memory; pin the last, or "
+                    "use 'auto'"
                 )
             if routes := self._run(
                 lambda: self._machine.plan_transfer(*ends, None), ends, nbytes, order
@@ -203,7 +204,7 @@ class Router:
         staged |= order.arrays.pageable and kind is not TransferKind.DIRECT
         rests = rests_between(*ends, through_file=through_file) if staged else []
         with self._lock:
-            self.start(with_gpus=not on_host(ends))
+            self.start(with_gpus=has_gpu(ends))
             route = self.builder.single(ends, rests, kind, reason, order)
         if route.is_simple and order.strategy == TransferStrategy():
             self._shortcuts.add(*ends, route, route.plans)
@@ -221,12 +222,15 @@ def _as_strategy(strategy: StrategyLike) -> TransferStrategy:
 
 
 def _needs_staging(arrays: Arrays) -> bool:
-    return arrays.has_file or arrays.packs or arrays.pageable
+    return arrays.has_file or arrays.packs or arrays.pageable or arrays.remote
 
 
 def _examine(source: View, target: View) -> Arrays:
-    source_on_host = source.device.capabilities.host_accessible
-    if source_on_host != target.device.capabilities.host_accessible:
+    taken, placed = source.device.capabilities, target.device.capabilities
+    if taken.remote or placed.remote:
+        return Arrays(has_file=source.fd >= 0 or target.fd >= 0, remote=True)
+    source_on_host = taken.host_accessible
+    if source_on_host != placed.host_accessible:
         array, on_gpu = (source, target) if source_on_host else (target, source)
         if array.fd >= 0 or (array.run < _SHORTEST_GPU_RUN and not array.contiguous):
             return Arrays(has_file=array.fd >= 0, packs=True)
@@ -245,8 +249,12 @@ def _choose_kind(order: Order, direct: bool, why: str) -> tuple[TransferKind, st
     asked, arrays = order.strategy.kind, order.arrays
     if asked is TransferKind.DIRECT and not direct:
         raise ValueError(f"a direct transfer is not possible: {why}; use 'auto'")
+    if arrays.remote and order.strategy.verify:
+        raise ValueError("a transfer to or from another host cannot be verified; read it back")
     if asked is not TransferKind.AUTO:
         kind, reason = asked, f"the caller asked for {asked}"
+    elif arrays.remote:
+        kind, reason = TransferKind.HOST_STAGED, why
     elif arrays.has_file:
         kind, reason = TransferKind.MEMORY_MAPPED, "a mapped file takes part"
     elif order.streams:

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from peerlane import _native, _tracing
 from peerlane._arguments import KIB, MIB
-from peerlane._devices.device import Device
+from peerlane._devices.device import Device, remote_among
 from peerlane._memory.pools import Pools
 from peerlane._native import Hop
 from peerlane._planning.plan import Plan, Route, TransferKind
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import staging
 from peerlane._transfer.machine import Link, Machine, Rehearsal, links_of
-from peerlane._transfer.staging import HOST_CHUNK_SIZE, Rest, Stagings
+from peerlane._transfer.staging import HOST_CHUNK_SIZE, Rest, Stagings, has_gpu
 from peerlane._transfer.statistics import LinkStatistics, PairStatistics
 from peerlane._transfer.strategy import TransferStrategy
 
@@ -58,6 +58,8 @@ class Arrays(NamedTuple):
     """One is on a GPU, and the other in host memory that is not pinned."""
     shut_to_peers: bool = False
     """One is another library's, on a GPU."""
+    remote: bool = False
+    """One is on another host."""
 
 
 class Order(NamedTuple):
@@ -102,7 +104,9 @@ class RouteBuilder:
         links = list(itertools.pairwise([ends[0], *(rest.device for rest in rests), ends[1]]))
         path, paced = self._describe(links), any(map(self._machine.wires, links))
         natural = HOST_CHUNK_SIZE
-        if paced or not on_host(ends):
+        if order.arrays.remote:
+            natural = rests[0].slot_size
+        elif paced or not on_host(ends):
             least = _SMALLEST_PACED_CHUNK if paced else 2 * MIB
             natural = _power_of_two(max(least, path.gb_per_s * 1e9 * _GPU_CHUNK_SECONDS))
         chunk_size = _fitting(order.strategy.chunk_size or natural, rests)
@@ -160,7 +164,7 @@ class RouteBuilder:
         if ends not in self._connections:
             direct = self._detector.capability(*ends).direct
             self._connections[ends] = _native.Connection(ends[0].id, ends[1].id), direct
-        uses_gpu = not on_host(ends)
+        uses_gpu = has_gpu(ends)
         is_simple = is_one_copy and not uses_gpu and not order.streams
         route = PlannedRoute(
             connection=self._connections[ends][0],
@@ -178,7 +182,7 @@ class RouteBuilder:
             uses_gpu,
             is_simple,
         )
-        route.can_fail = order.strategy.verify or order.arrays.has_file
+        route.can_fail = order.strategy.verify or order.arrays.has_file or order.arrays.remote
         return route
 
     def _chain(self, links: list[Link], rests: list[Rest], order: Order) -> list[Hop]:
@@ -219,7 +223,8 @@ class RouteBuilder:
         slots = self.stagings[rest] if rest else None
         source, target = (end.backend.open() for end in link)
         self._meters[link].track = _tracing.track_number(f"{link[0]} -> {link[1]}")
-        return Hop(lane, self._meters[link], slots, source, target, station, wires)
+        courier = far.courier if (far := remote_among(*link)) else None
+        return Hop(lane, self._meters[link], slots, source, target, station, wires, courier=courier)
 
     def _describe(self, links: list[Link]) -> Route:
         edges, shared_seconds, own_seconds = [], 0.0, []

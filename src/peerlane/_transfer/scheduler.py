@@ -384,5 +384,9 @@ def _end_gate(gate: Job, future: Future[Any]) -> None:
 def _log_failure(transfer: Transfer) -> None:
     """Nobody may ever ask this transfer for its result."""
     failure = transfer._job.failure
-    if failure is not None and failure[0] in (Cause.MISMATCH, Cause.IO) and not failure[3]:
+    if (
+        failure is not None
+        and failure[0] in (Cause.MISMATCH, Cause.IO, Cause.LOST)
+        and not failure[3]
+    ):
         transfer._log.error("%s", explain(transfer._job))

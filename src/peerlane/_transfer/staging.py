@@ -2,11 +2,12 @@
 
 import logging
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from peerlane import _native
 from peerlane._arguments import KIB, MIB, size_text
-from peerlane._devices.device import Device
+from peerlane._devices.device import Device, RemoteBackend, remote_among
 from peerlane._devices.host import host_device, host_near
 from peerlane._errors import OutOfMemoryError
 from peerlane._memory.buffer import P2PBuffer, view_of
@@ -28,9 +29,13 @@ class Rest:
     pinned: bool = False
     in_file: bool = False
     is_relay: bool = False
+    far: RemoteBackend | None = None
+    """The other host, whose slots these are."""
 
     @property
     def slot_size(self) -> int:
+        if self.far:
+            return self.far.slot_size
         on_host = self.device.capabilities.host_accessible
         return HOST_CHUNK_SIZE if on_host and not self.pinned else _GPU_SLOT_SIZE
 
@@ -40,8 +45,15 @@ def relay(device: Device, depth: int) -> Rest:
     return Rest(f"relay {depth}", device, is_relay=True)
 
 
+def has_gpu(ends: Iterable[Device]) -> bool:
+    return not all(end.capabilities.host_accessible or end.capabilities.remote for end in ends)
+
+
 def rests_between(source: Device, target: Device, *, through_file: bool) -> list[Rest]:
     """Where the chunks of a staged transfer stop."""
+    if far := remote_among(source, target):
+        way = "from" if source.capabilities.remote else "to"
+        return [Rest(way, host_device(0), pinned=has_gpu((source, target)), far=far)]
     pinned = [
         [] if end.capabilities.host_accessible else [Rest(f"{way} {end}", host_near(end), True)]
         for way, end in (("from", source), ("to", target))
@@ -59,6 +71,8 @@ class Stagings:
         self._made: dict[Rest, _native.Staging] = {}
 
     def __getitem__(self, rest: Rest) -> _native.Staging:
+        if rest.far:
+            return rest.far.staging(inward=rest.name == "from", pinned=rest.pinned)
         if rest not in self._made:
             slots = 2 * rest.device.capabilities.copy_engines + rest.pinned * _SLOTS_ON_A_LINK
             memory = self._allocate(rest, _RELAY_BYTES if rest.is_relay else slots * rest.slot_size)

@@ -116,6 +116,7 @@ class Transfer(Untracked):
     def _resolve(self, stream: object) -> list[Stream]:
         routes = [route for plan in self._plans for route in plan.routes]
         ids = {id for route in routes for edge in route.edges for id in edge[:2]}
+        ids = {id for id in ids if not registry.is_remote(id)}
         return streams.resolve(stream, map(registry.device, ids)) if ids else []
 
     def _until_followed(self, followers: Iterable[Stream]) -> Wait:

@@ -11,7 +11,7 @@ import os
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -22,11 +22,13 @@ from peerlane._native import Lease, Parcel, Refusal, Role, make_view
 from peerlane._queues import file, packing
 from peerlane._queues.attachment import STOPPED_HOLDER, Attachment
 from peerlane._queues.handle import Handle, Wait
-from peerlane._queues.lane import add_lease
+from peerlane._queues.lane import add_lease, waiting
 from peerlane._queues.options import UNBOUNDED, Destination, P2PMessageQueueOptions, QueueMode, Spec
-from peerlane._sharing import offers
+from peerlane._sharing import hosts, offers
 from peerlane._sharing.offers import Ticket
 from peerlane._transfer.bundles import Bundle
+from peerlane._versions.catalog import Catalog
+from peerlane._versions.steps import Steps
 
 _WANTS_DELTAS = 1 << 29  # a byte of the file, which subscribers on slow links lease
 _BYTE = np.dtype(np.uint8)
@@ -58,6 +60,8 @@ class Version(NamedTuple):
 
 
 class Board(Handle):
+    bytes_fetched = 0
+    """From another host."""
     _publisher = 0  # its process
     _seen = -1, Notice(0, 0)  # with the number of messages that had been taken before it
     _shown = 0
@@ -69,10 +73,10 @@ class Board(Handle):
 
     @classmethod
     def create(cls, devices: Sequence[Device], name: str | None) -> "Board":
-        hosts = [device.id for device in devices if device.capabilities.host_accessible]
-        end = Destination(hosts[0] if hosts else "cpu:0", True, QueueMode.DIRECT)
+        on_host = [device.id for device in devices if device.capabilities.host_accessible]
+        end = Destination(on_host[0] if on_host else "cpu:0", True, QueueMode.DIRECT)
         options = P2PMessageQueueOptions(capacity=2, max_bytes=UNBOUNDED, name=name)
-        memory = file.create(1, for_gpus=len(hosts) < len(devices))
+        memory = file.create(1, for_gpus=len(on_host) < len(devices))
         board = cls(memory, Spec(0, end.device, (end,), False, options))
         board._join(Role.SENDS)
         board._publisher = os.getpid()
@@ -80,6 +84,9 @@ class Board(Handle):
 
     @classmethod
     def open(cls, source: str | PublisherHandle) -> "Board":
+        if isinstance(source, PublisherHandle) and source.ticket.is_remote:
+            network = hosts.network_to(source.ticket.address, "the publisher")
+            return cast(Board, network.open_board(source))
         if isinstance(source, PublisherHandle):
             memory, spec = file.adopt(*source.ticket.redeem("a publisher")), source.spec
         elif isinstance(source, str):
@@ -193,8 +200,14 @@ class Board(Handle):
             if not self._wishes:
                 add_lease(self._wishes, self._open_file().fd, _WANTS_DELTAS, only=False)
 
-    def until_version(self, least: int, deadline: float) -> Wait[Version]:
-        """For the latest, once it is at least this."""
+    def catalog(self) -> Steps[Catalog]:
+        return cast(Catalog, disclose((yield from self.latest(1)).catalog)[0])
+
+    def latest_number(self) -> Steps[int]:
+        return (yield from self.latest(1)).notice.version
+
+    def latest(self, least: int, deadline: float = math.inf) -> Steps[Version]:
+        """Once it is at least this."""
 
         def attempt() -> Version | Refusal:
             # Peeking takes a lock, in which a subscriber that is stopped would stall the publisher.
@@ -211,7 +224,7 @@ class Board(Handle):
                 )
             return Refusal.NONE
 
-        return self._until(Role.RECEIVES, attempt, deadline)
+        return waiting(Role.RECEIVES, self._until(Role.RECEIVES, attempt, deadline))
 
     def _peek(self) -> Version | Refusal:
         if isinstance(found := self._receive(False, False), Refusal):

@@ -90,6 +90,11 @@ class Publisher(Component):
         state = "closed" if self._closed else f"at version {self.version}"
         return f"<Publisher{named} of {len(self._catalog.paths)} arrays, {state}>"
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """It arrives as its handle."""
+        self._check_open()
+        return PublisherHandle, (self.handle.ticket, self.handle.spec)
+
     @property
     def name(self) -> str | None:
         return self._board._spec.options.name

@@ -1,7 +1,6 @@
 """`Subscriber`: follows a publisher, one whole version at a time."""
 
 import logging
-import math
 import time
 import weakref
 from dataclasses import dataclass
@@ -18,8 +17,7 @@ from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import DeviceError, VersionGoneError
 from peerlane._memory.buffer import P2PBuffer, view_of
-from peerlane._native import Role, from_numpy
-from peerlane._queues.lane import waiting
+from peerlane._native import from_numpy
 from peerlane._transfer.bundles import Bundle
 from peerlane._versions.board import Board, PublisherHandle, Version, disclose
 from peerlane._versions.catalog import Catalog
@@ -39,6 +37,9 @@ class SubscriberStatistics:
     partial_pulls: int
     """Those that fetched the changes alone."""
     bytes_moved: int
+    """Into its arrays."""
+    bytes_fetched: int
+    """From another host, for all the subscribers on this one."""
 
 
 class Subscriber(Component):
@@ -66,7 +67,7 @@ class Subscriber(Component):
         self._arrays = into
         self._shared: Bundle | None = None  # a snapshot that has yet to be made into arrays
         try:
-            self._catalog: Catalog = disclose(run(self._until(1)).catalog)[0]
+            self._catalog = run(self._board.catalog())
             self._places = _places(self._catalog)
             if into is not None:
                 self._mirror = Mirror(self._catalog, into, None, buffers)
@@ -93,7 +94,7 @@ class Subscriber(Component):
 
     @property
     def latest_version(self) -> int:
-        return run(self._until(1)).notice.version
+        return run(self._board.latest_number())
 
     def pull(
         self, timeout: float | None = None, *, version: int | None = None, whole: bool = False
@@ -112,10 +113,8 @@ class Subscriber(Component):
         return await arun(self._pull(timeout, version, whole))
 
     def statistics(self) -> SubscriberStatistics:
-        return SubscriberStatistics(self._pulls, self._partial_pulls, self._bytes_moved)
-
-    def _until(self, least: int, deadline: float = math.inf) -> Steps[Version]:
-        return waiting(Role.RECEIVES, self._board.until_version(least, deadline))
+        counts = self._pulls, self._partial_pulls, self._bytes_moved, self._board.bytes_fetched
+        return SubscriberStatistics(*counts)
 
     def _pull(self, timeout: float | None, asked: int | None, whole: bool) -> Steps[int]:
         self._check_open()
@@ -125,7 +124,7 @@ class Subscriber(Component):
             least = asked = at_least(1, "version", asked)
             if asked == self._version and not whole:
                 return asked
-        found = yield from self._until(least, deadline)
+        found = yield from self._board.latest(least, deadline)
         if asked is not None and found.notice.version != asked:
             raise VersionGoneError(
                 f"version {asked} is gone, or was skipped: the latest is {found.notice.version}; "

@@ -1,0 +1,44 @@
+"""Shared buffers, on another host."""
+
+import threading
+import weakref
+from dataclasses import replace
+
+import numpy as np
+
+from peerlane._component import in_thread
+from peerlane._native import make_view
+from peerlane._network.agent import Region
+from peerlane._network.guest import Holding
+from peerlane._network.peer import Claim
+from peerlane._sharing import blocks
+from peerlane._sharing.blocks import OpenedBlock
+from peerlane._sharing.offers import Ticket
+
+_lock = threading.Lock()
+_opened: "weakref.WeakValueDictionary[tuple[int, str], OpenedBlock]"
+_opened = weakref.WeakValueDictionary()  # by session and key
+
+
+def open_block(claim: Claim, ticket: Ticket, place: str) -> OpenedBlock:
+    """A block is registered once, and has one address here, by which transfers are ordered."""
+    key = claim.peer.session, ticket.key
+    known = _opened.get(key)
+    lent = claim.ask(_lend, ticket, place, known is None)  # a stale handle is refused either way
+    if known:
+        return known
+    view = claim.view(*lent)
+    opened = OpenedBlock(
+        replace(ticket, claim=""), place, view.device, view.address, view.nbytes, view
+    )
+    with _lock:
+        return _opened.setdefault(key, opened)
+
+
+async def _lend(
+    holding: Holding, ticket: Ticket, place: str, lends: bool
+) -> tuple[Region, str] | None:
+    block = await in_thread(blocks.open_block, ticket, place)
+    layout = np.dtype(np.uint8), block.address, [block.size], [1]
+    view = make_view(block, block.device, *layout, True, -1)
+    return (holding.lend(view), block.device.id) if lends else None

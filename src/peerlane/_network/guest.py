@@ -1,0 +1,121 @@
+"""What this process holds for one on another host. Everything here runs on the network's thread."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._errors import PeerlaneError
+from peerlane._native import View
+from peerlane._network.agent import Region
+from peerlane._network.messages import Kind, Message
+from peerlane._sharing.hosts import Address
+
+if TYPE_CHECKING:
+    from peerlane._network.node import Node
+
+Service = Callable[..., Awaitable[Any]]
+"""A module's coroutine function, which is called with a `Holding` and the peer's arguments."""
+
+
+class Holding:
+    """What belongs to one claim."""
+
+    def __init__(self, guest: Guest) -> None:
+        self.guest = guest
+        self.thing: Any = None
+        """For the services of this claim."""
+        self.on_silence: Callable[[], None] | None = None
+        self.is_busy: Callable[[], bool] = bool
+        """Whether closing the network should wait for the guest."""
+        self.cleanup = contextlib.ExitStack()
+
+    @property
+    def buffers(self) -> P2PBufferFactory:
+        return self.guest.node.buffers
+
+    def other(self, claim: int) -> Holding:
+        return self.guest.holdings[claim]
+
+    def lend(self, view: View) -> Region:
+        """Lets the guest read and write contiguous memory, which is kept until the claim ends."""
+        agent = self.guest.node.agent
+        region = agent.register(view)
+        self.cleanup.callback(lambda _: agent.deregister(region), view)
+        return region
+
+
+class Guest:
+    """Silence frees nothing: a write that a cut link holds up will land when it is mended."""
+
+    def __init__(self, node: Node, session: int, address: Address, pid: int) -> None:
+        self.node, self.session, self.address, self.pid = node, session, address, pid
+        self.holdings: dict[int, Holding] = {}
+        self._calls: dict[int, tuple[int, asyncio.Task[None]]] = {}
+        self._heard = self._pinged = time.monotonic()
+        self.is_missed = False
+
+    @property
+    def is_busy(self) -> bool:
+        return not self.is_missed and any(each.is_busy() for each in self.holdings.values())
+
+    def hear(self, message: Message) -> None:
+        self._heard, self.is_missed = time.monotonic(), False
+        match message.kind:
+            case Kind.CALL:
+                claim, service, arguments = message.body
+                holding = self.holdings.setdefault(claim, Holding(self))
+                answer = self._answer(message.number, partial(service, holding, *arguments))
+                self._calls[message.number] = claim, self.node.loop.create_task(answer)
+            case Kind.CANCEL if message.number in self._calls:
+                self._calls.pop(message.number)[1].cancel()
+            case Kind.DROP:
+                self._drop(message.number)
+            case Kind.PING:
+                self._send(Kind.PONG)
+
+    def watch(self, now: float) -> None:
+        if now - self._pinged > self.node.timeout / 4:
+            self._pinged = now
+            self._send(Kind.PING)  # which is also how the end of a connection shows
+        if now - self._heard > self.node.timeout:
+            self._miss()
+
+    def end(self, *, died: bool) -> None:
+        if died:
+            self._miss()
+        for claim in list(self.holdings):
+            self._drop(claim)
+
+    def _miss(self) -> None:
+        for holding in [] if self.is_missed else self.holdings.values():
+            if holding.on_silence:
+                holding.on_silence()
+        self.is_missed = True
+
+    def _drop(self, claim: int) -> None:
+        for number in [number for number, call in self._calls.items() if call[0] == claim]:
+            self._calls.pop(number)[1].cancel()
+        if holding := self.holdings.pop(claim, None):
+            holding.cleanup.close()
+            holding.thing, holding.on_silence, holding.is_busy = None, None, bool
+
+    async def _answer(self, number: int, service: Service) -> None:
+        reply: tuple[object, Exception | None]
+        try:
+            reply = await service(), None
+        except Exception as error:
+            reply = None, error.with_traceback(None)
+        self._calls.pop(number, None)
+        try:
+            self._send(Kind.REPLY, number, reply)
+        except Exception as error:  # it cannot be pickled
+            self._send(Kind.REPLY, number, (None, PeerlaneError(repr(reply[1] or error))))
+
+    def _send(self, kind: Kind, number: int = 0, body: object = None) -> None:
+        self.node.send(self.address.agent, Message(kind, self.session, number, body))

@@ -1,0 +1,119 @@
+"""`Network`: a fabric's share in the one node that a process can have."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import math
+import numbers
+import os
+import threading
+from typing import TYPE_CHECKING
+
+from peerlane._component import Component, at_process_end
+from peerlane._errors import DeviceError
+from peerlane._memory.ledger import finish_transfers
+from peerlane._sharing import hosts
+
+if TYPE_CHECKING:
+    from peerlane._network.node import Node
+    from peerlane._network.peer import Claim
+
+_lock = threading.RLock()
+_node: Node | None = None
+_users: set[Network] = set()
+_was_forked = False  # from a process whose network was on
+
+
+class Network(Component):
+    """Keeps this process's network on. It is `fabric.network`."""
+
+    _interface: str
+    _timeout: float
+    _transport: str
+
+    def __init__(
+        self, interface: str, timeout: float = 10.0, *, logger: logging.Logger | None = None
+    ) -> None:
+        global _node
+        if not isinstance(interface, str):
+            raise TypeError(f"network must be an interface's name, as 'eth0', not {interface!r}")
+        if not isinstance(timeout, numbers.Real) or not 0 < float(timeout) < math.inf:
+            raise ValueError(f"network_timeout must be a positive number, not {timeout!r}")
+        if _was_forked:
+            raise DeviceError(
+                "UCX cannot run in a child that was forked while the network was on; start it "
+                "with spawn or forkserver, or fork first"
+            )
+        super().__init__(logger, "network")
+        with _lock:
+            if _node is None:
+                from peerlane._network.node import Node  # too slow for `import peerlane`
+
+                _node = hosts.network = Node(interface, float(timeout), self._log)
+                at_process_end(_close_all)
+            elif (interface, timeout) != (_node.interface, _node.timeout):
+                raise ValueError(
+                    f"a process has one network, and this one has network={_node.interface!r} "
+                    f"with network_timeout={_node.timeout:g}; give the same, or close that fabric"
+                )
+            self._interface, self._timeout = interface, _node.timeout
+            self._transport = _node.agent.transport
+            _users.add(self)
+
+    def __repr__(self) -> str:
+        return f"<Network on {self._interface}, over {self._transport}{', closed' * self._closed}>"
+
+    @property
+    def interface(self) -> str:
+        return self._interface
+
+    @property
+    def timeout(self) -> float:
+        """The seconds of silence after which another host counts as lost."""
+        return self._timeout
+
+    @property
+    def transport(self) -> str:
+        """Either "RDMA" or "TCP"."""
+        return self._transport
+
+    def _release(self) -> None:
+        global _node
+        with _lock:
+            _users.discard(self)
+            if _node is not None and not _users:
+                _node.close()
+                _node = hosts.network = None
+
+    def _abandon(self) -> None:
+        if _node is not None and _users <= {self}:
+            _node.is_in_haste = True
+
+
+def claim(address: hosts.Address | None, subject: str) -> Claim:
+    """A new one, on the process at `address`."""
+    node = _node
+    hosts.network_to(address, subject)
+    assert node is not None
+    assert address is not None
+    return node.claim(address)
+
+
+def _close_all() -> None:
+    finish_transfers()
+    for network in list(_users):
+        network.close()
+
+
+def _forget_in_child() -> None:
+    global _lock, _node, _was_forked
+    if _node is not None:
+        # Its destructor would wait for threads that a child does not have.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_node))
+        _was_forked = True
+    _lock, _node, hosts.network = threading.RLock(), None, None
+    _users.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,177 @@
+"""A queue's *home*, the process that made its pickle, acts for the handles on other hosts."""
+
+import contextlib
+import functools
+import time
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from peerlane._errors import ClosedError, PeerLostError, ShutDown, StaleHandleError
+from peerlane._memory.buffer import P2PBuffer, view_of
+from peerlane._native import Refusal, Role
+from peerlane._network import crates
+from peerlane._network.agent import Region
+from peerlane._network.crates import Manifest, Pieces, bytes_view
+from peerlane._network.guest import Holding
+from peerlane._queues.cargo import check
+from peerlane._queues.file import QueueFile
+from peerlane._queues.handle import reopen
+from peerlane._queues.options import Spec
+from peerlane._queues.packing import RECORD
+from peerlane._queues.queue import P2PMessageQueue
+from peerlane._sharing import offers
+
+
+@dataclass
+class _Delivery:
+    """Messages that have left the queue, and are kept until the other host has them."""
+
+    number: int
+    messages: list[Pieces]
+
+
+# Those that a connection's end has interrupted, by their handle, which may connect again.
+_stranded: "weakref.WeakKeyDictionary[QueueFile, dict[bytes, _Delivery]]"
+_stranded = weakref.WeakKeyDictionary()
+
+
+class _Proxy:
+    def __init__(self, file: QueueFile, spec: Spec, reader: int | None, token: bytes) -> None:
+        self._file, self._token = file, token
+        self._reopen = functools.partial(reopen, P2PMessageQueue, file, spec, reader)
+        self._queue = self._reopen()
+        self._roles: set[Role] = set() if reader is None else {Role.RECEIVES}
+        self._used_at, self._knows_of_shutdown = time.monotonic(), False
+        self.delivery = _stranded.get(file, {}).pop(token, None)
+
+    @contextlib.contextmanager
+    def acting(self, role: Role | None = None) -> Iterator[P2PMessageQueue]:
+        if self._queue.closed:
+            self._queue = self._reopen()
+        self._roles |= {role} if role else set()
+        try:
+            yield self._queue
+        except ClosedError:
+            raise PeerLostError("this reader was given up for silent; call again") from None
+        except ShutDown:
+            self._knows_of_shutdown = True
+            raise
+        finally:
+            self._used_at = time.monotonic()
+
+    def report_death(self, pid: int) -> None:
+        if self._queue.closed:
+            return
+        for role in self._roles or Role:
+            self._queue._join()[0].count_death(role, pid)
+            self._queue._deaths_seen[role] += 1  # it is no news to itself
+        if self._queue._number is not None:
+            self._queue.close()  # so that it holds up no broadcast
+
+    def is_draining(self, patience: float) -> bool:
+        """Whether a receiver is still coming for what this process has left."""
+        queue, only_sends = self._queue, self._roles == {Role.SENDS}
+        if only_sends or queue.closed or time.monotonic() > self._used_at + patience:
+            return False
+        has_news = queue._is_shut_down() and not self._knows_of_shutdown
+        return bool(self.delivery or queue.qsize() or has_news)
+
+    def close(self, holding: Holding) -> None:
+        if self.delivery and holding.guest.is_missed:
+            # Copies, since parcels would keep the file.
+            for _, pieces in self.delivery.messages:
+                pieces[:] = [view_of(P2PBuffer(piece).numpy().copy()) for piece in pieces]
+            _stranded.setdefault(self._file, {})[self._token] = self.delivery
+        self._queue.close()
+
+
+async def attach(holding: Holding, key: str, spec: Spec, reader: int | None, token: bytes) -> None:
+    if not isinstance(file := offers.own(key), QueueFile):
+        raise StaleHandleError(
+            "the handle of a queue is stale: the process that made it has closed the queue; keep "
+            "it until the other host has opened the handle"
+        )
+    holding.thing = proxy = _Proxy(file, spec, reader, token)
+    holding.on_silence = functools.partial(proxy.report_death, holding.guest.pid)
+    holding.is_busy = functools.partial(proxy.is_draining, holding.guest.node.timeout)
+    holding.cleanup.callback(proxy.close, holding)
+
+
+async def lend_scratch(holding: Holding, size: int) -> Region:
+    """Memory for the bulk of messages. Other calls name it by its claim."""
+    holding.thing = view_of(await holding.buffers.acreate_empty("cpu", size, pooled=False))
+    return holding.lend(holding.thing)
+
+
+async def put(holding: Holding, manifest: Manifest, scratch: int, seconds: float | None) -> None:
+    messages = crates.unstow(manifest, holding.other(scratch).thing if scratch else None)
+    with holding.thing.acting(Role.SENDS) as queue:
+        deadline, cargo = queue._deadline(True, seconds), queue._join(Role.SENDS)[1]
+        for sent, (kind, (payload, *arrays)) in enumerate(messages):
+            data = bytes(P2PBuffer(payload))
+            try:
+                if kind == RECORD:
+                    await queue.aput_many(np.frombuffer(data, queue.options.dtype), seconds)
+                else:
+                    await queue._apost(cargo.load((kind, data, arrays), deadline))
+            except Exception as error:
+                vars(error).setdefault("sent", sent)
+                raise
+
+
+async def take(
+    holding: Holding, most: int, received: int, seconds: float | None
+) -> tuple[int, Manifest]:
+    """Gives the delivery's number, or 0 for a mere look, which `most=0` asks for."""
+    proxy: _Proxy = holding.thing
+    await acknowledge(holding, received)
+    with proxy.acting(Role.RECEIVES) as queue:
+        if proxy.delivery is None or not proxy.delivery.number:
+            messages = await _take(queue, most, seconds)
+            proxy.delivery = _Delivery(received + 1 if most else 0, messages)
+    return proxy.delivery.number, crates.stow(proxy.delivery.messages)[0]
+
+
+async def unload(holding: Holding, scratch: int) -> None:
+    """Copies the bulk of the delivery to where the other host can read it."""
+    _, bulk = crates.stow(holding.thing.delivery.messages)
+    berths = crates.berths(bulk, holding.other(scratch).thing)
+    await holding.buffers._scheduler.schedule_many(map(P2PBuffer, bulk), berths)
+
+
+async def acknowledge(holding: Holding, received: int) -> None:
+    if holding.thing.delivery and holding.thing.delivery.number <= received:
+        holding.thing.delivery = None
+
+
+async def ask(holding: Holding, name: str, *arguments: Any) -> Any:
+    """For the properties and methods that concern the whole queue."""
+    with holding.thing.acting() as queue:
+        found = getattr(queue, name)
+        return found(*arguments) if callable(found) else found
+
+
+async def _take(queue: P2PMessageQueue, most: int, seconds: float | None) -> list[Pieces]:
+    if queue.options.dtype is not None:
+        records = await (queue.aget_many(most, seconds) if most else queue.apeek(seconds))
+        return [Pieces(RECORD, [bytes_view(records.tobytes())])]
+    cargo, messages = queue._join()[1], list[Pieces]()
+    taken = await queue._atake(min(most, 1), queue._deadline(True, seconds))
+    while not isinstance(taken, Refusal):
+        kind, payload, parcels, checksum, _ = taken
+        try:
+            if queue.options.verify:
+                check(payload, parcels, checksum)
+        except Exception:
+            if not messages:
+                raise
+            queue._defer(taken)
+            break
+        kind, body, arrays = cargo.contents(kind, payload, parcels)
+        messages.append(Pieces(kind, [bytes_view(body), *arrays]))
+        taken = queue._receive(True, False) if len(messages) < most else Refusal.NONE
+    return messages

@@ -1,0 +1,87 @@
+"""A publisher's process shows its board to the subscribers on other hosts."""
+
+import time
+from typing import NamedTuple
+
+from peerlane._errors import StaleHandleError
+from peerlane._native import View
+from peerlane._network.agent import Region
+from peerlane._network.crates import bytes_view
+from peerlane._network.guest import Holding
+from peerlane._queues.file import QueueFile
+from peerlane._queues.handle import deadline_of
+from peerlane._queues.options import Spec
+from peerlane._sharing import offers
+from peerlane._versions.board import Board, Notice, disclose
+from peerlane._versions.catalog import Catalog
+from peerlane._versions.deltas import Changes
+from peerlane._versions.steps import arun, run
+
+Lent = tuple[Region, str]  # with its device
+
+
+class Loan(NamedTuple):
+    """One version, which is kept until the claim that asked for it ends."""
+
+    notice: Notice
+    changes: Changes | None
+    """If they lead from the version that the guest has, and are worth it."""
+    codes: Lent | None
+    blocks: list[Lent]
+    """None of them, if the codes say it all."""
+
+
+class _Follower:
+    def __init__(self, board: Board, catalog: Catalog, patience: float) -> None:
+        self.board, self.catalog, self._patience = board, catalog, patience
+        self.version, self.seen_at = 0, time.monotonic()
+
+    def is_catching_up(self) -> bool:
+        is_active = time.monotonic() < self.seen_at + self._patience
+        return is_active and self.version < run(self.board.latest_number())
+
+
+async def attach(holding: Holding, key: str, spec: Spec) -> Catalog:
+    if not isinstance(memory := offers.own(key), QueueFile):
+        raise StaleHandleError("the handle of a publisher is stale: that publisher has closed")
+    board = holding.cleanup.enter_context(Board(memory, spec))
+    catalog = await arun(board.catalog())
+    holding.thing = follower = _Follower(board, catalog, holding.guest.node.timeout)
+    holding.is_busy = follower.is_catching_up
+    return catalog
+
+
+async def wait(holding: Holding, least: int, seconds: float | None) -> int:
+    """For the latest version's number, once that is at least this."""
+    follower: _Follower = holding.thing
+    found = await arun(follower.board.latest(least, deadline_of(True, seconds)))
+    follower.seen_at = time.monotonic()
+    return found.notice.version
+
+
+async def note(holding: Holding, version: int, wants_deltas: bool) -> None:
+    """The guest has this version."""
+    holding.thing.version, holding.thing.seen_at = version, time.monotonic()
+    if wants_deltas:
+        holding.thing.board.ask_for_deltas()
+
+
+async def lend(holding: Holding, follower_claim: int, version_there: int) -> Loan:
+    def lent(view: View) -> Lent:
+        return holding.lend(view), view.device.id
+
+    follower: _Follower = holding.other(follower_claim).thing
+    board, catalog = follower.board, follower.catalog
+    holding.thing = found = await arun(board.latest(1))
+    holding.is_busy = lambda: True
+    changes = codes = None
+    if found.changes and found.notice.base == version_there:
+        changes, further = disclose(found.changes)
+        if changes.copied.nbytes > catalog.nbytes // 2:
+            changes = None
+        elif length := int(changes.lengths.sum()):
+            codes = lent(bytes_view(further[:length]))
+    if changes and not changes.copied.nbytes:
+        return Loan(found.notice, changes, codes, [])
+    snapshot = board.snapshot(found.blocks, catalog.devices(), catalog.block_sizes)
+    return Loan(found.notice, changes, codes, list(map(lent, snapshot.views)))

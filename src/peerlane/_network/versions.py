@@ -1,0 +1,259 @@
+"""`RemoteBoard`: a host's own board, for a publisher that is on another.
+
+The host's subscribers share it. Whichever first wants a version fetches it and pins it up, and then
+all go on as if the publisher were here. So a pull that the network breaks has touched no array.
+"""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._errors import PeerLostError, ShutDown, StaleHandleError, TransferError
+from peerlane._memory.buffer import P2PBuffer, view_of
+from peerlane._native import Lease, Parcel, Refusal, Role
+from peerlane._network import version_services as home
+from peerlane._network.line import Line, seconds_until
+from peerlane._network.peer import CLOSED_THERE, Claim
+from peerlane._queues import file
+from peerlane._queues.handle import SWEEP_SECONDS
+from peerlane._queues.lane import Sleep, add_lease, waiting
+from peerlane._queues.options import Destination, QueueMode
+from peerlane._sharing import offers
+from peerlane._sharing.rendezvous import Server
+from peerlane._transfer.bundles import Bundle, Numbers, Starts
+from peerlane._versions import deltas
+from peerlane._versions.board import Board, PublisherHandle, Version
+from peerlane._versions.catalog import Catalog
+from peerlane._versions.changes import Runs
+from peerlane._versions.deltas import Changes
+from peerlane._versions.steps import Steps
+
+_KIND = "remote publisher"
+_FETCHING = (1 << 29) + 1  # a byte of the file, on which the one that fetches has the only lease
+_DELTAS_BELOW_GB_PER_S = 3.0  # finding them has about that pace
+_HOST = Destination("cpu:0", True, QueueMode.DIRECT)
+
+
+class RemoteBoard(Board):
+    _catalog: Catalog
+    _wants_deltas = False
+
+    def __init__(self, handle: PublisherHandle) -> None:
+        self._line = Line(handle.ticket, "a publisher", home.attach, lambda: (handle.spec,))
+        self._key = handle.ticket.key
+        memory, server = _find_or_make(self._key)
+        super().__init__(memory, dataclasses.replace(handle.spec, destinations=(_HOST,)))
+        self._name_server = server
+        self._join(Role.SENDS)
+
+    def catalog(self) -> Steps[Catalog]:
+        yield from self._line.claim()
+        catalog: Catalog = self._line.greeting
+        self._catalog = catalog
+        _check_catalog(catalog)
+        catalog.places = [_HOST.device] * len(catalog.places)
+        return catalog
+
+    def latest_number(self) -> Steps[int]:
+        return self._wait(1, math.inf)
+
+    def latest(self, least: int, deadline: float = math.inf) -> Steps[Version]:
+        self._keep_findable()
+        try:
+            wanted = yield from self._wait(least, deadline)
+            while not (found := (yield from self._obtain(wanted, deadline))):
+                yield from self._wait(least, deadline)  # so as to notice a loss, too
+        except (PeerLostError, ShutDown):
+            if found := self._held(least):
+                return found
+            raise
+        with contextlib.suppress(PeerLostError, ShutDown):
+            claim = yield from self._claim(deadline)
+            claim.call(home.note, found.notice.version, self._wants_deltas)
+        return found
+
+    def ask_for_deltas(self) -> None:
+        self._wants_deltas = True
+
+    def _leave(self) -> None:
+        self._line.close()
+        super()._leave()
+
+    def _report_death(self, role: Role, deaths: int, pid: int) -> None:
+        """Its members are other subscribers."""
+
+    def _keep_findable(self) -> None:
+        """The subscriber that has served its name may have gone."""
+        if self._name_server is None:
+            with contextlib.suppress(ValueError):
+                self._name_server = self._open_file().serve(_KIND, self._key, None)
+
+    def _claim(self, deadline: float) -> Steps[Claim]:
+        if self._line.ending == CLOSED_THERE:
+            raise ShutDown(f"the publisher's process {CLOSED_THERE}")
+        try:
+            return (yield from self._line.claim(deadline))
+        except StaleHandleError:
+            raise ShutDown("the publisher has closed") from None
+
+    def _wait(self, least: int, deadline: float) -> Steps[int]:
+        claim = yield from self._claim(deadline)
+        request = home.wait, least, seconds_until(deadline)
+        try:
+            return int((yield from self._line.call(claim, *request, deadline=deadline)))
+        except PeerLostError as error:
+            raise ShutDown(str(error)) if claim.peer.fate == CLOSED_THERE else error from None
+
+    def _held(self, least: int) -> Version | None:
+        self._join(Role.RECEIVES)
+        found = self._peek()
+        return None if isinstance(found, Refusal) or found.notice.version < least else found
+
+    def _obtain(self, least: int, deadline: float) -> Steps[Version | None]:
+        """None after waiting a while for another subscriber, which is fetching."""
+        channel, leases = self.channel, list[Lease]()
+        ticket = channel.arm(Role.RECEIVES)
+        if found := self._held(least):
+            return found
+        try:
+            if add_lease(leases, self._open_file().fd, _FETCHING, only=True):
+                yield from waiting(Role.SENDS, self.settle())
+                return self._held(least) or (yield from self._fetch())
+        finally:
+            leases.clear()
+        if (left := deadline - time.monotonic()) <= 0:
+            raise TimeoutError(f"another subscriber on this host is still fetching version {least}")
+        yield Sleep(channel, Role.RECEIVES, ticket, min(left, SWEEP_SECONDS))
+        return None
+
+    def _fetch(self) -> Steps[Version]:
+        standing = yield from self._claim(math.inf)
+        claim, buffers, last = Claim(standing.peer), standing.peer.node.buffers, self._held(1)
+        request = home.lend, standing.number, last.notice.version if last else 0
+        loan: home.Loan = yield from self._line.call(claim, *request)
+        far = Bundle([claim.view(*block) for block in loan.blocks])
+        if last and loan.changes:
+            codes = P2PBuffer(claim.view(*loan.codes)) if loan.codes else None
+            blocks, changes = yield from self._patch(last, loan.changes, codes, far, buffers)
+        else:
+            blocks, changes = (yield from self._fetch_whole(far, buffers)), None
+        notice = loan.notice._replace(base=loan.notice.base if changes else 0, is_last=False)
+        version = Version(notice, last.catalog if last else self.enclose(None), blocks, changes)
+        yield from waiting(Role.SENDS, self.pin_up(version))
+        return version
+
+    def _fetch_whole(self, far: Bundle, buffers: P2PBufferFactory) -> Steps[list[Parcel]]:
+        self._check_blocks(far)
+        blocks = self._new_blocks()
+        start = time.monotonic()
+        yield from self._copy_all(far, self._snapshot(blocks), buffers)
+        self.bytes_fetched += (nbytes := sum(self._catalog.block_sizes))
+        self._wants_deltas |= nbytes < _DELTAS_BELOW_GB_PER_S * 1e9 * (time.monotonic() - start)
+        return blocks
+
+    def _patch(
+        self,
+        last: Version,
+        changes: Changes,
+        far_codes: P2PBuffer | None,
+        far: Bundle,
+        buffers: P2PBufferFactory,
+    ) -> Steps[tuple[list[Parcel], Parcel]]:
+        """The last version changes in place if nobody reads it, once all has crossed the link."""
+        catalog, (copied, coded, lengths) = self._catalog, changes
+        _check_changes(catalog, changes, far_codes.nbytes if far_codes else 0)
+        codes, runs = (buffers.create_empty("cpu", n) for n in (lengths.sum(), copied.nbytes))
+        fetched = Starts(
+            Bundle([view_of(runs)]), np.zeros_like(copied.sizes), _starts(copied.sizes)
+        )
+        copy = buffers._scheduler._copy_runs
+        if far_codes:
+            yield buffers._scheduler.schedule(far_codes, codes)
+        if runs.nbytes:
+            self._check_blocks(far)
+            yield copy(catalog.starts(far, *copied[:2]), fetched, copied.sizes)
+        self.bytes_fetched += codes.nbytes + runs.nbytes
+
+        blocks = last.blocks
+        self._receive(True, False)  # from here on, nobody can begin to read it
+        self.channel.reclaim(now=True)
+        if not all(map(Parcel.is_sole, blocks)):
+            blocks = self._new_blocks()
+            yield from self._copy_all(self._snapshot(last.blocks), self._snapshot(blocks), buffers)
+        snapshot = self._snapshot(blocks)
+        yield copy(fetched, catalog.starts(snapshot, *copied[:2]), copied.sizes)
+        targets = catalog.starts(snapshot, *coded[:2]).addresses()
+        places = view_of(codes).address + _starts(lengths)
+        yield from deltas.apply(catalog, coded, places, lengths, targets)
+        return blocks, self.enclose(changes, codes.numpy().data)
+
+    def _copy_all(self, source: Bundle, target: Bundle, buffers: P2PBufferFactory) -> Steps[None]:
+        sizes = np.array(self._catalog.block_sizes, np.int64)
+        yield buffers._scheduler._copy_runs(Starts.of_each(source), Starts.of_each(target), sizes)
+
+    def _new_blocks(self) -> list[Parcel]:
+        self.channel.reclaim(now=True)
+        return list(map(self.allocate, self._catalog.devices(), self._catalog.block_sizes))
+
+    def _snapshot(self, blocks: list[Parcel]) -> Bundle:
+        return self.snapshot(blocks, self._catalog.devices(), self._catalog.block_sizes)
+
+    def _check_blocks(self, far: Bundle) -> None:
+        sizes = self._catalog.block_sizes
+        _insist("snapshot", [len(far.sizes) == len(sizes) and far.sizes >= sizes])
+
+
+def _find_or_make(key: str) -> tuple[file.QueueFile, Server | None]:
+    """If another process makes it in the same moment, the second look finds that."""
+    for _ in range(3):
+        with contextlib.suppress(StaleHandleError):
+            (file_key, _), fds = offers.look_up(_KIND, key)
+            return file.adopt(file_key, fds), None
+        memory = file.create(1, for_gpus=False)
+        with contextlib.suppress(ValueError):
+            return memory, memory.serve(_KIND, key, None)
+    return memory, None
+
+
+def _starts(sizes: Numbers) -> Numbers:
+    return np.cumsum(sizes) - sizes
+
+
+def _check_catalog(catalog: Catalog) -> None:
+    sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in catalog.types]
+    itemsizes = [dtype.itemsize for dtype, _ in catalog.types]
+    stated = catalog.sizes.tolist(), catalog.itemsizes.tolist(), len(catalog.places)
+    _insist("catalog", [stated == (sizes, itemsizes, len(catalog.block_sizes))])
+    _insist("catalog", [np.array_equal(catalog.sizes[catalog.twins], sizes)])
+    _check_within(Runs(catalog.blocks, catalog.offsets, catalog.sizes), catalog.block_sizes)
+
+
+def _check_changes(catalog: Catalog, changes: Changes, code_bytes: int) -> None:
+    _check_within(changes.copied, catalog.sizes)
+    _check_within(changes.coded, catalog.sizes)
+    lengths = changes.lengths
+    are_sound = len(lengths) == len(changes.coded.sizes) and sum(lengths.tolist()) == code_bytes
+    _insist("delta", [are_sound, lengths > 0])
+
+
+def _check_within(runs: Runs, sizes: Any) -> None:
+    which, offsets, lengths = runs
+    _insist(
+        "position", [len(which) == len(offsets) == len(lengths), which >= 0, which < len(sizes)]
+    )
+    room = np.asarray(sizes, np.int64)[which]
+    _insist("position", [offsets >= 0, lengths >= 0, offsets <= room, lengths <= room - offsets])
+
+
+def _insist(subject: str, conditions: Iterable[Any]) -> None:
+    if not all(map(np.all, conditions)):
+        raise TransferError(
+            f"a {subject} from the publisher's host is out of bounds, so nothing was written; "
+            "check that both hosts run the same release"
+        )

@@ -1,0 +1,220 @@
+import queue
+import signal
+
+import pytest
+from helpers import MIB
+from hosts import Network
+
+import peerlane as pl
+
+
+def connect(home, away, options=""):
+    """Both get a `q`."""
+    home.run(f"q = fabric.queues.create_queue('cpu', 'cpu', mode='rdma', {options})")
+    away.run("None", q=home.pickled("q"))
+
+
+@pytest.fixture(scope="module")
+def lasting():
+    with Network() as network:
+        hosts = network.add_host(), network.add_host()
+        yield hosts, [host.member() for host in hosts]
+
+
+@pytest.fixture
+def pair(lasting):
+    return lasting[1]
+
+
+@pytest.fixture(params=[1, -1], ids=["from home", "to home"])
+def ends(request, pair):
+    """A sender and a receiver."""
+    return pair[:: request.param]
+
+
+@pytest.fixture
+def frail(a, b):
+    home, away = a.member(timeout=1), b.member(timeout=1)
+    connect(home, away)
+    return home, away
+
+
+def test_messages_of_every_kind_arrive_whole_and_in_order(lasting, pair, ends):
+    connect(*pair, "verify=True")
+    sender, receiver = ends
+    for end in ends:
+        end.run("""
+            arrays = [
+                pattern(0), pattern((3, 5), "f2"), pattern(65 * KIB), pattern((MIB, 3), "i2")[:, 1],
+                pattern((300, 700), "f8").T, pattern(9 * MIB),
+            ]
+            others = [b"", b"short", bytes(pattern(2 * MIB)), None, {"a": (1, "b" * MIB)}]
+        """)
+    before = sum(host.received for host in lasting[0])
+    sender.run("""
+        for message in [*arrays, *others, {"nested": arrays}, pl.wrap(arrays[2])]:
+            q.put(message)
+        with q.loan(5, "i4", meta="note") as buffer:
+            buffer.numpy()[:] = range(5)
+    """)
+    assert receiver.run("same(q.peek(), arrays[0]), q.qsize(), str(q.mode)") == (True, 14, "rdma")
+    assert receiver.run("all(same(q.get(), array) for array in arrays)")
+    assert receiver.run("q.get_many(len(others)) == others")
+    assert receiver.run("all(map(same, q.peek()['nested'] + q.get()['nested'], arrays * 2))")
+    assert receiver.run("got = q.get(); type(got) is pl.P2PBuffer and same(got.numpy(), arrays[2])")
+    assert receiver.run("got, meta = q.get(); got.numpy().tolist(), meta") == ([*range(5)], "note")
+    assert sum(host.received for host in lasting[0]) - before > 25 * MIB
+    assert pair[1].run("q.statistics().received, q.empty()") == (14, True)
+
+
+def test_records_travel_in_batches(pair, ends):
+    connect(*pair, "dtype=[('id', 'i4'), ('x', 'f4')], capacity=20_000")
+    ends[0].run(
+        "q.put((-1, 0.5)); q.put_many(np.array([(i, i) for i in range(10_000)], q.options.dtype))"
+    )
+    assert ends[1].run("q.peek().item(), q.get().item()") == ((-1, 0.5),) * 2
+    assert ends[1].run("q.get_many(3)['id'].tolist()") == [0, 1, 2]
+    assert ends[1].run("q.get_many(20_000)['id'].tolist()") == list(range(3, 10_000))
+
+
+def test_a_full_queue_holds_its_sender_back(pair, ends):
+    connect(*pair, "capacity=2")
+    sender, receiver = ends
+    with pytest.raises(queue.Full) as full:
+        sender.run("q.put_many([0, 1, 2], timeout=0.05)")
+    assert (full.value.sent, sender.run("q.full(), q.capacity")) == (2, (True, 2))
+    sender.begin("for i in range(2, 100): q.put((i, pattern(i % 2 * 100 * KIB)))")
+    assert receiver.run("q.get(), q.get()") == (0, 1)
+    assert receiver.run("[q.get(timeout=LIMIT)[0] for _ in range(98)]") == list(range(2, 100))
+    sender.result()
+    with pytest.raises(queue.Empty):
+        receiver.run("q.get_nowait()")
+    sender.run("q.put(7); q.shutdown()")
+    assert receiver.run("list(q)") == [7]
+    with pytest.raises(pl.ShutDown):
+        sender.run("q.put(8)")
+
+
+def test_cancelled_gets_lose_nothing(pair):
+    home, away = pair
+    connect(home, away, "capacity=1")
+    home.begin("for i in range(60): q.put((i, pattern(i % 3 * 40 * KIB)))")
+    assert away.run("""
+        async def impatient():
+            got, patience = [], 1e-3
+            while len(got) < 60:
+                task = asyncio.ensure_future(q.aget())
+                await asyncio.wait([task], timeout=patience)
+                task.cancel()
+                (outcome,) = await asyncio.gather(task, return_exceptions=True)
+                got += [] if task.cancelled() else [outcome[0]]
+                patience *= 1.5 if task.cancelled() else 0.5  # so that both stay common
+            return got
+        asyncio.run(impatient())
+    """) == list(range(60))
+    home.result()
+
+
+def test_threads_share_a_handle_and_closing_wakes_them(pair):
+    home, away = pair
+    connect(home, away)
+    got, errors = away.run("""
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(4) as pool:
+            gets = [pool.submit(q.get) for _ in range(3)]
+            q.put(0), q.put(1)
+            wait_until(lambda: sum(each.done() for each in gets) == 2)
+            q.close()
+        errors = [each.exception() for each in gets]
+        [each.result() for each in gets if not each.exception()], errors
+    """)
+    assert sorted(got) == [0, 1]
+    assert [type(error) for error in errors if error] == [pl.ClosedError]
+
+
+def test_ctrl_c_ends_a_wait_and_costs_no_message(pair):
+    home, away = pair
+    connect(home, away)
+    away.begin("send(None); q.get()")
+    away.result()
+    away.process.send_signal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        away.result()
+    home.run("q.put(1)")
+    assert away.run("q.get(timeout=LIMIT)") == 1
+
+
+def test_a_handle_works_on_each_host_and_before_the_network_is_on(lasting, pair):
+    home, away = pair
+    connect(home, away)
+    neighbour, late = (host.python() for host in lasting[0])
+    for each in (neighbour, late):
+        each.run("None", q=away.pickled("q"))
+    assert neighbour.run("q.put(1); type(q).__name__") == "P2PMessageQueue"
+    with pytest.raises(pl.DeviceError, match=r"open a Fabric\(network="):
+        late.run("q.get()")
+    assert late.run("fabric = pl.Fabric(network='eth0'); q.get()") == 1
+    with pytest.raises(TypeError, match="streams do not cross hosts"):
+        late.run("q.get_stream()")
+    with pytest.raises(pl.StaleHandleError, match="no network on"):
+        late.run("None", other=neighbour.pickled("own := pl.Queue()"))
+
+
+def test_a_cut_link_is_a_loss_on_both_sides_and_then_all_goes_on(a, frail):
+    home, away = frail
+    home.run("q.put(0)")
+    assert away.run("q.get()") == 0
+    away.begin("q.get()")
+    a.cut()
+    home.run("q.put(pattern(MIB)), q.put(2)")
+    with pytest.raises(pl.PeerLostError, match="has not answered for 1 s"):
+        away.result()
+    with pytest.raises(pl.PeerLostError, match="receiving end"):
+        home.run("while True: q.put(None)")
+    a.mend()
+    away.run("wait_until(lambda: succeeds(q.qsize))")
+    assert away.run("same(q.get(), pattern(MIB)), q.get()") == (True, 2)
+
+
+def test_a_killed_sender_is_reported_after_its_messages(frail):
+    home, away = frail
+    away.begin("""
+        for i in range(10**9):
+            q.put((i, pattern(4 * MIB, seed=i % 2)))
+            send(i)
+    """)
+    assert [away.result() for _ in range(3)] == [0, 1, 2]
+    away.kill()
+    with pytest.raises(pl.PeerLostError, match="sending end"):
+        home.run("got = []\nwhile True: got.append(q.get(timeout=LIMIT))")
+    assert home.run("len(got) > 2 and [(i, True) for i in range(len(got))]") == home.run(
+        "[(i, same(array, pattern(4 * MIB, seed=i % 2))) for i, array in got]"
+    )
+
+
+def test_a_killed_home_is_no_orderly_end(frail):
+    home, away = frail
+    away.begin("list(q)")
+    home.kill()
+    with pytest.raises(pl.PeerLostError):
+        away.result()
+
+
+def test_a_home_that_exits_waits_for_a_receiver_that_is_draining(a, b):
+    home, away = a.member(), b.member()
+    connect(home, away)
+    home.begin("q.put_many(range(200)); q.shutdown(); send(None); fabric.close()")
+    home.result()
+    assert away.run("list(q)") == list(range(200))
+    home.result()
+    assert away.run("list(q)") == []
+
+
+def test_a_silent_reader_holds_up_no_broadcast(b, frail):
+    home, away = frail
+    home.run("q = fabric.queues.create_broadcast('cpu', ['cpu', 'cpu'], capacity=2); q.put(-1)")
+    away.run("reader = q.reader(1)", q=home.pickled("q"))
+    assert (home.run("q.reader(0).get()"), away.run("reader.get()")) == (-1, -1)
+    b.cut()
+    passed = home.run("[(q.put(i, timeout=LIMIT), q.reader(0).get())[1] for i in range(9)]")
+    assert passed == list(range(9))

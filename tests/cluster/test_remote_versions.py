@@ -1,0 +1,234 @@
+import pytest
+from helpers import MIB
+from hosts import Network
+
+import peerlane as pl
+
+NBYTES = 16 * MIB
+MODEL = """
+import hashlib, ml_dtypes
+
+def model(seed):
+    embedding = pattern((4096, 1024), ml_dtypes.bfloat16, seed)
+    layers = [pattern(2 * MIB, "f4", seed + 1), pattern((3, 0)), pattern((), "f8", seed)]
+    return {"embedding": embedding, "layers": layers, "head": embedding}
+
+def digest(arrays):
+    parts = [arrays["embedding"], *arrays["layers"], arrays["head"]]
+    return hashlib.sha1(b"".join(part.tobytes() for part in parts)).hexdigest()
+
+def train(share):
+    for array in (arrays["embedding"].view("u2").reshape(-1), arrays["layers"][0].view("u4")):
+        array[random.random(array.size) < share] += 1
+
+random = np.random.default_rng(0)
+"""
+
+
+def publish(trainer, *workers, options=""):
+    trainer.run(MODEL + f"publisher = fabric.coherence.publish(arrays := model(1), {options})")
+    for worker in workers:
+        worker.run(
+            MODEL + "weights = fabric.coherence.subscribe(handle, into=model(2))",
+            handle=trainer.pickled("publisher"),
+        )
+
+
+def agree(trainer, worker):
+    pulled = worker.run("weights.pull(LIMIT), digest(weights.arrays)")
+    return pulled == trainer.run("publisher.version, digest(arrays)")
+
+
+def fetched(worker):
+    return worker.run("weights.statistics().bytes_fetched")
+
+
+@pytest.fixture(scope="module")
+def lasting():
+    with Network() as network:
+        a, b = network.add_host(), network.add_host()
+        yield b, a.member(), b.member(), b.member()
+
+
+@pytest.fixture
+def frail(a, b):
+    trainer, worker = a.member(timeout=1), b.member(timeout=1)
+    publish(trainer, worker)
+    assert agree(trainer, worker)
+    return trainer, worker
+
+
+def test_changes_cross_the_link_as_deltas_once_for_a_host(lasting):
+    host, trainer, *workers = lasting
+    publish(trainer, *workers, options="delta=True")
+    for step, most in [("None", 1.1), ("train(0.01)", 0.03), ("train(1)", 1.1)]:
+        before = host.received
+        trainer.run(f"{step}; publisher.update()")
+        for worker in workers:
+            worker.begin("weights.pull(LIMIT); digest(weights.arrays)")
+        assert {worker.result() for worker in workers} == {trainer.run("digest(arrays)")}
+        assert most / 4 < (host.received - before) / NBYTES < most
+    assert 2 < sum(map(fetched, workers)) / NBYTES < 2.03
+
+
+def test_random_updates_and_pulls_give_exact_versions(lasting):
+    _, trainer, first, second = lasting
+    publish(trainer, first, second, options="delta=True")
+    second.run("weights, kept = fabric.coherence.subscribe(handle), []")  # it shares the snapshot
+    steps = [
+        "train(0.01); publisher.update()",
+        "publisher.update()",
+        "arrays['embedding'][5:9] = 0; publisher.update({'embedding': range(5, 9)})",
+        "train(0.002); arrays['embedding'][:1500] = 1; publisher.update()",
+        "train(0.01); publisher.update(); train(0.01); publisher.update()",
+    ]
+    for number in range(15):
+        trainer.run(steps[number % 5])
+        assert agree(trainer, first)
+        if number % 4 == 0:
+            assert agree(trainer, second)
+            second.run("kept.append((weights.arrays, digest(weights.arrays)))")
+    assert second.run("all(digest(arrays) == then for arrays, then in kept)")
+    assert first.run("weights.statistics().partial_pulls") >= 8
+
+
+def test_it_waits_times_out_and_ends_as_on_one_host(lasting):
+    _, trainer, worker, _ = lasting
+    publish(trainer, worker)
+    assert worker.run("weights.latest_version, weights.version") == (1, 0)
+    assert (fetched(worker), worker.run("asyncio.run(weights.apull())")) == (0, 1)
+    with pytest.raises(TimeoutError, match="no version after 1"):
+        worker.run("weights.pull(0.01)")
+    worker.begin("weights.pull()")
+    trainer.run("publisher.update(version=5)")
+    assert worker.result() == 5
+    with pytest.raises(pl.VersionGoneError):
+        worker.run("weights.pull(version=4)")
+    with pytest.raises(ValueError, match="'head' is missing"):
+        worker.run("fabric.coherence.subscribe(handle, {'embedding': model(0)['head']})")
+    trainer.run("train(0.1); publisher.update(); publisher.close()")
+    assert agree(trainer, worker)
+    with pytest.raises(pl.ShutDown):
+        worker.run("weights.pull()")
+    with pytest.raises(pl.StaleHandleError, match="has closed"):
+        worker.run("fabric.coherence.subscribe(handle)")
+
+
+def test_many_small_arrays_and_a_link_that_asks_for_deltas(lasting):
+    _, trainer, worker, _ = lasting
+    trainer.run("many = list(pattern((5000, 256), 'u2')); small = fabric.coherence.publish(many)")
+    worker.run("weights = fabric.coherence.subscribe(handle)", handle=trainer.pickled("small"))
+    worker.run("weights.pull(); weights.latest_version")  # whose answer follows the wish
+    trainer.run("many[77][3] += 1; small.update()")
+    whole = fetched(worker)
+    assert worker.run("weights.pull(); np.stack(weights.arrays).tobytes()") == trainer.run(
+        "np.stack(many).tobytes()"
+    )
+    assert 0 < fetched(worker) - whole < 10
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "changes.coded.offsets[0] = -8",
+        "changes.coded.sizes[0] = 1 << 62",
+        "changes.coded.arrays[0] = 99",
+        "changes.lengths[0] += 1",
+        "changes.lengths[:2] += [1 << 40, -1 << 40]",
+    ],
+)
+def test_positions_from_another_host_are_checked(lasting, damage):
+    _, trainer, worker, _ = lasting
+    publish(trainer, worker, options="delta=True")
+    assert agree(trainer, worker)
+    before = worker.run("digest(weights.arrays)")
+    trainer.run(f"""
+        from unittest import mock
+        from peerlane._network import version_services as services
+
+        def damaged(notice, changes, *more, make=services.Loan._make):
+            {damage}
+            return make([notice, changes, *more])
+
+        train(0.01), publisher.update()
+        patch = mock.patch.object(services.Loan, "__new__", lambda _, *fields: damaged(*fields))
+        patch.start() and None
+    """)
+    try:
+        with pytest.raises(pl.TransferError, match="out of bounds"):
+            worker.run("weights.pull()")
+    finally:
+        trainer.run("patch.stop()")
+    assert worker.run("weights.version, digest(weights.arrays)") == (1, before)
+    assert agree(trainer, worker)
+
+
+def test_a_subscriber_keeps_its_version_over_a_cut_link_and_catches_up(a, frail):
+    trainer, worker = frail
+    before, received = worker.run("digest(weights.arrays)"), a.sent
+    trainer.run("train(1); publisher.update()")
+    with a.slowed():
+        worker.begin("weights.pull()")
+        a.wait_for_sent(received + MIB)
+        a.cut()
+    for _ in range(2):  # the second time at once, since the host is known to be lost
+        with pytest.raises(pl.PeerLostError):
+            worker.result()
+        worker.begin("weights.pull(0)")
+    with pytest.raises(pl.PeerLostError):
+        worker.result()
+    trainer.run("train(1); publisher.update()")
+    a.mend()
+    assert worker.run("weights.version, digest(weights.arrays)") == (1, before)
+    worker.run("wait_until(lambda: succeeds(lambda: weights.latest_version))")
+    assert agree(trainer, worker)
+
+
+def test_a_connection_that_has_ended_is_made_again(a, frail):
+    trainer, worker = frail
+    with a.resetting():
+        worker.run("wait_until(lambda: not succeeds(lambda: weights.latest_version))")
+    trainer.run("train(0.01); publisher.update()")
+    worker.run("wait_until(lambda: succeeds(lambda: weights.latest_version))")
+    assert agree(trainer, worker)
+
+
+def test_a_publisher_killed_in_mid_fetch_leaves_the_last_version(a, frail):
+    trainer, worker = frail
+    before, sent = worker.run("digest(weights.arrays)"), a.sent
+    trainer.run("train(1); publisher.update()")
+    with a.slowed():
+        worker.begin("weights.pull()")
+        a.wait_for_sent(sent + MIB)
+        trainer.kill()
+    with pytest.raises(pl.PeerLostError):
+        worker.result()
+    assert worker.run("weights.version, digest(weights.arrays)") == (1, before)
+
+
+def test_a_subscriber_killed_in_mid_fetch_holds_up_nobody(a, b, frail):
+    trainer, worker = frail
+    other = b.member(timeout=1)
+    other.run(MODEL + "weights = fabric.coherence.subscribe(h)", h=trainer.pickled("publisher"))
+    trainer.run("train(1); publisher.update()")
+    sent = a.sent
+    with a.slowed():
+        worker.begin("weights.pull()")
+        a.wait_for_sent(sent + MIB)
+        other.begin("weights.pull(LIMIT)")
+        worker.kill()
+    assert other.result() == 2
+    assert other.run("digest(weights.arrays)") == trainer.run("digest(arrays)")
+    trainer.run("wait_until(lambda: publisher.update() and publisher.statistics().snapshots == 2)")
+
+
+def test_a_trainer_that_exits_waits_for_its_last_version_to_be_fetched(a, b):
+    trainer, worker = a.member(), b.member()
+    publish(trainer, worker)
+    last = trainer.run("train(1); publisher.update(); digest(arrays)")
+    trainer.begin("send(None); fabric.close()")
+    trainer.result()
+    assert worker.run("weights.pull(), digest(weights.arrays)") == (2, last)
+    assert (trainer.result(), trainer.exit()) == (None, 0)
+    with pytest.raises(pl.ShutDown):
+        worker.run("weights.pull()")
