@@ -92,7 +92,6 @@ class Publisher(Component):
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """It arrives as its handle."""
-        self._check_open()
         return PublisherHandle, (self.handle.ticket, self.handle.spec)
 
     @property

@@ -2,8 +2,20 @@
 
 from peerlane._memory.tensor_files import BadFileError
 from peerlane.integrations.torch._collating import collate
+from peerlane.integrations.torch._exchanging import aexchange, exchange
 from peerlane.integrations.torch._loading import aload, load
 from peerlane.integrations.torch._moving import ato, prefetch, to
 from peerlane.integrations.torch._tensors import default_fabric
 
-__all__ = ["BadFileError", "aload", "ato", "collate", "default_fabric", "load", "prefetch", "to"]
+__all__ = [
+    "BadFileError",
+    "aexchange",
+    "aload",
+    "ato",
+    "collate",
+    "default_fabric",
+    "exchange",
+    "load",
+    "prefetch",
+    "to",
+]
