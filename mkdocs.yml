@@ -18,10 +18,13 @@ nav:
       - queues.md
       - coherence.md
       - Versions: versions.md
+      - Clusters: cluster.md
+      - ray.md
       - pytorch.md
       - observing.md
       - troubleshooting.md
   - Look-up:
+      - guarantees.md
       - reference.md
       - benchmarks.md
       - architecture.md

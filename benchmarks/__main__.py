@@ -11,7 +11,7 @@ import torch
 
 import peerlane as pl
 from benchmarks import copies, footprint, planning, pytorch, replicas, scheduling, weights
-from benchmarks.timing import HEADER
+from benchmarks.timing import HEADER, rewrite
 
 CASES = {
     case.__name__: case
@@ -63,9 +63,7 @@ def main() -> None:
                 lines.append(str(row))
                 print(lines[-1], flush=True)
     if arguments.write:
-        marker = "<!-- make bench -->\n"
-        before, _, after = arguments.write.read_text().split(marker)
-        arguments.write.write_text(marker.join([before, "\n".join(lines) + "\n", after]))
+        rewrite(arguments.write, "make bench", lines)
 
 
 main()

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from html import escape
 from pathlib import Path
 
-from benchmarks.timing import HEADER, Row
+from benchmarks.timing import HEADER, Row, rewrite
 
 ROOT = Path(__file__).parent.parent
 PAGE, CHART, README = ROOT / "docs/benchmarks.md", ROOT / "docs/benchmarks.svg", ROOT / "README.md"
@@ -112,8 +112,7 @@ def _times(ratio: float) -> str:
 def main() -> None:
     page = PAGE.read_text()
     CHART.write_text(chart(page))
-    before, _, after = README.read_text().split(MARKER)
-    README.write_text(MARKER.join([before, headlines(page), after]))
+    rewrite(README, "python -m benchmarks.chart", headlines(page).splitlines())
     for work in sorted(set(CHARTED) - set(rows(page, CHARTED))):
         print(f"left out, since {PAGE.name} has no such row: {work}", file=sys.stderr)
 

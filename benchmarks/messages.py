@@ -22,7 +22,7 @@ import numpy as np
 
 from benchmarks import peers
 from benchmarks.peers import BATCH, FORK, MESSAGE, PEERS, Peer, Standard
-from benchmarks.timing import HEADER, KIB, MIB, Row, duration
+from benchmarks.timing import HEADER, KIB, MIB, Row, duration, rewrite
 
 _STOP = bytes(len(MESSAGE))
 _DICT = {"id": 7, "method": "generate", "temperature": 0.8, "tokens": [1, 2, 3]}
@@ -342,7 +342,7 @@ def main() -> None:
 
     def say(*more: object) -> None:
         for line in more:
-            lines.append(f"{line}\n")
+            lines.append(str(line))
             print(line, flush=True)
 
     available = _entrants(chosen, left_out)
@@ -358,8 +358,7 @@ def main() -> None:
     if any(case.ours not in figures for case, figures in results.items()):
         sys.exit("Peerlane failed")
     if arguments.write:
-        before, _, after = arguments.write.read_text().split(marker)
-        arguments.write.write_text(marker.join([before, "".join(lines), after]))
+        rewrite(arguments.write, "make bench-queues", lines)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import peerlane as pl
 from benchmarks import machines
-from benchmarks.timing import GIB, HEADER, MIB, Row
+from benchmarks.timing import GIB, HEADER, MIB, Row, rewrite
 from peerlane._cli.rehearsal import Stage, fastest_chain
 
 PACE, NVLINK_BOUND = 0.0005, 6 * 25.0
@@ -53,12 +53,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--write", type=Path, help="a page whose marked table is replaced")
     page = parser.parse_args().write
-    table = "\n".join(["Rehearsed, not measured on GPUs:", "", *HEADER, *map(str, rows())]) + "\n"
-    print(table)
+    lines = ["Rehearsed, not measured on GPUs:", "", *HEADER, *map(str, rows())]
+    print(*lines, sep="\n")
     if page:
-        marker = "<!-- make bench-rehearsal -->\n"
-        before, _, after = page.read_text().split(marker)
-        page.write_text(marker.join([before, table, after]))
+        rewrite(page, "make bench-rehearsal", lines)
 
 
 if __name__ == "__main__":

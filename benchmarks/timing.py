@@ -2,8 +2,9 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 ROUNDS = 15
@@ -47,6 +48,19 @@ def race(calls: dict[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[s
             time.sleep(_REST_SECONDS)
             samples[name].append(_seconds_each(call, repeats[name]))
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def in_turns(timers: dict[str, Callable[[], float]], rounds: int = 7) -> dict[str, float]:
+    """The medians of calls that time themselves, after two rounds that warm up."""
+    timed = [{name: timer() for name, timer in timers.items()} for _ in range(2 + rounds)]
+    return {name: statistics.median(each[name] for each in timed[2:]) for name in timers}
+
+
+def rewrite(page: Path, command: str, lines: Iterable[str]) -> None:
+    """Replaces what stands between the two comments that name `command`."""
+    marker = f"<!-- {command} -->\n"
+    before, _, after = page.read_text().split(marker)
+    page.write_text(marker.join([before, "".join(f"{line}\n" for line in lines), after]))
 
 
 def against_fastest(

@@ -16,11 +16,11 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 import peerlane as pl
-from benchmarks.timing import MIB, Row, against_fastest, duration
+from benchmarks.timing import MIB, Row, against_fastest, duration, in_turns
 
 State = dict[str, torch.Tensor]
 
-ROUNDS, MANY, BUCKET = 7, 20_000, 32 * MIB
+MANY, BUCKET = 20_000, 32 * MIB
 PEERS = "`torch.multiprocessing`", "gloo broadcast", "safetensors on tmpfs"
 PATIENCE = 60
 
@@ -164,12 +164,6 @@ def change_elements(state: State) -> None:
     for tensor in state.values():
         bits = tensor.view(-1).view(torch.int16)
         bits[torch.rand(len(bits)) < 0.01] ^= 1
-
-
-def in_turns(timers: dict[str, Callable[[], float]]) -> dict[str, float]:
-    """The medians, after two rounds that warm up."""
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(2 + ROUNDS)]
-    return {name: statistics.median(each[name] for each in rounds[2:]) for name in timers}
 
 
 def weight_sync(fabric: pl.Fabric) -> Iterator[Row]:

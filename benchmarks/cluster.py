@@ -1,0 +1,149 @@
+"""Between two hosts that are network namespaces, over TCP: `make bench-cluster`, as root."""
+
+import argparse
+import contextlib
+import signal
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import ray_nodes
+from hosts import ENVIRONMENT, Host, Network
+
+from benchmarks.timing import GIB, HEADER, Row, against_fastest, in_turns, rewrite
+from benchmarks.two_hosts import BLOCK, BLOCKS, SIZE
+
+PATIENCE = 120
+PATHS = {"PYTHONPATH": f"{ENVIRONMENT['PYTHONPATH']}:{Path(__file__).parent.parent}"}
+SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "1M"}
+NIXLS = {"NIXL": {}, "NIXL with our UCX settings": SEGMENTS}
+
+
+class Rival:
+    """A process on each host, with a `side`. Both are stopped between turns, as NIXL spins."""
+
+    def __init__(self, hosts: list[Host], side: str, *, stops: bool = False, **environment: str):
+        self._stops = stops
+        self.owner, self.reader = self._both = [
+            host.python(**PATHS, **environment) for host in hosts
+        ]
+        for rank, each in enumerate(self._both):
+            each.begin(f"from benchmarks.two_hosts import *; side = {side}", rank=rank)
+        for each in self._both:
+            each.result(PATIENCE)
+        self.reader.run("side.meet(card)", card=self.owner.pickled("side.card()"))
+        self._signal(signal.SIGSTOP)
+
+    def time(self, call: str) -> float:
+        """Of a call in the reader."""
+        with self._running():
+            return self.reader.run(f"timed(lambda: side.{call})", seconds=PATIENCE)
+
+    def time_update(self, share: float) -> float:
+        """From after a training step until the reader's model has it."""
+        with self._running():
+            self.owner.run(f"side.train({share})", seconds=PATIENCE)
+            start = time.perf_counter()
+            self.reader.begin("side.receive()")
+            self.owner.run("side.send()")
+            self.reader.result()
+            seconds = time.perf_counter() - start
+            assert self.owner.run("side.digest()") == self.reader.run("side.digest()")
+            return seconds
+
+    def kill(self) -> None:
+        for each in self._both:
+            each.kill()
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        self._signal(signal.SIGCONT)
+        yield
+        self._signal(signal.SIGSTOP)
+
+    def _signal(self, number: int) -> None:
+        for each in self._both if self._stops else []:
+            each.process.send_signal(number)
+
+
+def with_nixl(hosts: list[Host], side: str) -> dict[str, Rival]:
+    return {name: Rival(hosts, side, stops=True, **more) for name, more in NIXLS.items()}
+
+
+def race(rivals: dict[str, Rival], turn: Callable[[Rival], float]) -> dict[str, float]:
+    return in_turns({name: partial(turn, rival) for name, rival in rivals.items()})
+
+
+def transfers(hosts: list[Host]) -> Iterator[Row]:
+    rivals = {"": Rival(hosts, "PeerlaneBuffer()")} | with_nixl(hosts, "NixlBuffer(rank)")
+    for work, call, nbytes, target in [
+        ("a 64 MiB read", "read()", SIZE, 0.95),
+        ("a 64 MiB write", "write()", SIZE, 0.95),
+        ("10,000 blocks of 16 KiB, half of them adjacent", "gather()", BLOCKS * BLOCK, 1.3),
+    ]:
+        seconds = race(rivals, partial(Rival.time, call=call))
+        for name in NIXLS:
+            peer = {name: seconds[name]}
+            yield against_fastest(work, seconds[""], peer, nbytes=nbytes, at_least=target)
+    for rival in rivals.values():
+        rival.kill()
+
+
+def weights(hosts: list[Host], ray_environment: dict[str, str]) -> Iterator[Row]:
+    gloo = f"GlooModel(rank, {hosts[0].address!r})"
+    rivals = {
+        "": Rival(hosts, "PeerlaneModel(rank)"),
+        "gloo broadcast": Rival(hosts, gloo, GLOO_SOCKET_IFNAME="eth0"),
+        "Ray's object store": Rival(hosts, "RayModel(rank)", **ray_environment),
+    }
+
+    def few_changed(link: str) -> Row:
+        seconds = race(rivals, partial(Rival.time_update, share=0.01))
+        work = f"GPT-2 in bfloat16, 1% of the elements changed{link}"
+        return against_fastest(work, seconds.pop(""), seconds, at_least=None if link else 3)
+
+    yield few_changed("")
+    with hosts[0].slowed("5gbit"):
+        yield few_changed(", on a link shaped to 5 Gbit/s")
+    del rivals["Ray's object store"]
+    seconds = race(
+        rivals | with_nixl(hosts, "NixlModel(rank)"), partial(Rival.time_update, share=1)
+    )
+    for name in [*NIXLS, "gloo broadcast"]:
+        work, target = "GPT-2 in bfloat16, everything changed", 0.9 if name in NIXLS else None
+        yield against_fastest(work, seconds[""], {name: seconds[name]}, at_least=target)
+
+
+def idle(hosts: list[Host]) -> Iterator[Row]:
+    rival = Rival(hosts, "PeerlaneBuffer()")
+    rival.owner.run("time.sleep(2); start = time.process_time(); time.sleep(5)")
+    share = rival.owner.run("time.process_time() - start") / 5
+    work = "processor time of an idle, connected process"
+    yield Row(work, f"{share:.2%}", "one core", "100%", share)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="transfers, weights, idle")
+    parser.add_argument("--write", type=Path, help="a page whose marked table is replaced")
+    arguments = parser.parse_args()
+    lines = list(HEADER)
+    for name in arguments.names or ["transfers", "weights", "idle"]:
+        with ray_nodes.settings() as environment, Network() as network:
+            hosts = [network.add_host(), network.add_host()]
+            if name == "weights":
+                for node, host in zip("ab", hosts, strict=True):
+                    ray_nodes.start(host, node, environment, 2 * GIB)
+                rows = weights(hosts, environment)
+            else:
+                rows = {"transfers": transfers, "idle": idle}[name](hosts)
+            for row in rows:
+                lines.append(str(row))
+                print(lines[-1], flush=True)
+    if arguments.write:
+        rewrite(arguments.write, "make bench-cluster", lines)
+
+
+if __name__ == "__main__":
+    main()
