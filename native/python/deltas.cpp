@@ -1,8 +1,11 @@
 // Deltas of many stretches in one call, without the GIL.
 #include <nanobind/ndarray.h>
 
+#include <cstring>
+
 #include "bindings.hpp"
 #include "delta.hpp"
+#include "threads.hpp"
 
 namespace peerlane {
 namespace {
@@ -12,34 +15,59 @@ using Table = nb::ndarray<Number, nb::shape<-1, 5>, nb::c_contig>;
 
 char* pointer(int64_t address) { return reinterpret_cast<char*>(address); }
 
+// Its threads end with the call, so an interrupted caller leaves none at work.
+template <class Work>
+void share_out(size_t count, size_t threads, Work work) {
+  std::atomic<size_t> next = 0;
+  auto serve = [&] {
+    for (size_t each; (each = next++) < count;) work(each);
+  };
+  std::vector<std::thread> helpers;
+  helpers.reserve(threads);
+  try {
+    while (helpers.size() + 1 < threads) helpers.push_back(start_thread("peerlane-delta", serve));
+  } catch (const std::exception&) {  // fewer will do
+  }
+  serve();
+  for (std::thread& helper : helpers) helper.join();
+}
+
 // Each row is an old and a new address, a size, a width, and the most that its code may take. That
 // becomes the code's length, or -1 if it was too little. The codes follow each other.
-void encode_deltas(Table<int64_t> rows, Address codes) {
-  without_gil([&] {
-    for (int64_t* row = rows.data(); row < rows.data() + rows.size(); row += 5) {
-      std::span room(pointer(codes), row[4]);
+void encode_deltas(Table<int64_t> table, Address codes, size_t threads) {
+  without_gil([&, rows = table.view()] {
+    std::vector<char*> rooms{pointer(codes)};
+    for (size_t i = 0; i < rows.shape(0); ++i) rooms.push_back(rooms.back() + rows(i, 4));
+    share_out(rows.shape(0), threads, [&](size_t i) {
+      int64_t* row = &rows(i, 0);
+      std::span room(rooms[i], rooms[i + 1]);
       auto length = encode_delta(pointer(row[0]), pointer(row[1]), row[2], row[3], room);
       row[4] = length ? static_cast<int64_t>(*length) : -1;
-      codes += length.value_or(0);
-    }
+    });
+    char* end = pointer(codes);
+    for (size_t i = 0; i < rows.shape(0); ++i)
+      if (rows(i, 4) > 0) std::memmove(end, rooms[i], rows(i, 4)), end += rows(i, 4);
   });
 }
 
 // Each row is a code's address, an array's address, its size, a width, and the code's length.
-bool apply_deltas(Table<const int64_t> rows) {
-  return without_gil([&] {
-    for (const int64_t* row = rows.data(); row < rows.data() + rows.size(); row += 5)
+bool apply_deltas(Table<const int64_t> table, size_t threads) {
+  return without_gil([&, rows = table.view()] {
+    std::atomic<bool> all_fit = true;
+    share_out(rows.shape(0), threads, [&](size_t i) {
+      const int64_t* row = &rows(i, 0);
       if (!apply_delta({pointer(row[0]), size_t(row[4])}, pointer(row[1]), row[2], row[3]))
-        return false;
-    return true;
+        all_fit = false;
+    });
+    return all_fit.load();
   });
 }
 
 }  // namespace
 
 void bind_deltas(nb::module_& module) {
-  module.def("encode_deltas", encode_deltas, "rows"_a.noconvert(), "codes"_a);
-  module.def("apply_deltas", apply_deltas);
+  module.def("encode_deltas", encode_deltas, "rows"_a.noconvert(), "codes"_a, "threads"_a = 1);
+  module.def("apply_deltas", apply_deltas, "rows"_a, "threads"_a = 1);
 }
 
 }  // namespace peerlane

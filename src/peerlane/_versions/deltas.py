@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from peerlane import _native
 from peerlane._arguments import MIB
+from peerlane._devices.host import copy_threads
 from peerlane._errors import TransferError
 from peerlane._transfer.bundles import Bundle, Numbers
 from peerlane._versions.catalog import Catalog
@@ -15,7 +16,7 @@ from peerlane._versions.changes import Runs, repeated
 from peerlane._versions.steps import Steps
 
 _STRETCH = 4 * MIB  # gets a code of its own, or goes whole if too much of it has changed
-_BATCH = 32 * MIB  # between two chances for Ctrl-C and for other tasks
+_BATCH = 64 * MIB  # between two chances for Ctrl-C and for other tasks
 _LONGEST_ENTRY = 18  # the room that the encoder wants for one more element
 
 
@@ -45,7 +46,7 @@ def encode(
     codes = []
     for batch in _batches(rows):
         code = np.empty(batch[:, 4].sum(), np.uint8)
-        _native.encode_deltas(batch, code.ctypes.data)
+        _native.encode_deltas(batch, code.ctypes.data, _threads(batch))
         codes.append(code[: batch[:, 4].clip(0).sum()].copy())
         yield 0
     lengths = rows[:, 4]
@@ -58,7 +59,7 @@ def apply(
     """`codes` and `targets` are each run's addresses."""
     rows = np.stack([codes, targets, runs.sizes, _widths(catalog, runs), lengths], axis=1)
     for batch in _batches(rows):
-        if not _native.apply_deltas(batch):
+        if not _native.apply_deltas(batch, _threads(batch)):
             raise TransferError("a version's delta is damaged; pull again to get all of it")
         yield 0
 
@@ -77,6 +78,10 @@ def _stretches(catalog: Catalog, runs: Runs) -> Runs:
     skipped = nth * longest[parents]
     arrays, offsets, sizes = runs.pick(parents)
     return Runs(arrays, offsets + skipped, np.minimum(sizes - skipped, longest[parents]))
+
+
+def _threads(batch: Numbers) -> int:
+    return max(1, min(copy_threads(), int(batch[:, 2].sum()) // _STRETCH))
 
 
 def _batches(rows: Numbers) -> Iterator[Numbers]:
