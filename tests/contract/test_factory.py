@@ -2,7 +2,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from helpers import LIMIT, MIB, pattern, same
+from helpers import LIMIT, MIB, pattern, same, wait_until
 
 import peerlane as pl
 
@@ -74,7 +74,8 @@ def test_keywords_override_options(fabric, device):
     assert (copy.transfer.done(), copy.transfer.plan.kind) == (True, "host_staged")
     assert same(copy, source)
     copy.close()
-    assert fabric.pool(device).statistics().reserved_bytes == 0
+    # With a GPU present, pinned memory that NumPy has seen goes back on a thread.
+    wait_until(lambda: fabric.pool(device).statistics().reserved_bytes == 0)
 
 
 def test_connections_count_traffic_between_different_devices(fabric):
