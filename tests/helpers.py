@@ -4,21 +4,25 @@ import os
 import time
 from types import SimpleNamespace
 
-import ml_dtypes
 import numpy as np
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 LIMIT = 30  # seconds, for any wait that should end at once
 
 RECORD = np.dtype([("id", "<u2"), ("position", "<f4", (3,)), ("tag", "S3")])
-NUMPY_TYPES = [
-    *["?", "u1", "i2", "f2", ">i4", "f8", "g", "c16", "S5", "U2", "V3", "M8[ns]", "m8[s]"],
-    RECORD,
-    np.dtype({"names": ["padded"], "formats": ["u1"], "offsets": [1], "itemsize": 5}),
-    ml_dtypes.bfloat16,
-    ml_dtypes.float8_e4m3fn,
-    ml_dtypes.float8_e5m2,
-]
+
+
+def numpy_types():
+    import ml_dtypes  # it takes over a second, which most child processes need not pay
+
+    return [
+        *["?", "u1", "i2", "f2", ">i4", "f8", "g", "c16", "S5", "U2", "V3", "M8[ns]", "m8[s]"],
+        RECORD,
+        np.dtype({"names": ["padded"], "formats": ["u1"], "offsets": [1], "itemsize": 5}),
+        ml_dtypes.bfloat16,
+        ml_dtypes.float8_e4m3fn,
+        ml_dtypes.float8_e5m2,
+    ]
 
 
 def pattern(shape, dtype="uint8", seed=0):

@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import GIB, KIB, LIMIT, MIB, NUMPY_TYPES, address, pattern, same
+from helpers import GIB, KIB, LIMIT, MIB, address, numpy_types, pattern, same
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -153,7 +153,7 @@ def test_closing_the_only_view_frees_the_block(pool):
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (7,), (4, 5, 3)], ids=str)
 def test_numpy_arrays_come_back_bit_for_bit(fabric, device, shape):
-    for original in (pattern(shape, dtype) for dtype in NUMPY_TYPES):
+    for original in (pattern(shape, dtype) for dtype in numpy_types()):
         buffer = fabric.buffers.create(original, device)
         assert (buffer.shape, buffer.dtype) == (shape, original.dtype)
         assert (buffer.size, buffer.nbytes) == (original.size, original.nbytes)

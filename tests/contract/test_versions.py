@@ -4,7 +4,7 @@ import asyncio
 
 import numpy as np
 import pytest
-from helpers import KIB, LIMIT, NUMPY_TYPES, pattern, same, strided
+from helpers import KIB, LIMIT, numpy_types, pattern, same, strided
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -31,7 +31,7 @@ def matches(arrays, expected):
 @pytest.mark.parametrize("delta", [False, True])
 def test_every_type_arrives_bit_for_bit(fabric, coherence, ends, delta):
     here, there = ends
-    first, second = ([pattern((5, 7), t, seed) for t in NUMPY_TYPES] for seed in (0, 1))
+    first, second = ([pattern((5, 7), t, seed) for t in numpy_types()] for seed in (0, 1))
     live, into = [list(map(place.create, first)) for place in ends]
     empty = [here.empty((0, 3))], [there.empty((0, 3))]
     with coherence.publish((live, empty[0]), delta=delta) as publisher:

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 import workers
-from helpers import KIB, LIMIT, MIB, NUMPY_TYPES, pattern, same
+from helpers import KIB, LIMIT, MIB, numpy_types, pattern, same
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -75,7 +75,7 @@ ARRAYS = st.builds(
     lambda rows, columns, dtype, pick: pick(pattern((rows, columns), dtype, rows)),
     st.integers(0, 90),
     st.integers(0, 90),
-    st.sampled_from(NUMPY_TYPES),
+    st.sampled_from(numpy_types()),
     st.sampled_from(PICKS),
 )
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from helpers import KIB, LIMIT, MIB, NUMPY_TYPES, RECORD, pattern, same
+from helpers import KIB, LIMIT, MIB, RECORD, numpy_types, pattern, same
 
 import peerlane as pl
 
@@ -45,7 +45,7 @@ def test_objects_of_any_size_arrive_equal(through):
 
 @pytest.mark.parametrize("nest", [False, True])
 def test_arrays_arrive_bit_for_bit_and_are_the_receivers_own(through, nest):
-    arrays = [pattern((3, 4), dtype) for dtype in NUMPY_TYPES]
+    arrays = [pattern((3, 4), dtype) for dtype in numpy_types()]
     arrays += [pattern(()), pattern((0, 2)), pattern((50, 60), "f4")[::-2, ::3], pattern(9 * MIB)]
     arrays += [np.asfortranarray(pattern((5, 7), "i2")), np.broadcast_to(np.int8(3), (4, 4))]
     kept = [through([array])[0] if nest else through(array) for array in arrays]
