@@ -14,13 +14,16 @@ EVERY_CALL_IN_TURN = """
     logging.disable()
     os.environ["PEERLANE_THREADS"] = "1"
     sent, gpus = pattern((64, 1024)), pl.devices()[:2]
+    if {scouted}:  # a scout's findings are kept, so no later fabric probes again
+        with pl.Fabric() as fabric:
+            fabric.detector.matrix([*gpus, "cpu:0"])
     tools = Toolbox(gpus[0])
     stream = tools.stream()
     foreign = tools.array(sent, stream)
 
     def scenario(fabric):
         create, scheduler = fabric.buffers.create, fabric.scheduler
-        {}
+        {scenario}
 
     def attempt(call):
         with pl.Fabric() as fabric:
@@ -36,7 +39,7 @@ EVERY_CALL_IN_TURN = """
     attempt(0)
     baseline, hit = stand_in.live(), set()
     gc.freeze()
-    for call in itertools.count(1):
+    for call in itertools.chain(range(1, 40), itertools.count(40, {step})):
         attempt(call)
         gc.collect()
         try:
@@ -53,6 +56,10 @@ EVERY_CALL_IN_TURN = """
     print(*hit)
 """
 SCENARIOS = {
+    "probe": (
+        "return create(sent, gpus[0])",
+        "cuMemHostRegister cuMemMap cuStreamCreate cuStreamSynchronize cuMemcpyAsync",
+    ),
     "staging": (
         "return create(create(create(sent, gpus[0]), gpus[1], direct=False), 'cpu:0')",
         "cuMemCreate cuMemMap cuMemSetAccess cuMemUnmap cuMemHostRegister cuMemHostUnregister "
@@ -75,9 +82,12 @@ SCENARIOS = {
 
 @pytest.mark.parametrize("name", SCENARIOS)
 @pytest.mark.timeout(300)
-def test_each_driver_call_may_fail(simulate, name):
+def test_each_driver_call_may_fail(request, simulate, name):
     scenario, expected = SCENARIOS[name]
-    (failed,) = simulate(EVERY_CALL_IN_TURN.format(scenario), seconds=280)
+    # Once it has its memory, a probe repeats the calls of one copy, so a sample meets them all.
+    step = 7 if name == "probe" and not request.config.getoption("--every-fault") else 1
+    code = EVERY_CALL_IN_TURN.format(scenario=scenario, scouted=name != "probe", step=step)
+    (failed,) = simulate(code, seconds=280)
     assert set(expected.split()) <= set(failed.split())
 
 
