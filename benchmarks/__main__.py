@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import peerlane as pl
-from benchmarks import copies, footprint, planning, pytorch, replicas, scheduling, weights
+from benchmarks import copies, footprint, planning, pytorch, replicas, scale, scheduling, weights
 from benchmarks.timing import HEADER, rewrite
 
 CASES = {
@@ -31,6 +31,7 @@ CASES = {
         replicas.placement,
         pytorch.data_loader,
         pytorch.load_gpt2,
+        scale.tenfold,
         footprint.churn,
         footprint.importing,
         footprint.idle,

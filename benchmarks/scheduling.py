@@ -4,13 +4,13 @@ import functools
 import os
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 import numpy as np
 
 import peerlane as pl
-from benchmarks.timing import GIB, MIB, ROUNDS, Row, duration
+from benchmarks.timing import GIB, MIB, ROUNDS, Row, duration, in_turns
 
 
 def urgent(fabric: pl.Fabric) -> Iterator[Row]:
@@ -37,52 +37,48 @@ def urgent(fabric: pl.Fabric) -> Iterator[Row]:
     yield Row(work, duration(ours), "the same when idle", duration(alone), ours / alone, at_most=2)
 
 
-def _scaling(work: str, seconds_each) -> Row:
-    samples = [(seconds_each(100_000), seconds_each(10_000)) for _ in range(7)]
-    many, few = map(statistics.median, zip(*samples, strict=True))
+def _scaling(work: str, seconds: Callable[[int], float]) -> Row:
+    timers = {count: functools.partial(seconds, count) for count in (100_000, 10_000)}
+    many, few = (spent / count for count, spent in in_turns(timers, warm_ups=1).items())
     return Row(work, duration(many), "each of 10,000", duration(few), many / few, at_most=1.5)
 
 
-def pending(fabric: pl.Fabric) -> Iterator[Row]:
+def time_pending(fabric: pl.Fabric, count: int) -> float:
     """Each transfer is scheduled while all before it are pending; then all of them run."""
-    size = 256
-    source, target = (fabric.buffers.create_empty(id, 100_000 * size) for id in ("cpu:0", "cpu:1"))
+    size, schedule = 256, fabric.scheduler.schedule
+    source, target = (fabric.buffers.create_empty(id, count * size) for id in ("cpu:0", "cpu:1"))
+    places = (np.random.default_rng(0).permutation(count) * size).tolist()
+    gate: Future[None] = Future()
+    start = time.perf_counter()
+    transfers = [schedule(source, target, i, i, size, after=gate) for i in places]
+    assert fabric.scheduler.pending_count == count
+    gate.set_result(None)
+    for transfer in transfers:
+        transfer.result()
+    return time.perf_counter() - start
 
-    def seconds_each(count: int) -> float:
-        places = (np.random.default_rng(0).permutation(count) * size).tolist()
-        gate: Future[None] = Future()
-        start = time.perf_counter()
-        transfers = [
-            fabric.scheduler.schedule(source, target, i, i, size, after=gate) for i in places
-        ]
-        assert fabric.scheduler.pending_count == count
-        gate.set_result(None)
-        for transfer in transfers:
-            transfer.result()
-        return (time.perf_counter() - start) / count
 
-    yield _scaling("each of 100,000 pending transfers", seconds_each)
+def time_live_buffers(fabric: pl.Fabric, count: int, shuffled: bool = True) -> float:
+    """Buffers of mixed sizes are allocated, and then closed."""
+    allocate, rng = fabric.pool("cpu:0").allocate, np.random.default_rng(0)
+    sizes = rng.integers(1, 4096, count).tolist()
+    order = rng.permutation(count).tolist() if shuffled else range(count)
+    start = time.perf_counter()
+    buffers = list(map(allocate, sizes))
+    for index in order:
+        buffers[index].close()
+    allocate(1)  # the pool merges freed blocks on its next allocation
+    return time.perf_counter() - start
+
+
+def pending(fabric: pl.Fabric) -> Iterator[Row]:
+    yield _scaling("each of 100,000 pending transfers", functools.partial(time_pending, fabric))
 
 
 def live_buffers(fabric: pl.Fabric) -> Iterator[Row]:
-    """Buffers of mixed sizes are allocated, and then closed."""
-    allocate = fabric.pool("cpu:0").allocate
-
-    def seconds_each(shuffled: bool, count: int) -> float:
-        rng = np.random.default_rng(0)
-        sizes = rng.integers(1, 4096, count).tolist()
-        order = rng.permutation(count).tolist() if shuffled else range(count)
-        start = time.perf_counter()
-        buffers = list(map(allocate, sizes))
-        for index in order:
-            buffers[index].close()
-        allocate(1)  # the pool merges freed blocks on its next allocation
-        return (time.perf_counter() - start) / count
-
-    seconds_each(False, 100_000)
     for shuffled, order in ((False, "in order"), (True, "in random order")):
         work = f"each of 100,000 live buffers, closed {order}"
-        yield _scaling(work, functools.partial(seconds_each, shuffled))
+        yield _scaling(work, functools.partial(time_live_buffers, fabric, shuffled=shuffled))
 
 
 def tracing(fabric: pl.Fabric) -> Iterator[Row]:

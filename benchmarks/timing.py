@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 ROUNDS = 15
@@ -50,10 +51,12 @@ def race(calls: dict[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[s
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
-def in_turns(timers: dict[str, Callable[[], float]], rounds: int = 7) -> dict[str, float]:
-    """The medians of calls that time themselves, after two rounds that warm up."""
-    timed = [{name: timer() for name, timer in timers.items()} for _ in range(2 + rounds)]
-    return {name: statistics.median(each[name] for each in timed[2:]) for name in timers}
+def in_turns(
+    timers: dict[Any, Callable[[], float]], rounds: int = 7, *, warm_ups: int = 2
+) -> dict[Any, float]:
+    """The medians of calls that time themselves."""
+    timed = [{name: timer() for name, timer in timers.items()} for _ in range(warm_ups + rounds)]
+    return {name: statistics.median(each[name] for each in timed[warm_ups:]) for name in timers}
 
 
 def rewrite(page: Path, command: str, lines: Iterable[str]) -> None:
