@@ -50,14 +50,14 @@ class Soak:
         with as_a_process(self.books):
             Worker(seat, life, self.inboxes, self.books).run()
 
-    def run(self, seconds):
+    def run(self, seconds, pause):
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # until a worker is ready for it
         for seat in range(SEATS):
             self.start(seat)
         end, mishaps = time.monotonic() + seconds, [self.interrupt, self.stop, self.kill]
         while time.monotonic() < end:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            time.sleep(self.random.uniform(0, 0.3))
+            time.sleep(self.random.uniform(0, pause))
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             self.check_health()
             self.samples.append([measure(self.pids[seat]) for seat in VETERANS])
@@ -116,11 +116,12 @@ class Soak:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--pause", type=float, default=0.3, help="at most, between two signals")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     soak = Soak(arguments.seed)
     try:
-        soak.run(arguments.seconds)
+        soak.run(arguments.seconds, arguments.pause)
     finally:
         for pid in soak.pids.values():
             os.kill(pid, signal.SIGKILL)

@@ -18,7 +18,7 @@ from peerlane._coherence.copies import Copy, Piece
 from peerlane._coherence.group import Group, Move
 from peerlane._coherence.ranges import RangeMap
 from peerlane._errors import PeerlaneError
-from peerlane._memory import tracking
+from peerlane._memory import interrupts, tracking
 from peerlane._memory.buffer import Family, P2PBuffer, family_of
 from peerlane._memory.tracking import Observer, Region
 from peerlane._memory.waiting import Wait, block, until_done
@@ -39,6 +39,20 @@ class Lock:
         self._chores: deque[_Chore] = deque()
 
     def __enter__(self) -> None:
+        interrupts.hold()
+        try:
+            self.acquire()
+        except BaseException:
+            interrupts.release()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self.release()
+        finally:
+            interrupts.release()
+
+    def acquire(self) -> None:
         self._lock.acquire()
         self._depth += 1
         if self._chores:
@@ -48,7 +62,7 @@ class Lock:
                 self._leave()
                 raise
 
-    def __exit__(self, *exception: object) -> None:
+    def release(self) -> None:
         self._leave()
         if self._chores:
             self._attend()
@@ -59,15 +73,17 @@ class Lock:
         If the lock stays taken for `patience` seconds, the chore is left to its holder.
         """
         started = []
-        if self._lock.acquire(timeout=patience):  # first, or another thread might take the chore
-            try:
+        with interrupts.Held():
+            if self._lock.acquire(timeout=patience):  # first, or another thread might take it
+                try:
+                    self.defer(chore)
+                    started = self._attend()
+                finally:
+                    self._lock.release()
+            else:
                 self.defer(chore)
-                started = self._attend()
-            finally:
-                self._lock.release()
-        else:
-            self.defer(chore)
-        block(until_ended(started + self._attend()))
+            started += self._attend()
+        block(until_ended(started))
 
     def defer(self, chore: _Chore) -> None:
         self._chores.append(chore)
@@ -269,5 +285,5 @@ def _forget_parents_copies() -> None:
             dissolve(group)
 
 
-os.register_at_fork(before=lock.__enter__, after_in_parent=lock.__exit__)
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release)
 os.register_at_fork(after_in_child=_forget_parents_copies)

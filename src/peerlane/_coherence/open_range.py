@@ -11,6 +11,7 @@ from peerlane._coherence.group import Domain
 from peerlane._coherence.journal import Change
 from peerlane._errors import ClosedError
 from peerlane._memory.buffer import P2PBuffer, view_of
+from peerlane._memory.interrupts import InsistentExit
 from peerlane._memory.tracking import Elements
 from peerlane._memory.waiting import Wait, until_done
 from peerlane._native import View
@@ -51,8 +52,10 @@ class OpenRange:
             raise
         return self._part
 
+    @InsistentExit
     def __exit__(self, *exception: object) -> None:
         self._domain.run(self._until_recorded())
+        self._exit_watch = None
 
     async def __aenter__(self) -> P2PBuffer:
         try:
@@ -64,6 +67,11 @@ class OpenRange:
 
     async def __aexit__(self, *exception: object) -> None:
         await self._domain.arun(self._until_recorded())
+
+    @property
+    def _is_open(self) -> bool:
+        """For a write that is yet to be recorded."""
+        return self._pieces is not None
 
     def _until_open(self) -> Wait:
         self._is_noted = False

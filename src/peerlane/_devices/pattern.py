@@ -66,7 +66,7 @@ class Range:
                 end.backend.open()
             memory = device.backend.pinned_memory or memory
         arena = memory.reserve(self._size)
-        undo.callback(memory.discard, arena.address, self._size)
+        undo.callback(lambda: memory.discard(arena.address, self._size))  # which keeps it mapped
         memory.commit(arena.address, self._size)
         return _native.make_view(arena, device, _BYTE, arena.address, [self._size], [1], True, -1)
 

@@ -314,12 +314,15 @@ class Chunks:
 class _Export:
     """Counts, for as long as it lives, as foreign code that can change a buffer's memory."""
 
+    _family: Family | None = None  # if Ctrl-C has cut `__init__` short
+
     def __init__(self, buffer: P2PBuffer) -> None:
         self._family = family_of(buffer)
         self._family.exports += 1
 
     def __del__(self) -> None:
-        self._family.exports -= 1
+        if self._family is not None:
+            self._family.exports -= 1
 
 
 def wrap(array: Any, *, pin: bool = False) -> P2PBuffer:

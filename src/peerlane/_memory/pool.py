@@ -18,6 +18,7 @@ from peerlane._devices.host import host_near
 from peerlane._devices.mapping import Mapping
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import OutOfMemoryError
+from peerlane._memory import interrupts
 from peerlane._memory.buffer import P2PBuffer, streaming, view_of
 from peerlane._memory.ledger import finish_transfers
 from peerlane._memory.mapped import map_file
@@ -176,7 +177,8 @@ class DeviceBufferPool(Component):
         """Gives all unused memory back to the system, and returns its size."""
         self._collect()
         self._recall(BRIEFLY)
-        return sum(store.trim_all() for store in self._stores)
+        with interrupts.Held():
+            return sum(store.trim_all() for store in self._stores)
 
     async def acleanup(self) -> int:
         return await in_thread(self.cleanup)
@@ -263,7 +265,8 @@ class DeviceBufferPool(Component):
             if pooled and (view := shelf.heap.take(nbytes)) is not None:
                 return view
             try:
-                return self._grow(shelf, nbytes, pooled)
+                with interrupts.Held():
+                    return self._grow(shelf, nbytes, pooled)
             except OutOfMemoryError as error:
                 cause = str(error)
             except OSError as error:

@@ -11,7 +11,7 @@ from peerlane._devices import system
 from peerlane._devices.device import Arena, Memory
 from peerlane._devices.lingering import after_streams, poll
 from peerlane._errors import DeviceError, OutOfMemoryError, naming_limits
-from peerlane._memory import forks
+from peerlane._memory import forks, interrupts
 from peerlane._native import FreeList
 from peerlane._sharing.blocks import SharedBlock
 
@@ -91,6 +91,7 @@ class Store:
         try:
             for start, length in pieces.items():
                 if start > address:
+                    interrupts.let_through()
                     self._check_headroom(address + size - start)
                 self.memory.commit(start, length)
         except BaseException:
