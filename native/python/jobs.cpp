@@ -66,8 +66,8 @@ std::optional<JobHandle> submit(Pinned<Submitter> submitter, nb::list parts, int
     job->parts.push_back(pinned.part);
   }
   if (job->size > 0) job->fences = std::move(fences);
+  auto blockers = ledger().record(job);  // first: a long block list may exhaust the heap
   entries.emplace_hint(entries.end(), job->serial, std::move(entry));
-  auto blockers = ledger().record(job);
   for (const JobHandle& earlier : after) blockers.push_back({earlier.job, Tie::after});
   if (engine().submit(job, blockers)) {
     if (job->size <= kTinyCopy)

@@ -373,8 +373,9 @@ void bind_channel(nb::module_& module) {
 void raise_os_error(const std::exception_ptr& thrown, void*) try {
   std::rethrow_exception(thrown);
 } catch (std::system_error& error) {
-  errno = error.code().value();
-  PyErr_SetFromErrno(PyExc_OSError);
+  nb::object named =
+      nb::module_::import_("peerlane._errors").attr("os_error")(error.code().value());
+  PyErr_SetObject(named.type().ptr(), named.ptr());
 }
 
 }  // namespace

@@ -73,8 +73,8 @@ class Handle(Port):
             return hosts.network.reopen_queue, (type(self), *where)
         return reopen, (type(self), file, self._spec, self._number)
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing() and getattr(self, "_joined", None):
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and getattr(self, "_joined", None):
             self._leave()
 
     @property
