@@ -16,7 +16,7 @@ from typing import TypeAlias
 from peerlane import _native
 from peerlane._coherence.copies import Copy, Piece
 from peerlane._coherence.group import Group, Move
-from peerlane._coherence.ranges import RangeMap
+from peerlane._coherence.ranges import RangeMap, Span
 from peerlane._errors import PeerlaneError
 from peerlane._memory import interrupts, tracking
 from peerlane._memory.buffer import Family, P2PBuffer, family_of
@@ -114,14 +114,37 @@ class Lock:
 lock = Lock()
 _by_address: RangeMap[frozenset[Copy]] = RangeMap()
 _NONE: frozenset[Copy] = frozenset()
-# The sorted starts and ends of the copies' hulls. Replaced whole, to be read without a lock.
-_bounds: tuple[list[int], list[int]] = [], []
 
 
-def is_near(view: View) -> bool:
-    """Quick, since every transfer of the process asks."""
-    (starts, ends), (low, high) = _bounds, view.hull
-    return bisect.bisect_left(starts, high) > bisect.bisect(ends, low)
+class _Hulls:
+    """The copies' starts and ends, each sorted. They are read without the lock."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+        self._steps = 0  # odd during a change
+
+    def may_touch(self, view: View) -> bool:
+        """Quick, since every transfer of the process asks."""
+        steps, (low, high) = self._steps, view.hull
+        touches = bisect.bisect_left(self._starts, high) > bisect.bisect(self._ends, low)
+        return touches or steps % 2 == 1 or steps != self._steps
+
+    def add(self, hull: Span) -> None:
+        self._steps += 1
+        bisect.insort(self._starts, hull[0])
+        bisect.insort(self._ends, hull[1])
+        self._steps += 1
+
+    def remove(self, hull: Span) -> None:
+        self._steps += 1
+        del self._starts[bisect.bisect_left(self._starts, hull[0])]
+        del self._ends[bisect.bisect_left(self._ends, hull[1])]
+        self._steps += 1
+
+
+_hulls = _Hulls()
+is_near = _hulls.may_touch
 
 
 def near(view: View) -> frozenset[Copy]:
@@ -146,7 +169,7 @@ def locate(region: Region) -> list[Piece]:
 def enter(copy: Copy, observer: Observer) -> None:
     """Lists a copy until its user closes or drops it."""
     _by_address.update(*copy.footprint.hull, lambda copies: copies | {copy}, _NONE)
-    _change_bounds(copy, bisect.insort)
+    _hulls.add(copy.footprint.hull)
     tracking.observer = observer
     if copy.placed:
         return
@@ -236,19 +259,11 @@ def _groups() -> set[Group]:
     return {copy.group for _, _, copies in _by_address for copy in copies}
 
 
-def _change_bounds(copy: Copy, change: Callable[[list[int], int], None]) -> None:
-    global _bounds
-    starts, ends = map(list, _bounds)
-    change(starts, copy.footprint.hull[0])
-    change(ends, copy.footprint.hull[1])
-    _bounds = starts, ends
-
-
 def _strike(copy: Copy) -> None:
     if copy.departed:
         return
     copy.departed = True
-    _change_bounds(copy, list.remove)
+    _hulls.remove(copy.footprint.hull)
     for watcher in copy.watchers:
         watcher.detach()
     _by_address.update(*copy.footprint.hull, lambda copies: copies - {copy}, _NONE)
