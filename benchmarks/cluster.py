@@ -16,8 +16,7 @@ from benchmarks.two_hosts import BLOCK, BLOCKS, SIZE
 
 PATIENCE = 120
 PATHS = {"PYTHONPATH": f"{ENVIRONMENT['PYTHONPATH']}:{Path(__file__).parent.parent}"}
-SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "1M"}
-NIXLS = {"NIXL": {}, "NIXL with our UCX settings": SEGMENTS}
+NIXLS = {"NIXL, as it comes": False, "NIXL, tuned": True}
 
 
 class Rival:
@@ -68,7 +67,10 @@ class Rival:
 
 
 def with_nixl(hosts: list[Host], side: str) -> dict[str, Rival]:
-    return {name: Rival(hosts, side, stops=True, **more) for name, more in NIXLS.items()}
+    return {
+        name: Rival(hosts, f"{side}(rank, {tuned})", stops=True, NIXL_LOG_LEVEL="ERROR")
+        for name, tuned in NIXLS.items()
+    }
 
 
 def race(rivals: dict[str, Rival], turn: Callable[[Rival], float]) -> dict[str, float]:
@@ -76,7 +78,7 @@ def race(rivals: dict[str, Rival], turn: Callable[[Rival], float]) -> dict[str, 
 
 
 def transfers(hosts: list[Host]) -> Iterator[Row]:
-    rivals = {"": Rival(hosts, "PeerlaneBuffer()")} | with_nixl(hosts, "NixlBuffer(rank)")
+    rivals = {"": Rival(hosts, "PeerlaneBuffer()")} | with_nixl(hosts, "NixlBuffer")
     for work, call, nbytes, target in [
         ("a 64 MiB read", "read()", SIZE, 0.95),
         ("a 64 MiB write", "write()", SIZE, 0.95),
@@ -107,9 +109,7 @@ def weights(hosts: list[Host], ray_environment: dict[str, str]) -> Iterator[Row]
     with hosts[0].slowed("5gbit"):
         yield few_changed(", on a link shaped to 5 Gbit/s")
     del rivals["Ray's object store"]
-    seconds = race(
-        rivals | with_nixl(hosts, "NixlModel(rank)"), partial(Rival.time_update, share=1)
-    )
+    seconds = race(rivals | with_nixl(hosts, "NixlModel"), partial(Rival.time_update, share=1))
     for name in [*NIXLS, "gloo broadcast"]:
         work, target = "GPT-2 in bfloat16, everything changed", 0.9 if name in NIXLS else None
         yield against_fastest(work, seconds[""], {name: seconds[name]}, at_least=target)

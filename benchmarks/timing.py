@@ -78,7 +78,11 @@ def against_fastest(
     peer = min(peers, key=peers.__getitem__)
 
     def show(seconds: float) -> str:
-        return duration(seconds) if nbytes is None else f"{nbytes / seconds / 1e9:.1f} GB/s"
+        return (
+            duration(seconds)
+            if nbytes is None
+            else f"{nbytes / seconds / 1e9:.{1 if nbytes > 2e9 * seconds else 2}f} GB/s"
+        )
 
     return Row(work, show(ours), peer, show(peers[peer]), peers[peer] / ours, at_least)
 

@@ -13,6 +13,7 @@ from benchmarks.timing import KIB, MIB
 
 SIZE, BLOCK, BLOCKS = 64 * MIB, 16 * KIB, 10_000
 ROWS = 2 * BLOCKS
+SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "1M"}  # as Peerlane sets them
 
 
 def timed(call: Callable[[], object], repeats: int = 3) -> float:
@@ -55,11 +56,14 @@ class PeerlaneBuffer:
 class Nixl:
     """Its own Python interface, with requests that are prepared once and posted again."""
 
-    def __init__(self, rank: int, arrays: list[np.ndarray]) -> None:
+    def __init__(self, rank: int, tuned: bool, arrays: list[np.ndarray]) -> None:
         from nixl_cu12._api import nixl_agent, nixl_agent_config
 
         os.environ["UCX_NET_DEVICES"] = "eth0"
-        self.agent = nixl_agent(f"agent{rank}", nixl_agent_config(backends=["UCX"]))
+        os.environ.update(SEGMENTS if tuned else {})
+        # The reader polls anyway, and a third spinning thread would have no core.
+        config = nixl_agent_config(enable_prog_thread=not (tuned and rank), backends=["UCX"])
+        self.agent = nixl_agent(f"agent{rank}", config)
         self.spans = [(array.ctypes.data, array.nbytes, 0) for array in arrays]
         self.agent.register_memory([(*span, "") for span in self.spans], "DRAM")
 
@@ -81,9 +85,9 @@ class Nixl:
 
 
 class NixlBuffer(Nixl):
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, tuned: bool) -> None:
         self.own = np.ones((ROWS, BLOCK), np.uint8)
-        super().__init__(rank, [self.own])
+        super().__init__(rank, tuned, [self.own])
 
     def meet(self, card: Any) -> None:
         super().meet(card)
@@ -156,9 +160,9 @@ class PeerlaneModel(Model):
 class NixlModel(Nixl, Model):
     """It reads the live arrays, so it takes no snapshot, and a failure would tear the model."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, tuned: bool) -> None:
         Model.__init__(self)
-        Nixl.__init__(self, rank, self.arrays)
+        Nixl.__init__(self, rank, tuned, self.arrays)
 
     def meet(self, card: Any) -> None:
         super().meet(card)
