@@ -6,10 +6,8 @@ import os
 import sys
 import threading
 
-from peerlane._devices import pattern, registry
-from peerlane._devices.cuda import facts, gpus
+from peerlane._devices.cuda import facts
 from peerlane._devices.cuda.scouting import REPORT_MARK
-from peerlane._devices.device import Device
 from peerlane._errors import PeerlaneError
 
 
@@ -19,15 +17,19 @@ def main(ids: list[str]) -> None:
         found = facts.census()
         if not ids:
             _report(list(map(dataclasses.asdict, found)))
-        devices = list(map(registry.device, ids))
-        for a, b in zip(devices[::2], devices[1::2], strict=True):
+        for a, b in zip(ids[::2], ids[1::2], strict=True):
             _probe(a, b)
     except (PeerlaneError, OSError) as error:
         _report(None, str(error))
 
 
-def _probe(a: Device, b: Device) -> None:
+def _probe(first: str, second: str) -> None:
     """Reports that it is ready, and then the rate each way."""
+    # These load NumPy, which would double the time that listing the GPUs takes.
+    from peerlane._devices import pattern, registry
+    from peerlane._devices.cuda import gpus
+
+    a, b = registry.device(first), registry.device(second)
     are_peers = a != b and a.kind == b.kind
     ends = [gpus.backend_of(a), gpus.backend_of(b)] if are_peers else []
     peers = list(zip(ends, reversed(ends), strict=True))
