@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 from cuda_helpers import Consumed
 from helpers import LIMIT, MIB, address, pattern, same
 
@@ -24,8 +23,14 @@ def start(work, *arguments):
     return process
 
 
+def as_tensor(array):
+    import torch  # only here, since each spawned process imports this module
+
+    return torch.tensor(array)
+
+
 def as_numpy(array):
-    return array.cpu().numpy() if isinstance(array, torch.Tensor) else np.asarray(array)
+    return array.cpu().numpy() if hasattr(array, "cpu") else np.asarray(array)
 
 
 @pytest.mark.parametrize("mode", ["adaptive", "host_staged"])
@@ -36,7 +41,7 @@ def test_arrays_arrive_on_the_destination(fabric, gpus, route, mode):
     expected = [pattern((300, 70), "f4"), pattern(20 * MIB), pattern(0)]
     buffers = [fabric.buffers.create(array, source) for array in expected]
     for _ in range(2):
-        channel.put([*buffers, np.asfortranarray(expected[0]), torch.tensor(expected[0]), "tag"])
+        channel.put([*buffers, np.asfortranarray(expected[0]), as_tensor(expected[0]), "tag"])
     for *arrived, tag in (channel.peek(), channel.get(), channel.get()):
         assert all(map(same, map(as_numpy, arrived), [*expected, expected[0], expected[0]]))
         assert ({array.device for array in arrived[:3]}, tag) == ({pl.device(end)}, "tag")
@@ -64,9 +69,10 @@ def test_messages_wait_for_streams_at_both_ends(fabric, gpu, tools, stream):
     array.fill(7)
     threading.Timer(0.05, stream.release).start()
     channel.put(pl.wrap(array))
-    received = Consumed(channel.get(), stream).address
+    received = Consumed(channel.get(), stream)
     stream.hold()
-    stream.copy(seen.ctypes.data, received, MIB)
+    stream.copy(seen.ctypes.data, received.address, MIB)
+    del received  # only the work that is queued by now may still read it
     channel.put_many([np.zeros(MIB, "u1")] * 4)
     stream.finish()
     assert set(seen) == {7}
@@ -120,7 +126,7 @@ def streamed(fabric, source):
         yield (seed, shape), buffer
         fabric.scheduler.schedule(np.zeros(shape, "f4"), buffer).result()
     yield (8, (30, 50)), np.asfortranarray(pattern((30, 50), "f4", 8))
-    yield (9, (600, 500)), torch.tensor(pattern((600, 500), "f4", 9))
+    yield (9, (600, 500)), as_tensor(pattern((600, 500), "f4", 9))
 
 
 def is_streamed(arrived, end):
