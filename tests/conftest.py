@@ -34,6 +34,9 @@ MIB = 1 << 20
 # Tests hold streams, which must not share a hardware queue with the streams that release them.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Tests start hundreds of interpreters. None should compile again, or have idle threads that spin.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 if os.environ.get("STAND_IN_P2P") == "hang":
     os.environ.setdefault("PEERLANE_PROBE_TIMEOUT", "1")
 
@@ -45,6 +48,15 @@ def pytest_addoption(parser):
     parser.addoption(
         "--every-fault", action="store_true", help="refuse each request in turn, not a sample"
     )
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that ask for more time go first, so that the workers end together."""
+
+    def time_limit(item):
+        return mark.args[0] if (mark := item.get_closest_marker("timeout")) else 0
+
+    items.sort(key=time_limit, reverse=True)
 
 
 @pytest.fixture(autouse=True)

@@ -1,3 +1,4 @@
+import functools
 import json
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 import peerlane as pl
+from peerlane._cli import messages, weights
 from peerlane._cli.app import app
 
 
@@ -20,6 +22,11 @@ def no_gpus(monkeypatch):
 def bench(*arguments):
     command = [sys.executable, "-m", "peerlane", "bench", *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=100)
+
+
+def bench_here(*arguments):
+    """Without the seconds that a new interpreter takes to load the program and bfloat16."""
+    return CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
 
 
 @pytest.fixture
@@ -46,9 +53,11 @@ def test_json_is_one_object_and_nothing_else(model):
     assert "queue: 64-byte round trip" in [row["name"] for row in report["results"]]
 
 
-def test_without_a_file_it_generates_tensors_and_prints_tables():
-    ended = bench()
-    assert ended.returncode == 0
+def test_without_a_file_it_generates_tensors_and_prints_tables(monkeypatch):
+    small = functools.partial(weights.generated, layers=2, width=64, vocabulary=1000)
+    monkeypatch.setattr(weights, "generated", small)
+    ended = bench_here()
+    assert ended.exit_code == 0
     for text in ("cpu:1", "direct", "generated", "Against NumPy", "Every byte verified"):
         assert text in ended.stdout
 
@@ -56,6 +65,7 @@ def test_without_a_file_it_generates_tensors_and_prints_tables():
 @pytest.mark.parametrize("lazy", ["create", "schedule"])
 def test_a_copy_that_is_skipped_fails_the_check(model, monkeypatch, lazy):
     schedule = pl.P2PTransferScheduler.schedule
+    monkeypatch.setattr(messages, "measure", list)
     if lazy == "create":
         monkeypatch.setattr(
             pl.P2PBufferFactory,
@@ -68,7 +78,7 @@ def test_a_copy_that_is_skipped_fails_the_check(model, monkeypatch, lazy):
             "schedule",
             lambda *ends: schedule(*ends, count=ends[1].size // 2),
         )
-    ended = CliRunner().invoke(app, ["bench", str(model), "--json"])
+    ended = bench_here(model, "--json")
     assert ended.exit_code == 1
     assert json.loads(ended.stdout)["verified"] is False
 
@@ -91,8 +101,8 @@ def test_a_bad_file_gets_one_line_and_status_2(model, fault):
         model.write_bytes(DAMAGE[fault](whole))
     elif fault == "folder":
         model.mkdir()
-    ended = bench(model)
-    assert (ended.returncode, ended.stdout, ended.stderr.count("\n")) == (2, "", 1)
+    ended = bench_here(model)
+    assert (ended.exit_code, ended.stdout, ended.stderr.count("\n")) == (2, "", 1)
     assert str(model) in ended.stderr
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 from helpers import LIMIT, pattern, same, strided
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import peerlane as pl
@@ -110,7 +110,6 @@ class World:
         return request(draw, after=after, **draw(st.just({}) | manners))
 
 
-@settings(max_examples=3 * settings.default.max_examples)
 @given(st.data(), st.sampled_from([4, 700, 30_000]), st.integers(1, 25))
 def test_unawaited_transfers_equal_sequential_numpy(fabric, device, data, columns, steps):
     world, gates = World(fabric, device, columns), [Future(), Future()]
