@@ -191,7 +191,7 @@ def test_both_sides_check_the_user(run_program, stranger):
             other(), os._exit(0)
         own(), os.waitpid(pid, 0)
     """
-    assert run_program(code) == ("ValueError" if stranger == "client" else "PermissionError")
+    assert run_program(code) == ("StaleHandleError" if stranger == "client" else "PermissionError")
 
 
 @pytest.mark.parametrize("parent", ["lives", "dies"])
