@@ -9,6 +9,9 @@ Each process reads these variables when it loads the driver:
     STAND_IN_NVLINKS   links from each GPU to a switch; if unset, PCIe with 8 peers at most
     STAND_IN_WIRING    dgx1: 8 GPUs in a hybrid cube mesh on PCIe 3, whatever GPUS and NVLINKS say;
                        only NVLink neighbours and the GPUs of one socket are peers
+    STAND_IN_MIG       1: CUDA's first call for a UUID names one card for all GPUs, as under MIG
+    STAND_IN_GRACE     1: NVLink-C2C leads to the host, PCIe has one lane, and NVML cannot tell
+                       what is at the other end of an NVLink
     STAND_IN_FAIL      the number of the one call that fails
     STAND_IN_BAD_COPY  the number of the one copy over a peer link that delivers zeros
     STAND_IN_IGNORE    a function that reports success and does nothing

@@ -39,8 +39,10 @@ using Address = uint64_t;
   X(INVALID_ADDRESS_SPACE, 717)          \
   X(INVALID_PC, 718)                     \
   X(LAUNCH_FAILED, 719)                  \
+  X(TENSOR_MEMORY_LEAK, 721)             \
   X(NOT_PERMITTED, 800)                  \
   X(NOT_SUPPORTED, 801)                  \
+  X(MPS_CLIENT_TERMINATED, 810)          \
   X(STREAM_CAPTURE_UNSUPPORTED, 900)     \
   X(STREAM_CAPTURE_IMPLICIT, 906)        \
   X(UNKNOWN, 999)
@@ -60,7 +62,7 @@ struct AllocationProperties {
   int type, handle_types;
   Location location;
   void* windows_only;
-  uint8_t flags[8];
+  uint8_t compression, rdma_capable, other_flags[6];
 };
 
 enum Access : unsigned { kNoAccess = 0, kRead = 1, kReadWrite = 3 };

@@ -60,8 +60,14 @@ void cuDeviceGetName(char* name, int size, int device) {
   std::snprintf(name, size, "%s", kGpuName);
 }
 
-void cuDeviceGetUuid(std::array<uint8_t, 16>* uuid, int device) {
+void cuDeviceGetUuid_v2(std::array<uint8_t, 16>* uuid, int device) {
   required(uuid) = device_context(device).gpu.uuid();
+}
+
+// This version names the card that a MIG instance is part of.
+void cuDeviceGetUuid(std::array<uint8_t, 16>* uuid, int device) {
+  cuDeviceGetUuid_v2(uuid, device);
+  if (driver->machine.mig) *uuid = Gpu{kMostGpus}.uuid();
 }
 
 void cuDeviceTotalMem(size_t* bytes, int device) {
@@ -89,6 +95,7 @@ void cuDeviceGetAttribute(int* value, int attribute, int device) {
       {99, 1},   // can register host memory
       {102, 1},  // virtual memory management
       {103, 1},  // file descriptors as memory handles
+      {110, 1},  // virtual memory can be opened to network cards
       {113, 1},  // can register read-only memory
   };
   require(attribute > 0 && attribute < 160);
@@ -203,6 +210,7 @@ const Offers device_offers = {
     OFFER(cuDeviceGet, 2000),
     OFFER(cuDeviceGetName, 2000),
     OFFER(cuDeviceGetUuid, 9020),
+    OFFER(cuDeviceGetUuid_v2, 11040),
     OFFER(cuDeviceTotalMem, 3020),
     OFFER(cuDeviceGetPCIBusId, 4010),
     OFFER(cuDeviceGetAttribute, 2000),

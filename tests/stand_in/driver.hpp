@@ -65,6 +65,7 @@ struct Backing {
   size_t charged;    // to this process's count of the GPU's memory
   void* bytes;
   Descriptor file;  // only once exported or imported
+  bool rdma_capable = false;
 };
 
 // Device addresses, which always fault, and the shadow where the bytes behind them are mapped.

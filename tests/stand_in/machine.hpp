@@ -73,6 +73,8 @@ struct Machine {
   int driver_version = number_setting("STAND_IN_DRIVER", 13000, 13999);
   unsigned nvlinks = dgx1 ? 6 : number_setting("STAND_IN_NVLINKS", 0, 36);
   size_t memory = number_setting("STAND_IN_MEMORY", uint64_t{8} << 30);
+  bool mig = number_setting("STAND_IN_MIG", 0, 1);
+  bool grace = number_setting("STAND_IN_GRACE", 0, 1);
   P2p p2p = p2p_named(text_setting("STAND_IN_P2P", "ok"));
 };
 

@@ -252,6 +252,7 @@ void cuMemCreate(Backing** handle, size_t size, const AllocationProperties* prop
   require(handle && is_granular(size) && flags == 0);
   int device = device_for(properties);
   *handle = add_handle(std::make_shared<Backing>(device, size, properties->handle_types));
+  (*handle)->rdma_capable = properties->rdma_capable;
 }
 
 void cuMemRetainAllocationHandle(Backing** handle, Address address) {
@@ -265,7 +266,13 @@ void cuMemRelease(Backing* handle) { driver->memory_handles.erase(find_handle(ha
 void cuMemGetAllocationPropertiesFromHandle(AllocationProperties* properties, Backing* handle) {
   const Backing& backing = *find_handle(handle)->second;
   Location location{Location::kDevice, backing.device};
-  required(properties) = {AllocationProperties::kPinned, backing.handle_types, location, {}, {}};
+  required(properties) = {AllocationProperties::kPinned,
+                          backing.handle_types,
+                          location,
+                          {},
+                          {},
+                          backing.rdma_capable,
+                          {}};
 }
 
 void cuMemMap(Address begin, size_t size, size_t offset, Backing* handle, uint64_t flags) {
@@ -356,7 +363,7 @@ void cuMemImportFromShareableHandle(Backing** handle, intptr_t descriptor, int t
 // Without a region, the attribute is zero.
 void describe(void* value, int attribute, Address address, const Region* region) {
   enum { kContext = 1, kMemoryType, kDevicePointer, kHostPointer };
-  enum { kIsManaged = 8, kOrdinal, kRangeStart = 11, kRangeSize };
+  enum { kIsManaged = 8, kOrdinal, kRangeStart = 11, kRangeSize, kRdmaCapable = 15 };
   auto give = [&]<class T>(T known) { required(static_cast<T*>(value)) = region ? known : T{}; };
   Region about = region ? *region : Region{};
   if (about.kind == Region::Kind::mapping) {  // reports the address range that it is part of
@@ -380,6 +387,8 @@ void describe(void* value, int attribute, Address address, const Region* region)
       return give(about.begin);
     case kRangeSize:
       return give(about.end - about.begin);
+    case kRdmaCapable:  // virtual memory is, only if it was asked to be
+      return give(unsigned{about.kind != Region::Kind::mapping || about.backing->rdma_capable});
     default:
       throw NOT_SUPPORTED;
   }

@@ -14,6 +14,14 @@ struct PciInfo {
   char bus_id[32];
 };
 
+struct FieldValue {
+  unsigned field, scope;
+  int64_t timestamp, latency;
+  int type;
+  Status status;
+  uint64_t value;
+};
+
 const Machine machine;
 std::atomic<int> users;
 
@@ -125,14 +133,29 @@ EXPORTED Status nvmlDeviceGetNvLinkState(const Gpu* gpu, unsigned link, unsigned
 }
 
 EXPORTED Status nvmlDeviceGetNvLinkRemoteDeviceType(const Gpu* gpu, unsigned link, unsigned* type) {
-  constexpr unsigned kGpu = 0, kSwitch = 2;
+  constexpr unsigned kGpu = 0, kSwitch = 2, kUnknown = 0xFF;
+  if (machine.grace) return answer(check_link(gpu, link), type, kUnknown);
   return answer(check_link(gpu, link), type, machine.dgx1 ? kGpu : kSwitch);
 }
 
 EXPORTED Status nvmlDeviceGetNvLinkRemotePciInfo_v2(const Gpu* gpu, unsigned link, PciInfo* info) {
   if (Status status = check_link(gpu, link)) return status;
+  if (machine.grace)
+    return answer(kOk, info, PciInfo{{}, ~0u, 0xFF, 0xFF, 0, 0, "FFFFFFFF:FF:FF.0"});
   if (!machine.dgx1) return answer(kOk, info, pci_info(0xF0, 0xFFFD));
   return answer(kOk, info, pci_info(gpus[kCubeMesh[gpu->index][link]].pci_bus(), 0xFFFE));
+}
+
+EXPORTED Status nvmlDeviceGetFieldValues(const Gpu* gpu, int count, FieldValue* values) {
+  constexpr unsigned kC2cLinks = 170, kC2cMegabytesPerSecond = 172, kUnsignedInt = 1;
+  if (Status status = check(gpu)) return status;
+  for (FieldValue* it = values; it < values + count; ++it) {
+    bool known = machine.grace && (it->field == kC2cLinks || it->field == kC2cMegabytesPerSecond);
+    it->status = known ? kOk : kUnsupported;
+    it->type = kUnsignedInt;
+    it->value = it->field == kC2cLinks ? 5 : 44712;
+  }
+  return kOk;
 }
 
 // --- PCIe: two GPUs to a switch, and four to a socket ---
@@ -168,7 +191,7 @@ EXPORTED Status nvmlDeviceGetMaxPcieLinkGeneration(const Gpu* gpu, unsigned* gen
 }
 
 EXPORTED Status nvmlDeviceGetCurrPcieLinkWidth(const Gpu* gpu, unsigned* lanes) {
-  return answer(check(gpu), lanes, 16);
+  return answer(check(gpu), lanes, machine.grace ? 1 : 16);
 }
 
 EXPORTED Status nvmlDeviceGetMaxPcieLinkWidth(const Gpu* gpu, unsigned* lanes) {

@@ -69,7 +69,7 @@ class Registration:
         if backend is not None and self._pid == getpid():
             backend.insist("cuMemHostUnregister", self.address)
 
-    __del__ = close
+    __del__ = driver.destructor(close)
 
 
 class PinnedOwner:
@@ -179,6 +179,7 @@ class _PinnedArena:
     def __init__(self, plain: Arena) -> None:
         self.plain, self.address, self.size = plain, plain.address, plain.size
 
+    @driver.destructor
     def __del__(self) -> None:
         if _of_pools:
             _unpin([start for start in list(_of_pools) if 0 <= start - self.address < self.size])

@@ -39,7 +39,9 @@ def _survey(devices: list[Device]) -> Survey:
         return survey
     survey.switched = any(None in port.nvlink_ends for port in ports)
     for card, port in zip(cards, ports, strict=True):
-        if port.pcie_version in PCIE_LANE and port.pcie_lanes:
+        if port.c2c_gb_per_s:
+            survey.pcie_rates[card.index] = port.c2c_gb_per_s
+        elif port.pcie_version in PCIE_LANE and port.pcie_lanes:
             survey.pcie_rates[card.index] = port.pcie_lanes * PCIE_LANE[port.pcie_version]
         survey.pcie_paths |= {(card.index, other): path for other, path in port.pcie_paths.items()}
     for (a, ours), (b, theirs) in itertools.permutations(zip(cards, ports, strict=True), 2):

@@ -24,6 +24,9 @@ _RESEAT = (
 def pcie(gpu: str, card: PciDevice, ports: Ports | None) -> Check:
     """The narrowest link between a GPU and the processor, against what the GPU can do."""
     name = f"{gpu} PCIe"
+    if ports and ports.c2c_gb_per_s:
+        detail = f"unused by copies, which take NVLink-C2C at {ports.c2c_gb_per_s:.0f} GB/s"
+        return Check(name, Status.OK, detail)
     lanes = card.lanes or (ports and ports.pcie_lanes)
     most = card.most_lanes or (ports and ports.most_pcie_lanes)
     if not lanes or not most:

@@ -4,7 +4,9 @@ import ctypes
 import functools
 import importlib
 import os
+import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from peerlane import _native
@@ -18,7 +20,7 @@ TOO_MANY_PEERS = 711
 
 _OLDEST_VERSION = 12000
 _SHUTTING_DOWN = 4
-_STICKY = (214, 226, 700, 702, 710, *range(714, 720))
+_STICKY = (214, 226, 700, 702, 710, *range(714, 720), 721, 810)
 _REMEDIES = {
     OUT_OF_MEMORY: "free some of the GPU's memory, as torch.cuda.empty_cache() does",
     NOT_INITIALIZED: "CUDA does not work in a process that was forked after its parent had used "
@@ -28,9 +30,15 @@ _REMEDIES = {
         "this or earlier GPU work has ruined the context; find that fault (compute-sanitizer, "
         "dmesg), and restart the process",
     ),
+    34: "this libcuda.so.1 is the toolkit's stub, so take its folder out of LD_LIBRARY_PATH",
     46: "the GPU admits one process at a time, so call detector.matrix() before using any GPU",
     712: "part of it is pinned already, so pin the whole array once",
     802: "start nvidia-fabricmanager, of the driver's version",
+    **dict.fromkeys(
+        (803, 804),
+        "libcuda.so.1 does not fit the kernel's driver; reboot after an update, and in a container "
+        "take any cuda/compat folder off the library path",
+    ),
     **dict.fromkeys((900, 906), "a transfer cannot be part of a CUDA graph; end the capture first"),
 }
 
@@ -96,6 +104,19 @@ def insist(name: str, *arguments: object) -> int:
     function = getattr(api(), name)
     status = function(*arguments)[0]
     return int(function(*arguments)[0] if status else status)
+
+
+def destructor(release: Callable[[Any], None]) -> Callable[[Any], None]:
+    """For one that calls the driver. At exit it may run after Python has emptied the modules."""
+
+    def run(self: object, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        try:
+            release(self)
+        except (AttributeError, TypeError):
+            if not is_finalizing():
+                raise
+
+    return run
 
 
 def is_initialized() -> bool:

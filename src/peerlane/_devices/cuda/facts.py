@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from peerlane._devices.cuda import driver
 
 _MOST_NVLINKS = 36
 _NVSWITCH = 2
+_UNSEEN_DOMAIN = "fffffff"  # of a switch that is outside this machine or virtual machine
+_C2C_LINKS, _C2C_MB_PER_S = 170, 172  # fields of NVML
 _PCIE_PATHS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 
 
@@ -27,6 +30,8 @@ class GpuFacts:
     """Of its virtual memory; 0 if it has none."""
     shareable: bool
     takes_batches: bool
+    takes_rdma: bool
+    """Whether its virtual memory can be opened to network cards."""
     peers: int
     """A bit for each GPU whose memory the driver says that this one can reach."""
 
@@ -45,6 +50,8 @@ class Ports:
     most_pcie_lanes: int
     pcie_paths: dict[int, str]
     """`PIX` to `SYS`, for each other GPU by its index."""
+    c2c_gb_per_s: float = 0
+    """Beside a Grace processor, copies to the host take NVLink-C2C, and PCIe is a stub."""
 
     def kind_to(self, other: GpuFacts, theirs: "Ports") -> str | None:
         """The link to another GPU, as `nvidia-smi topo -m` writes it."""
@@ -66,15 +73,20 @@ def census() -> list[GpuFacts]:
 
 
 def uuid_of(index: int) -> str:
-    return f"GPU-{uuid.UUID(bytes=driver.call('cuDeviceGetUuid', index).bytes)}"
+    """A MIG instance's own. In the bindings for CUDA 12, the plain name gives its card's."""
+    name = (
+        "cuDeviceGetUuid_v2" if hasattr(driver.api(), "cuDeviceGetUuid_v2") else "cuDeviceGetUuid"
+    )
+    return f"GPU-{uuid.UUID(bytes=driver.call(name, index).bytes)}"
 
 
-def allocation_properties(index: int, shareable: bool) -> Any:
+def allocation_properties(index: int, shareable: bool, takes_rdma: bool) -> Any:
     api = driver.api()
     properties = api.CUmemAllocationProp()
     properties.type = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     properties.location.id = index
+    properties.allocFlags.gpuDirectRDMACapable = takes_rdma
     if shareable:
         properties.requestedHandleTypes = as_descriptor()
     return properties
@@ -94,12 +106,15 @@ def _facts(index: int, count: int) -> GpuFacts:
     def text(call: str) -> str:
         return bytes(driver.call(call, 256, index)).partition(b"\0")[0].decode(errors="replace")
 
+    # WSL 2 offers it too, and then cannot grant access to such memory.
+    on_wsl = "microsoft" in os.uname().release.lower()
+    takes_rdma = bool(attribute("GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED")) and not on_wsl
     shareable, page_size = False, 0
     if attribute("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"):
         shareable = bool(attribute("HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED"))
         page_size = driver.call(
             "cuMemGetAllocationGranularity",
-            allocation_properties(index, shareable),
+            allocation_properties(index, shareable, takes_rdma),
             api.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM,
         )
     others = [other for other in range(count) if other != index]
@@ -114,12 +129,13 @@ def _facts(index: int, count: int) -> GpuFacts:
         shareable=shareable,
         # Without this, as under WSL 2, a batch that touches registered memory ruins the context.
         takes_batches=bool(attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM")),
+        takes_rdma=takes_rdma,
         peers=sum(driver.call("cuDeviceCanAccessPeer", index, other) << other for other in others),
     )
 
 
 def link_kind(source: GpuFacts | None, target: GpuFacts | None) -> str:
-    """As `nvidia-smi topo -m` writes it, or the PCIe link to the host, which is `None`."""
+    """As `nvidia-smi topo -m` writes it, or the link to the host, which is `None`."""
     if source == target:
         return "device memory"
     with _nvml() as nvml:
@@ -128,6 +144,8 @@ def link_kind(source: GpuFacts | None, target: GpuFacts | None) -> str:
                 nvml.nvmlDeviceGetHandleByPciBusId(gpu.bus_id) for gpu in (source, target) if gpu
             ]
             if source is None or target is None:
+                if _c2c_rate(nvml, here):
+                    return "C2C"
                 generation = nvml.nvmlDeviceGetMaxPcieLinkGeneration(here)
                 return f"PCIe {generation} x{nvml.nvmlDeviceGetCurrPcieLinkWidth(here)}"
             if count := sum(end in (None, target.bus_id) for end in _nvlink_ends(nvml, here)):
@@ -157,19 +175,32 @@ def _ports(nvml: Any, index: int, handles: dict[int, object]) -> Ports:
             if other != index:
                 ancestor = nvml.nvmlDeviceGetTopologyCommonAncestor(here, there)
                 paths[other] = _PCIE_PATHS.get(ancestor, "SYS")
-    return Ports(list(_nvlink_ends(nvml, here)), version, lanes, most_lanes, paths)
+    ends = list(_nvlink_ends(nvml, here))
+    return Ports(ends, version, lanes, most_lanes, paths, _c2c_rate(nvml, here))
+
+
+def _c2c_rate(nvml: Any, gpu: object) -> float:
+    with contextlib.suppress(nvml.NVMLError):
+        links, speed = nvml.nvmlDeviceGetFieldValues(gpu, [_C2C_LINKS, _C2C_MB_PER_S])
+        if not (links.nvmlReturn or speed.nvmlReturn):
+            return float(links.value.uiVal * speed.value.uiVal / 1000)
+    return 0
 
 
 def _nvlink_ends(nvml: Any, gpu: object) -> Iterator[str | None]:
     """The bus id at the other end of each live NVLink, or `None` for a switch."""
     for link in range(_MOST_NVLINKS):
         with contextlib.suppress(nvml.NVMLError):
-            if not nvml.nvmlDeviceGetNvLinkState(gpu, link):
-                continue
-            if nvml.nvmlDeviceGetNvLinkRemoteDeviceType(gpu, link) == _NVSWITCH:
-                yield None
-            else:
-                yield _sysfs_bus_id(nvml.nvmlDeviceGetNvLinkRemotePciInfo(gpu, link).busId)
+            if nvml.nvmlDeviceGetNvLinkState(gpu, link):
+                yield _nvlink_end(nvml, gpu, link)
+
+
+def _nvlink_end(nvml: Any, gpu: object, link: int) -> str | None:
+    with contextlib.suppress(nvml.NVMLError):
+        if nvml.nvmlDeviceGetNvLinkRemoteDeviceType(gpu, link) == _NVSWITCH:
+            return None
+    bus_id = _sysfs_bus_id(nvml.nvmlDeviceGetNvLinkRemotePciInfo(gpu, link).busId)
+    return None if bus_id.startswith(_UNSEEN_DOMAIN) else bus_id
 
 
 @contextlib.contextmanager

@@ -47,9 +47,8 @@ class GpuMemory:
         return AddressRange(self, int(address), size)
 
     def commit(self, address: int, size: int) -> None:
-        properties = facts.allocation_properties(self._facts.index, self._facts.shareable)
         try:
-            handle = self._backend.call("cuMemCreate", size, properties, 0)
+            handle = self._create(size)
             try:
                 self._map(address, size, handle)
             finally:
@@ -82,9 +81,8 @@ class GpuMemory:
 
     def create_shared(self, size: int) -> int:
         """The descriptor of new memory, for `adopt`."""
-        properties = facts.allocation_properties(self._facts.index, shareable=True)
         try:
-            return self._descriptor(self._backend.call("cuMemCreate", size, properties, 0))
+            return self._descriptor(self._create(size))
         except driver.DriverError as error:
             raise _clarified(error) from None
 
@@ -101,6 +99,11 @@ class GpuMemory:
                 driver.insist("cuMemRelease", handle)
             address += size
         return arena, arena.address + offset
+
+    def _create(self, size: int) -> object:
+        gpu = self._facts
+        properties = facts.allocation_properties(gpu.index, gpu.shareable, gpu.takes_rdma)
+        return self._backend.call("cuMemCreate", size, properties, 0)
 
     def _descriptor(self, handle: object) -> int:
         """Also releases the handle."""
@@ -155,6 +158,7 @@ class AddressRange:
         self._memory, self.address, self.size = memory, address, size
         self._pid = os.getpid()
 
+    @driver.destructor
     def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
         if self._pid == getpid():
             self._memory._free(self.address, self.size, self.may_be_in_use)
