@@ -1,5 +1,6 @@
 """A pool's buffers in other processes."""
 
+import dataclasses
 import pickle
 
 import numpy as np
@@ -105,3 +106,20 @@ def test_only_a_pools_memory_can_be_shared(fabric, pool):
     for call in (fabric.share, fabric.open):
         with pytest.raises(TypeError, match="share"):
             call(np.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "offset"),
+    [
+        ((2,), (1 << 40,), 0),
+        ((1,), (1 << 64,), 0),
+        ((0,), (1,), -1 << 63),
+        ((0, 1 << 63), (1, 1), 0),
+        ((1 << 32, 1 << 32), (0, 0), 0),
+    ],
+)
+def test_a_handle_with_an_impossible_layout_is_refused(fabric, shape, strides, offset):
+    buffer = full(fabric, 1)
+    handle = dataclasses.replace(fabric.share(buffer), shape=shape, strides=strides, offset=offset)
+    with pytest.raises(pl.StaleHandleError, match="damaged"):
+        fabric.open(handle)

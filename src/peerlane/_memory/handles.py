@@ -1,5 +1,6 @@
 """Handles of pooled buffers, for other processes."""
 
+import math
 from dataclasses import dataclass
 
 from peerlane import _native
@@ -57,6 +58,10 @@ def open_view(handle: BufferHandle) -> View:
 
 def _lies_within(handle: BufferHandle, size: int) -> bool:
     if len(handle.shape) != len(handle.strides) or min(handle.shape, default=0) < 0:
+        return False
+    # With an empty axis or a stride of zero, few bytes can claim numbers that overflow the core's.
+    claimed = math.prod(filter(None, handle.shape)) * handle.dtype.itemsize
+    if handle.offset < 0 or max(claimed, handle.offset, *map(abs, handle.strides)) >= 1 << 63:
         return False
     reaches = [(n - 1) * stride for n, stride in zip(handle.shape, handle.strides, strict=True)]
     first = handle.offset + sum(reach for reach in reaches if reach < 0)
