@@ -204,7 +204,7 @@ def test_a_forked_child_gets_errors_and_harms_nothing(pair):
 
 
 def test_it_listens_on_its_interface_alone_and_only_when_asked(a):
-    process = a.python()
+    process = a.python(UCX_NET_DEVICES="all")
     process.run("plain = pl.Fabric(); plain.share(plain.buffers.create_empty('cpu', 8)); None")
     assert a.listeners() == set()
     process.run("first, second = pl.Fabric(network='eth0'), pl.Fabric(network='eth0')")

@@ -218,3 +218,47 @@ def test_a_silent_reader_holds_up_no_broadcast(b, frail):
     b.cut()
     passed = home.run("[(q.put(i, timeout=LIMIT), q.reader(0).get())[1] for i in range(9)]")
     assert passed == list(range(9))
+
+
+def test_a_home_that_exits_serves_large_messages_to_a_receiver_that_has_waited_long(frail):
+    home, away = frail
+    away.begin("[array.size for array in q]")
+    assert not away.has_result(1.2)  # for longer than the network's timeout
+    home.begin("q.put_many([pattern(n * MIB) for n in (0, 1, 5)]); q.shutdown()")
+    home.result()
+    assert (home.exit(), away.result()) == (0, [0, MIB, 5 * MIB])
+
+
+def test_a_home_that_closes_remembers_a_receiver_that_has_waited_long(frail):
+    home, away = frail
+    away.begin("list(q)")
+    assert not away.has_result(1.2)
+    home.run("q.put_many(range(20)); q.shutdown(); fabric.network.close()")
+    assert away.result() == list(range(20))
+
+
+def test_a_home_that_has_stalled_blames_nobody(frail):
+    home, away = frail
+    away.run("q.put(1)")
+    home.run("q.get(); import ctypes; ctypes.PyDLL(None).usleep(1_300_000)")  # with the GIL
+    with pytest.raises(queue.Empty):
+        home.run("q.get(timeout=0.2)")
+
+
+def test_a_connection_whose_end_one_side_has_missed_is_made_again(a, b):
+    home, away = a.member(timeout=4), b.member(timeout=4)
+    connect(home, away)
+    for number in range(3):
+        with a.resetting():
+            away.run("wait_until(lambda: not succeeds(q.qsize))")
+        away.run("wait_until(lambda: succeeds(q.qsize), 10)")
+        assert away.run("q.put(number); q.get()", number=number) == number
+
+
+def test_a_kept_error_does_not_keep_a_closed_reader(pair):
+    home, away = pair
+    home.run("q = fabric.queues.create_broadcast('cpu', ['cpu', 'cpu'], capacity=2)")
+    away.run("reader = q.reader(1)", q=home.pickled("q"))
+    away.run("try: reader.get_nowait()\nexcept Exception as error: kept = error\nreader.close()")
+    passed = home.run("[(q.put(i, timeout=5), q.reader(0).get())[1] for i in range(9)]")
+    assert passed == list(range(9))

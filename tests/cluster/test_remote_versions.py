@@ -232,3 +232,15 @@ def test_a_trainer_that_exits_waits_for_its_last_version_to_be_fetched(a, b):
     assert (trainer.result(), trainer.exit()) == (None, 0)
     with pytest.raises(pl.ShutDown):
         worker.run("weights.pull()")
+
+
+def test_an_answer_that_cannot_be_unpickled_is_an_error(lasting):
+    _, trainer, worker, _ = lasting
+    trainer.run("""
+        import enum
+        Key = enum.Enum("Key", "first", module="hosts")
+        import hosts; hosts.Key = Key
+        odd = fabric.coherence.publish({Key.first: pattern(9)})
+    """)
+    with pytest.raises(pl.PeerlaneError, match=r"cannot be unpickled.*Key"):
+        worker.run("fabric.coherence.subscribe(handle)", handle=trainer.pickled("odd"))

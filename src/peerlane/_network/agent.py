@@ -47,15 +47,16 @@ class Region(NamedTuple):
 
 
 class Agent:
-    """One thread at a time may use it."""
+    """One thread at a time may use it, though any may `register`."""
 
     def __init__(self, interface: str, name: str) -> None:
         self.ip, adapter = ip_of(interface), _rdma_adapter(interface)
         self.transport, self.gb_per_s = "RDMA" if adapter else "TCP", _rate_of(interface)
         settings = {key: os.environ.get(f"UCX_{key}", v) for key, v in _UCX_SETTINGS.items()}
         settings = {key: value for key, value in settings.items() if "," not in value}
-        settings["NET_DEVICES"] = adapter or interface
-        with _defaults(_QUIET):
+        quiet = {key: os.environ.get(key, value) for key, value in _QUIET.items()}
+        # NIXL lets a variable overrule a setting, and this one decides where UCX listens.
+        with _environment(quiet | {"UCX_NET_DEVICES": adapter or interface}):
             self._nixl = nixl = _bindings()
             self._errors = tuple(kind for key, kind in vars(nixl).items() if key.endswith("Error"))
             config = nixl.nixlAgentConfig()
@@ -207,12 +208,13 @@ def _rdma_adapter(interface: str) -> str | None:
 
 
 @contextlib.contextmanager
-def _defaults(variables: dict[str, str]) -> Iterator[None]:
+def _environment(variables: dict[str, str]) -> Iterator[None]:
     """For libraries that read them once, as they load."""
-    added = {key: value for key, value in variables.items() if key not in os.environ}
-    os.environ.update(added)
+    former = {key: os.environ[key] for key in variables if key in os.environ}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        for key in added:
+        for key in variables.keys() - former.keys():
             del os.environ[key]
+        os.environ.update(former)

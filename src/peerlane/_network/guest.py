@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from peerlane._buffers.factory import P2PBufferFactory
@@ -34,6 +33,11 @@ class Holding:
         self.is_busy: Callable[[], bool] = bool
         """Whether closing the network should wait for the guest."""
         self.cleanup = contextlib.ExitStack()
+        self.used_at = time.monotonic()
+
+    @property
+    def is_in_use(self) -> bool:
+        return time.monotonic() < self.used_at + self.guest.node.timeout
 
     @property
     def buffers(self) -> P2PBufferFactory:
@@ -67,10 +71,13 @@ class Guest:
     def hear(self, message: Message) -> None:
         self._heard, self.is_missed = time.monotonic(), False
         match message.kind:
+            case Kind.CALL if isinstance(message.body, Exception):
+                self._send(Kind.REPLY, message.number, (None, message.body))
             case Kind.CALL:
                 claim, service, arguments = message.body
                 holding = self.holdings.setdefault(claim, Holding(self))
-                answer = self._answer(message.number, partial(service, holding, *arguments))
+                holding.used_at = self._heard
+                answer = self._answer(message.number, holding, service, arguments)
                 self._calls[message.number] = claim, self.node.loop.create_task(answer)
             case Kind.CANCEL if message.number in self._calls:
                 self._calls.pop(message.number)[1].cancel()
@@ -78,6 +85,11 @@ class Guest:
                 self._drop(message.number)
             case Kind.PING:
                 self._send(Kind.PONG)
+
+    def note_waiting_calls(self) -> None:
+        """However long ago they began, their claims are in use."""
+        for claim, _ in self._calls.values():
+            self.holdings[claim].used_at = time.monotonic()
 
     def watch(self, now: float) -> None:
         if now - self._pinged > self.node.timeout / 4:
@@ -105,13 +117,16 @@ class Guest:
             holding.cleanup.close()
             holding.thing, holding.on_silence, holding.is_busy = None, None, bool
 
-    async def _answer(self, number: int, service: Service) -> None:
+    async def _answer(
+        self, number: int, holding: Holding, service: Service, arguments: Any
+    ) -> None:
         reply: tuple[object, Exception | None]
         try:
-            reply = await service(), None
+            reply = await service(holding, *arguments), None
         except Exception as error:
             reply = None, error.with_traceback(None)
         self._calls.pop(number, None)
+        holding.used_at = time.monotonic()
         try:
             self._send(Kind.REPLY, number, reply)
         except Exception as error:  # it cannot be pickled

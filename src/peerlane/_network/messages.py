@@ -5,9 +5,11 @@ belongs to one of its *claims*, and is kept until it drops that claim or its con
 """
 
 import enum
+import io
 import pickle
 from typing import Any, NamedTuple
 
+from peerlane._errors import PeerlaneError
 from peerlane._sharing import rendezvous
 
 _GREETING = b"peerlane" + rendezvous.VERSION.to_bytes(4, "little")
@@ -35,13 +37,23 @@ class Message(NamedTuple):
     number: int = 0
     """Of a call or a claim."""
     body: Any = None
+    """An error, if it could not be unpickled."""
 
     def encode(self) -> bytes:
-        return _GREETING + pickle.dumps((self.kind.value, *self[1:]), 5)
+        head = self.kind.value, self.session, self.number
+        return _GREETING + pickle.dumps(head, 5) + pickle.dumps(self.body, 5)
 
     @classmethod
     def decode(cls, packet: bytes) -> "Message":
         if not packet.startswith(_GREETING):
             raise ValueError("it is not from this version of Peerlane")
-        kind, *rest = pickle.loads(memoryview(packet)[len(_GREETING) :])
-        return cls(Kind(kind), *rest)
+        (stream := io.BytesIO(packet)).seek(len(_GREETING))
+        kind, session, number = pickle.load(stream)
+        try:
+            body = pickle.load(stream)
+        except Exception as error:  # somebody is waiting, and must be told
+            body = PeerlaneError(
+                f"what one host has sent cannot be unpickled on the other ({error!r}); "
+                "give both the same modules"
+            )
+        return cls(Kind(kind), session, number, body)

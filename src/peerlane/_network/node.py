@@ -97,21 +97,12 @@ class Node:
 
     def register_staging(self, peer: Peer, view: View) -> None:
         """It is kept until the peer is lost, and the network has finished with it."""
-        registered: Future[None] = Future()
-
-        def register() -> None:
-            try:
-                if not peer.fate:
-                    self._stagings[self.agent.register(view)] = peer, view
-                registered.set_result(None)
-            except Exception as error:
-                registered.set_exception(error)
-
-        if threading.current_thread() is self._thread:
-            register()
-        elif not self.soon(register):
-            raise peer.error(CLOSED_HERE)
-        registered.result()
+        # Not through the network's thread, which may be waiting for the caller's router.
+        with self._lock:
+            if self._is_closing:
+                raise peer.error(CLOSED_HERE)
+            if self._peers.get(peer.address.agent) is peer:
+                self._stagings[self.agent.register(view)] = peer, view
 
     def close(self) -> None:
         """After Ctrl-C, call it again."""
@@ -154,7 +145,7 @@ class Node:
             self._guests.pop(guest.session).end(died=True)
 
     def staging_tag(self, address: int) -> int:
-        return next(r.tag for r in self._stagings if 0 <= address - r.address < r.size)
+        return next(r.tag for r in list(self._stagings) if 0 <= address - r.address < r.size)
 
     def _lose(self, agent: str, fate: str) -> None:
         with self._lock:
@@ -204,9 +195,10 @@ class Node:
             peer.memory.advance()
             if not (peer.memory.has_chunks_out or peer.memory.pending()):
                 self._lost.remove(peer)
-                for region in [r for r, (owner, _) in self._stagings.items() if owner is peer]:
-                    self.agent.deregister(region)
-                    del self._stagings[region]
+                for region, (owner, _) in self._stagings.copy().items():
+                    if owner is peer:
+                        self.agent.deregister(region)
+                        del self._stagings[region]
 
     def _hear(self, agent: str, message: Message) -> None:
         kind, session, peer = message.kind, message.session, self._peers.get(agent)
@@ -219,6 +211,8 @@ class Node:
                 peer.hear(message)
         elif kind is Kind.HELLO:
             message.body.check()
+            if any(each.address.agent == agent for each in self._guests.values()):
+                self.disconnect(agent, "it has begun another")  # or answers would take the old one
             if self.connect(message.body):
                 self._guests[session] = Guest(self, session, message.body, message.number)
         elif kind is Kind.GOODBYE and session in self._guests:
@@ -226,12 +220,15 @@ class Node:
         elif guest := self._guests.get(session):
             guest.hear(message)
         elif kind in (Kind.CALL, Kind.PING):
+            if isinstance(message.body, Address):  # which has been forgotten with its connection
+                self.connect(message.body)
             ending = Kind.DISMISSAL, Kind.GOODBYE  # it was one or the other
             for each in ending:
                 self.send(agent, Message(each, session, 0, "has lost its connection to this one"))
 
     async def _take_leave(self) -> None:
-        guests = self._guests.values()
+        for guest in (guests := self._guests.values()):
+            guest.note_waiting_calls()
         await _poll_until(lambda: self.is_in_haste or not any(each.is_busy for each in guests))
         with self._lock:
             self._is_closing = True

@@ -122,17 +122,18 @@ class Peer:
     def hear(self, message: Message) -> None:
         self.note_life()
         if message.kind is Kind.REPLY:
-            self._settle(message.number, *message.body)
+            body = message.body
+            self._settle(message.number, *((None, body) if isinstance(body, Exception) else body))
         elif message.kind is Kind.PING:
             self.send(Kind.PONG)
 
     def watch(self, now: float) -> None:
         timeout = self.node.timeout
-        if not (self.is_awaited or self._is_silent):
-            return
-        if now - max(self._heard, self._pinged) > timeout / 4:
+        # Even when idle: an end shows only in sending, and a process that has stalled must find
+        # signs of life when it goes on.
+        if now - self._pinged > timeout / 4:
             self._pinged = now
-            self.send(Kind.PING)
+            self.send(Kind.PING, 0, self.node.address)
         if self.is_awaited and now - self._heard > timeout:
             self._is_silent = True
             for number in list(self._replies):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -45,7 +44,7 @@ class _Proxy:
         self._reopen = functools.partial(reopen, P2PMessageQueue, file, spec, reader)
         self._queue = self._reopen()
         self._roles: set[Role] = set() if reader is None else {Role.RECEIVES}
-        self._used_at, self._knows_of_shutdown = time.monotonic(), False
+        self._knows_of_shutdown = False
         self.delivery = _stranded.get(file, {}).pop(token, None)
 
     @contextlib.contextmanager
@@ -60,8 +59,6 @@ class _Proxy:
         except ShutDown:
             self._knows_of_shutdown = True
             raise
-        finally:
-            self._used_at = time.monotonic()
 
     def report_death(self, pid: int) -> None:
         if self._queue.closed:
@@ -72,10 +69,10 @@ class _Proxy:
         if self._queue._number is not None:
             self._queue.close()  # so that it holds up no broadcast
 
-    def is_draining(self, patience: float) -> bool:
+    def is_draining(self) -> bool:
         """Whether a receiver is still coming for what this process has left."""
         queue, only_sends = self._queue, self._roles == {Role.SENDS}
-        if only_sends or queue.closed or time.monotonic() > self._used_at + patience:
+        if only_sends or queue.closed:
             return False
         has_news = queue._is_shut_down() and not self._knows_of_shutdown
         return bool(self.delivery or queue.qsize() or has_news)
@@ -97,13 +94,14 @@ async def attach(holding: Holding, key: str, spec: Spec, reader: int | None, tok
         )
     holding.thing = proxy = _Proxy(file, spec, reader, token)
     holding.on_silence = functools.partial(proxy.report_death, holding.guest.pid)
-    holding.is_busy = functools.partial(proxy.is_draining, holding.guest.node.timeout)
+    holding.is_busy = lambda: holding.is_in_use and proxy.is_draining()
     holding.cleanup.callback(proxy.close, holding)
 
 
 async def lend_scratch(holding: Holding, size: int) -> Region:
     """Memory for the bulk of messages. Other calls name it by its claim."""
-    holding.thing = view_of(await holding.buffers.acreate_empty("cpu", size, pooled=False))
+    # Not its twin, which needs an executor, of which a process that is exiting has none.
+    holding.thing = view_of(holding.buffers.create_empty("cpu", size, pooled=False))
     return holding.lend(holding.thing)
 
 

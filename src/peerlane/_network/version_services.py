@@ -1,6 +1,5 @@
 """A publisher's process shows its board to the subscribers on other hosts."""
 
-import time
 from typing import NamedTuple
 
 from peerlane._errors import StaleHandleError
@@ -32,13 +31,11 @@ class Loan(NamedTuple):
 
 
 class _Follower:
-    def __init__(self, board: Board, catalog: Catalog, patience: float) -> None:
-        self.board, self.catalog, self._patience = board, catalog, patience
-        self.version, self.seen_at = 0, time.monotonic()
+    def __init__(self, board: Board, catalog: Catalog) -> None:
+        self.board, self.catalog, self.version = board, catalog, 0
 
-    def is_catching_up(self) -> bool:
-        is_active = time.monotonic() < self.seen_at + self._patience
-        return is_active and self.version < run(self.board.latest_number())
+    def is_behind(self) -> bool:
+        return self.version < run(self.board.latest_number())
 
 
 async def attach(holding: Holding, key: str, spec: Spec) -> Catalog:
@@ -46,8 +43,8 @@ async def attach(holding: Holding, key: str, spec: Spec) -> Catalog:
         raise StaleHandleError("the handle of a publisher is stale: that publisher has closed")
     board = holding.cleanup.enter_context(Board(memory, spec))
     catalog = await arun(board.catalog())
-    holding.thing = follower = _Follower(board, catalog, holding.guest.node.timeout)
-    holding.is_busy = follower.is_catching_up
+    holding.thing = follower = _Follower(board, catalog)
+    holding.is_busy = lambda: holding.is_in_use and follower.is_behind()
     return catalog
 
 
@@ -55,13 +52,12 @@ async def wait(holding: Holding, least: int, seconds: float | None) -> int:
     """For the latest version's number, once that is at least this."""
     follower: _Follower = holding.thing
     found = await arun(follower.board.latest(least, deadline_of(True, seconds)))
-    follower.seen_at = time.monotonic()
     return found.notice.version
 
 
 async def note(holding: Holding, version: int, wants_deltas: bool) -> None:
     """The guest has this version."""
-    holding.thing.version, holding.thing.seen_at = version, time.monotonic()
+    holding.thing.version = version
     if wants_deltas:
         holding.thing.board.ask_for_deltas()
 

@@ -105,13 +105,13 @@ async def arun(steps: Steps[_Result]) -> _Result:
 
 @contextlib.contextmanager
 def _finishing(steps: Steps[Any]) -> Iterator[None]:
-    """An error that is kept must not keep a snapshot, through the frames of its traceback."""
+    """An error that is kept must not keep a snapshot or a claim, through its traceback."""
     try:
         yield
     except BaseException as error:
         steps.close()
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            if frame.f_globals.get("__package__") == __package__:
+            if frame.f_globals.get("__package__") in (__package__, "peerlane._network"):
                 with contextlib.suppress(RuntimeError):  # it is still running
                     frame.clear()
         raise
