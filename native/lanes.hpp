@@ -18,8 +18,13 @@ struct Step {
   size_t hop = 0, offset = 0, size = 0;
   Address from_slot = 0, to_slot = 0;
   std::shared_ptr<Journey> journey;  // if its part is spread
+  // A chunk keeps the route that it was cut for: it is read without the lock, and a commit may
+  // change its part's.
+  const Route* cut_for = nullptr;
 
-  const Route& route() const { return journey ? *journey->way->route : *part->route; }
+  const Route& route() const {
+    return *(journey ? journey->way->route : cut_for ? cut_for : part->route);
+  }
   const Hop& current_hop() const { return route().hops[hop]; }
 
   // Calls `use(target, source)`.
