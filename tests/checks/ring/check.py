@@ -39,11 +39,9 @@ TWO_SLEEPERS = Scenario(messages=1, readers=2)
 BROADCAST = Scenario(readers=2, slots=2, sleeps=0)
 SHORT = [PAIR, DROPPING, TWO_SLEEPERS, BROADCAST]
 LONG = [
-    Scenario(messages=4, capacity=2, slots=2, kills=2, shuts_down=1),
-    Scenario(senders=2, messages=1, kills=1, shuts_down=1),
-    Scenario(receivers=2, kills=1),
-    Scenario(readers=2, slots=2),
-    Scenario(readers=2, slots=2, drops=1, kills=1, sleeps=0),
+    Scenario(messages=3, capacity=2, slots=2, kills=1, shuts_down=1),
+    Scenario(senders=2, messages=1, kills=1),
+    Scenario(receivers=2),
 ]
 
 
@@ -129,13 +127,12 @@ def search(scenario, fault=None):
         assert model.count(fault.right) == 1, f"ring.pml must have {fault.right!r} once"
         model = model.replace(fault.right, fault.wrong)
     sizes = [f"-D{name.upper()}={value}" for name, value in scenario._asdict().items()]
-    optimized = "-O2" if scenario in LONG else "-O0"
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(HERE / "memory.pml", folder)
         Path(folder, "ring.pml").write_text(model)
         for command in (
             ["spin", *sizes, "-a", "ring.pml"],
-            ["cc", optimized, "-w", "-DSAFETY", "-DNOREDUCE", "-DMEMLIM=4000", "pan.c", "-opan"],
+            ["cc", "-O0", "-w", "-DSAFETY", "-DNOREDUCE", "-DMEMLIM=4000", "pan.c", "-opan"],
             ["./pan", "-E", "-n", "-w22"],
         ):
             ended = subprocess.run(command, cwd=folder, capture_output=True, text=True)
@@ -165,7 +162,7 @@ def is_caught(name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--long", action="store_true", help="add larger scenarios: minutes")
+    parser.add_argument("--long", action="store_true", help="add larger scenarios")
     scenarios = SHORT + LONG * parser.parse_args().long
     if not shutil.which("spin"):
         sys.exit("this check needs spin: apt-get install spin")

@@ -72,7 +72,9 @@ inline judge() {
          check(sleeps_with_cause, !asleep[j] || (!latest[SHUT_DOWN] &&
            (ticket[j] == ROOM_BELL -> is_full : backlog(READER_OF(j)) == 0)))
        }
-       for (j : TAIL .. READERS) { check(counts_are_right, latest[COUNT(j)] == latest[POSITION(j)]) }
+       for (j : TAIL .. READERS) {
+         check(counts_are_right, latest[COUNT(j)] == latest[POSITION(j)])
+       }
        for (j : 0 .. LARGEST - 1) {
          count_places(j);
          check(no_block_is_leaked, references[j] == places)
@@ -296,7 +298,7 @@ active [PROCESSES] proctype member() {
     :: else -> receive()
     fi;
     goto gone;
-killed: /* From here on it stands for the member whose sweep finds the death, and may die as well. */
+killed: /* It now stands for the member whose sweep finds the death, and may die as well. */
     deaths++;
     hand_on_locks();
     drop_ticket();
