@@ -84,10 +84,12 @@ def _lines(name, thing, public_names):
         yield f"{keyword} {name}({_parameters(thing)}){returns}: ..."
     elif thing.is_class:
         yield f"class {name}({', '.join(_ancestors(thing, public_names))}):".replace("()", "")
+        # Callers only read statistics, so a new field in them is an addition.
+        unused = _NOT_FOR_CALLERS | ({"__init__"} if name.endswith("Statistics") else set())
         members = [
             f"    {line}"
             for each, member in sorted(thing.all_members.items())
-            if (each.endswith("__") or not each.startswith("_")) and each not in _NOT_FOR_CALLERS
+            if (each.endswith("__") or not each.startswith("_")) and each not in unused
             for line in _lines(each, _target(member), public_names)
         ]
         yield from members or ["    ..."]
