@@ -13,7 +13,7 @@ import pytest
 from helpers import LIMIT, same
 
 import peerlane as pl
-from peerlane._versions import steps
+from peerlane._queues import steps
 
 FILES = ("steps.py", "publisher.py", "board.py", "lane.py", "stream_in.py", "stream_out.py")
 

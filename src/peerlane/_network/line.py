@@ -10,9 +10,9 @@ from peerlane._errors import ClosedError
 from peerlane._network import network
 from peerlane._network.guest import Service
 from peerlane._network.peer import Claim
+from peerlane._queues.steps import Steps, Turns, result_of
 from peerlane._sharing import rendezvous
 from peerlane._sharing.offers import Ticket
-from peerlane._versions.steps import Steps, Turns, result_of
 
 
 class Line:

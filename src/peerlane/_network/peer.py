@@ -8,7 +8,6 @@ import math
 import os
 import time
 import weakref
-from concurrent import futures
 from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +17,7 @@ from peerlane._network.agent import Region
 from peerlane._network.guest import Service
 from peerlane._network.memory import RemoteMemory
 from peerlane._network.messages import Kind, Message
+from peerlane._queues.steps import result_of, run
 from peerlane._sharing.hosts import Address
 
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 CLOSED_HERE = "cannot be reached: this process has closed its network, or has been forked"
 CLOSED_THERE = "has closed its fabric, or exited"
-_SIGNAL_SECONDS = 0.1  # for a signal that lands on another thread
 _numbers = itertools.count(1)
 
 
@@ -54,14 +53,7 @@ class Claim:
 
     def ask(self, service: Service, *arguments: Any) -> Any:
         """Calls, and blocks for the answer."""
-        reply = self.call(service, *arguments)
-        try:
-            while not futures.wait([reply], _SIGNAL_SECONDS).done:
-                pass
-            return reply.result()
-        finally:
-            reply.cancel()
-            del reply  # or an error's traceback keeps this claim until a collection
+        return run(result_of(self.call(service, *arguments), "another host"))
 
     def view(self, region: Region, device: str) -> View:
         """Of memory that a service has lent. It keeps the claim."""

@@ -30,9 +30,9 @@ from peerlane._queues import file, packing, records
 from peerlane._queues.handle import Handle, deadline_of, reopen
 from peerlane._queues.options import P2PMessageQueueOptions, QueueMode, Spec
 from peerlane._queues.queue import QueueStatistics
+from peerlane._queues.steps import Steps, Turns, arun, run
 from peerlane._sharing import hosts
 from peerlane._sharing.offers import Ticket
-from peerlane._versions.steps import Steps, Turns, arun, run
 
 _SMALLEST_SCRATCH, _LARGEST_KEPT_SCRATCH = MIB, 256 * MIB
 

@@ -10,11 +10,11 @@ from peerlane._network.guest import Holding
 from peerlane._queues.file import QueueFile
 from peerlane._queues.handle import deadline_of
 from peerlane._queues.options import Spec
+from peerlane._queues.steps import arun, run
 from peerlane._sharing import offers
 from peerlane._versions.board import Board, Notice, disclose
 from peerlane._versions.catalog import Catalog
 from peerlane._versions.deltas import Changes
-from peerlane._versions.steps import arun, run
 
 Lent = tuple[Region, str]  # with its device
 

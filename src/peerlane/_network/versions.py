@@ -22,8 +22,9 @@ from peerlane._network.line import Line, seconds_until
 from peerlane._network.peer import CLOSED_THERE, Claim
 from peerlane._queues import file
 from peerlane._queues.handle import SWEEP_SECONDS
-from peerlane._queues.lane import Sleep, add_lease, waiting
+from peerlane._queues.lane import add_lease
 from peerlane._queues.options import Destination, QueueMode
+from peerlane._queues.steps import Sleep, Steps, waiting
 from peerlane._sharing import offers
 from peerlane._sharing.rendezvous import Server
 from peerlane._transfer.bundles import Bundle, Numbers, Starts
@@ -32,7 +33,6 @@ from peerlane._versions.board import Board, PublisherHandle, Version
 from peerlane._versions.catalog import Catalog
 from peerlane._versions.changes import Runs
 from peerlane._versions.deltas import Changes
-from peerlane._versions.steps import Steps
 
 _KIND = "remote publisher"
 _FETCHING = (1 << 29) + 1  # a byte of the file, on which the one that fetches has the only lease

@@ -8,17 +8,15 @@ pieces. Each end holds a lease for as long as it takes part, which no way of lea
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from collections.abc import Callable
 from queue import Empty, Full
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from peerlane._errors import OutOfMemoryError
 from peerlane._native import Channel, Lease, Refusal, Role
 from peerlane._queues import packing
-from peerlane._queues.attachment import Attachment
-from peerlane._queues.handle import OTHER_END, SWEEP_SECONDS, Wait
-from peerlane._transfer.transfer import Transfer
+from peerlane._queues.handle import OTHER_END
+from peerlane._queues.steps import Sleep, Steps, waiting
 
 if TYPE_CHECKING:
     from peerlane._queues.queue import P2PMessageQueue
@@ -32,18 +30,6 @@ _FIRST_LEASE = 1 << 20  # clear of the members'
 _NUMBERS = 1 << 24  # of streams, before their leases repeat
 _DYING_SECONDS = 0.02
 
-
-@dataclass(slots=True)
-class Sleep:
-    channel: Attachment
-    role: Role
-    ticket: int
-    seconds: float
-
-
-Step = Transfer | Sleep
-Steps = Generator[Step, None, _Result]
-"""Both ends are written once, and yield what they have to wait for."""
 
 Entry = tuple[Any, packing.Form, int, int, int, int]
 """An array's name and form; where its bytes are in the piece, their count, how many came before
@@ -121,29 +107,3 @@ def add_lease(leases: list[Lease], fd: int, byte: int, *, only: bool) -> bool:
     count, locked = len(leases), filter((0).__le__, map(Lease.lock, [fd], [byte], [only]))
     leases.extend(map(Lease, locked, [False]))
     return len(leases) > count
-
-
-def waiting(role: Role, wait: Wait[_Result]) -> Steps[_Result]:
-    """A queue's wait, as steps. It also looks again unwoken: no bell rings for a lease."""
-    try:
-        while True:
-            channel, ticket, seconds = next(wait)
-            yield Sleep(channel, role, ticket, min(seconds, SWEEP_SECONDS))
-    except StopIteration as end:
-        return end.value  # type: ignore[no-any-return]
-
-
-def block(step: Step) -> None:
-    if isinstance(step, Transfer):
-        step.result()
-    else:
-        step.channel.sleep(step.role, step.ticket, step.seconds)
-
-
-async def suspend(step: Step) -> None:
-    from peerlane._queues import watcher  # too slow for `import peerlane`
-
-    if isinstance(step, Transfer):
-        await step
-    else:
-        await watcher.until_rung(step.channel, step.role, step.ticket, step.seconds)

@@ -21,7 +21,8 @@ from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._memory.dtypes import DType
 from peerlane._native import Lease, Refusal, Role, View
 from peerlane._queues.attachment import Attachment
-from peerlane._queues.lane import OPENING, SENDER, Index, Lane, Step, Steps, block, suspend
+from peerlane._queues.lane import OPENING, SENDER, Index, Lane
+from peerlane._queues.steps import Step, Steps, block, suspend
 
 if TYPE_CHECKING:
     from peerlane._queues.queue import P2PMessageQueue

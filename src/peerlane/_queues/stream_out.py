@@ -23,7 +23,8 @@ from peerlane._native import Lease, Refusal, Role, View
 from peerlane._queues import packing
 from peerlane._queues.attachment import ReaderState
 from peerlane._queues.cargo import Letter, Loaned
-from peerlane._queues.lane import OPENING, SENDER, Entry, Index, Lane, Step, Steps, block, suspend
+from peerlane._queues.lane import OPENING, SENDER, Entry, Index, Lane
+from peerlane._queues.steps import Step, Steps, block, suspend
 from peerlane._transfer.transfer import Transfer
 
 if TYPE_CHECKING:

@@ -22,13 +22,13 @@ from peerlane._native import Lease, Parcel, Refusal, Role, make_view
 from peerlane._queues import file, packing
 from peerlane._queues.attachment import STOPPED_HOLDER, Attachment
 from peerlane._queues.handle import Handle, Wait
-from peerlane._queues.lane import add_lease, waiting
+from peerlane._queues.lane import add_lease
 from peerlane._queues.options import UNBOUNDED, Destination, P2PMessageQueueOptions, QueueMode, Spec
+from peerlane._queues.steps import Steps, waiting
 from peerlane._sharing import hosts, offers
 from peerlane._sharing.offers import Ticket
 from peerlane._transfer.bundles import Bundle
 from peerlane._versions.catalog import Catalog
-from peerlane._versions.steps import Steps
 
 _WANTS_DELTAS = 1 << 29  # a byte of the file, which subscribers on slow links lease
 _BYTE = np.dtype(np.uint8)

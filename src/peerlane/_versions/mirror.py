@@ -14,6 +14,7 @@ from peerlane._memory import tracking, views
 from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._memory.ledger import until_unclaimed
 from peerlane._native import View
+from peerlane._queues.steps import Steps
 from peerlane._transfer import checks
 from peerlane._transfer.bundles import LOOSE, Bundle, Numbers, Starts
 from peerlane._transfer.transfer import Transfer
@@ -22,7 +23,6 @@ from peerlane._versions.catalog import Catalog
 from peerlane._versions.changes import Runs, repeated
 from peerlane._versions.deltas import Changes
 from peerlane._versions.nest import Nest, name
-from peerlane._versions.steps import Steps
 
 
 class Mirror:

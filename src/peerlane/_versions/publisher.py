@@ -17,7 +17,7 @@ from peerlane._devices.device import Device
 from peerlane._devices.host import host_near
 from peerlane._devices.registry import DeviceLike
 from peerlane._native import Parcel, Role
-from peerlane._queues.lane import waiting
+from peerlane._queues.steps import Steps, Turns, arun, run, waiting
 from peerlane._transfer.bundles import Bundle, Starts
 from peerlane._transfer.scheduler import P2PTransferScheduler
 from peerlane._transfer.transfer import Transfer, cancelling
@@ -27,7 +27,6 @@ from peerlane._versions.catalog import Catalog
 from peerlane._versions.changes import Hints, Runs
 from peerlane._versions.deltas import Changes
 from peerlane._versions.nest import Nest, name
-from peerlane._versions.steps import Steps, Turns, arun, run
 
 Delta = bool | Literal["auto"]
 

@@ -18,6 +18,7 @@ from peerlane._devices.registry import DeviceLike
 from peerlane._errors import DeviceError, VersionGoneError
 from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._native import from_numpy
+from peerlane._queues.steps import Steps, Turns, arun, run
 from peerlane._transfer.bundles import Bundle
 from peerlane._versions.board import Board, PublisherHandle, Version, disclose
 from peerlane._versions.catalog import Catalog
@@ -25,7 +26,6 @@ from peerlane._versions.changes import Runs
 from peerlane._versions.deltas import Changes
 from peerlane._versions.mirror import Mirror
 from peerlane._versions.nest import name
-from peerlane._versions.steps import Steps, Turns, arun, run
 
 # Finding and applying a delta takes about as long as sending everything at twice this rate.
 _DELTAS_BELOW_GB_PER_S = 1.0

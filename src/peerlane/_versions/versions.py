@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._component import Component, in_thread
 from peerlane._devices.registry import DeviceLike
+from peerlane._queues.steps import Steps, arun, run
 from peerlane._versions.board import PublisherHandle
 from peerlane._versions.publisher import Delta, Publisher
-from peerlane._versions.steps import Steps, arun, run
 from peerlane._versions.subscriber import Subscriber
 
 _End = TypeVar("_End", Publisher, Subscriber)

@@ -1,4 +1,7 @@
-"""Updates and pulls are written once, as generators of what they wait for."""
+"""Work that waits for several kinds of thing is written once, as a generator of those.
+
+Streams, updates, pulls and calls to other hosts are. A thread `run`s it, and a task `arun`s it.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from peerlane._memory import waiting as jobs
-from peerlane._queues import lane
-from peerlane._queues.handle import SWEEP_SECONDS
+from peerlane._native import Role
+from peerlane._queues.attachment import Attachment
+from peerlane._queues.handle import SWEEP_SECONDS, Wait
 from peerlane._transfer.transfer import Transfer, cancelling
 
 if TYPE_CHECKING:
@@ -21,6 +25,25 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 _TURN_SECONDS = 1e-3
+_HOLDERS = "peerlane._queues", "peerlane._versions", "peerlane._network"
+
+
+@dataclass(slots=True)
+class Sleep:
+    """A step that ends when a queue's bell rings, or after `seconds`."""
+
+    channel: Attachment
+    role: Role
+    ticket: int
+    seconds: float
+
+    def block(self) -> None:
+        self.channel.sleep(self.role, self.ticket, self.seconds)
+
+    async def suspend(self) -> None:
+        from peerlane._queues import watcher  # too slow for `import peerlane`
+
+        await watcher.until_rung(self.channel, self.role, self.ticket, self.seconds)
 
 
 @dataclass(slots=True)
@@ -52,8 +75,19 @@ class _Pending:
             await asyncio.wait_for(bell.wait(), left if left < math.inf else None)
 
 
-Steps: TypeAlias = Generator[lane.Step | jobs.Wait | _Pending | float, None, _Result]
+Step: TypeAlias = Transfer | Sleep | _Pending | jobs.Wait | float
 """A number is seconds to sleep, and 0 only gives other tasks a turn."""
+Steps: TypeAlias = Generator[Step, None, _Result]
+
+
+def waiting(role: Role, wait: Wait[_Result]) -> Steps[_Result]:
+    """A queue's wait, as steps. It also looks again unwoken: no bell rings for a lease."""
+    try:
+        while True:
+            channel, ticket, seconds = next(wait)
+            yield Sleep(channel, role, ticket, min(seconds, SWEEP_SECONDS))
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
 
 
 def result_of(future: Future[_Result], awaited: str, deadline: float = math.inf) -> Steps[_Result]:
@@ -68,37 +102,45 @@ def result_of(future: Future[_Result], awaited: str, deadline: float = math.inf)
         future.cancel()
 
 
+def block(step: Step) -> None:
+    if isinstance(step, Transfer):
+        with cancelling([step]):
+            step.result()
+    elif isinstance(step, Sleep | _Pending):
+        step.block()
+    elif isinstance(step, Iterator):
+        jobs.block(step)
+    elif step:
+        time.sleep(step)
+
+
+async def suspend(step: Step) -> None:
+    import asyncio  # too slow for `import peerlane`
+
+    if isinstance(step, Transfer):
+        await step
+    elif isinstance(step, Sleep | _Pending):
+        await step.suspend()
+    elif isinstance(step, Iterator):
+        await jobs.suspend(step)
+    else:
+        await asyncio.sleep(step)
+
+
 def run(steps: Steps[_Result]) -> _Result:
     with _finishing(steps):
         try:
             while True:
-                if isinstance(step := next(steps), Iterator):
-                    jobs.block(step)
-                elif isinstance(step, _Pending):
-                    step.block()
-                elif isinstance(step, lane.Step):
-                    with cancelling([step] if isinstance(step, Transfer) else []):
-                        lane.block(step)
-                elif step:
-                    time.sleep(step)
+                block(next(steps))
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
 
 
 async def arun(steps: Steps[_Result]) -> _Result:
-    import asyncio  # too slow for `import peerlane`
-
     with _finishing(steps):
         try:
             while True:
-                if isinstance(step := next(steps), Iterator):
-                    await jobs.suspend(step)
-                elif isinstance(step, _Pending):
-                    await step.suspend()
-                elif isinstance(step, lane.Step):
-                    await lane.suspend(step)
-                else:
-                    await asyncio.sleep(step)
+                await suspend(next(steps))
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
 
@@ -111,7 +153,7 @@ def _finishing(steps: Steps[Any]) -> Iterator[None]:
     except BaseException as error:
         steps.close()
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            if frame.f_globals.get("__package__") in (__package__, "peerlane._network"):
+            if frame.f_globals.get("__package__") in _HOLDERS:
                 with contextlib.suppress(RuntimeError):  # it is still running
                     frame.clear()
         raise
