@@ -1,9 +1,11 @@
 """An actor trains a small policy on what three others make with its latest weights.
 
 Half-way the trainer is killed. Ray restarts it, and the workers find the new one by themselves.
-It joins the cluster that `ray start` has made, or else starts one. On several nodes it opens a
-port. Trusted networks only: whoever reaches that can read and write the process.
+It joins the cluster that `ray start` has made, or else starts one. Several nodes need --network,
+which opens ports. Trusted networks only: whoever reaches one can read and write its process.
 """
+
+import argparse
 
 import ray
 import torch
@@ -20,10 +22,10 @@ def policy():
 # With a second thread it can tell a worker where things are while `step` waits for that worker.
 @ray.remote(max_restarts=1, max_task_retries=-1, max_concurrency=2)
 class Trainer:
-    def __init__(self):
+    def __init__(self, network):
         self.model = policy()  # a real trainer loads its last checkpoint here
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.05)
-        fabric = default_fabric()
+        fabric = default_fabric(network)
         self.publisher = fabric.coherence.publish(self.model.state_dict())
         self.queue = fabric.queues.create_queue("cpu", "cpu")
 
@@ -51,7 +53,8 @@ class Trainer:
 
 @ray.remote(scheduling_strategy="SPREAD")
 class Worker:
-    def __init__(self, trainer):
+    def __init__(self, trainer, network):
+        default_fabric(network)
         self.model = policy()
         self.weights = ActorSubscriber(trainer.weights, into=self.model.state_dict())
         self.rollouts = ActorQueue(trainer.rollouts)
@@ -73,9 +76,12 @@ def train(trainer, workers):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--network", action="store_true")
+    network = parser.parse_args().network
     ray.init()
-    trainer = Trainer.remote()
-    workers = [Worker.remote(trainer) for _ in range(WORKERS)]
+    trainer = Trainer.remote(network)
+    workers = [Worker.remote(trainer, network) for _ in range(WORKERS)]
     train(trainer, workers)
     ray.kill(trainer, no_restart=False)
     print("the trainer has been killed")

@@ -20,8 +20,8 @@ from peerlane.integrations.ray import ActorQueue, ActorSubscriber, default_fabri
 
 @ray.remote(num_cpus=0, max_concurrency=2, max_task_retries=-1)
 class Trainer:
-    def __init__(self):
-        self.fabric = default_fabric(network_timeout=1)
+    def __init__(self, network):
+        self.fabric = default_fabric(network, network_timeout=1)
         self.arrays = {"w": np.full(MIB, os.getpid(), np.int32)}
         self.publisher = self.fabric.coherence.publish(self.arrays)
         self.queue = self.fabric.queues.create_queue("cpu", "cpu")
@@ -36,7 +36,8 @@ class Trainer:
         return eval(expression, vars(helpers) | variables | {"self": self})
 
 def start(node, restarts=0):
-    return Trainer.options(resources={node: 0.01}, max_restarts=restarts).remote()
+    network = len(ray.nodes()) > 1
+    return Trainer.options(resources={node: 0.01}, max_restarts=restarts).remote(network)
 
 def ask(actor, expression, **variables):
     return ray.get(actor.run.remote(expression, **variables), timeout=LIMIT)
@@ -69,7 +70,7 @@ def cluster(head):
     head.b = head.network.add_host()
     ray_nodes.start(head.b, "b", head.environment)
     head.driver.run("wait_until(lambda: len(ray.nodes()) == 2)")
-    head.driver.run("default_fabric(network_timeout=1); None")
+    head.driver.run("default_fabric(True, network_timeout=1); None")
     return head
 
 
@@ -194,7 +195,10 @@ def test_wrong_arguments_say_what_is_wanted(driver):
 
 def test_the_example_trains_through_a_restart(cluster):
     example = cluster.a.start(
-        sys.executable, EXAMPLE, env=cluster.environment, stdout=subprocess.PIPE, text=True
+        *(sys.executable, EXAMPLE, "--network"),
+        env=cluster.environment,
+        stdout=subprocess.PIPE,
+        text=True,
     )
     output, _ = example.communicate(timeout=90)
     assert example.returncode == 0

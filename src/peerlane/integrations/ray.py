@@ -45,9 +45,9 @@ _process = _Process(None, "ray")
 def default_fabric(network: bool | str | None = None, network_timeout: float = 10.0) -> Fabric:
     """This process's fabric. If it has been closed, a new one.
 
-    `network` is an interface, True for the one with Ray's node address, or False. Until a call has
-    said, it is on where the cluster has several hosts. Trusted networks only: NIXL has no
-    authentication, so whoever reaches its port can read and write the whole process.
+    `network` is an interface, True for the one with Ray's node address, or False. None is what an
+    earlier call has said, and else False. Trusted networks only: NIXL has no authentication, so
+    whoever reaches its port can read and write the whole process.
     """
     if not isinstance(network, bool | str | None):
         raise TypeError(f"network must be an interface's name, a bool or None, not {network!r}")
@@ -71,13 +71,10 @@ def default_fabric(network: bool | str | None = None, network_timeout: float = 1
 
 
 def _interface(network: bool | str | None) -> str | None:
-    if isinstance(network, str) or network is False:
+    if network is not True:
         return network or None
     if not ray.is_initialized():
         raise ValueError("this process has not joined a Ray cluster; call ray.init() first")
-    # Dead nodes count, since they tend to be replaced.
-    if network is None and len({node["NodeManagerAddress"] for node in ray.nodes()}) < 2:
-        return None
     address = ray.util.get_node_ip_address()
     for _, name in socket.if_nameindex():
         if ip_of(name) == address:
