@@ -3,23 +3,28 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard native/*.?pp native/*/*.?pp)
 CPP := $(NATIVE) $(wildcard benchmarks/*.cpp tests/*/*.?pp)
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# One at a time. Most modules are never imported, so each is compiled when it first is.
+PIP := flock .venv/pyvenv.cfg $(INSTALL) --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
 
 DRIVER := $(shell $(PYTHON) -c 'import ctypes; print(ctypes.CDLL("libcuda.so.1"))' >/dev/null 2>&1 && echo yes)
 
-.PHONY: run test test-cluster test-gpu lint format bench bench-queues bench-cluster bench-rehearsal \
-    soak dist test-dist docs clean
+.PHONY: run set-up test test-cluster test-gpu lint format sanitize check-ring fuzz soak \
+    bench bench-queues bench-cluster bench-rehearsal dist test-dist docs clean
 
 run: .venv/built $(if $(DRIVER),.venv/extra-cuda)
 	@$(BIN)/peerlane bench $(if $(FILE),"$(FILE)")
 
+# All that `.ci/run` needs. With --jobs, the core compiles while the rest is installed.
+set-up: .venv/built $(addprefix .venv/extra-,test cuda lint docs dist cluster ray)
+
 test: .venv/built .venv/extra-test .venv/extra-cuda
-	@$(BIN)/python -m compileall -q src  # hundreds of the tests' processes load it
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/cluster $(ARGS)
 
-# As root. The tests' own PyTorch comes first, since NIXL asks for one.
-CLUSTER := .venv/built .venv/extra-test .venv/extra-cluster .venv/extra-ray
+# As root.
+CLUSTER := .venv/built .venv/extra-cluster .venv/extra-ray
 test-cluster: $(CLUSTER)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/cluster $(ARGS)
 
@@ -45,12 +50,22 @@ lint: .venv/built .venv/extra-lint .venv/extra-test  # mypy reads PyTorch's type
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/python tests/checks/interface/check.py
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
 format: .venv/extra-lint
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format --quiet .
 	$(BIN)/clang-format -i $(CPP)
+
+sanitize: .venv/built .venv/extra-test .venv/extra-cuda
+	tests/checks/sanitize/run $(FORM)
+
+check-ring: | $(BIN)/python
+	$(BIN)/python tests/checks/ring/check.py $(ARGS)
+
+fuzz: .venv/built .venv/extra-test .venv/extra-fuzz
+	$(BIN)/python tests/checks/fuzz.py $(ARGS)
 
 bench: .venv/built .venv/extra-test
 	$(BIN)/python -m benchmarks --write docs/benchmarks.md
@@ -66,6 +81,7 @@ bench-rehearsal: .venv/built
 
 soak: .venv/built .venv/extra-test
 	$(BIN)/python tests/queues/soak.py --kills 1000
+	$(BIN)/python tests/faults/soak.py $(ARGS)
 
 dist: .venv/built .venv/extra-dist
 	rm -rf dist
@@ -92,17 +108,21 @@ $(BIN)/python:
 requirements = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))$(1), sep="\n")'
 
 .venv/build-tools: pyproject.toml | $(BIN)/python
-	@echo "Installing the build tools"
+	@echo "Installing the build tools and the dependencies"
 	@$(call requirements,["build-system"]["requires"]) > $@.txt
+	@$(call requirements,["project"]["dependencies"]) >> $@.txt
 	@$(PIP) -r $@.txt cmake ninja
 	@touch $@
 
 .venv/built: .venv/build-tools CMakeLists.txt $(NATIVE)
 	@echo "Building Peerlane"
-	@$(WITH_TOOLS) $(PIP) --no-build-isolation --config-settings=build-dir=build --editable .
+	@$(WITH_TOOLS) $(INSTALL) --no-deps --no-build-isolation --config-settings=build-dir=build --editable .
 	@touch $@
 
-.venv/extra-%: pyproject.toml | $(BIN)/python
+# NIXL asks for any PyTorch, and would get one of several GB.
+.venv/extra-cluster: | .venv/extra-test
+
+.venv/extra-%: pyproject.toml | .venv/build-tools
 	@echo "Installing the $* tools"
 	@$(call requirements,["project"]["optional-dependencies"]["$*"]) > $@.txt
 	@$(PIP) -r $@.txt
