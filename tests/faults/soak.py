@@ -2,6 +2,7 @@
 
 Four workers are stopped and interrupted at random, and cancel and fork by themselves. Two of them
 are also killed. The other two live throughout, and what they hold must stay flat.
+Run it from `tests/`, as `python -m faults.soak`.
 """
 
 import argparse

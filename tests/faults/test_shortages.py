@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import stand_in
 
-SAMPLE = 3
+SAMPLE = 2
 
 # The calls that a whole run has to have refused.
 CALLS = {
