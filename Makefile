@@ -81,7 +81,7 @@ bench-rehearsal: .venv/built
 
 soak: .venv/built .venv/extra-test
 	$(BIN)/python tests/queues/soak.py --kills 1000
-	$(BIN)/python tests/faults/soak.py $(ARGS)
+	cd tests && ../$(BIN)/python -m faults.soak $(ARGS)
 
 dist: .venv/built .venv/extra-dist
 	rm -rf dist

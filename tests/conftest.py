@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -37,6 +38,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Tests start hundreds of interpreters. None should compile again, or have idle threads that spin.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# A shell's background job ignores Ctrl-C, and so would its children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 if os.environ.get("STAND_IN_P2P") == "hang":
     os.environ.setdefault("PEERLANE_PROBE_TIMEOUT", "1")
 
