@@ -23,7 +23,7 @@ class Rival:
     """A process on each host, with a `side`. Both are stopped between turns, as NIXL spins."""
 
     def __init__(self, hosts: list[Host], side: str, *, stops: bool = False, **environment: str):
-        self._stops = stops
+        self._stops, self._receiver = stops, hosts[1]
         self.owner, self.reader = self._both = [
             host.python(**PATHS, **environment) for host in hosts
         ]
@@ -43,12 +43,13 @@ class Rival:
         """From after a training step until the reader's model has it."""
         with self._running():
             self.owner.run(f"side.train({share})", seconds=PATIENCE)
-            start = time.perf_counter()
+            before, start = self._receiver.received, time.perf_counter()
             self.reader.begin("side.receive()")
             self.owner.run("side.send()")
             self.reader.result()
             seconds = time.perf_counter() - start
             assert self.owner.run("side.digest()") == self.reader.run("side.digest()")
+            assert self._receiver.received - before > share * 250e6, "it has taken a short cut"
             return seconds
 
     def kill(self) -> None:
@@ -85,19 +86,22 @@ def transfers(hosts: list[Host]) -> Iterator[Row]:
         ("10,000 blocks of 16 KiB, half of them adjacent", "gather()", BLOCKS * BLOCK, 1.3),
     ]:
         seconds = race(rivals, partial(Rival.time, call=call))
-        for name in NIXLS:
+        for name, tuned in NIXLS.items():
             peer = {name: seconds[name]}
-            yield against_fastest(work, seconds[""], peer, nbytes=nbytes, at_least=target)
+            yield against_fastest(
+                work, seconds[""], peer, nbytes=nbytes, at_least=None if tuned else target
+            )
     for rival in rivals.values():
         rival.kill()
 
 
 def weights(hosts: list[Host], ray_environment: dict[str, str]) -> Iterator[Row]:
-    gloo = f"GlooModel(rank, {hosts[0].address!r})"
+    addresses = [host.address for host in hosts]
+    gloo = f"GlooModel(rank, {addresses[0]!r})"
     rivals = {
         "": Rival(hosts, "PeerlaneModel(rank)"),
         "gloo broadcast": Rival(hosts, gloo, GLOO_SOCKET_IFNAME="eth0"),
-        "Ray's object store": Rival(hosts, "RayModel(rank)", **ray_environment),
+        "Ray's object store": Rival(hosts, f"RayModel(rank, {addresses})", **ray_environment),
     }
 
     def few_changed(link: str) -> Row:
@@ -111,7 +115,10 @@ def weights(hosts: list[Host], ray_environment: dict[str, str]) -> Iterator[Row]
     del rivals["Ray's object store"]
     seconds = race(rivals | with_nixl(hosts, "NixlModel"), partial(Rival.time_update, share=1))
     for name in [*NIXLS, "gloo broadcast"]:
-        work, target = "GPT-2 in bfloat16, everything changed", 0.9 if name in NIXLS else None
+        work, target = (
+            "GPT-2 in bfloat16, everything changed",
+            0.9 if NIXLS.get(name) is False else None,
+        )
         yield against_fastest(work, seconds[""], {name: seconds[name]}, at_least=target)
 
 

@@ -194,12 +194,13 @@ class GlooModel(Model):
 class RayModel(Model):
     """The reference travels through an actor, and the arrays come out of the store uncopied."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, addresses: list[str]) -> None:
         import ray
         from ray.util.queue import Queue
 
         super().__init__()
-        ray.init(logging_level="error")
+        # Both nodes share one file system, so Ray cannot tell which is this host's.
+        ray.init(_node_ip_address=addresses[rank], logging_level="error")
         self.ray = ray
         self.queue = None if rank else Queue(actor_options={"num_cpus": 0})
 

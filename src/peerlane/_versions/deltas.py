@@ -43,9 +43,9 @@ def encode(
     before, after = (catalog.starts(each, *runs[:2]).addresses() for each in (old, new))
     room = runs.sizes // 4 + _LONGEST_ENTRY
     rows = np.stack([before, after, runs.sizes, _widths(catalog, runs), room], axis=1)
-    codes = []
-    for batch in _batches(rows):
-        code = np.empty(batch[:, 4].sum(), np.uint8)
+    codes, batches = [], list(_batches(rows))
+    code = np.empty(max(batch[:, 4].sum() for batch in batches), np.uint8)
+    for batch in batches:
         _native.encode_deltas(batch, code.ctypes.data, _threads(batch))
         codes.append(code[: batch[:, 4].clip(0).sum()].copy())
         yield 0
