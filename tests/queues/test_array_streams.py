@@ -155,12 +155,14 @@ def test_it_holds_two_buckets_and_gives_them_back(make, behind):
     assert queue_memory() - before <= 64 * KIB
 
 
-def test_an_array_that_was_joined_leaves_nothing_in_the_pool(fabric, make, behind):
-    channel, arrays = make(), {"w": pattern(MIB)}
-    sending = behind(send, channel, arrays)
-    assert is_stream_of(channel.get_stream(LIMIT), arrays)
-    sending.result(LIMIT)
-    assert {each.reserved_bytes for each in fabric.buffers.pool_statistics()} == {0}
+def test_the_memory_of_a_joined_array_serves_the_next_stream(fabric, make, behind):
+    channel, arrays, reserved = make(), {"w": pattern(MIB)}, []
+    for _ in range(3):
+        sending = behind(send, channel, arrays)
+        assert is_stream_of(channel.get_stream(LIMIT), arrays)
+        sending.result(LIMIT)
+        reserved.append(fabric.pool(channel.destination).statistics().reserved_bytes)
+    assert 0 < reserved[0] == reserved[-1] == fabric.pool(channel.destination).cleanup()
 
 
 def test_short_streams_wait_for_their_receiver_in_little_memory(make):

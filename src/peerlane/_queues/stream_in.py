@@ -145,7 +145,7 @@ class _Receiver:
                         continue
                     buffers = lane.cargo.buffers()
                     if whole is None:
-                        whole = buffers.create_empty(lane.cargo.device(), total, pooled=False)
+                        whole = buffers.create_empty(lane.cargo.device(), total)
                     yield buffers._scheduler.schedule(memory, whole, offset, before, nbytes)
                     if before + nbytes == total:
                         yield name, land(self._landing(whole), *details)
