@@ -171,3 +171,19 @@ def test_a_busy_queue_lets_other_tasks_run(make):
             await channel.aput(await channel.aget())
 
     run(main())
+
+
+def test_a_crowd_of_senders_all_get_through_beside_one_that_never_stops(make):
+    channel, missing = make(capacity=1), set(range(8))
+
+    def flood():
+        while True:
+            channel.put(None, timeout=LIMIT)
+
+    def receive():
+        while missing:
+            missing.discard(channel.get(timeout=LIMIT))
+        channel.shutdown()
+
+    crowd = [lambda number=number: channel.put(number, timeout=LIMIT) for number in missing]
+    assert in_threads(flood, receive, *crowd) == [pl.ShutDown, *[None] * 9]

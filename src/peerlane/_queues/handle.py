@@ -33,6 +33,7 @@ Wait = Generator[tuple[Attachment, int, float], None, _Result]
 
 SWEEP_SECONDS = 0.1  # also the longest that Ctrl-C goes unnoticed
 _YIELD_SECONDS = 1e-3
+_FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 1e-2
 _MOST_SEARCHED = 2048
 OTHER_END = {Role.SENDS: Role.RECEIVES, Role.RECEIVES: Role.SENDS}
 _AWAITED = {Role.SENDS: "room", Role.RECEIVES: "a message"}
@@ -240,10 +241,18 @@ class Handle(Port):
                 ticket = None
 
     def _block(self, role: Role, wait: Wait[_Result]) -> _Result:
+        pause = 0.0
         try:
             while True:
                 channel, ticket, seconds = next(wait)
+                if pause:  # then it looks again, and sleeps on the bell with the same chance as all
+                    time.sleep(min(seconds, pause))
+                    channel, ticket, seconds = next(wait)
+                start = time.monotonic()
                 channel.sleep(role, ticket, min(seconds, SWEEP_SECONDS))
+                # Each `get` wakes all senders. One that keeps losing to others tries less often.
+                is_crowded = role == Role.SENDS and time.monotonic() < start + _LONGEST_PAUSE
+                pause = min(2 * pause or _FIRST_PAUSE, _LONGEST_PAUSE) if is_crowded else 0.0
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
 
