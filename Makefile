@@ -26,7 +26,7 @@ test: .venv/built .venv/extra-test .venv/extra-cuda
 # As root.
 CLUSTER := .venv/built .venv/extra-cluster .venv/extra-ray
 test-cluster: $(CLUSTER)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/cluster $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile tests/cluster $(ARGS)
 
 # Where $(PYTHON) has the dependencies, this builds against them, and so needs no network.
 NEEDED := cuda.bindings hypothesis ml_dtypes nanobind pynvml pytest_timeout \

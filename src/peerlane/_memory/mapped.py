@@ -5,6 +5,7 @@ import errno
 import os
 import sys
 import threading
+import time
 import weakref
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from peerlane._arguments import size_text
 from peerlane._devices.mapping import Mapping
 from peerlane._errors import OutOfMemoryError, naming_limits
 from peerlane._memory.ledger import finish_transfers
+
+_LOOKS = 200  # for a shorter mapping to go, a millisecond apart
 
 # The ledger orders by address, so a file must have only one.
 _by_inode: "weakref.WeakValueDictionary[tuple[int, int], Mapping]" = weakref.WeakValueDictionary()
@@ -44,8 +47,11 @@ def _map_existing(file: Path, nbytes: int) -> Mapping:
     if not file.is_file():
         raise ValueError(f"cannot map {file}: it is not a regular file")
     status = file.stat()
-    if nbytes > getattr(_by_inode.get(_inode(status)), "size", nbytes):
+    for _ in range(_LOOKS):
+        if nbytes <= getattr(_by_inode.get(_inode(status)), "size", nbytes):
+            break
         finish_transfers()  # they may be all that holds the shorter mapping
+        time.sleep(1e-3)  # and another thread may be the one that drops their arrays
     mapping = _by_inode.get(_inode(status))
     if mapping is None:
         writable = os.access(file, os.W_OK) or status.st_size < nbytes
