@@ -212,8 +212,12 @@ def test_it_listens_on_its_interface_alone_and_only_when_asked(a):
     assert a.listeners() == {a.address}
     process.run("second.close()")
     assert a.listeners() == set()
-    cycle = "pl.Fabric(network='eth0').close(); [len(os.listdir(f'/proc/self/{k}')) for k in kinds]"
-    assert process.run(cycle, kinds=["fd", "task"]) == process.run(cycle)
+    process.run("listed = lambda kind: set(os.listdir(f'/proc/self/{kind}'))")
+    process.run("descriptors, threads = len(listed('fd')), listed('task')")
+    process.run("pl.Fabric(network='eth0').close()")
+    assert process.run("len(listed('fd')) - descriptors") == 0
+    # The kernel lists a thread for a moment after it has been joined.
+    process.run("wait_until(lambda: listed('task') <= threads, LIMIT / 2)")
     assert process.exit() == 0
 
 
