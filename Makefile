@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard native/*.?pp native/*/*.?pp)
-CPP := $(NATIVE) $(wildcard benchmarks/*.cpp tests/*/*.?pp)
+CPP := $(NATIVE) $(wildcard benchmarks/*.cpp tests/*/*.?pp tests/*/*/*.?pp)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # One at a time. Most modules are never imported, so each is compiled when it first is.
 PIP := flock .venv/pyvenv.cfg $(INSTALL) --no-compile
@@ -117,6 +117,13 @@ requirements = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pypro
 .venv/built: .venv/build-tools CMakeLists.txt $(NATIVE)
 	@echo "Building Peerlane"
 	@$(WITH_TOOLS) $(INSTALL) --no-deps --no-build-isolation --config-settings=build-dir=build --editable .
+	@touch $@
+
+# For `tests/stand_in/run --torch`.
+.venv/torch-cuda/ready: $(wildcard tests/stand_in/torch_cuda/*.*) tests/stand_in/extensions.hpp \
+    | .venv/built .venv/extra-test .venv/extra-cuda
+	@echo "Setting up PyTorch's CUDA build for the stand-in driver"
+	@$(BIN)/python tests/stand_in/torch_cuda/set_up.py $(@D)
 	@touch $@
 
 # NIXL asks for any PyTorch, and would get one of several GB.

@@ -171,6 +171,79 @@ def test_a_held_stream_holds_back_only_what_is_ordered_after_it():
     """)
 
 
+GLOBAL, THREAD_LOCAL, RELAXED = range(3)
+DURING_A_CAPTURE = {
+    # The call, the capture's mode, and the calling thread's: what the call and the capture end in.
+    ("code.MemcpyAsync(b, a, 1, stream)", GLOBAL, GLOBAL): (0, 0),
+    ("code.StreamQuery(stream)", RELAXED, RELAXED): (900, 901),
+    ("code.StreamWaitEvent(stream, event, 0)", RELAXED, RELAXED): (905, 901),
+    ("code.EventRecord(event, stream) or code.EventQuery(event)", RELAXED, RELAXED): (907, 901),
+    ("code.CtxRecordEvent(first, event)", RELAXED, RELAXED): (900, 901),
+    ("code.CtxSynchronize()", RELAXED, RELAXED): (900, 901),
+    ("inside(second, code.CtxSynchronize)", RELAXED, RELAXED): (0, 0),
+    ("code.EventQuery(event)", GLOBAL, GLOBAL): (900, 901),
+    ("code.MemAlloc(1)", GLOBAL, GLOBAL): (900, 901),
+    ("code.EventQuery(event)", GLOBAL, THREAD_LOCAL): (0, 0),
+    ("code.EventQuery(event)", THREAD_LOCAL, GLOBAL): (0, 0),
+    ("code.EventQuery(event)", GLOBAL, RELAXED): (0, 0),
+}
+
+
+def test_a_forbidden_call_in_another_thread_invalidates_a_capture():
+    program = f"""
+        from concurrent.futures import ThreadPoolExecutor
+        Mode = driver.CUstreamCaptureMode
+        def attempt(call, mode):
+            cu.CtxSetCurrent(first)
+            cu.ThreadExchangeStreamCaptureMode(Mode(mode))
+            return eval(call)
+        for call, of_capture, of_thread in {list(DURING_A_CAPTURE)}:
+            cu.EventRecord(event, stream), cu.StreamSynchronize(stream)
+            cu.StreamBeginCapture(stream, Mode(of_capture))
+            with ThreadPoolExecutor(1) as thread:
+                result = thread.submit(attempt, call, of_thread).result()
+            print((result, code.StreamEndCapture(stream)))
+    """
+    assert output(program).splitlines() == list(map(str, DURING_A_CAPTURE.values()))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "grant(memory, 0)",
+        "cu.MemUnmap(memory, 2 * MIB)",
+        "cu.MemFree(a)",
+        "cu.MemHostUnregister(page)",
+        "[cu.MemsetD8Async(a, 0, 1, stream) for _ in range(1024)]",
+    ],
+)
+def test_some_calls_wait_for_running_work(call):
+    output(f"""
+        memory = mapped(0)
+        cu.MemHostRegister(page, 64, 0)
+        cu.StreamWaitValue32(stream, pinned, 1, 0)
+        caller = threading.Thread(target=inside, args=[first, lambda: {call}])
+        caller.start(), caller.join(0.2)
+        assert caller.is_alive()
+        ctypes.c_uint32.from_address(pinned).value = 1
+        caller.join(30)
+        assert not caller.is_alive()
+    """)
+
+
+def test_memory_counts_as_used_while_a_socket_holds_its_descriptor():
+    program = """
+        free, (ours, theirs) = cu.MemGetInfo()[0], socket.socketpair()
+        descriptor = cu.MemExportToShareableHandle(handle := shareable(0), FD, 0)
+        socket.send_fds(ours, [b"."], [descriptor])
+        cu.MemRelease(handle), os.close(descriptor)
+        print(free - cu.MemGetInfo()[0])
+        theirs.close()
+        print(free - cu.MemGetInfo()[0])
+    """
+    assert output(program).split() == [str(2 << 20), "0"]
+
+
 def test_copies_of_every_form_deliver():
     output("""
         assert 0 not in read(int(cu.MemAlloc(7 << 30)) + (6 << 30))
@@ -244,6 +317,8 @@ MISTAKES = {
     "m = mapped(1); grant(m, 1); code.MemcpyAsync(m, a, 1, stream)": 1,
     "cu.StreamBeginCapture(stream, driver.CUstreamCaptureMode(0)); code.StreamQuery(stream)": 900,
     "call_from_host_function()": 800,
+    "cu.CtxPopCurrent(); code.PointerGetAttribute(driver.CUpointer_attribute(2), a)": 201,
+    "code.EventRecord(event, inside(stand_in.green_context(0), lambda: cu.StreamCreate(1)))": 400,
 }
 
 

@@ -19,11 +19,12 @@ void raise_driver_error(const std::exception_ptr& thrown, void*) try {
   PyErr_SetObject(raised.type().ptr(), raised.ptr());
 }
 
-std::tuple<unsigned, int, Address> locate(Address address) {
+std::tuple<unsigned, int, Address> locate(const Gpu& gpu, Address address) {
   constexpr int kAttributes[] = {2, 9, 11};  // memory type, device ordinal, start of the range
   std::tuple<unsigned, int, Address> found;
   auto& [memory, ordinal, start] = found;
   void* values[] = {&memory, &ordinal, &start};
+  Gpu::Current current(gpu);  // any serves, but the driver may refuse a thread that has none
   check(driver.describe_pointer(3, kAttributes, values, address));
   return found;
 }
@@ -63,7 +64,6 @@ void bind_gpus(nb::module_& module) {
     load_driver(
         [&](const char* name, int version) { return nb::cast<Address>(find(name, version)); });
   });
-  module.def("locate", locate);
   module.def(
       "open_gpu",
       [](Address context, bool takes_batches) {
@@ -80,6 +80,7 @@ void bind_gpus(nb::module_& module) {
 
   nb::class_<Gpu>(module, "Gpu")
       .def("run", run_in)
+      .def("locate", locate)
       .def("mark_all_streams", mark_all_streams)
       .def("new_stream", new_stream)
       .def("stream",

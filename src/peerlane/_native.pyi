@@ -143,9 +143,6 @@ def intercept_blocks_below(serial: int, /) -> None:
 def load_driver(
     find: Callable[[str, int], int], error_for_code: Callable[[int], Exception], /
 ) -> None: ...
-def locate(address: int, /) -> tuple[int, int, int]:
-    """The driver's memory type, the GPU's index and the start of the allocation; or zeros."""
-
 def open_gpu(context: int, takes_batches: bool, /) -> Gpu: ...
 def copy_now(
     source_gpu: Gpu | None,
@@ -160,6 +157,8 @@ def copy_now(
 class Gpu:
     def run(self, call: Callable[..., _Result], /, *arguments: object) -> _Result:
         """Calls it with this GPU's context current."""
+    def locate(self, address: int, /) -> tuple[int, int, int]:
+        """The driver's memory type, the GPU's index and the start of the allocation; or zeros."""
     def stream(self, handle: int, /) -> Stream: ...
     def new_stream(self) -> Stream: ...
     def mark_all_streams(self) -> Fence | None:

@@ -88,8 +88,11 @@ def test_a_transfer_behind_a_stream_needs_no_gil(when_warm):
         import time
         tools = Toolbox(there.device)
         stream, target = tools.stream(), np.zeros(64 * MIB, "u1")
+        ones = tools.array(np.ones(8, "u1"), stream)
+        schedule(ones, there), schedule(there, target).result()  # new links wait for the GPU
         stream.hold()
-        schedule(tools.array(np.ones(8, "u1"), stream), there)
+        target[:8] = 0
+        schedule(ones, there)
         last = schedule(there, target)
         sys.setswitchinterval(1000)
         stream.release()
@@ -100,30 +103,3 @@ def test_a_transfer_behind_a_stream_needs_no_gil(when_warm):
         tools.close()
     """
     assert when_warm(code) == ["1.0 True"]
-
-
-def test_a_tensor_is_ordered_behind_pytorchs_current_stream(when_warm):
-    """With a tensor that only claims to be on a GPU: PyTorch itself cannot use the stand-in."""
-    code = """
-        import torch
-        from types import SimpleNamespace
-        tools = Toolbox(there.device)
-        stream = tools.stream()
-        array = tools.array(np.zeros(MIB, "u1"), stream)
-        class OnGpu(torch.Tensor):
-            is_cpu, device, data_ptr = False, torch.device("cuda", 0), lambda _: array.address
-        torch.cuda.is_initialized = lambda: True
-        torch.cuda.current_stream = lambda index: SimpleNamespace(cuda_stream=stream.ptr)
-        exported = create(np.zeros(MIB, "u1"), "cuda:0")
-        lent = address(exported)
-        stream.hold()
-        array.fill(1), stream.fill(lent, 1, MIB)
-        tensor = torch.empty(MIB, dtype=torch.uint8).as_subclass(OnGpu)
-        copies = [create(source, "cuda:0") for source in (tensor, pl.wrap(tensor), exported)]
-        array.fill(2)
-        create(there, "cuda:0").wait(LIMIT)
-        stream.release()
-        print(*(np.unique(copy) for copy in copies))
-        tools.close()
-    """
-    assert when_warm(code) == ["[1] [1] [1]"]

@@ -99,6 +99,7 @@ def test_a_sticky_error_fails_what_is_pending_and_spares_other_gpus(simulate):
             peer, tools = create(there, "cuda:1").wait(), Toolbox(there.device)
             array = tools.array(pattern(8), tools.stream())
             Consumed(create(there, "cuda:0"), array.stream)
+            schedule(there, host).result()  # a new link waits for the GPU
             stand_in.pause()
             array.fill(1)
             pending = [schedule(there, host), schedule(there, peer), schedule(host, there)]

@@ -15,6 +15,7 @@ def test_network_cards_can_register_a_pool_except_under_wsl(simulate, release, c
         from cuda.bindings import driver as cu
 
         cu.cuInit(0)
+        cu.cuCtxSetCurrent(cu.cuDevicePrimaryCtxRetain(0)[1])
         system = os.uname_result((*os.uname()[:2], {release!r}, *os.uname()[3:]))
         with mock.patch("os.uname", return_value=system):
             pl.device("cuda:0")

@@ -17,9 +17,11 @@ Each process reads these variables when it loads the driver:
     STAND_IN_IGNORE    a function that reports success and does nothing
     STAND_IN_SEED      seeds the order and the delays of stream work
 
-Processes share device memory by exporting and importing file descriptors. An allocation that has
-been exported or imported keeps one descriptor open until its last handle and mapping in the process
-are gone. Each process counts only the memory that it created against STAND_IN_MEMORY.
+Processes share device memory by exporting and importing file descriptors. Each process counts
+against STAND_IN_MEMORY what it has created or imported, for as long as any process or socket holds
+that. Shared memory costs the process one descriptor meanwhile, and another while it is mapped.
+
+What PyTorch does through the stand-in runtime is not in `calls`, `fail_call` or `live`.
 """
 
 import ctypes
@@ -124,6 +126,16 @@ def pinned_bytes() -> int:
 def pageable_copies() -> int:
     """How many of the copies queued so far had a pageable end."""
     return _control("pageable_copies")
+
+
+def urgent_copies() -> int:
+    """How many of the copies queued so far were on a stream with a raised priority."""
+    return _control("urgent_copies")
+
+
+def green_context(ordinal: int) -> int:
+    """The handle of a green context of that GPU, as `cuCtxFromGreenCtx` would give it."""
+    return _control("green_context", ordinal)
 
 
 def peer_copies() -> int:

@@ -44,7 +44,10 @@ using Address = uint64_t;
   X(NOT_SUPPORTED, 801)                  \
   X(MPS_CLIENT_TERMINATED, 810)          \
   X(STREAM_CAPTURE_UNSUPPORTED, 900)     \
+  X(STREAM_CAPTURE_INVALIDATED, 901)     \
+  X(STREAM_CAPTURE_ISOLATION, 905)       \
   X(STREAM_CAPTURE_IMPLICIT, 906)        \
+  X(CAPTURED_EVENT, 907)                 \
   X(UNKNOWN, 999)
 
 #define STAND_IN_ENUMERATOR(name, code) name = code,
@@ -71,6 +74,8 @@ struct AccessGrant {
   Location location;
   Access access;
 };
+
+enum class CaptureMode : unsigned { global, thread_local_, relaxed };
 
 enum class SourceOrder : int { invalid, stream, during_call, any };
 

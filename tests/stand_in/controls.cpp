@@ -8,19 +8,21 @@ namespace stand_in {
 // What belongs to a poisoned context is left out, because no call can free it.
 Counts live_objects(const Context* only) {
   Counts counts = only ? Counts{} : driver->abandoned;
-  auto add = [&](const char* kind, const Context* owner) {
-    if ((!only || owner == only) && (!owner || owner->sticky_error == SUCCESS)) ++counts[kind];
+  auto add = [&](const char* kind, const auto& object, const Context* owner) {
+    bool is_sound = !owner || owner->sticky_error == SUCCESS;
+    if (object.is_leakable && (!only || owner == only) && is_sound) ++counts[kind];
   };
   for (const auto& [begin, region] : driver->regions)
     add(region.kind == Region::Kind::mapping        ? "mappings"
         : region.kind == Region::Kind::registration ? "host registrations"
                                                     : "allocations",
-        region.context);
-  for (size_t i = 0; i < driver->memory_handles.size(); ++i) add("allocations", nullptr);
-  for (const auto& [start, reservation] : driver->reservations)
-    if (reservation.use == Reservation::Use::address_range) add("address ranges", nullptr);
-  for (const auto& [handle, stream] : driver->streams.live) add("streams", stream->context);
-  for (const auto& [handle, event] : driver->events.live) add("events", event->context);
+        region, region.context);
+  for (const auto& [backing, handle] : driver->memory_handles) add("allocations", handle, nullptr);
+  for (const auto& [start, range] : driver->reservations)
+    if (range.use == Reservation::Use::address_range) add("address ranges", range, nullptr);
+  for (const auto& [handle, stream] : driver->streams.live)
+    add("streams", *stream, stream->context);
+  for (const auto& [handle, event] : driver->events.live) add("events", *event, event->context);
   return counts;
 }
 
@@ -110,6 +112,17 @@ EXPORTED uint64_t stand_in_pinned_bytes() {
 EXPORTED uint64_t stand_in_pageable_copies() {
   std::lock_guard lock(driver->mutex);
   return driver->pageable_copies;
+}
+
+EXPORTED uint64_t stand_in_urgent_copies() {
+  std::lock_guard lock(driver->mutex);
+  return driver->urgent_copies;
+}
+
+EXPORTED Context* stand_in_green_context(uint64_t device) {
+  std::lock_guard lock(driver->mutex);
+  if (device >= driver->contexts.size()) die("there is no such GPU, or no cuInit yet");
+  return driver->contexts[device].green_handle();
 }
 
 EXPORTED uint64_t stand_in_peer_copies() {

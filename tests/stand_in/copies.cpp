@@ -193,6 +193,7 @@ void submit(std::vector<Copy> copies, const StreamPtr& stream, bool blocks = fal
     for (const End* end : {&copy.target, &copy.source})
       work.regions.insert(work.regions.end(), end->regions.begin(), end->regions.end());
     if (copy.target.pageable() || copy.source.pageable()) ++driver->pageable_copies;
+    driver->urgent_copies += stream->priority < 0;
     if (crosses_peer_link(copy, *stream->context)) {
       bool is_the_bad_one = ++driver->peer_copies == driver->bad_copy;
       copy.delivers_zeros = is_the_bad_one || driver->machine.p2p == P2p::zeros;
@@ -322,7 +323,7 @@ void cuMemcpyBatchAsync_v2(const Address* to, const Address* from, const size_t*
   cuMemcpyBatchAsync(to, from, sizes, count, attributes, starts, groups, nullptr, stream);
 }
 
-// --- Fills ---
+// --- Fills and kernels ---
 
 void cuMemsetD8Async(Address to, uint8_t value, size_t size, Stream* handle) {
   StreamPtr stream = stream_for_copy(handle);
@@ -339,20 +340,31 @@ void cuMemsetD8(Address to, uint8_t value, size_t size) {
   if (!reservation_around(to)) wait_for(last_work_of(*stream_for(nullptr)), current_context());
 }
 
+// Without a source, the function starts from undefined bytes.
+void cuStandInElementwise(Address to, Address from, size_t size, const Elementwise* function,
+                          Stream* handle) {
+  StreamPtr stream = stream_for_copy(handle);
+  Copy ends{device_end(to), device_end(from ? from : to), {size}};
+  locate(ends, *stream->context);
+  auto run = [=, compute = *function] {
+    std::vector<char> bytes(size);
+    copy_masked(bytes.data(), ends.source.bytes, size, ends.source.mask());
+    compute(bytes.data());
+    copy_masked(ends.target.bytes, bytes.data(), size, ends.target.mask());
+  };
+  std::vector<Region*> regions = ends.target.regions;
+  regions.insert(regions.end(), ends.source.regions.begin(), ends.source.regions.end());
+  enqueue(stream, {.action = run, .regions = regions});
+}
+
 const Offers copy_offers = {
-    OFFER(cuMemcpyAsync, 4000),
-    OFFER(cuMemcpyPeerAsync, 4000),
-    OFFER(cuMemcpyHtoDAsync, 3020),
-    OFFER(cuMemcpyDtoHAsync, 3020),
-    OFFER(cuMemcpyDtoDAsync, 3020),
-    OFFER(cuMemcpyHtoD, 3020),
-    OFFER(cuMemcpyDtoH, 3020),
-    OFFER(cuMemcpy3DAsync, 3020),
-    OFFER(cuMemcpy3DPeerAsync, 4000),
-    OFFER(cuMemcpyBatchAsync, 12080),
-    OFFER(cuMemcpyBatchAsync_v2, 13000),
-    OFFER(cuMemsetD8Async, 3020),
-    OFFER(cuMemsetD8, 3020),
+    OFFER(cuStandInElementwise, 2000), OFFER(cuMemcpyAsync, 4000),
+    OFFER(cuMemcpyPeerAsync, 4000),    OFFER(cuMemcpyHtoDAsync, 3020),
+    OFFER(cuMemcpyDtoHAsync, 3020),    OFFER(cuMemcpyDtoDAsync, 3020),
+    OFFER(cuMemcpyHtoD, 3020),         OFFER(cuMemcpyDtoH, 3020),
+    OFFER(cuMemcpy3DAsync, 3020),      OFFER(cuMemcpy3DPeerAsync, 4000),
+    OFFER(cuMemcpyBatchAsync, 12080),  OFFER(cuMemcpyBatchAsync_v2, 13000),
+    OFFER(cuMemsetD8Async, 3020),      OFFER(cuMemsetD8, 3020),
 };
 
 }  // namespace

@@ -105,9 +105,9 @@ void cuDeviceGetAttribute(int* value, int attribute, int device) {
 // --- Contexts ---
 
 Context& known(Context* context) {
-  auto is_it = [&](const Context& candidate) { return &candidate == context; };
-  require(std::ranges::any_of(driver->contexts, is_it), INVALID_CONTEXT);
-  return *context;
+  for (Context& primary : driver->contexts)
+    if (context == &primary || context == primary.green_handle()) return primary;
+  throw INVALID_CONTEXT;
 }
 
 void cuDevicePrimaryCtxRetain(Context** handle, int device) {
@@ -137,7 +137,10 @@ void cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
   required(flags) = 0;
 }
 
-void cuCtxPushCurrent(Context* context) { context_stack.push_back(&known(context)); }
+void cuCtxPushCurrent(Context* context) {
+  known(context);
+  context_stack.push_back(context);
+}
 
 void cuCtxPopCurrent(Context** popped) {
   require(!context_stack.empty(), INVALID_CONTEXT);
@@ -237,15 +240,20 @@ Context& device_context(int device) {
 }
 
 Context& usable(Context* context) {
-  require(known(context).retained > 0, CONTEXT_IS_DESTROYED);
-  require(context->sticky_error == SUCCESS, context->sticky_error);
-  return *context;
+  Context& primary = known(context);
+  require(primary.retained > 0, CONTEXT_IS_DESTROYED);
+  require(primary.sticky_error == SUCCESS, primary.sticky_error);
+  return primary;
 }
 
 Context& current_context() {
   require(!context_stack.empty(), INVALID_CONTEXT);
   return usable(context_stack.back());
 }
+
+bool has_current_context() { return !context_stack.empty(); }
+
+bool is_green_current() { return &current_context() != context_stack.back(); }
 
 bool can_access_peer(int device, int peer) {
   int gpu = device_context(device).gpu.index, other = device_context(peer).gpu.index;

@@ -10,6 +10,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <random>
 #include <set>
 #include <thread>
@@ -17,6 +18,7 @@
 #include <vector>
 
 #include "abi.hpp"
+#include "extensions.hpp"
 #include "machine.hpp"
 
 namespace stand_in {
@@ -32,9 +34,14 @@ T& required(T* pointer) {
   return *pointer;
 }
 
+// Who has made the call that this thread is in.
+enum class Caller { program, program_with_per_thread_streams, framework };
+inline thread_local Caller caller = Caller::program;
+
 // --- Memory ---
 
 constexpr size_t kMaxPitch = INT32_MAX;
+inline const size_t kPage = getpagesize();
 
 // Device memory is stored XORed with this, so untouched pages read as junk and cost nothing.
 constexpr uint8_t kDeviceMask = 0xA5;
@@ -55,17 +62,24 @@ struct Descriptor {
 // The bytes of one device allocation, as this process holds them.
 struct Backing {
   Backing(int device, size_t size, int handle_types = 0);
-  Backing(int device, size_t size, Descriptor imported);
+  explicit Backing(int imported_descriptor);
   Backing(const Backing&) = delete;
   ~Backing();
 
   int device;
   size_t size;
   int handle_types;  // that it may be exported as
-  size_t charged;    // to this process's count of the GPU's memory
   void* bytes;
   Descriptor file;  // only once exported or imported
   bool rdma_capable = false;
+};
+
+// Memory that has been exported or imported. It counts as used until the last descriptor and
+// mapping of it have gone, in any process. Those all share one lock on the file.
+struct SharedFile {
+  int device;
+  size_t size;
+  Descriptor unlocked;
 };
 
 // Device addresses, which always fault, and the shadow where the bytes behind them are mapped.
@@ -78,6 +92,12 @@ struct Reservation {
   Address begin, end;
   char* shadow;
   size_t footprint;  // of the shadow, the addresses and the gaps around them, all in one piece
+  bool is_leakable = caller != Caller::framework;
+};
+
+struct MemoryHandle {
+  std::shared_ptr<Backing> backing;
+  bool is_leakable = caller != Caller::framework;
 };
 
 // Memory that the driver knows.
@@ -94,6 +114,7 @@ struct Region {
   std::array<Access, kMostGpus> grants{};   // of a mapping
   bool portable = true, read_only = false;  // of a registration
   int users = 0;                            // queued work
+  bool is_leakable = caller != Caller::framework;
 };
 
 // --- Streams ---
@@ -112,20 +133,33 @@ struct Work {
   std::chrono::steady_clock::time_point done_at{};
 };
 
+// A graph capture that is under way. The graph itself is not kept.
+struct Capture {
+  CaptureMode mode;
+  std::thread::id thread = std::this_thread::get_id();
+  bool is_valid = true;
+};
+
 struct Stream {
   enum class Kind { legacy, blocking, non_blocking };
 
   Context* context;
   Kind kind;
-  bool capturing = false;
+  int priority = 0;  // lower is more urgent
+  bool is_green = false;
+  std::shared_ptr<Capture> capture{};
   std::deque<WorkPtr> queue{};
+  bool is_leakable = caller != Caller::framework;
 };
 using StreamPtr = std::shared_ptr<Stream>;
 
 struct Event {
   Context* context;
   bool timed;
+  bool is_green;
   WorkPtr record{};
+  std::weak_ptr<Capture> capture{};  // in which it was last recorded
+  bool is_leakable = caller != Caller::framework;
 };
 
 // The streams or events that a program holds. Destroyed ones linger, so that a stale handle is not
@@ -156,16 +190,19 @@ struct Handles {
 
 // --- Contexts ---
 
-// A visible GPU and its primary context, the only kind there is here.
+// A visible GPU and its primary context. The address of `green` stands for a green context of it.
 struct Context {
   int device;
   Gpu gpu;
   int retained = 0;
   Result sticky_error = SUCCESS;
-  size_t memory_used = 0;
+  size_t unshared_bytes = 0;
   std::bitset<kMostGpus> peers{};  // whose allocations it may reach
   StreamPtr legacy_stream{};
   std::map<std::thread::id, StreamPtr> thread_streams{};
+  char green = 0;
+
+  Context* green_handle() { return reinterpret_cast<Context*>(&green); }
 };
 
 // --- The whole ---
@@ -183,12 +220,13 @@ struct Driver {
   std::map<Address, Region> regions;
   std::map<Address, Reservation> reservations;  // by the start of the footprint
   std::deque<Address> freed_reservations;
-  std::multimap<Backing*, std::shared_ptr<Backing>> memory_handles;  // once for each release due
+  std::multimap<Backing*, MemoryHandle> memory_handles;  // once for each release due
+  std::map<ino_t, SharedFile> shared_files;
   Handles<Stream> streams{"stream"};
   Handles<Event> events{"event"};
   Counts abandoned;  // what was still live when its context was released
 
-  std::vector<StreamPtr> busy_streams;
+  std::vector<StreamPtr> busy_streams, capturing_streams;
   std::condition_variable_any work_arrived, work_done;
   bool worker_started = false, worker_acting = false, paused = false;
   int interruptions = 0;
@@ -198,7 +236,7 @@ struct Driver {
   std::set<std::pair<int, int>> broken_links;  // from one ordinal to another
 
   Counts calls;
-  uint64_t all_calls = 0, pageable_copies = 0, peer_copies = 0;
+  uint64_t all_calls = 0, pageable_copies = 0, peer_copies = 0, urgent_copies = 0;
   uint64_t failing_call = number_setting("STAND_IN_FAIL", 0);
   uint64_t bad_copy = number_setting("STAND_IN_BAD_COPY", 0);
   std::string ignored_function = text_setting("STAND_IN_IGNORE", "");
@@ -209,15 +247,22 @@ struct Driver {
 inline Driver* driver = new Driver;
 
 inline thread_local bool in_host_function = false;
-inline thread_local bool stream_zero_is_per_thread = false;
 
 // devices.cpp
 Context& device_context(int device);
 Context& usable(Context* context);
 Context& current_context();
+bool has_current_context();
+bool is_green_current();
 bool can_access_peer(int device, int peer);
 
+// backing.cpp
+size_t memory_used(int device);
+void share(Backing& backing);
+int duplicate(int descriptor);
+
 // memory.cpp
+void map_shadow(const Region& region);
 Region* region_at(Address address);
 std::vector<Region*> regions_in(Address begin, Address end);
 Reservation* reservation_around(Address address);
@@ -227,6 +272,12 @@ void free_memory_of(const Context& context);
 // streams.cpp
 StreamPtr stream_for(Stream* handle);
 void destroy_streams_and_events_of(const Context& context);
+
+// captures.cpp
+void forbid(Capture* capture, Result error = STREAM_CAPTURE_UNSUPPORTED);
+void forbid_during_captures(const Context& context);
+void check_implicit_order(const Stream& stream);
+void check_unsafe_call();
 
 // worker.cpp
 WorkPtr enqueue(const StreamPtr& stream, Work work);

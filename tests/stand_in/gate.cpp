@@ -88,9 +88,10 @@ void cuGetErrorString(Result result, const char** text) {
 
 const Entry* add_entry(Entry entry) { return &entries().emplace_back(std::move(entry)); }
 
-Result enter(const Entry& entry, bool per_thread, Result (*body)(void*), void* closure) {
+Result enter(const Entry& entry, Caller by, Result (*body)(void*), void* closure) {
   std::lock_guard lock(driver->mutex);
-  stream_zero_is_per_thread = per_thread;
+  caller = by;
+  if (by == Caller::framework) return attempt(entry, body, closure);
   if (entry.call == Call::polls) {  // has no effect, so it can be tried before it is counted
     Result result = attempt(entry, body, closure);
     return result != NOT_READY && count(entry) ? UNKNOWN : result;
@@ -112,7 +113,11 @@ EXPORTED Result cuGetProcAddress_v2(const char* name, void** function, int versi
   constexpr uint64_t kPerThreadStream = 2;
   if (!name || !function) return INVALID_VALUE;
   *function = nullptr;
-  if (version > driver->machine.driver_version || flags > kPerThreadStream) return INVALID_VALUE;
+  if (version > driver->machine.driver_version) return INVALID_VALUE;
+  if (flags > kPerThreadStream && flags != kForFramework) return INVALID_VALUE;
+  Caller by = flags == kForFramework      ? Caller::framework
+              : flags == kPerThreadStream ? Caller::program_with_per_thread_streams
+                                          : Caller::program;
 
   bool known = false;
   const Entry* newest = nullptr;
@@ -121,9 +126,20 @@ EXPORTED Result cuGetProcAddress_v2(const char* name, void** function, int versi
     known = true;
     if (entry.since <= version && (!newest || entry.since > newest->since)) newest = &entry;
   }
-  if (newest) *function = flags == kPerThreadStream ? newest->per_thread : newest->legacy;
+  if (newest) *function = newest->functions[static_cast<int>(by)];
   if (status) *status = newest ? kFound : known ? kVersionTooLow : kUnknownName;
   return SUCCESS;
+}
+
+// PyTorch finds this function with dlsym.
+EXPORTED Result primary_context_state(int, unsigned*, int*) asm("cuDevicePrimaryCtxGetState");
+Result primary_context_state(int device, unsigned* flags, int* active) {
+  static void* function = [] {
+    void* found;
+    cuGetProcAddress_v2("cuDevicePrimaryCtxGetState", &found, 12000, kForFramework, nullptr);
+    return found;
+  }();
+  return reinterpret_cast<decltype(&primary_context_state)>(function)(device, flags, active);
 }
 
 const Offers gate_offers = {

@@ -19,11 +19,11 @@ struct Entry {
   std::string name;
   int since;  // the CUDA version that brought this signature
   Call call;
-  void *legacy, *per_thread;  // by what stream 0 means
+  std::array<void*, 3> functions;  // by caller
 };
 
 const Entry* add_entry(Entry entry);
-Result enter(const Entry& entry, bool per_thread, Result (*body)(void*), void* closure);
+Result enter(const Entry& entry, Caller by, Result (*body)(void*), void* closure);
 
 template <auto kFunction>
 struct Gate;
@@ -31,13 +31,14 @@ struct Gate;
 template <class Returned, class... Arguments, Returned (*kFunction)(Arguments...)>
 struct Gate<kFunction> {
   static const Entry* offer(std::string name, int since, Call call = Call::plain) {
-    return entry = add_entry({name.substr(0, name.find("_v")), since, call,
-                              reinterpret_cast<void*>(pass<false>),
-                              reinterpret_cast<void*>(pass<true>)});
+    std::array functions = {reinterpret_cast<void*>(pass<Caller::program>),
+                            reinterpret_cast<void*>(pass<Caller::program_with_per_thread_streams>),
+                            reinterpret_cast<void*>(pass<Caller::framework>)};
+    return entry = add_entry({name.substr(0, name.find("_v")), since, call, functions});
   }
 
  private:
-  template <bool kPerThread>
+  template <Caller kCaller>
   static Result pass(Arguments... arguments) {
     auto body = [&] {
       if constexpr (std::is_void_v<Returned>)
@@ -46,7 +47,7 @@ struct Gate<kFunction> {
         return kFunction(arguments...);
     };
     auto call = [](void* closure) { return (*static_cast<decltype(body)*>(closure))(); };
-    return enter(*entry, kPerThread, call, &body);
+    return enter(*entry, kCaller, call, &body);
   }
 
   static inline const Entry* entry;

@@ -1,8 +1,6 @@
 // Device memory, pinned host memory, virtual memory management, and what a pointer points to.
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
-#include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -16,35 +14,9 @@ namespace {
 
 constexpr size_t kGranularity = 2 << 20;
 constexpr int kUnbacked = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-const size_t kPage = getpagesize();
 
 size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 void* pointer(Address address) { return reinterpret_cast<void*>(address); }
-
-// --- Files that hold device memory ---
-
-// The name of such a file tells an importer what it is, and whose.
-constexpr char kFilePrefix[] = "stand-in memory of ";
-
-std::string file_name(int device) { return kFilePrefix + driver->contexts[device].gpu.uuid_text(); }
-
-Descriptor new_file(int device, size_t size) {
-  Descriptor file(memfd_create(file_name(device).c_str(), MFD_CLOEXEC));
-  require(file && ftruncate(file.number, size) == 0, OUT_OF_MEMORY);
-  return file;
-}
-
-int duplicate(int descriptor) {
-  int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
-  require(copy >= 0, OUT_OF_MEMORY);
-  return copy;
-}
-
-void* map_file(const Descriptor& file, size_t size) {
-  void* bytes = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.number, 0);
-  require(bytes != MAP_FAILED, OUT_OF_MEMORY);
-  return bytes;
-}
 
 // --- Reservations and regions ---
 
@@ -69,21 +41,32 @@ void retire(Reservation& reservation) {
   freed.pop_front();
 }
 
-// Remapping none of a shared mapping's bytes makes a second view of it.
-void map_shadow(const Region& region) {
-  void* shadow = reservation_around(region.begin)->shadow_of(region.begin);
-  void* view = mremap(region.backing->bytes, 0, region.end - region.begin,
-                      MREMAP_MAYMOVE | MREMAP_FIXED, shadow);
-  if (view == MAP_FAILED) die("the system cannot map any more device memory");
-}
-
 void add_region(Region region) {
   if (region.on_device()) map_shadow(region);
   driver->regions.emplace(region.begin, std::move(region));
 }
 
-void remove_region(const Region& region) {
+void check_unused(const Region& region) {
   if (region.users > 0) die("memory was freed, unmapped or unregistered while queued work uses it");
+}
+
+// The driver may wait for a GPU's running work before it changes what that GPU can reach.
+void wait_for_gpus_that_reach(const Region& region) {
+  std::vector<WorkPtr> running;
+  for (Context& context : driver->contexts)
+    if (!region.on_device() || context.device == region.device || region.grants[context.device])
+      std::ranges::copy(last_work_of(context), std::back_inserter(running));
+  if (!running.empty()) wait_for(running, driver->contexts[region.device]);
+}
+
+// Peerlane must not count on that wait, though a framework may.
+void wait_before_removing(const Region& region) {
+  if (caller != Caller::framework) check_unused(region);
+  wait_for_gpus_that_reach(region);
+}
+
+void remove_region(const Region& region) {
+  check_unused(region);
   Address begin = region.begin;
   size_t size = region.end - begin;
   if (region.on_device()) {
@@ -104,13 +87,14 @@ Region& region_starting_at(Address address, Region::Kind kind) {
 // --- Device memory ---
 
 void cuMemGetInfo(size_t* free, size_t* total) {
-  size_t used = current_context().memory_used;
+  size_t used = std::min(memory_used(current_context().device), driver->machine.memory);
   if (free) *free = driver->machine.memory - used;
   if (total) *total = driver->machine.memory;
 }
 
 void cuMemAlloc(Address* address, size_t size) {
   Context& context = current_context();
+  check_unsafe_call();
   require(address && size > 0);
   auto backing = std::make_shared<Backing>(context.device, size);
   size_t alignment = size >= kGranularity ? kGranularity : kPage;
@@ -124,6 +108,8 @@ void cuMemFree(Address address) {
   if (!address) return;
   Region& region = region_starting_at(address, Region::Kind::allocation);
   usable(region.context);
+  check_unsafe_call();
+  wait_before_removing(region);
   remove_region(region);
 }
 
@@ -131,6 +117,7 @@ void cuMemFree(Address address) {
 
 void cuMemHostAlloc(Address* address, size_t size, unsigned flags) {
   Context& context = current_context();
+  check_unsafe_call();
   require(address && size > 0 && flags < 8);
   void* bytes = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   require(bytes != MAP_FAILED, OUT_OF_MEMORY);
@@ -140,7 +127,11 @@ void cuMemHostAlloc(Address* address, size_t size, unsigned flags) {
 
 void cuMemFreeHost(Address address) {
   current_context();
-  if (address) remove_region(region_starting_at(address, Region::Kind::host_allocation));
+  if (!address) return;
+  Region& region = region_starting_at(address, Region::Kind::host_allocation);
+  check_unsafe_call();
+  wait_before_removing(region);
+  remove_region(region);
 }
 
 bool process_may_access(Address begin, Address end, Access access) {
@@ -158,6 +149,7 @@ bool process_may_access(Address begin, Address end, Access access) {
 void cuMemHostRegister(Address begin, size_t size, unsigned flags) {
   constexpr unsigned kPortable = 1, kDeviceMap = 2, kReadOnly = 8;
   Context& context = current_context();
+  check_unsafe_call();
   Address end = begin + size;
   require(begin < end && !(flags & ~(kPortable | kDeviceMap | kReadOnly)));
   require(process_may_access(begin, end, flags & kReadOnly ? kRead : kReadWrite));
@@ -173,6 +165,8 @@ void cuMemHostUnregister(Address address) {
   require(region_at(address), HOST_MEMORY_NOT_REGISTERED);
   Region& region = region_starting_at(address, Region::Kind::registration);
   check_still_mapped(region);
+  check_unsafe_call();
+  wait_before_removing(region);
   remove_region(region);
 }
 
@@ -238,7 +232,7 @@ void cuMemAddressFree(Address begin, size_t size) {
 }
 
 Backing* add_handle(const std::shared_ptr<Backing>& backing) {
-  return driver->memory_handles.emplace(backing.get(), backing)->first;
+  return driver->memory_handles.emplace(backing.get(), MemoryHandle{backing})->first;
 }
 
 auto find_handle(Backing* handle) {
@@ -264,7 +258,7 @@ void cuMemRetainAllocationHandle(Backing** handle, Address address) {
 void cuMemRelease(Backing* handle) { driver->memory_handles.erase(find_handle(handle)); }
 
 void cuMemGetAllocationPropertiesFromHandle(AllocationProperties* properties, Backing* handle) {
-  const Backing& backing = *find_handle(handle)->second;
+  const Backing& backing = *find_handle(handle)->second.backing;
   Location location{Location::kDevice, backing.device};
   required(properties) = {AllocationProperties::kPinned,
                           backing.handle_types,
@@ -276,7 +270,7 @@ void cuMemGetAllocationPropertiesFromHandle(AllocationProperties* properties, Ba
 }
 
 void cuMemMap(Address begin, size_t size, size_t offset, Backing* handle, uint64_t flags) {
-  std::shared_ptr<Backing> backing = find_handle(handle)->second;
+  std::shared_ptr<Backing> backing = find_handle(handle)->second.backing;
   address_range_holding(begin, size);
   require(offset == 0 && size == backing->size && flags == 0);
   require(regions_in(begin, begin + size).empty());
@@ -284,6 +278,7 @@ void cuMemMap(Address begin, size_t size, size_t offset, Backing* handle, uint64
 }
 
 void cuMemUnmap(Address begin, size_t size) {
+  for (Region* mapping : mappings_filling(begin, size)) wait_before_removing(*mapping);
   for (Region* mapping : mappings_filling(begin, size)) remove_region(*mapping);
 }
 
@@ -300,62 +295,48 @@ void cuMemSetAccess(Address begin, size_t size, const AccessGrant* first, size_t
   }
   for (auto [location, access] : grants)
     for (Region* mapping : mappings) mapping->grants[location.id] = access;
+  wait_for_gpus_that_reach(*mappings.front());
 }
 
 // --- Sharing between processes ---
 
-// Leaves out pages that were never written, so that they go on costing nothing.
-void copy_written_pages(char* to, char* from, size_t size) {
-  std::vector<uint8_t> resident(size / kPage);
-  struct sysinfo system;
-  bool absent_means_unwritten = mincore(from, size, resident.data()) == 0 &&
-                                sysinfo(&system) == 0 && system.freeswap == system.totalswap;
-  for (size_t at = 0; at < size; at += kPage) {
-    if (absent_means_unwritten && !(resident[at / kPage] & 1)) continue;
-    if (std::any_of(from + at, from + at + kPage, std::identity{}))
-      std::memcpy(to + at, from + at, kPage);
-  }
-}
-
-// The first file was closed, so as not to cost a descriptor, and cannot be opened again.
-void move_to_open_file(Backing& backing) {
-  interrupt_worker();
-  if (backing.file) return;  // another thread has done it meanwhile
-  Descriptor file = new_file(backing.device, backing.size);
-  void* bytes = map_file(file, backing.size);
-  copy_written_pages(static_cast<char*>(bytes), static_cast<char*>(backing.bytes), backing.size);
-  munmap(std::exchange(backing.bytes, bytes), backing.size);
-  backing.file = std::move(file);
-  for (const auto& [begin, region] : driver->regions)
-    if (region.backing.get() == &backing) map_shadow(region);
-}
-
-int device_of_file(int descriptor) {
-  char link[128] = {};
-  std::string path = "/proc/self/fd/" + std::to_string(descriptor), memfd = "/memfd:";
-  require(readlink(path.c_str(), link, sizeof link - 1) > 0);
-  require(std::string_view(link).starts_with(memfd + kFilePrefix));
-  for (const Context& context : driver->contexts)
-    if (std::string_view(link).starts_with(memfd + file_name(context.device)))
-      return context.device;
-  throw INVALID_DEVICE;
-}
-
 void cuMemExportToShareableHandle(int* descriptor, Backing* handle, int type, uint64_t flags) {
-  std::shared_ptr<Backing> backing = find_handle(handle)->second;
+  std::shared_ptr<Backing> backing = find_handle(handle)->second.backing;
   require(type == AllocationProperties::kFileDescriptor, NOT_SUPPORTED);
   require(descriptor && flags == 0 && (backing->handle_types & type));
-  if (!backing->file) move_to_open_file(*backing);
+  share(*backing);
   *descriptor = duplicate(backing->file.number);
 }
 
 void cuMemImportFromShareableHandle(Backing** handle, intptr_t descriptor, int type) {
   require(type == AllocationProperties::kFileDescriptor, NOT_SUPPORTED);
-  struct stat status;
-  require(handle && fstat(descriptor, &status) == 0);
-  int device = device_of_file(descriptor);
-  *handle = add_handle(
-      std::make_shared<Backing>(device, status.st_size, Descriptor(duplicate(descriptor))));
+  required(handle) = add_handle(std::make_shared<Backing>(static_cast<int>(descriptor)));
+}
+
+// The older way to share, which torch.multiprocessing uses. The exporter has to stay alive.
+struct IpcHandle {
+  int process, descriptor;
+  char unused[56];
+};
+
+void cuIpcGetMemHandle(IpcHandle* handle, Address address) {
+  std::shared_ptr<Backing> backing = region_starting_at(address, Region::Kind::allocation).backing;
+  share(*backing);
+  required(handle) = {getpid(), backing->file.number, {}};
+}
+
+void cuIpcOpenMemHandle(Address* address, IpcHandle handle, unsigned) {
+  Context& context = current_context();
+  require(handle.process != getpid(), INVALID_CONTEXT);
+  auto path =
+      "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.descriptor);
+  Descriptor file(open(path.c_str(), O_RDWR | O_CLOEXEC));
+  require(bool(file), INVALID_HANDLE);
+  auto backing = std::make_shared<Backing>(file.number);
+  Address begin = reserve(Reservation::Use::allocation, backing->size, kGranularity).begin;
+  add_region(
+      {Region::Kind::allocation, begin, begin + backing->size, backing->device, &context, backing});
+  required(address) = begin;
 }
 
 // --- Pointers ---
@@ -394,11 +375,18 @@ void describe(void* value, int attribute, Address address, const Region* region)
   }
 }
 
+// The header lists INVALID_CONTEXT for these calls, and programs have met it.
+void require_some_context() {
+  require(caller == Caller::framework || has_current_context(), INVALID_CONTEXT);
+}
+
 void cuPointerGetAttribute(void* value, int attribute, Address address) {
+  require_some_context();
   describe(value, attribute, address, &required(region_at(address)));
 }
 
 void cuPointerGetAttributes(unsigned count, const int* attributes, void** values, Address address) {
+  require_some_context();
   require(count > 0 && attributes && values);
   for (unsigned i = 0; i < count; ++i)
     describe(values[i], attributes[i], address, region_at(address));
@@ -425,31 +413,20 @@ const Offers memory_offers = {
     OFFER(cuMemSetAccess, 10020),
     OFFER(cuMemExportToShareableHandle, 10020),
     OFFER(cuMemImportFromShareableHandle, 10020),
+    OFFER(cuIpcGetMemHandle, 4010),
+    OFFER(cuIpcOpenMemHandle, 11000),
     OFFER(cuPointerGetAttribute, 4000),
     OFFER(cuPointerGetAttributes, 7000),
 };
 
 }  // namespace
 
-Backing::Backing(int device, size_t size, int handle_types)
-    : device(device), size(size), handle_types(handle_types), charged(size) {
-  size_t& used = driver->contexts[device].memory_used;
-  require(size <= driver->machine.memory - used, OUT_OF_MEMORY);
-  bytes = map_file(new_file(device, size), size);
-  used += size;
-}
-
-Backing::Backing(int device, size_t size, Descriptor imported)
-    : device(device),
-      size(size),
-      handle_types(AllocationProperties::kFileDescriptor),
-      charged(0),
-      bytes(map_file(imported, size)),
-      file(std::move(imported)) {}
-
-Backing::~Backing() {
-  munmap(bytes, size);
-  driver->contexts[device].memory_used -= charged;
+// Remapping none of a shared mapping's bytes makes a second view of it.
+void map_shadow(const Region& region) {
+  void* shadow = reservation_around(region.begin)->shadow_of(region.begin);
+  void* view = mremap(region.backing->bytes, 0, region.end - region.begin,
+                      MREMAP_MAYMOVE | MREMAP_FIXED, shadow);
+  if (view == MAP_FAILED) die("the system cannot map any more device memory");
 }
 
 Region* region_at(Address address) {

@@ -1,4 +1,6 @@
 // libnvidia-ml.so.1: who the simulated GPUs are, and how they are wired.
+#include <unistd.h>
+
 #include <atomic>
 
 #include "machine.hpp"
@@ -78,6 +80,7 @@ PciInfo pci_info(unsigned bus, unsigned product) {
 
 EXPORTED Status nvmlInitWithFlags(unsigned) { return ++users, kOk; }
 EXPORTED Status nvmlInit_v2() { return nvmlInitWithFlags(0); }
+EXPORTED Status nvmlInit() { return nvmlInitWithFlags(0); }
 EXPORTED Status nvmlShutdown() { return users == 0 ? kUninitialized : (--users, kOk); }
 
 EXPORTED const char* nvmlErrorString(unsigned status) {
@@ -86,7 +89,24 @@ EXPORTED const char* nvmlErrorString(unsigned status) {
   return status < std::size(texts) ? texts[status] : "Unknown Error";
 }
 
+// PyTorch's expandable segments insist that these two exist.
+EXPORTED Status nvmlDeviceGetComputeRunningProcesses() { return kUnsupported; }
+EXPORTED Status nvmlDeviceGetGpuFabricInfoV() { return kUnsupported; }
+
 // --- Identity ---
+
+EXPORTED Status nvmlSystemGetCudaDriverVersion_v2(int* version) {
+  return answer(kOk, version, machine.driver_version);
+}
+
+// Other settings make another machine, to which nothing that was learnt of this one applies.
+EXPORTED Status nvmlSystemGetDriverVersion(char* version, unsigned size) {
+  size_t digest = 0;
+  for (char** entry = environ; *entry; ++entry)
+    if (std::string_view setting = *entry; setting.starts_with("STAND_IN_"))
+      digest ^= std::hash<std::string_view>{}(setting);
+  return users == 0 ? kUninitialized : answer_text("0." + std::to_string(digest), version, size);
+}
 
 EXPORTED Status nvmlDeviceGetCount_v2(unsigned* count) {
   return answer(users == 0 ? kUninitialized : kOk, count, machine.gpus);

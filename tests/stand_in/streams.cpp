@@ -1,4 +1,5 @@
 // Streams, events, and the ways to wait for them.
+#include <algorithm>
 #include <atomic>
 #include <utility>
 
@@ -9,12 +10,18 @@ namespace {
 
 // --- Streams ---
 
-void cuStreamCreate(Stream** handle, unsigned flags) {
+void cuStreamCreateWithPriority(Stream** handle, unsigned flags, int priority) {
   constexpr unsigned kNonBlocking = 1;
+  constexpr int kMostUrgent = -5;
   Context& context = current_context();
   require(handle && flags <= kNonBlocking);
   auto kind = flags == kNonBlocking ? Stream::Kind::non_blocking : Stream::Kind::blocking;
-  *handle = driver->streams.add({&context, kind});
+  *handle = driver->streams.add(
+      {&context, kind, std::clamp(priority, kMostUrgent, 0), is_green_current()});
+}
+
+void cuStreamCreate(Stream** handle, unsigned flags) {
+  cuStreamCreateWithPriority(handle, flags, 0);
 }
 
 void cuStreamDestroy(Stream* handle) {
@@ -24,7 +31,9 @@ void cuStreamDestroy(Stream* handle) {
 
 StreamPtr uncaptured_stream_for(Stream* handle) {
   StreamPtr stream = stream_for(handle);
-  require(!stream->capturing, STREAM_CAPTURE_UNSUPPORTED);
+  forbid(stream->capture.get());
+  check_implicit_order(*stream);
+  check_unsafe_call();
   return stream;
 }
 
@@ -38,12 +47,14 @@ void cuStreamSynchronize(Stream* handle) {
 }
 
 void cuStreamGetCtx_v2(Stream* handle, Context** context, void** green_context) {
-  required(context) = stream_for(handle)->context;
-  if (green_context) *green_context = nullptr;
+  StreamPtr stream = stream_for(handle);
+  required(context) = stream->context;
+  if (green_context) *green_context = stream->is_green ? &stream->context->green : nullptr;
 }
 
 void cuStreamGetCtx(Stream* handle, Context** context) {
-  cuStreamGetCtx_v2(handle, context, nullptr);
+  StreamPtr stream = stream_for(handle);
+  required(context) = stream->is_green ? stream->context->green_handle() : stream->context;
 }
 
 void cuStreamWaitValue32(Stream* handle, Address address, uint32_t value, unsigned comparison) {
@@ -66,41 +77,14 @@ void cuLaunchHostFunc(Stream* handle, void (*function)(void*), void* argument) {
   enqueue(stream_for(handle), {.action = [=] { function(argument); }, .calls_host = true});
 }
 
-// --- Graph capture: only its state ---
-
-constexpr unsigned kLastCaptureMode = 2;
-
-bool is_capturing(const Context& context, bool only_blocking_streams) {
-  for (const auto& [handle, stream] : driver->streams.live)
-    if (stream->context == &context && stream->capturing &&
-        (!only_blocking_streams || stream->kind == Stream::Kind::blocking))
-      return true;
-  return false;
-}
-
-void cuStreamBeginCapture(Stream* handle, unsigned mode) {
-  StreamPtr stream = stream_for(handle);
-  require(mode <= kLastCaptureMode);
-  require(stream->kind != Stream::Kind::legacy, STREAM_CAPTURE_UNSUPPORTED);
-  require(!std::exchange(stream->capturing, true), ILLEGAL_STATE);
-}
-
-void cuStreamEndCapture(Stream* handle, void** graph) {
-  require(std::exchange(stream_for(handle)->capturing, false), ILLEGAL_STATE);
-  if (graph) *graph = nullptr;
-}
-
-void cuStreamIsCapturing(Stream* handle, int* status) {
-  StreamPtr stream = stream_for(handle);
-  if (stream->kind == Stream::Kind::legacy)
-    require(!is_capturing(*stream->context, true), STREAM_CAPTURE_IMPLICIT);
-  required(status) = stream->capturing;
-}
-
-void cuThreadExchangeStreamCaptureMode(unsigned* mode) {
-  thread_local unsigned mode_of_thread = 0;
-  require(required(mode) <= kLastCaptureMode);
-  std::swap(*mode, mode_of_thread);
+// Stands for a kernel that runs for a time.
+void cuStandInSleep(Stream* handle, int64_t nanoseconds) {
+  using Clock = std::chrono::steady_clock;
+  auto is_over = [=, end = std::optional<Clock::time_point>()]() mutable {
+    if (!end) end = Clock::now() + std::chrono::nanoseconds(nanoseconds);
+    return Clock::now() >= *end;
+  };
+  enqueue(stream_for(handle), {.condition = is_over});
 }
 
 // --- Events ---
@@ -111,12 +95,19 @@ Event& event_for(Event* handle) {
   return *handle;
 }
 
+Event& uncaptured_event_for(Event* handle) {
+  Event& event = event_for(handle);
+  forbid(event.capture.lock().get(), CAPTURED_EVENT);
+  check_unsafe_call();
+  return event;
+}
+
 void cuEventCreate(Event** handle, unsigned flags) {
   constexpr unsigned kUntimed = 2, kInterprocess = 4;
   Context& context = current_context();
   bool timed = !(flags & kUntimed);
   require(handle && flags < 8 && !(timed && flags & kInterprocess));
-  *handle = driver->events.add({&context, timed});
+  *handle = driver->events.add({&context, timed, is_green_current()});
 }
 
 void cuEventDestroy(Event* handle) { driver->events.destroy(&event_for(handle)); }
@@ -124,16 +115,17 @@ void cuEventDestroy(Event* handle) { driver->events.destroy(&event_for(handle));
 void cuEventRecord(Event* handle, Stream* on) {
   Event& event = event_for(handle);
   StreamPtr stream = stream_for(on);
-  require(event.context == stream->context, INVALID_HANDLE);
-  event.record = enqueue(stream, {});
+  require(event.context == stream->context && event.is_green == stream->is_green, INVALID_HANDLE);
+  WorkPtr record = enqueue(stream, {});
+  event_for(handle).record = record, event.capture = stream->capture;
 }
 
 Result cuEventQuery(Event* handle) {
-  return all_done({event_for(handle).record}) ? SUCCESS : NOT_READY;
+  return all_done({uncaptured_event_for(handle).record}) ? SUCCESS : NOT_READY;
 }
 
 void cuEventSynchronize(Event* handle) {
-  Event& event = event_for(handle);
+  Event& event = uncaptured_event_for(handle);
   wait_for({event.record}, *event.context);
 }
 
@@ -148,14 +140,17 @@ void cuEventElapsedTime(float* milliseconds, Event* from, Event* to) {
 
 void cuStreamWaitEvent(Stream* handle, Event* event, unsigned flags) {
   require(flags <= 1);
-  enqueue(stream_for(handle), {.after = {event_for(event).record}});
+  StreamPtr stream = stream_for(handle);
+  if (event_for(event).record && event->capture.expired())
+    forbid(stream->capture.get(), STREAM_CAPTURE_ISOLATION);
+  enqueue(stream, {.after = {event->record}});
 }
 
 // --- Whole contexts ---
 
 Context& uncaptured_context(Context* handle) {
   Context& context = handle ? usable(handle) : current_context();
-  require(!is_capturing(context, false), STREAM_CAPTURE_UNSUPPORTED);
+  forbid_during_captures(context);
   return context;
 }
 
@@ -181,6 +176,7 @@ void destroy_all_of(const Context& context, Handles<T>& handles) {
 
 const Offers stream_offers = {
     OFFER(cuStreamCreate, 2000, Call::allocates),
+    OFFER(cuStreamCreateWithPriority, 5050, Call::allocates),
     OFFER(cuStreamDestroy, 4000),
     OFFER(cuStreamQuery, 2000, Call::polls),
     OFFER(cuStreamSynchronize, 2000),
@@ -188,10 +184,7 @@ const Offers stream_offers = {
     OFFER(cuStreamGetCtx_v2, 12050),
     OFFER(cuStreamWaitValue32, 8000),
     OFFER(cuLaunchHostFunc, 10000),
-    OFFER(cuStreamBeginCapture, 10010),
-    OFFER(cuStreamEndCapture, 10000),
-    OFFER(cuStreamIsCapturing, 10000),
-    OFFER(cuThreadExchangeStreamCaptureMode, 10010),
+    OFFER(cuStandInSleep, 2000),
     OFFER(cuEventCreate, 2000, Call::allocates),
     OFFER(cuEventDestroy, 4000),
     OFFER(cuEventRecord, 2000),
@@ -215,7 +208,8 @@ StreamPtr stream_for(Stream* handle) {
     return stream;
   }
   Context& context = current_context();
-  bool per_thread = number == kPerThread || (number == kDefault && stream_zero_is_per_thread);
+  bool per_thread = number == kPerThread ||
+                    (number == kDefault && caller == Caller::program_with_per_thread_streams);
   auto kind = per_thread ? Stream::Kind::blocking : Stream::Kind::legacy;
   StreamPtr& stream =
       per_thread ? context.thread_streams[std::this_thread::get_id()] : context.legacy_stream;

@@ -11,6 +11,9 @@ namespace {
 
 using std::chrono::microseconds;
 
+// A call that finds so much work on its stream blocks.
+constexpr size_t kLaunchQueueDepth = 1024;
+
 bool halted() {
   return driver->paused || driver->interruptions > 0 || driver->phase == Driver::Phase::exiting;
 }
@@ -62,7 +65,7 @@ Choice choose_stream() {
   Choice choice;
   if (halted()) return choice;
   for (size_t runnable = 0; const StreamPtr& stream : driver->busy_streams) {
-    const Work& work = *stream->queue.front();
+    Work& work = *stream->queue.front();
     if (work.started || work.hangs || !all_done(work.after)) continue;
     if (work.condition && !work.condition())
       choice.must_poll = true;
@@ -127,13 +130,19 @@ std::vector<WorkPtr> last_work_where(Accept accept) {
 }  // namespace
 
 WorkPtr enqueue(const StreamPtr& stream, Work work) {
-  if (stream->capturing) return std::make_shared<Work>(Work{.done = true});  // no graph is kept
+  if (stream->capture) {
+    require(stream->capture->is_valid, STREAM_CAPTURE_INVALIDATED);
+    return std::make_shared<Work>(Work{.done = true});
+  }
+  check_implicit_order(*stream);
   if (!driver->worker_started) start_worker();
-  auto comes_first = [&](const Stream& other) { return implicitly_ordered(*stream, other); };
-  for (const WorkPtr& earlier : last_work_where(comes_first)) work.after.push_back(earlier);
   std::sort(work.regions.begin(), work.regions.end());
   work.regions.erase(std::unique(work.regions.begin(), work.regions.end()), work.regions.end());
   for (Region* region : work.regions) ++region->users;
+  while (stream->queue.size() >= kLaunchQueueDepth)
+    wait_for({stream->queue.front()}, *stream->context);
+  auto comes_first = [&](const Stream& other) { return implicitly_ordered(*stream, other); };
+  for (const WorkPtr& earlier : last_work_where(comes_first)) work.after.push_back(earlier);
   if (stream->queue.empty()) driver->busy_streams.push_back(stream);
   driver->work_arrived.notify_one();
   return stream->queue.emplace_back(std::make_shared<Work>(std::move(work)));

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from peerlane import _native
 from peerlane._arguments import setting, size_text
 from peerlane._devices import system
 from peerlane._devices.cuda import driver, gpus
@@ -97,7 +96,7 @@ def pin(view: View) -> View:
             array = known[0].array
             if array is None or view.writable > array.writable:
                 return view
-        elif driver.is_initialized() and _in_one_registration(begin, end):
+        elif _in_one_registration(begin, end):
             return view
         registration = known[0] if known else Registration(begin, end - begin, view)
     return view.owned_by(PinnedOwner(registration, view.owner))
@@ -119,8 +118,8 @@ def _watch_streams() -> Callable[[], bool]:
 
 
 def _in_one_registration(begin: int, end: int) -> bool:
-    first = _native.locate(begin)
-    return first[0] == _HOST_MEMORY and _native.locate(max(begin, end - 1)) == first
+    first = gpus.locate(begin)
+    return first[0] == _HOST_MEMORY and gpus.locate(max(begin, end - 1)) == first
 
 
 def _catch_up() -> None:

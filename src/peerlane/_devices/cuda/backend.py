@@ -16,6 +16,14 @@ from peerlane._native import Gpu, Stream
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 _DLPACK_CUDA = 2
 
+_opened: "dict[CudaBackend, Gpu]" = {}
+os.register_at_fork(after_in_child=_opened.clear)
+
+
+def any_open() -> Gpu | None:
+    """One of the GPUs that Peerlane has used in this process."""
+    return next(iter(_opened.values()), None)
+
 
 class CudaBackend:
     pinned_memory = None
@@ -25,20 +33,19 @@ class CudaBackend:
         self.memory = GpuMemory(self)
         self.dlpack_device = _DLPACK_CUDA, gpu.index
         self.context: Any = None
-        self._opened: dict[int, Gpu] = {}  # by process
 
     def open(self) -> Gpu:
-        if (gpu := self._opened.get(os.getpid())) is None:
+        if (gpu := _opened.get(self)) is None:
             # The context is never released: making one takes up to seconds, and its peer grants
             # and its pinned memory may be serving other libraries.
             self.context = self._retain_context()
             gpu = _native.open_gpu(int(self.context), self.facts.takes_batches)
-            gpu = self._opened.setdefault(os.getpid(), gpu)
+            gpu = _opened.setdefault(self, gpu)
         return gpu
 
     def is_in_use(self) -> bool:
         """Whether any library in this process has a context on it."""
-        if os.getpid() in self._opened:
+        if self in _opened:
             return True
         return driver.is_initialized() and bool(
             driver.call("cuDevicePrimaryCtxGetState", self.facts.index)[1]

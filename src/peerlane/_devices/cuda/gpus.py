@@ -4,10 +4,9 @@ import functools
 import os
 from typing import cast
 
-from peerlane import _native
 from peerlane._devices import system
 from peerlane._devices.cuda import driver, facts, scouting
-from peerlane._devices.cuda.backend import CudaBackend
+from peerlane._devices.cuda.backend import CudaBackend, any_open
 from peerlane._devices.device import Device, DeviceCapabilities
 from peerlane._errors import DeviceError, UnknownDeviceError
 
@@ -60,12 +59,18 @@ def by_id(id: str) -> Device:
     )
 
 
+def locate(address: int) -> tuple[int, int, int]:
+    """What the driver knows of an address: its kind of memory, its GPU, and its range's start."""
+    gpu = any_open() or next((backend.open() for backend in in_use()), None)
+    return gpu.locate(address) if gpu else (0, 0, 0)
+
+
 def holding(address: int) -> Device:
     """The GPU whose memory this is."""
     if not address:  # an empty array's
         return by_id("cuda")
     by_id("cuda:0")  # says what is missing
-    memory, index, _ = _native.locate(address) if driver.is_initialized() else (0, 0, 0)
+    memory, index, _ = locate(address)
     if memory != _DEVICE_MEMORY:
         raise ValueError(f"the array's address, {address:#x}, is in no GPU's memory")
     return visible()[index]
