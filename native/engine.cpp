@@ -41,17 +41,20 @@ std::pair<const Route*, size_t> route_and_chunk_for_streams(const Part& part) {
   return {direct ? direct : part.route, direct && is_dense ? direct->chunk_size : part.chunk_size};
 }
 
-// True if streams can take all that is left of the job, and keep its order.
-bool can_commit(const Job& job) {
-  constexpr size_t kMostChunks = 512;  // more would fill the driver's queue, and block
-  size_t chunks = 0;
+// The entries that the rest of the job would add to a stream's launch queue. Nothing if streams
+// cannot take it all and keep its order, or if it needs more than `room`.
+std::optional<size_t> entries_to_commit(const Job& job, size_t room) {
+  if (!has_one_phase(job) || job.failure || job.needs + job.follows > 0) return {};
+  size_t entries = 0;
   for (const Part& part : job.parts) {
     auto [route, chunk_size] = route_and_chunk_for_streams(part);
-    if (!route->unattended) return false;
-    chunks += (part.size - part.next) / chunk_size;
+    if (!route->unattended) return {};
+    entries += job.fences.size();
+    for (size_t at = part.next; at < part.size && entries <= room; at += chunk_size)
+      entries += 1 + cuda::count_calls(route->hops[0].link, route->shut_to_peers, {part.target, at},
+                                       {part.source, at}, std::min(chunk_size, part.size - at));
   }
-  return has_one_phase(job) && !job.failure && job.needs + job.follows == 0 &&
-         chunks <= kMostChunks;
+  return entries <= room ? std::optional(entries) : std::nullopt;
 }
 
 void spin_until_change(Engine::Lock& lock, const Job& job, uint32_t seen, Clock::duration most) {
@@ -363,8 +366,7 @@ bool Engine::abort(const JobPtr& job, Failure failure) {
 bool Engine::order_before(const JobPtr& job, const cuda::Stream& stream) {
   Lock lock(mutex_);
   job->stream_waits = true;
-  if (job->stage < Stage::done && !job->committed && can_commit(*job))
-    commit(lock, job, stream.identity());
+  if (job->stage < Stage::done && !job->committed) try_to_commit(lock, job, stream.identity());
   auto is_cut = [](const Part& part) { return part.next == part.size; };
   // Another thread may be launching a chunk.
   if (!job->committed || job->failure || !std::ranges::all_of(job->parts, is_cut) ||
@@ -376,15 +378,23 @@ bool Engine::order_before(const JobPtr& job, const cuda::Stream& stream) {
   return true;
 }
 
-void Engine::commit(Lock& lock, const JobPtr& job, Address waiter) {
-  job->committed = true;
+void Engine::try_to_commit(Lock& lock, const JobPtr& job, Address waiter) {
+  // A call that finds a stream's launch queue full blocks, and Ctrl-C cannot interrupt that.
+  constexpr size_t kLaunchQueueDepth = 1000;
+  auto queued = queued_entries_.find(waiter);
+  size_t room = kLaunchQueueDepth - (queued == queued_entries_.end() ? 0 : queued->second);
+  std::optional<size_t> entries = entries_to_commit(*job, room);
+  if (!entries) return;
+  if (*entries > 0) queued_entries_[waiter] += *entries;
+  job->committed = true, job->waiter = waiter, job->queued_entries = *entries;
   for (Part& part : job->parts)
     std::tie(part.route, part.chunk_size) = route_and_chunk_for_streams(part);
   auto fences = std::exchange(job->fences, {});
   advance(job, Clock::now());
   for (Part& part : job->parts)
-    while (!job->failure && part.next < part.size)
-      pump_.launch_for(lock, waiter, cut_chunk(job, part), fences);
+    // A part's later chunks follow its first on one stream, or start after that has ended.
+    for (std::span ahead = fences; !job->failure && part.next < part.size; ahead = {})
+      pump_.launch_for(lock, waiter, cut_chunk(job, part), ahead);
 }
 
 void Engine::pass_fence(const JobPtr& job, const cuda::Lease& event, Failure failure) {
@@ -471,6 +481,8 @@ void Engine::finish(const JobPtr& job, Clock::time_point now) {
     if (passage.track != 0) trace_.add(passage);
   }
   job->stage = Stage::done;
+  if (job->queued_entries > 0 && (queued_entries_[job->waiter] -= job->queued_entries) == 0)
+    queued_entries_.erase(job->waiter);
   if (!std::exchange(job->fences, {}).empty()) pump_.ring();
   if (failure) {
     for (auto& [dependent, tie] : job->dependents)

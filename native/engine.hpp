@@ -83,7 +83,7 @@ class Engine {
 
   void tie(const JobPtr& job, const Edge& blocker);
   void pass_fence(const JobPtr& job, const cuda::Lease& event, Failure failure);
-  void commit(Lock& lock, const JobPtr& job, Address waiter);
+  void try_to_commit(Lock& lock, const JobPtr& job, Address waiter);
   void promote(const JobPtr& job);
   void advance(const JobPtr& job, Clock::time_point now);
   void release_phase(const JobPtr& job);
@@ -103,6 +103,7 @@ class Engine {
   bool stopping_ = false, has_news_ = false;
   size_t copiers_ = 0, most_copiers_ = 0;  // workers and helpers; more would only take turns
   uint64_t listener_ = 0;
+  std::map<Address, size_t> queued_entries_;  // of committed jobs, by the stream that waits
   std::vector<JobPtr> to_advance_, news_, retired_;
 };
 

@@ -77,6 +77,8 @@ struct Job {
   std::vector<cuda::Lease> launches;    // the events of its chunks that are on streams
   bool stream_waits = false;            // some stream is to be ordered behind it
   std::atomic<bool> committed = false;  // all of it has gone to streams, so it cannot be cancelled
+  Address waiter = 0;                   // the stream for which it was committed
+  size_t queued_entries = 0;            // its share of a launch queue
   size_t released_parts = 0, released_bytes = 0, chunks_in_flight = 0;
   std::vector<Edge> blockers, dependents;
   std::vector<Passage> passages;  // while a trace is on

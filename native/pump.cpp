@@ -9,6 +9,21 @@ namespace peerlane {
 
 using namespace std::chrono_literals;
 
+namespace {
+
+// The tracks that no foreign stream waits for. No stream has such an identity.
+constexpr Address kOrdinary = 0, kUrgent = 1;
+constexpr int kLowestUrgentPriority = kPriorities / 2 + 1;
+
+// A copy within one GPU competes with kernels, where the priority of its stream counts.
+Address own_track(cuda::Link link, bool is_urgent) {
+  return is_urgent && link.source == link.target && cuda::driver.create_stream_with_priority
+             ? kUrgent
+             : kOrdinary;
+}
+
+}  // namespace
+
 void Pump::start() {
   if (thread_.joinable()) return;
   thread_ = start_thread("peerlane-pump", [this] { run(); });
@@ -65,17 +80,21 @@ void Pump::run() {
 // Links take turns, so that one with long block lists does not leave the others idle.
 void Pump::feed(Lock& lock) {
   for (bool launched = true; std::exchange(launched, false);)
-    for (auto& [link, lanes] : lanes_)
-      if (auto step = lanes.has_work_from(0) && has_room(link) ? lanes.pop() : std::nullopt) {
-        launch_for(lock, 0, std::move(*step), {});
+    for (auto& [link, lanes] : lanes_) {
+      if (!lanes.has_work_from(0)) continue;
+      if (!has_room({link, own_track(link, lanes.has_work_from(kLowestUrgentPriority))})) continue;
+      if (std::optional<Step> step = lanes.pop()) {
+        Address track = own_track(link, step->job->priority >= kLowestUrgentPriority);
+        launch_for(lock, track, std::move(*step), {});
         launched = true;
       }
+    }
 }
 
 // A copy engine knows neither priorities nor cancelling, so it gets just enough to stay busy.
-bool Pump::has_room(cuda::Link link) const {
+bool Pump::has_room(Track own) const {
   constexpr size_t kFewestChunks = 2, kMostChunks = 16, kEnoughBytes = 8 << 20;
-  auto track = flights_.find({link, 0});
+  auto track = flights_.find(own);
   if (track == flights_.end() || track->second.size() < kFewestChunks) return true;
   size_t bytes = 0;
   for (const Flight& flight : track->second) bytes += flight.step.size;
@@ -91,7 +110,7 @@ void Pump::launch_for(Lock& lock, Address waiter, Step step, std::span<const cud
   lock.unlock();
   try {
     cuda::Gpu::Current current(link.worker());
-    if (!flight.stream) flight.stream = link.worker().idle_stream();
+    if (!flight.stream) flight.stream = link.worker().idle_stream(waiter == kUrgent);
     flight.event = flight.step.with_places([&](Place target, Place source) {
       return cuda::launch(link, flight.step.route().shut_to_peers, flight.stream.get(), fences,
                           target, source, flight.step.size);
@@ -103,7 +122,7 @@ void Pump::launch_for(Lock& lock, Address waiter, Step step, std::span<const cud
   lock.lock();
   engine_.note_launch(flight.step.job, flight.event);
   flights_[track].push_back(std::move(flight));
-  if (waiter) ring();
+  if (waiter > kUrgent) ring();
 }
 
 std::vector<Pump::Head> Pump::heads() {

@@ -38,8 +38,8 @@ class Pump {
     cuda::Gpu* gpu;
     cuda::Lease event, stream;
   };
-  // Flights that end in order: a link's own, those of a link that a foreign stream waits for,
-  // or the fences on a foreign stream.
+  // Flights that end in order: a link's ordinary or urgent ones, those of a link that a foreign
+  // stream waits for, or the fences on a foreign stream.
   using Track = std::pair<cuda::Link, Address>;
   struct Head {
     Track track;
@@ -49,7 +49,7 @@ class Pump {
 
   void run();
   void feed(Lock& lock);
-  bool has_room(cuda::Link link) const;
+  bool has_room(Track own) const;
   std::vector<Head> heads();
   void await(std::vector<Head>& heads);
   void settle(const Head& head);

@@ -12,10 +12,27 @@ bool accepted(Result result) {
 }
 
 // Sends long rows as pitched copies. It merges the other runs, and sends them in batches.
+// Without a stream, it only counts the calls that it would make.
 class Enqueuer {
  public:
-  Enqueuer(Link link, bool batches, bool merges, Handle stream)
-      : link_(link), batches_(batches), merges_(merges), stream_(stream) {}
+  Enqueuer(Link link, bool shut_to_peers, Handle stream)
+      : link_(link),
+        batches_(link.worker().takes_batches && driver.copy_batch_12 &&
+                 !(shut_to_peers && link.joins_peers())),
+        stream_(stream) {}
+
+  // Returns the number of calls.
+  size_t copy(Place target, Place source, size_t size) {
+    // The driver refuses a copy that crosses from one allocation into its neighbour.
+    merges_ = !target.layout.spans_allocations() && !source.layout.spans_allocations();
+    for_each_row(target, source, size, [&](Row to, Row from, size_t n) { add(to, from, n); });
+    flush();
+    return calls_;
+  }
+
+ private:
+  // Counts a call, and returns whether that is all there is to do.
+  bool only_counts() { return ++calls_, !stream_; }
 
   void add(Row to, Row from, size_t count) {
     constexpr size_t kLongRow = 16;
@@ -30,7 +47,6 @@ class Enqueuer {
     to_.clear(), from_.clear(), sizes_.clear();
   }
 
- private:
   void add_run(Address to, Address from, size_t size) {
     constexpr size_t kLongestBatch = 8192;
     if (merges_ && !sizes_.empty() && to == to_.back() + sizes_.back() &&
@@ -43,6 +59,7 @@ class Enqueuer {
   }
 
   void send(Address to, Address from, size_t size) {
+    if (only_counts()) return;
     check(link_.joins_peers() ? driver.copy_peer(to, link_.target->context, from,
                                                  link_.source->context, size, stream_)
                               : driver.copy(to, from, size, stream_));
@@ -52,10 +69,11 @@ class Enqueuer {
     BatchAttributes attributes;
     size_t first = 0, failed;
     auto send_with = [&](auto call, auto... rest) {
-      return call && accepted(call(to_.data(), from_.data(), sizes_.data(), sizes_.size(),
-                                   &attributes, &first, 1, rest..., stream_));
+      return accepted(call(to_.data(), from_.data(), sizes_.data(), sizes_.size(), &attributes,
+                           &first, 1, rest..., stream_));
     };
     if (!batches_) return false;
+    if (only_counts()) return true;
     return driver.copy_batch_13 ? send_with(driver.copy_batch_13)
                                 : send_with(driver.copy_batch_12, &failed);
   }
@@ -63,6 +81,7 @@ class Enqueuer {
   bool send_pitched(Row to, Row from, size_t count) {
     for (Row row : {to, from})
       if (row.stride < static_cast<int64_t>(row.width) || row.stride > INT_MAX) return false;
+    if (only_counts()) return true;
     auto end = [&](const Gpu* gpu, Row row) {
       PitchedCopy::End end{.memory = gpu ? kDeviceMemory : kHostMemory,
                            .context = link_.joins_peers() ? gpu->context : nullptr,
@@ -77,8 +96,9 @@ class Enqueuer {
   }
 
   Link link_;
-  bool batches_, merges_;
+  bool batches_, merges_ = false;
   Handle stream_;
+  size_t calls_ = 0;
   std::vector<Address> to_, from_;
   std::vector<size_t> sizes_;
 };
@@ -88,17 +108,15 @@ class Enqueuer {
 Lease launch(Link link, bool shut_to_peers, Handle stream, std::span<const Fence> fences,
              Place target, Place source, size_t size) try {
   for (const Fence& fence : fences) check(driver.wait_for_event(stream, fence.event.get(), 0));
-  bool batches = link.worker().takes_batches && !(shut_to_peers && link.joins_peers());
-  // The driver refuses a copy that crosses from one allocation into its neighbour.
-  bool merges = !target.layout.spans_allocations() && !source.layout.spans_allocations();
-  Enqueuer copies(link, batches, merges, stream);
-  for_each_row(target, source, size,
-               [&](Row to, Row from, size_t count) { copies.add(to, from, count); });
-  copies.flush();
+  Enqueuer(link, shut_to_peers, stream).copy(target, source, size);
   return link.worker().record(stream);
 } catch (Error&) {
   insist(driver.synchronize_stream, stream);
   throw;
+}
+
+size_t count_calls(Link link, bool shut_to_peers, Place target, Place source, size_t size) {
+  return Enqueuer(link, shut_to_peers, nullptr).copy(target, source, size);
 }
 
 void copy_now(Link link, Address target, Place source, size_t size) {

@@ -1,4 +1,5 @@
-// Has a GPU's copy engines move one chunk between two layouts. No kernel runs.
+// Moves one chunk between two layouts with the driver's copy calls. Those use copy engines, except
+// within one GPU, where the driver may run kernels of its own.
 #pragma once
 
 #include "cuda/gpu.hpp"
@@ -20,6 +21,8 @@ struct Link {
 // Memory that is `shut_to_peers`, as another library's may be, goes by the peer calls alone.
 Lease launch(Link link, bool shut_to_peers, Handle stream, std::span<const Fence> fences,
              Place target, Place source, size_t size);
+// How many copy calls `launch` would put on the stream.
+size_t count_calls(Link link, bool shut_to_peers, Place target, Place source, size_t size);
 // Copies to `size` adjacent bytes, which may be pageable, and returns when they are there.
 void copy_now(Link link, Address target, Place source, size_t size);
 

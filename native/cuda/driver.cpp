@@ -15,7 +15,9 @@ void load_driver(const std::function<Address(const char*, int)>& find) {
   load(driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
   load(driver.describe_pointer, "cuPointerGetAttributes");
   load(driver.create_stream, "cuStreamCreate");
+  load(driver.create_stream_with_priority, "cuStreamCreateWithPriority");
   load(driver.destroy_stream, "cuStreamDestroy");
+  load(driver.context_of_stream, "cuStreamGetCtx");
   load(driver.query_stream, "cuStreamQuery");
   load(driver.query_capture, "cuStreamIsCapturing");
   load(driver.synchronize_stream, "cuStreamSynchronize");

@@ -10,8 +10,8 @@ namespace peerlane::cuda {
 using Result = int;
 using Handle = void*;  // a context, a stream or an event
 
-constexpr Result kSuccess = 0, kInvalidValue = 1, kNotReady = 600, kNotSupported = 801,
-                 kCapturing = 900;
+constexpr Result kSuccess = 0, kInvalidValue = 1, kInvalidHandle = 400, kNotReady = 600,
+                 kNotSupported = 801, kCapturing = 900, kJoinsCapture = 906;
 constexpr unsigned kHostMemory = 1, kDeviceMemory = 2;
 
 // CUDA_MEMCPY3D_PEER, and CUDA_MEMCPY3D if the contexts are null.
@@ -38,7 +38,9 @@ struct Driver {
   Result (*describe_pointer)(unsigned count, const int* attributes, void** values, Address);
 
   Result (*create_stream)(Handle*, unsigned flags);
+  Result (*create_stream_with_priority)(Handle*, unsigned flags, int priority);
   Result (*destroy_stream)(Handle);
+  Result (*context_of_stream)(Handle, Handle* context);
   Result (*query_stream)(Handle);
   Result (*query_capture)(Handle, int* status);
   Result (*synchronize_stream)(Handle);

@@ -40,10 +40,36 @@ Lease lease_event(Gpu* gpu) {
   return lease(gpu, &Gpu::spare_events, driver.create_event, kNoTiming, driver.destroy_event);
 }
 
+Result create_urgent_stream(Handle* stream, unsigned flags) {
+  constexpr int kHighestPriority = -100;  // the driver takes the nearest that it has
+  return driver.create_stream_with_priority(stream, flags, kHighestPriority);
+}
+
+// This needs a current context.
+bool is_in_capture(Handle stream) {
+  int status = 0;
+  Result result = driver.query_capture(stream, &status);
+  if (result != kJoinsCapture) check(result);
+  return result == kJoinsCapture || status != 0;
+}
+
+// A green context's stream takes only events of that context, and not those of the primary one.
+Lease record_in_any_context(Gpu* gpu, Handle stream) try {
+  return gpu->record(stream);
+} catch (Error& error) {
+  if (error.code != kInvalidHandle) throw;
+  Handle context;
+  check(driver.context_of_stream(stream, &context));
+  Gpu::Current current(context);
+  Lease event = lease(gpu, nullptr, driver.create_event, kNoTiming, driver.destroy_event);
+  check(driver.record_event(event.get(), stream));
+  return event;
+}
+
 }  // namespace
 
-Gpu::Current::Current(const Gpu& gpu) {
-  check(insist(driver.push_context, gpu.context));
+Gpu::Current::Current(Handle context) {
+  check(insist(driver.push_context, context));
   insist(driver.exchange_capture_mode, &capture_mode_);
 }
 
@@ -53,7 +79,10 @@ Gpu::Current::~Current() {
   insist(driver.pop_context, &popped);
 }
 
-Lease Gpu::idle_stream() {
+Lease Gpu::idle_stream(bool urgent) {
+  if (urgent)
+    return lease(this, &Gpu::spare_urgent_streams, create_urgent_stream, kNonBlocking,
+                 driver.destroy_stream);
   return lease(this, &Gpu::spare_streams, driver.create_stream, kNonBlocking,
                driver.destroy_stream);
 }
@@ -79,8 +108,8 @@ void keep_spares(bool keep) {
   std::lock_guard lock(spares_mutex);
   if ((keeping = keep)) return;
   for (Gpu* gpu : std::exchange(gpus_with_spares, {})) {
-    for (Handle stream : std::exchange(gpu->spare_streams, {}))
-      insist(driver.destroy_stream, stream);
+    for (Spares streams : {&Gpu::spare_streams, &Gpu::spare_urgent_streams})
+      for (Handle stream : std::exchange(gpu->*streams, {})) insist(driver.destroy_stream, stream);
     for (Handle event : std::exchange(gpu->spare_events, {})) insist(driver.destroy_event, event);
   }
 }
@@ -95,21 +124,25 @@ Address Stream::identity() const {
   return number == kPerThreadStream ? context ^ pthread_self() : context + kLegacyStream;
 }
 
+bool Stream::is_capturing() const {
+  Gpu::Current current(*gpu);
+  return is_in_capture(handle);
+}
+
 std::optional<Fence> Stream::mark() const {
   Gpu::Current current(*gpu);
-  int capturing = 0;
-  check(driver.query_capture(handle, &capturing));  // a query would break the capture
-  if (capturing) throw Error{kCapturing};
+  if (is_in_capture(handle)) throw Error{kCapturing};  // a query would invalidate the capture
   Result state = driver.query_stream(handle);
   if (state == kSuccess) return {};
   if (state != kNotReady) throw Error{state};
-  Lease event = gpu->record(handle);
+  Lease event = record_in_any_context(gpu, handle);
   // Once our own stream has gone, an unrelated one may get its handle.
   return Fence{gpu, event, owned ? reinterpret_cast<Address>(event.get()) : identity()};
 }
 
 void Stream::wait_for(const Lease& event) const {
   Gpu::Current current(*gpu);
+  if (is_in_capture(handle)) throw Error{kCapturing};
   check(driver.wait_for_event(handle, event.get(), 0));
 }
 

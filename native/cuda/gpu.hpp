@@ -14,12 +14,14 @@ using Lease = std::shared_ptr<void>;
 struct Gpu {
   Handle context;
   bool takes_batches;
-  std::vector<Handle> spare_streams, spare_events;
+  std::vector<Handle> spare_streams, spare_urgent_streams, spare_events;
 
-  // Within its scope the context is current, and no call disturbs another thread's graph capture.
+  // Within its scope the context is current, and the thread's capture mode is relaxed. Only a call
+  // about a capturing stream, or about the whole context, then invalidates a graph capture.
   class Current {
    public:
-    explicit Current(const Gpu& gpu);
+    explicit Current(const Gpu& gpu) : Current(gpu.context) {}
+    explicit Current(Handle context);
     Current(const Current&) = delete;
     ~Current();
 
@@ -28,7 +30,8 @@ struct Gpu {
   };
 
   // These need the context to be current.
-  Lease idle_stream();  // it has to be idle again when it is let go of
+  // The stream has to be idle again when it is let go of. An urgent one has the highest priority.
+  Lease idle_stream(bool urgent = false);
   Lease new_stream();
   Lease record(Handle stream);
   Lease record_all_streams();
@@ -53,7 +56,9 @@ struct Stream {
   Lease owned;  // if it was made for a DLPack producer to hold up
 
   Address identity() const;
-  // A fence behind the work so far, unless there is none.
+  // Whether work that is put on it now would become part of a graph capture.
+  bool is_capturing() const;
+  // A fence behind the work so far, unless there is none. It refuses a stream that is capturing.
   std::optional<Fence> mark() const;
   void wait_for(const Lease& event) const;
 };

@@ -91,9 +91,11 @@ void bind_gpus(nb::module_& module) {
                    [](Stream& stream) { return reinterpret_cast<Address>(stream.handle); })
       .def_ro("gpu", &Stream::gpu, nb::rv_policy::reference)
       .def_prop_ro("identity", &Stream::identity)
+      .def("is_capturing", &Stream::is_capturing)
       .def("mark", &Stream::mark)
       .def("wait_for", [](Stream& stream, const Fence& fence) { stream.wait_for(fence.event); })
       .def("follow", [](Stream& stream, JobHandle& job) {
+        if (stream.is_capturing()) throw Error{kCapturing};  // before the job is committed
         return without_gil([&] { return engine().order_before(job.job, stream); });
       });
 }

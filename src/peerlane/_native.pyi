@@ -171,6 +171,7 @@ class Stream:
     handle: int
     gpu: Gpu
     identity: int
+    def is_capturing(self) -> bool: ...
     def mark(self) -> Fence | None:
         """A fence behind its work so far, unless it has none."""
     def wait_for(self, fence: Fence, /) -> None: ...

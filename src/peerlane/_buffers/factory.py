@@ -12,6 +12,7 @@ from peerlane._arguments import at_least, extents, integer
 from peerlane._buffers.options import P2PBufferOptions
 from peerlane._component import Component, in_thread
 from peerlane._devices import registry
+from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
 from peerlane._memory import dtypes, views
@@ -151,6 +152,7 @@ class P2PBufferFactory(Component):
             source, view, 0, self._order(device, view.shape, view.dtype, options, overrides)
         )
 
+    @on_callers_streams
     async def acreate(
         self,
         source: Any,
@@ -178,6 +180,7 @@ class P2PBufferFactory(Component):
             source, view, start, self._order(device, count, view.dtype, options, overrides)
         )
 
+    @on_callers_streams
     async def acreate_slice(
         self,
         source: Any,

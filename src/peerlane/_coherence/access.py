@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from peerlane._coherence import conflicts, directory
-from peerlane._coherence.copies import Copy, Piece
+from peerlane._coherence.copies import Copy, Piece, fences_of
 from peerlane._coherence.directory import lock, push, until_ended
 from peerlane._coherence.group import Domain, Move, transfers_of
 from peerlane._coherence.journal import Change
@@ -15,7 +15,7 @@ from peerlane._coherence.ranges import Spans, union
 from peerlane._errors import PeerlaneError, TransferError
 from peerlane._memory import views
 from peerlane._memory.ledger import explain, until_unclaimed
-from peerlane._memory.tracking import Elements, Flow
+from peerlane._memory.tracking import Elements, Flow, Start
 from peerlane._memory.waiting import Wait, block, until_done
 from peerlane._native import View
 from peerlane._transfer.strategy import Priority
@@ -98,6 +98,7 @@ def until_read(find: Finder, region: Elements) -> Wait:
         changes = hasten(fetch(pieces, counted=not noted))
         for copy, spans in () if noted else pieces:
             copy.written_unannounced = True
+            copy.expect_streams()
             copy.group.note(copy.device, spans, reads=True, writes=False)
         noted.extend(pieces)
         return changes
@@ -114,6 +115,7 @@ def until_written(find: Finder, *, reads: bool) -> Wait:
         pieces = find()
         for copy, spans in pieces:
             copy.written_unannounced = True
+            copy.note_streams()
             copy.group.record(copy, spans)
             copy.group.note(copy.device, spans, reads=reads, writes=True)
     yield from until_pushed(pieces)
@@ -155,13 +157,11 @@ class TransferObserver:
     concerns = staticmethod(directory.is_near)
     collect = staticmethod(directory.collect)
 
-    def submit(
-        self, flows: Iterable[Flow], start: Callable[[list[Transfer]], Transfer]
-    ) -> Transfer:
+    def submit(self, flows: Iterable[Flow], start: Start) -> Transfer:
         began = time.perf_counter()
         tracked = [flow for flow in flows if any(self.concerns(end.view) for end in flow)]
         if not tracked:
-            return start([])
+            return start([], [])
         observed = _ObservedTransfer(tracked, start)
         block(until_agreed(observed.find_reads, observed.start, None))
         # The caller knows to leave the transfer's own arrays alone, but not the other copies.
@@ -174,7 +174,7 @@ class TransferObserver:
 class _ObservedTransfer:
     transfer: Transfer
 
-    def __init__(self, flows: list[Flow], start: Callable[[list[Transfer]], Transfer]) -> None:
+    def __init__(self, flows: list[Flow], start: Start) -> None:
         self._flows, self._start = flows, start
 
     def find_reads(self) -> list[Piece]:
@@ -193,13 +193,13 @@ class _ObservedTransfer:
             for source, target in self._flows
             for piece in directory.locate(target)
         ]
-        self.transfer = self._start(transfers_of(needed))
+        self.pieces = reads + [piece for piece, _ in writes]
+        self.transfer = self._start(transfers_of(needed), fences_of(c for c, _ in self.pieces))
         for (copy, spans), device in writes:
             copy.group.overwrite(copy, spans, self.transfer)
             copy.group.note(device, spans, reads=False, writes=True)
         for (copy, spans), device in self._reads:
             copy.group.note(device, spans, reads=True, writes=False)
-        self.pieces = reads + [piece for piece, _ in writes]
         # The transfer is under way, so its caller must get it. A follower fetches when it is read.
         with contextlib.suppress(PeerlaneError, ValueError):
             _push_writes([piece for piece, _ in writes])

@@ -118,7 +118,9 @@ def _exchange(copy: Copy, start: int, array: NDArray[Any], *, upward: bool) -> T
     else:
         ranges = Ranges(theirs, ours, [(offset, 0, array.nbytes)])
         after = transfers_of(copy.group.journal.filling(copy, [(start, start + array.nbytes)]))
-    return copy.group.domain.scheduler._copy_ranges([ranges], Priority.NORMAL, after)
+    return copy.group.domain.scheduler._copy_ranges(
+        [ranges], Priority.NORMAL, after, copy.stream_work.pending()
+    )
 
 
 def _checked(merge: Merge, older: NDArray[Any], newer: NDArray[Any]) -> NDArray[Any]:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from peerlane._coherence.addresses import Footprint
 from peerlane._coherence.anchors import Anchor
 from peerlane._coherence.options import SyncMode
 from peerlane._coherence.ranges import Spans
+from peerlane._coherence.stream_work import StreamWork
+from peerlane._devices import streams
 from peerlane._memory.buffer import Family, P2PBuffer, family_of, view_of, wrap
 from peerlane._memory.imports import watch_storage
-from peerlane._native import View
+from peerlane._memory.users import users_of
+from peerlane._native import Fence, View
 from peerlane._topology.detector import P2PConnectionCapability
 
 if TYPE_CHECKING:
@@ -47,8 +50,9 @@ class Copy:
         self.span = start, start + view.nbytes
         """Its bytes, as positions in the group's original."""
         self.open_writes: list[Spans] = []
+        self.stream_work = StreamWork()
         self.watchers: list[weakref.finalize[Any, Any]] = []
-        self.anchor = None if type(buffer) is P2PBuffer else Anchor(buffer, view)
+        self.anchor = None if isinstance(buffer, P2PBuffer) else Anchor(buffer, view)
         self._handle: weakref.ref[Any] | None = None
         with contextlib.suppress(TypeError):  # a bytearray has no weak references
             self._handle = weakref.ref(buffer)
@@ -102,6 +106,20 @@ class Copy:
             self._handle, self._family = weakref.ref(handle), weakref.ref(family_of(handle))
         return handle  # type: ignore[no-any-return]
 
+    def note_streams(self) -> None:
+        """For the end of an access: later transfers wait for what it has put on streams."""
+        if self.device.kind != "cuda":
+            return
+        if self._memory is None:
+            self.stream_work.note(self.device.backend.current_streams())
+        else:
+            self.stream_work.note(users_of([(self.device, self._memory._view.owner)]).streams)
+
+    def expect_streams(self) -> None:
+        """For a read that is announced beforehand, and whose end nobody will tell."""
+        if self.device.kind == "cuda":
+            self.stream_work.expect(streams.current_of_pytorch(self.device))
+
     def loosen(self) -> None:
         """Lets another library's array go when its user does."""
         if self.anchor and self.anchor.loosen():
@@ -115,9 +133,15 @@ class Copy:
 
     def release(self) -> None:
         self.anchor = self._memory = None
+        self.stream_work = StreamWork()
 
 
 Piece: TypeAlias = tuple[Copy, Spans]
+
+
+def fences_of(copies: Iterable[Copy]) -> list[Fence]:
+    """What a transfer of these copies has to wait for, besides the streams that are current."""
+    return [fence for copy in set(copies) for fence in copy.stream_work.pending()]
 
 
 def _private(buffer: P2PBuffer) -> P2PBuffer:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from peerlane import _tracing
 from peerlane._coherence.addresses import as_bytes
-from peerlane._coherence.copies import Copy
+from peerlane._coherence.copies import Copy, fences_of
 from peerlane._coherence.history import History
 from peerlane._coherence.journal import Change, Journal
 from peerlane._coherence.options import Policy, SyncMode
@@ -22,6 +22,7 @@ from peerlane._coherence.ranges import Span, Spans, clip, length, subtract, unio
 from peerlane._coherence.statistics import Counts
 from peerlane._coherence.validity import Validity
 from peerlane._component import Component
+from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._memory.waiting import Wait, block, suspend
 from peerlane._topology.detector import P2PConnectionCapability
@@ -78,6 +79,7 @@ class Domain:
         with self.timed():
             block(wait, timeout)
 
+    @on_callers_streams
     async def arun(self, wait: Wait, timeout: float | None = None) -> None:
         with self.timed():
             await suspend(wait, timeout)
@@ -93,7 +95,10 @@ class Domain:
             change.reads_exposed for change in needed
         )
         transfer = self.scheduler._copy_ranges(
-            [move.ranges() for move in moves], priority, transfers_of(needed)
+            [move.ranges() for move in moves],
+            priority,
+            transfers_of(needed),
+            fences_of(copy for move in moves for copy in (move.source, move.target)),
         )
         for source, target, spans in moves:
             fetch = functools.partial(Validity.fetch, source=source, target=target, spans=spans)

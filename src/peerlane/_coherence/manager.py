@@ -23,6 +23,7 @@ from peerlane._coherence.ranges import length
 from peerlane._coherence.statistics import CoherenceStatistics
 from peerlane._component import in_thread
 from peerlane._devices import registry
+from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import PeerlaneError
@@ -98,6 +99,7 @@ class P2PMemoryCoherenceManager(Versions):
         """
         self._domain.run(self._until_tracked(buffer, source, offset, count, capability, sync))
 
+    @on_callers_streams
     async def atrack(
         self,
         buffer: Any,
@@ -126,6 +128,7 @@ class P2PMemoryCoherenceManager(Versions):
         self.track(buffer, source, offset, count, sync=sync)
         return buffer
 
+    @on_callers_streams
     async def areplicate(
         self,
         source: Any,
@@ -161,6 +164,7 @@ class P2PMemoryCoherenceManager(Versions):
         """Call it before a "read", which it brings up to date, and after any kind of write."""
         self._domain.run(self._until_recorded(buffer, access, offset, count), timeout)
 
+    @on_callers_streams
     async def arecord_access(
         self,
         buffer: Any,
@@ -280,7 +284,7 @@ class P2PMemoryCoherenceManager(Versions):
             )
             best = max(usable, key=merit)
             if best is given:
-                return buffer if type(buffer) is P2PBuffer else wrap(buffer)
+                return buffer if isinstance(buffer, P2PBuffer) else wrap(buffer)
             handle = directory.lend(best)
             if (handle.shape, handle.dtype) == (view.shape, view.dtype):
                 return handle

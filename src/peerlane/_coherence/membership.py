@@ -39,16 +39,20 @@ def until_tracked(
     with lock:
         _make_way(domain, view, joins=source is not None)
         if source is None:
-            _adopt(domain, buffer)[0].declared = True
+            copy = _adopt(domain, buffer)[0]
+            copy.declared = True
+            copy.note_streams()
             return
         _make_way(domain, view_of(source), joins=False)
-        copy = _check_can_join(domain, view, view_of(source))
+        known = _check_can_join(domain, view, view_of(source))
         origin, start = _adopt(domain, source)
         start += offset * view.dtype.itemsize
-        if copy is None:
+        if known is None:
             join(copy := Copy(buffer, start), origin)
         else:
-            _graft(copy, origin, start)
+            _graft(copy := known, origin, start)
+        origin.note_streams()
+        copy.note_streams()
         copy.sync, copy.capability = mode, capability
         eager = [each for each in copy.group.copies if each.sync is SyncMode.EAGER]
         started = directory.push(copy.group.plan_for(eager, [copy.span]))

@@ -5,7 +5,7 @@ import functools
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._coherence import access, directory
 from peerlane._coherence.addresses import as_bytes
-from peerlane._coherence.copies import Piece
+from peerlane._coherence.copies import Copy, Piece, fences_of
 from peerlane._coherence.directory import lock
 from peerlane._coherence.group import Domain
 from peerlane._coherence.journal import Change
@@ -36,6 +36,7 @@ class OpenRange:
         self._domain, self._buffers, self._buffer = domain, buffers, buffer
         self._region, self._find, self._writes, self._timeout = region, find, writes, timeout
         self._pieces: list[Piece] | None = None
+        self._copies: list[Copy] = []
         self._is_noted = False
         self._gathered: View | None = None
 
@@ -87,6 +88,7 @@ class OpenRange:
 
     def _start(self, pieces: list[Piece]) -> list[Change]:
         self._shut()
+        self._copies = [copy for copy, _ in pieces]
         changes = access.hasten(
             access.fetch(pieces, counted=not self._writes and not self._is_noted)
         )
@@ -103,8 +105,10 @@ class OpenRange:
     def _until_recorded(self) -> Wait:
         """Also after an exception, since the block may have written before it raised."""
         if not self._writes:
+            self._note_streams()
             return
         try:
+            self._note_streams()
             if self._gathered is not None:
                 yield from self._until_exchanged(self._gathered, outward=True)
         finally:
@@ -124,6 +128,14 @@ class OpenRange:
             )
         yield from directory.until_ended(started)
         yield from access.until_pushed(pieces)
+
+    def _note_streams(self) -> None:
+        """A fetch must neither read what a stream has yet to write, nor overwrite what it reads."""
+        if self._buffer.device.kind == "cuda":
+            with lock:
+                for copy in self._copies:
+                    if copy.group.is_tracked:
+                        copy.note_streams()
 
     def _is_too_late(self) -> bool:
         manager = self._domain.manager()
@@ -145,6 +157,8 @@ class OpenRange:
             ranges = Ranges(part, array, [(0, start, nbytes)])
         else:
             ranges = Ranges(array, part, [(start, 0, nbytes)])
-        transfer = self._domain.scheduler._copy_ranges([ranges], Priority.NORMAL, [])
+        with lock:
+            fences = fences_of(self._copies)
+        transfer = self._domain.scheduler._copy_ranges([ranges], Priority.NORMAL, [], fences)
         yield from until_done([transfer._job])
         transfer.result()

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from peerlane._devices.cuda import driver, gpus
+from peerlane._devices.cuda import driver, frameworks, gpus
 from peerlane._devices.cuda.backend import LEGACY_STREAM as LEGACY_STREAM
 from peerlane._devices.cuda.backend import PER_THREAD_STREAM
 from peerlane._devices.device import Device
@@ -36,6 +36,28 @@ def resolve(stream: Any, devices: Iterable[Device]) -> list[Stream]:
 def on(gpu: Device, handle: int) -> Stream:
     """A stream that is known to be this GPU's."""
     return gpus.backend_of(gpu).open().stream(handle or LEGACY_STREAM)
+
+
+def current_of_pytorch(gpu: Device) -> list[Stream]:
+    """PyTorch's current stream, if it has one whose handle stays valid for good."""
+    handle = frameworks.permanent_stream(gpus.backend_of(gpu).facts.index)
+    return [] if handle is None else [on(gpu, handle)]
+
+
+def note_export(gpu: Device, stream: Stream) -> bool:
+    """Remembers a consumer's stream. False if it may be destroyed, which makes its handle unsafe."""
+    backend = gpus.backend_of(gpu)
+    if stream.handle not in backend.export_streams:
+        if stream.handle != frameworks.permanent_stream(backend.facts.index):
+            return False
+        backend.export_streams.add(stream.handle)
+    return True
+
+
+def of_exports(gpu: Device) -> list[Stream]:
+    """The streams that `note_export` has remembered, but for those that only capture work now."""
+    known = [on(gpu, handle) for handle in gpus.backend_of(gpu).export_streams.copy()]
+    return [stream for stream in known if not stream.is_capturing()]
 
 
 def handle_of(stream: Any) -> int:

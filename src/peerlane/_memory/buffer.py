@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import threading
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, Self, final
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 from peerlane._arguments import extents
 from peerlane._component import in_thread
 from peerlane._devices import pinning, streams
+from peerlane._devices.callers import on_callers_streams
+from peerlane._devices.cuda import frameworks
 from peerlane._devices.device import Device
 from peerlane._errors import ClosedError, PeerlaneError
 from peerlane._memory import dtypes, exports, handles, imports, views
@@ -42,7 +45,6 @@ _DLPACK_HOST = 1, 0
 _swallowed = threading.local()
 
 
-@final
 class P2PBuffer(BufferExporter):
     """An array on a device. It comes from a pool, a factory or `peerlane.wrap`.
 
@@ -56,6 +58,8 @@ class P2PBuffer(BufferExporter):
         self._view = view
         self._closed = False
         self._family = family  # made on first need, which keeps allocation cheap
+        if view.device.kind == "cuda" and frameworks.has_cuda_build_of_pytorch():
+            self.__class__ = _GpuBuffer
 
     @property
     def device(self) -> Device:
@@ -167,6 +171,7 @@ class P2PBuffer(BufferExporter):
         """The contents, once its transfers have ended: a view here, or else a read-only copy."""
         return exports.to_numpy(view_of(self.wait()), _Export(self))
 
+    @on_callers_streams
     async def anumpy(self) -> NDArray[Any]:
         view = view_of(await self)
         if self.device.capabilities.host_accessible:
@@ -239,6 +244,13 @@ class P2PBuffer(BufferExporter):
         self._interface_export = view, _Export(self)
         return exports.cuda_array_interface(view)
 
+    @property
+    def __jax_array__(self) -> Callable[[], Any]:
+        """JAX would otherwise use `__cuda_array_interface__`, and keep no reference to this."""
+        if self.device.kind != "cuda":
+            raise AttributeError(f"JAX takes a buffer on {self.device} as it takes a NumPy array")
+        return lambda: importlib.import_module("jax.dlpack").from_dlpack(self)
+
     # Closing
 
     def close(self) -> None:
@@ -269,6 +281,21 @@ class P2PBuffer(BufferExporter):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+
+class _WithoutBufferProtocol(type):
+    def mro(cls) -> list[type]:
+        return [base for base in super().mro() if base is not BufferExporter]
+
+
+class _GpuBuffer(P2PBuffer, metaclass=_WithoutBufferProtocol):
+    """The type of a `P2PBuffer` on a GPU, in a program that has loaded PyTorch's CUDA build.
+
+    `torch.asarray` looks no further if an object's type has the buffer protocol, even one that
+    always refuses. Other programs keep the `BufferError` of that refusal.
+    """
+
+    __slots__ = ()
 
 
 class Chunks:
@@ -363,7 +390,7 @@ def open_shared(handle: BufferHandle) -> P2PBuffer:
 
 def view_of(buffer: Any) -> View:
     """The memory of any buffer argument."""
-    if type(buffer) is not P2PBuffer:
+    if not isinstance(buffer, P2PBuffer):
         return imports.import_array(buffer)
     view = buffer._view  # before the check, since another thread may be closing it
     if buffer._closed:
@@ -388,14 +415,16 @@ def streaming(view: View, chunk_size: int) -> P2PBuffer:
 
 
 def is_streaming(buffer: Any) -> bool:
-    return type(buffer) is P2PBuffer and family_of(buffer).chunk_size > 0
+    return isinstance(buffer, P2PBuffer) and family_of(buffer).chunk_size > 0
 
 
 def is_exposed(buffer: Any) -> bool:
     """Whether foreign code can change this memory without asking Peerlane first."""
-    return type(buffer) is not P2PBuffer or family_of(buffer).exports > 0 or buffer._view.fd >= 0
+    return (
+        not isinstance(buffer, P2PBuffer) or family_of(buffer).exports > 0 or buffer._view.fd >= 0
+    )
 
 
 def note_transfer(target: Any, transfer: Transfer) -> None:
-    if type(target) is P2PBuffer:
+    if isinstance(target, P2PBuffer):
         family_of(target).transfer = transfer

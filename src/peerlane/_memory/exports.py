@@ -88,7 +88,10 @@ def _hand_over(view: View, stream: object) -> Loan:
         raise BufferError(f"stream {stream} is not on {view.device}; copy the buffer with create()")
     for fence in fences_for(view):
         consumer.wait_for(fence)
-    return Loan.CURRENT_STREAMS if consumer.handle == streams.LEGACY_STREAM else Loan.ANY_STREAM
+    if consumer.handle == streams.LEGACY_STREAM:
+        return Loan.CURRENT_STREAMS
+    is_known = streams.note_export(view.device, consumer)
+    return Loan.PYTORCH_SIDE_STREAM if is_known else Loan.ANY_STREAM
 
 
 def cuda_array_interface(view: View) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from numpy.lib.format import descr_to_dtype
 from peerlane import _native
 from peerlane._arguments import extents
 from peerlane._devices import registry, streams
+from peerlane._devices.cuda import frameworks
 from peerlane._devices.device import Device
 from peerlane._devices.host import host_device
 from peerlane._memory import dtypes, views
@@ -84,7 +85,7 @@ def _torch_users(torch: Any, gpu: Device) -> Callable[[], Users]:
 
 
 def _current_torch_stream(torch: Any, gpu: Device) -> Users:
-    handle = torch.cuda.current_stream(gpu.backend.dlpack_device[1]).cuda_stream
+    handle = frameworks.stream_getter(torch)(gpu.backend.dlpack_device[1])
     return Users([streams.on(gpu, handle)])
 
 

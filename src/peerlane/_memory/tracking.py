@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane._memory.buffer import view_of
-from peerlane._native import View
+from peerlane._native import Fence, View
 
 if TYPE_CHECKING:
     from peerlane._transfer.transfer import Transfer
@@ -32,6 +32,8 @@ class BlocksOf(NamedTuple):
 Region: TypeAlias = Elements | BlocksOf
 Flow: TypeAlias = tuple[Region, Region]
 """What a transfer reads, and where it writes that."""
+Start: TypeAlias = "Callable[[list[Transfer], list[Fence]], Transfer]"
+"""Schedules a transfer behind other transfers, and behind work on streams."""
 
 
 class Observer(Protocol):
@@ -39,9 +41,7 @@ class Observer(Protocol):
 
     def collect(self) -> None: ...
 
-    def submit(
-        self, flows: Iterable[Flow], start: Callable[[list[Transfer]], Transfer]
-    ) -> Transfer:
+    def submit(self, flows: Iterable[Flow], start: Start) -> Transfer:
         """Has `start` schedule a transfer, after those that bring its sources up to date."""
 
 

@@ -18,8 +18,9 @@ class Loan(enum.IntEnum):
 
     NONE = 0
     CURRENT_STREAMS = 1
+    PYTORCH_SIDE_STREAM = 2
     # The consumer named a stream of its own. That may be gone by now, so its handle is no use.
-    ANY_STREAM = 2
+    ANY_STREAM = 3
 
 
 @dataclass
@@ -89,6 +90,8 @@ def users_of(arrays: Iterable[tuple[Device, object]]) -> Users:
     for device, loan in loans.items():
         if loan == Loan.ANY_STREAM:
             found.unnamed.append(functools.partial(streams.mark_all, device))
-        elif loan == Loan.CURRENT_STREAMS:
+        elif loan:
             found.streams += device.backend.current_streams()
+        if loan == Loan.PYTORCH_SIDE_STREAM:
+            found.streams += streams.of_exports(device)
     return found

@@ -15,6 +15,7 @@ import numpy as np
 from peerlane._arguments import MIB, at_least
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._devices import registry
+from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._errors import ShutDown, TransferError
 from peerlane._memory import views
@@ -115,9 +116,11 @@ class RemoteQueue:
     def put_many(self, messages: Any, block: bool = True, timeout: float | None = None) -> None:
         run(self._put_many(messages, deadline_of(block, timeout)))
 
+    @on_callers_streams
     async def aput(self, message: Any, timeout: float | None = None) -> None:
         await arun(self._put(self._pack(message), deadline_of(True, timeout)))
 
+    @on_callers_streams
     async def aput_many(self, messages: Any, timeout: float | None = None) -> None:
         await arun(self._put_many(messages, deadline_of(True, timeout)))
 

@@ -172,7 +172,7 @@ class _Pickler(pickle.Pickler):
         kind = type(thing)
         if kind is np.ndarray and _is_cacheable(thing.dtype) and _label(thing.dtype, thing.shape):
             return self._beside(thing)
-        if kind is P2PBuffer:
+        if issubclass(kind, P2PBuffer):
             return self._beside(thing)
         torch = sys.modules.get("torch")
         if torch is not None and kind in (torch.Tensor, torch.nn.Parameter):

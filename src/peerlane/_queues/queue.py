@@ -7,6 +7,7 @@ from typing import Any
 
 from peerlane._arguments import MIB
 from peerlane._devices import registry
+from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._native import Refusal
 from peerlane._queues import stream_out
@@ -96,6 +97,7 @@ class P2PMessageQueue(TwoWayHandle):
         """
         stream_out.put_stream(self, named_arrays, bucket_bytes, timeout)
 
+    @on_callers_streams
     async def aput_stream(
         self, named_arrays: Any, bucket_bytes: int = 256 * MIB, *, timeout: float | None = None
     ) -> None:

@@ -8,7 +8,9 @@ from typing import Any
 from numpy import ndarray
 
 from peerlane._arguments import extents
+from peerlane._component import in_thread
 from peerlane._devices import streams
+from peerlane._devices.callers import on_callers_streams
 from peerlane._memory import dtypes, tracking
 from peerlane._memory.buffer import P2PBuffer
 from peerlane._memory.users import fences_for
@@ -44,10 +46,12 @@ class SendingHandle(Handle):
             vars(error)["sent"] = sent + sum(letter.sent for letter in begun)
             raise
 
+    @on_callers_streams
     async def aput(self, message: Any, timeout: float | None = None) -> None:
         deadline = self._deadline(True, timeout)
         await self._apost(self._join(_SENDS)[1].load(self._pack(message), deadline))
 
+    @on_callers_streams
     async def aput_many(self, messages: Any, timeout: float | None = None) -> None:
         deadline = self._deadline(True, timeout)
         begun: list[Letter] = []
@@ -71,6 +75,7 @@ class SendingHandle(Handle):
         with P2PBuffer(loaned.view) as buffer:
             yield buffer
             P2PBuffer(loaned.view).wait()
+            streams.wait(fences_for(loaned.view))
             self._post(self._loan_letter(loaned, meta, timeout))
 
     @contextlib.asynccontextmanager
@@ -80,7 +85,10 @@ class SendingHandle(Handle):
         loaned = self._loaned(shape, dtype, timeout)
         with P2PBuffer(loaned.view) as buffer:
             yield buffer
+            filled = fences_for(loaned.view)  # now, while the block's stream is current
             await P2PBuffer(loaned.view)
+            if filled:
+                await in_thread(streams.wait, filled)
             await self._apost(self._loan_letter(loaned, meta, timeout))
 
     def _put(self, message: Any, block: object, timeout: Any) -> None:
@@ -149,7 +157,6 @@ class SendingHandle(Handle):
         return self._join(_SENDS)[1].loan(resolved.base, full_shape, nbytes, deadline)
 
     def _loan_letter(self, loaned: Loaned, meta: Any, timeout: Any) -> Letter:
-        streams.wait(fences_for(loaned.view))
         buffer = P2PBuffer(loaned.view)
         message = buffer if meta is None else (buffer, meta)
         return self._join(_SENDS)[1].load(

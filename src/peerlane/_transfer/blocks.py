@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane._arguments import integer
-from peerlane._memory.buffer import view_of
+from peerlane._devices import streams
+from peerlane._memory.buffer import view_of, wrap
 from peerlane._native import View
 from peerlane._transfer import checks
 
@@ -28,13 +29,14 @@ class BlockRequest:
         source_blocks: Any,
         target_blocks: Any,
         axes: Sequence[Any],
+        stream: object,
     ) -> None:
         if len(axes) != 2:
             raise ValueError(f"axis must be one axis, or the source's and the target's, not {axes}")
         if len(sources) != len(targets):
             raise ValueError(f"there are {len(sources)} sources for {len(targets)} targets")
-        self.taken = BlockNumbers("source", source_blocks)
-        self.placed = BlockNumbers("target", target_blocks)
+        self.taken = BlockNumbers("source", _on_host(source_blocks, stream))
+        self.placed = BlockNumbers("target", _on_host(target_blocks, stream))
         if len(self.taken.array) != len(self.placed.array):
             raise ValueError(
                 f"there are {len(self.taken.array)} source blocks "
@@ -70,6 +72,16 @@ class BlockRequest:
                 f"source blocks have shape {source_block}, and target blocks {target_block}"
             )
         return Layer(source, target, source_axis, target_axis, source_block)
+
+
+def _on_host(blocks: Any, stream: object) -> Any:
+    """Block numbers that are on a GPU are read once the streams that compute them have run."""
+    if isinstance(blocks, np.ndarray) or not hasattr(blocks, "__cuda_array_interface__"):
+        return blocks
+    numbers = wrap(blocks)
+    if stream is not None:
+        streams.wait(streams.mark(streams.resolve(stream, [numbers.device])))
+    return numbers.numpy()
 
 
 def _geometry(view: View, axis: int) -> tuple[object, ...]:

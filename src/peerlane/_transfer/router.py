@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence, Set
 
 from peerlane import _native
-from peerlane._arguments import KIB
+from peerlane._arguments import KIB, MIB
 from peerlane._devices import pinning
 from peerlane._devices.device import Device
 from peerlane._errors import ClosedError, DeviceError, OutOfMemoryError
@@ -51,7 +51,8 @@ class Router:
         arrays, ends = _examine(source, target), (source.device, target.device)
         outlook = self._outlook(ends, nbytes) if nbytes >= self._machine.plans_from else None
         key = (ends[0].id, ends[1].id, strategy, streams, arrays, outlook)
-        if routes := self._known(key):
+        routes = self._known(key)
+        if routes and not (nbytes > 2 * MIB and routes[0].is_outgrown()):
             return routes[0]
         chosen = _as_strategy(strategy)
         order = Order(chosen, streams or chosen.kind is TransferKind.STREAMING, arrays)

@@ -6,11 +6,12 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from peerlane import _native, _tracing
 from peerlane._arguments import KIB, MIB
+from peerlane._devices.cuda import frameworks, gpus
 from peerlane._devices.device import Device, remote_among
 from peerlane._memory.pools import Pools
 from peerlane._native import Hop
@@ -41,6 +42,16 @@ class PlannedRoute(_native.Route):
     is_simple: bool
     """One plain copy on the host."""
     ways: Sequence[tuple[_native.Route, list[Link]]] = ()
+    meter: _native.Meter | None = None
+    """Of its link, if the size of its chunks follows that."""
+
+    def is_outgrown(self) -> bool:
+        """Whether its link has proved to be faster than its chunks were sized for.
+
+        A probe is one small copy, perhaps on a busy GPU.
+        """
+        peak_rate = self.meter.snapshot().peak_rate if self.meter else 0
+        return peak_rate * _GPU_CHUNK_SECONDS >= 2 * self.plans[0].chunk_size
 
     def failed_links(self) -> list[Link]:
         # The hop after the last link is the one that verifies, which any of them may have failed.
@@ -103,27 +114,35 @@ class RouteBuilder:
         """One chain of hops, with a rest between each two."""
         links = list(itertools.pairwise([ends[0], *(rest.device for rest in rests), ends[1]]))
         path, paced = self._describe(links), any(map(self._machine.wires, links))
-        natural = HOST_CHUNK_SIZE
+        natural, meter = HOST_CHUNK_SIZE, None
         if order.arrays.remote:
             natural = rests[0].slot_size
         elif paced or not on_host(ends):
             least = _SMALLEST_PACED_CHUNK if paced else 2 * MIB
-            natural = _power_of_two(max(least, path.gb_per_s * 1e9 * _GPU_CHUNK_SECONDS))
+            rate = path.gb_per_s * 1e9
+            if not (paced or rests or order.strategy.chunk_size):
+                meter = self._meters[ends]
+                rate = max(rate, meter.snapshot().peak_rate)
+            natural = _power_of_two(max(least, rate * _GPU_CHUNK_SECONDS))
         chunk_size = _fitting(order.strategy.chunk_size or natural, rests)
         link = self._detector.connect(*ends)
         bound = max(link.gb_per_s, path.gb_per_s) if link.direct and not paced else path.gb_per_s
         plan = Plan(kind, (path,), path.gb_per_s, bound, chunk_size, reason)
+        _open_to_peers(links, order)
         hops = self._chain(links, rests, order)
         is_one_copy = len(hops) == 1 and not (
             order.arrays.has_file or order.arrays.pageable or paced
         )
-        return self._route(ends, hops, plan, order, is_one_copy=is_one_copy)
+        route = self._route(ends, hops, plan, order, is_one_copy=is_one_copy)
+        route.meter = meter
+        return route
 
     def spread(
         self, plan: Plan, source: Device, targets: Sequence[Device], nbytes: int, order: Order
     ) -> list[PlannedRoute]:
         """A route for each target, of which the first deals chunks to the plan's paths or trees."""
         shapes = [links_of(route) for route in plan.routes]
+        _open_to_peers(itertools.chain(*shapes), order)
         rests = [
             [
                 staging.relay(stop, depth)
@@ -248,6 +267,13 @@ class RouteBuilder:
 
 def on_host(link: Link) -> bool:
     return link[0].capabilities.host_accessible and link[1].capabilities.host_accessible
+
+
+def _open_to_peers(links: Iterable[Link], order: Order) -> None:
+    if order.arrays.shut_to_peers:
+        for a, b in links:
+            if a != b and a.kind == b.kind == "cuda":
+                frameworks.enable_peer_access(*(gpus.backend_of(end).facts.index for end in (a, b)))
 
 
 def _depth(links: list[Link]) -> int:

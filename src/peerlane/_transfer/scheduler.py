@@ -119,7 +119,7 @@ class P2PTransferScheduler(Component):
         """
         targets = _listed(target)
         axes = axis if isinstance(axis, tuple | list) else (axis, axis)
-        request = BlockRequest(_listed(source), targets, source_blocks, target_blocks, axes)
+        request = BlockRequest(_listed(source), targets, source_blocks, target_blocks, axes, stream)
         parts = self._builder.for_blocks(request, strategy)
         moved = flows.of_blocks(request)
         return _filling(targets, self._submit(parts, moved, priority, after, stream))
@@ -202,11 +202,15 @@ class P2PTransferScheduler(Component):
         return self._submit(parts, flows.of_runs(taken, placed, sizes))
 
     def _copy_ranges(
-        self, copies: Iterable[Ranges], priority: Priority, after: list[Transfer]
+        self,
+        copies: Iterable[Ranges],
+        priority: Priority,
+        after: list[Transfer],
+        fences: Sequence[Fence] = (),
     ) -> Transfer:
         """For coherence, whose own copies are no accesses."""
         parts = [part for ranges in copies for part in self._builder.for_ranges(ranges)]
-        return self._submit(parts, None, priority, after)
+        return self._submit(parts, None, priority, after, earlier=fences)
 
     def _rate(self, source: Device, target: Device) -> float:
         """The GB/s of a link: as rehearsed, or else as probed."""
@@ -218,7 +222,7 @@ class P2PTransferScheduler(Component):
         self, source: Any, target: Any, source_offset: int, target_offset: int, count: int | None
     ) -> Transfer | None:
         """The short way for a tiny copy, where every call counts. None if it does not apply."""
-        family = family_of(target) if type(target) is P2PBuffer else None
+        family = family_of(target) if isinstance(target, P2PBuffer) else None
         if family is not None and family.chunk_size:
             return None
         if tracking.observer and (tracking.concerns(source) or tracking.concerns(target)):
@@ -246,6 +250,7 @@ class P2PTransferScheduler(Component):
         stream: object = None,
         *,
         fills: bool = False,
+        earlier: Sequence[Fence] = (),
     ) -> Transfer:
         level = Priority.NORMAL if priority == "normal" else member(Priority, "priority", priority)
         plans: tuple[Plan, ...] = ()
@@ -260,7 +265,7 @@ class P2PTransferScheduler(Component):
         if moved is not None and (observer := tracking.observer):
             transfer = observer.submit(moved, functools.partial(self._start, *request))
         else:
-            transfer = self._start(*request)
+            transfer = self._start(*request, (), earlier)
         if can_fail:
             transfer.add_done_callback(_log_failure)
         return transfer
@@ -273,8 +278,12 @@ class P2PTransferScheduler(Component):
         prerequisites: Sequence[Job],
         fences: Sequence[Fence],
         fills: bool,
-        fetches: Sequence[Transfer] = (),
+        fetches: Sequence[Transfer],
+        earlier: Sequence[Fence],
     ) -> Transfer:
+        """Coherence adds the fetches to wait for, and the fences behind earlier accesses."""
+        if earlier:
+            fences = [*fences, *earlier]
         if fetches:
             prerequisites = [*prerequisites, *(each._job for each in fetches)]
         job = self._account.submit(parts, level, prerequisites, fences, fills)
@@ -283,19 +292,20 @@ class P2PTransferScheduler(Component):
         return Transfer(job, plans, self._log)
 
     def _fences(self, parts: list[Part], stream: object) -> list[Fence]:
-        if stream is None:
-            return users_of(
-                array
-                for part in parts
-                for array in zip(
-                    part.route.ends, (part.source_owner, part.target_owner), strict=True
-                )
-            ).mark()
-        if not parts:
-            return []
-        named = streams.resolve(stream, (end for part in parts for end in part.route.ends))
+        """A given stream takes the place of the arrays' own, on its GPU alone."""
+        arrays = [
+            array
+            for part in parts
+            for array in zip(part.route.ends, (part.source_owner, part.target_owner), strict=True)
+        ]
+        if stream is None or not parts:
+            return users_of(arrays).mark()
+        named = streams.resolve(stream, (device for device, _ in arrays))
         self._router.start(with_gpus=True)
-        return streams.mark(named)
+        covered = [each.gpu for each in named]
+        users = users_of(array for array in arrays if array[0].backend.open() not in covered)
+        users.streams += named
+        return users.mark()
 
     def _prerequisites(self, after: After) -> list[Job]:
         if after is None:

@@ -13,6 +13,7 @@ from peerlane import _tracing
 from peerlane._arguments import at_least
 from peerlane._component import Component
 from peerlane._devices import registry
+from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._devices.host import host_near
 from peerlane._devices.registry import DeviceLike
@@ -109,6 +110,7 @@ class Publisher(Component):
         """
         return run(self._update_in_turn(changed, version))
 
+    @on_callers_streams
     async def aupdate(self, changed: Any = None, *, version: int | None = None) -> int:
         return await arun(self._update_in_turn(changed, version))
 

@@ -13,6 +13,7 @@ from peerlane._arguments import at_least
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._component import Component, live_components
 from peerlane._devices import registry
+from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import DeviceError, VersionGoneError
@@ -107,6 +108,7 @@ class Subscriber(Component):
         """
         return run(self._pull(timeout, version, whole))
 
+    @on_callers_streams
     async def apull(
         self, timeout: float | None = None, *, version: int | None = None, whole: bool = False
     ) -> int:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._component import Component, in_thread
+from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.registry import DeviceLike
 from peerlane._queues.steps import Steps, arun, run
 from peerlane._versions.board import PublisherHandle
@@ -39,6 +40,7 @@ class Versions(Component):
         """
         return self._adopt(run(self._publishing(arrays, name, delta, snapshot_device)))
 
+    @on_callers_streams
     async def apublish(
         self,
         arrays: Any,

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, ClassVar, TypeVar
 
 from peerlane._component import Component, in_thread
+from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import ClosedError, PeerlaneError, PeerLostError, ShutDown, StaleHandleError
 from peerlane._fabric import Fabric
@@ -246,6 +247,7 @@ class ActorSubscriber(_Follower):
             lambda handle, left: self._subscribed(handle).pull(left, **options), timeout
         )
 
+    @on_callers_streams
     async def apull(self, timeout: float | None = None, **options: Any) -> int:
         async def pull(handle: PublisherHandle, left: float | None) -> int:
             subscriber = self._subscriber or await in_thread(self._subscribed, handle)
@@ -290,6 +292,7 @@ class ActorQueue(_Follower):
         timeout = timeout if block else 0
         self._call(lambda queue, left: _heard(queue).put(message, True, left), timeout)
 
+    @on_callers_streams
     async def aput(self, message: Any, timeout: float | None = None) -> None:
         await self._acall(lambda queue, left: _heard(queue).aput(message, left), timeout)
 

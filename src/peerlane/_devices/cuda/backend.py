@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from peerlane import _native
-from peerlane._devices.cuda import driver, facts
+from peerlane._devices.cuda import driver, facts, frameworks
 from peerlane._devices.cuda.memory import GpuMemory
 from peerlane._errors import DeviceError
 from peerlane._native import Gpu, Stream
@@ -33,6 +32,8 @@ class CudaBackend:
         self.memory = GpuMemory(self)
         self.dlpack_device = _DLPACK_CUDA, gpu.index
         self.context: Any = None
+        self.export_streams: set[int] = set()
+        """PyTorch's side streams to which any buffer has been exported."""
 
     def open(self) -> Gpu:
         if (gpu := _opened.get(self)) is None:
@@ -60,11 +61,8 @@ class CudaBackend:
             self.open().run(driver.insist, name, *arguments)
 
     def current_streams(self) -> list[Stream]:
-        handles, index = {LEGACY_STREAM}, self.facts.index
-        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-            handles.add(torch.cuda.current_stream(index).cuda_stream or LEGACY_STREAM)
-        if cupy := sys.modules.get("cupy"):
-            handles.add(cupy.cuda.get_current_stream(index).ptr or LEGACY_STREAM)
+        current = frameworks.current_streams(self.facts.index)
+        handles = {LEGACY_STREAM, *(handle or LEGACY_STREAM for handle in current)}
         return list(map(self.open().stream, handles))
 
     def watch_streams(self) -> Callable[[], bool]:

@@ -17,6 +17,7 @@ NOT_INITIALIZED = 3
 NO_DEVICE = 100
 PEER_ALREADY_ENABLED = 704
 TOO_MANY_PEERS = 711
+CAPTURING = 900
 
 _OLDEST_VERSION = 12000
 _SHUTTING_DOWN = 4
@@ -39,7 +40,9 @@ _REMEDIES = {
         "libcuda.so.1 does not fit the kernel's driver; reboot after an update, and in a container "
         "take any cuda/compat folder off the library path",
     ),
-    **dict.fromkeys((900, 906), "a transfer cannot be part of a CUDA graph; end the capture first"),
+    **dict.fromkeys(
+        (CAPTURING, 906), "a transfer cannot be part of a CUDA graph; end the capture first"
+    ),
 }
 
 
@@ -73,22 +76,28 @@ def missing() -> str | None:
             'GPUs, and pip install "peerlane[cuda]"'
         )
     try:
-        status, version = api().cuDriverGetVersion()
+        status, newest = api().cuDriverGetVersion()
     except ImportError as error:
         return f'the CUDA extra is missing ({error}); pip install "peerlane[cuda]"'
     except RuntimeError as error:
         return f"cuda-bindings cannot load the driver ({error}); update both"
     if status:
         return f"the driver fails with {describe(status)}"
-    if version < _OLDEST_VERSION:
-        return f"the driver is for CUDA {version // 1000}; install version 525 or later"
-    _native.load_driver(functools.partial(_find, version), DriverError)
+    if newest < _OLDEST_VERSION:
+        return f"the driver is for CUDA {newest // 1000}; install version 525 or later"
+    _native.load_driver(functools.partial(_find, newest), DriverError)
     return None
 
 
 @functools.cache
 def api() -> Any:
     return importlib.import_module("cuda.bindings.driver")
+
+
+@functools.cache
+def version() -> int:
+    """The newest CUDA that the driver supports, such as 12080."""
+    return int(call("cuDriverGetVersion"))
 
 
 def call(name: str, *arguments: object) -> Any:

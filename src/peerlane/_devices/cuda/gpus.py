@@ -5,12 +5,13 @@ import os
 from typing import cast
 
 from peerlane._devices import system
-from peerlane._devices.cuda import driver, facts, scouting
+from peerlane._devices.cuda import driver, facts, frameworks, scouting
 from peerlane._devices.cuda.backend import CudaBackend, any_open
 from peerlane._devices.device import Device, DeviceCapabilities
 from peerlane._errors import DeviceError, UnknownDeviceError
 
 _DEVICE_MEMORY = 2
+_HAS_GREEN_CONTEXTS = 12050
 
 _found: dict[object, list[Device]] = {}  # by the settings that decide it, or None once it is final
 
@@ -77,7 +78,10 @@ def holding(address: int) -> Device:
 
 
 def owning_stream(handle: int) -> Device:
-    context = int(driver.call("cuStreamGetCtx", handle))
+    if driver.version() >= _HAS_GREEN_CONTEXTS:  # this form names a green one's primary context
+        context = int(driver.call("cuStreamGetCtx_v2", handle)[0])
+    else:
+        context = int(driver.call("cuStreamGetCtx", handle))
     for backend in in_use():
         backend.open()
         if int(backend.context) == context:
@@ -89,6 +93,9 @@ def owning_stream(handle: int) -> Device:
 
 
 def _current_index() -> int:
+    # PyTorch puts off switching to a GPU that has no context yet, so the driver may not know.
+    if torch := frameworks.pytorch():
+        return int(torch.cuda.current_device())
     if not driver.is_initialized() or not int(driver.call("cuCtxGetCurrent")):
         return 0
     return int(driver.call("cuCtxGetDevice"))

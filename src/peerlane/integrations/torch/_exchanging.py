@@ -4,10 +4,9 @@ import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
-from peerlane._component import in_thread
+from peerlane._devices.callers import in_thread
 from peerlane._errors import PeerlaneError
 
 _Result = TypeVar("_Result")
@@ -36,14 +35,7 @@ def exchange(obj: Any, group: "dist.ProcessGroup | None" = None) -> list[Any]:
 
 async def aexchange(obj: Any, group: "dist.ProcessGroup | None" = None) -> list[Any]:
     """If it is cancelled, the exchange goes on for the other ranks' sake."""
-    uses_nccl = dist.is_initialized() and "nccl" in dist.get_backend(group)
-    gpu = torch.cuda.current_device() if uses_nccl else -1
-
-    def on_the_same_gpu() -> list[Any]:  # NCCL uses the thread's own
-        with torch.cuda.device(gpu):
-            return exchange(obj, group)
-
-    return await in_thread(on_the_same_gpu)
+    return await in_thread(exchange, obj, group)  # NCCL uses the caller's GPU
 
 
 def _together(task: str, step: Callable[[], _Result], group: "dist.ProcessGroup | None") -> _Result:
