@@ -78,6 +78,7 @@ def gpu_guard(request):
     if stand_in.active():
         if stand_in.live():
             gc.collect()
+            pl.Fabric(["cpu:0"]).close()  # recalls the exports that have outlived their fabric
         with contextlib.suppress(AssertionError):  # exported blocks go back on a thread
             wait_until(lambda: not stand_in.live(), seconds=5)
         assert stand_in.live() == {}

@@ -319,6 +319,16 @@ void bind_channel(nb::module_& module) {
              }
            })
       .def("count_death", &Channel::count_death)
+      .def("set_quarantined", [](Channel& self, uint64_t arrays,
+                                 uint64_t bytes) { self.set_quarantined({arrays, bytes}); })
+      .def("quarantined",
+           [](Channel& self) {
+             auto [arrays, bytes] = self.quarantined();
+             return std::pair(arrays, bytes);
+           })
+      .def_prop_rw(
+          "segment_revision", [](Channel& self) { return self.segment_revision().load(); },
+          [](Channel& self, uint32_t revision) { self.segment_revision() = revision; })
       .def("deaths",
            [](Channel& self, Role role) {
              return std::pair(self.deaths(role).count.load(), self.deaths(role).last_pid.load());
@@ -399,7 +409,8 @@ void bind_queues(nb::module_& module) {
       .value("FULL", Refusal::full)
       .value("RESIZE_RING", Refusal::resize_ring)
       .value("SHUT_DOWN", Refusal::shut_down)
-      .value("BUSY", Refusal::busy);
+      .value("BUSY", Refusal::busy)
+      .value("QUARANTINE", Refusal::quarantine);
   module.def("keep_parcels_with",
              [](nb::object keep) { keep_for_children = keep.release().ptr(); });
 

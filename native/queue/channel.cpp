@@ -10,7 +10,7 @@ namespace peerlane::queue {
 using namespace std::chrono_literals;
 
 constexpr uint64_t kMagic = 0x5045'4552'0000'0000 + Channel::kVersion;  // "PEER"
-constexpr uint64_t kHeaderOffset = 256 << 10;                           // and its window's size
+constexpr uint64_t kHeaderOffset = 512 << 10;                           // and its window's size
 
 struct Channel::Header {
   std::atomic<uint64_t> magic;
@@ -19,6 +19,7 @@ struct Channel::Header {
   bool needs_recovery;
   std::atomic<std::chrono::steady_clock::time_point> swept_at;
   Deaths senders, receivers;
+  std::atomic<uint32_t> segment_revision;
   Depot::Books depot;
   Ring::Books ring;
   Member roster[kMostMembers + 1];
@@ -70,6 +71,27 @@ void Channel::count_death(Role role, int pid) {
   deaths.last_pid = pid, ++deaths.count;
   header_.ring.messages.ring(), header_.ring.room.ring();
 }
+
+void Channel::set_quarantined(Quarantined own) {
+  if (!member()) return;
+  Quarantined& stated = header_.roster[member_].quarantined;
+  std::atomic_ref(stated.arrays) = own.arrays, std::atomic_ref(stated.bytes) = own.bytes;
+  header_.ring.messages.ring(), header_.ring.room.ring();
+}
+
+Channel::Quarantined Channel::quarantined() const {
+  Quarantined all{};
+  auto count = [&](uint64_t& total, uint64_t& stated) {
+    uint64_t own = std::atomic_ref(stated);
+    total = header_.ring.limits.broadcast ? std::max(total, own) : total + own;
+  };
+  for (Member& each : std::span(header_.roster + 1, header_.members))
+    if (each.state == State::present)
+      count(all.arrays, each.quarantined.arrays), count(all.bytes, each.quarantined.bytes);
+  return all;
+}
+
+std::atomic<uint32_t>& Channel::segment_revision() { return header_.segment_revision; }
 
 void Channel::join(uint32_t roles) {
   if (!member()) sweep(true);

@@ -16,13 +16,18 @@ enum class Interest { none, holds, receives };
 
 class Channel {
  public:
-  static constexpr uint32_t kVersion = 1, kMostMembers = 1024;
+  static constexpr uint32_t kVersion = 2, kMostMembers = 1024;
   // Of the file, for each queue in it: the header, the ring and the depot's three regions.
   static constexpr uint64_t kSpan = 8 * Region::kSpan;
 
   struct Deaths {
     std::atomic<uint32_t> count;
     std::atomic<int> last_pid;
+  };
+
+  // GPU memory of messages that have been dropped, and that a member's streams may still be using.
+  struct Quarantined {
+    uint64_t arrays, bytes;
   };
 
   // The first process to come sets the queue up. Throws `Busy` and `std::system_error`.
@@ -39,6 +44,13 @@ class Channel {
   const Deaths& deaths(Role role) const;
   // Of a process on another host, for which this one acts.
   void count_death(Role role, int pid);
+
+  // States this member's, and wakes those who may be waiting for it to shrink.
+  void set_quarantined(Quarantined own);
+  // Of all members together; in a broadcast, where they hold the same messages, of any one.
+  Quarantined quarantined() const;
+  // Python counts the changes to the queue's segments of GPU memory here.
+  std::atomic<uint32_t>& segment_revision();
 
   // These throw `Busy`.
   void join(uint32_t roles);
@@ -59,6 +71,7 @@ class Channel {
     uint32_t roles;
     int pid;
     std::bitset<Ring::kMostReaders> holds, receives;
+    Quarantined quarantined;
   };
   struct Header;
 

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <numeric>
 #include <system_error>
 #include <utility>
 
@@ -77,26 +78,51 @@ Grip Depot::take(uint32_t member, uint32_t& list) {
 }
 
 // A GPU's memory cannot be punched out, so blocks there fill the gaps between the living ones.
+// Finding those means reading every record, so a gap is used up before the next is looked for.
 std::vector<Grip> Depot::allocate_in(uint32_t member, uint32_t space, uint64_t capacity,
-                                     std::span<const uint64_t> sizes) {
+                                     std::span<const uint64_t> wanted) {
   Guard guard = lock();
-  map_for(sizes.size());
-  FreeList gaps;
-  gaps.add({0, capacity});
-  for (uint32_t index = 1; index <= books_.blocks; ++index)
-    if (Block& each = block(index); each.space == space && each.references > 0)
-      gaps.remove({each.offset, each.offset + each.size});
+  map_for(wanted.size());
+  std::vector<uint64_t> sizes;
+  for (uint64_t each : wanted) sizes.push_back(align_up(std::max<uint64_t>(each, 1), kAlignment));
   std::vector<Range> places;
-  for (uint64_t wanted : sizes) {
-    uint64_t size = align_up(std::max<uint64_t>(wanted, 1), kAlignment);
-    auto offset = gaps.take(size, kAlignment);
-    if (!offset) return {};
-    places.push_back({*offset, *offset + size});
-  }
+  if (books_.gap_space == space && std::reduce(sizes.begin(), sizes.end()) <= books_.gap.size())
+    for (uint64_t size : sizes) {
+      places.push_back({books_.gap.begin, books_.gap.begin + size});
+      books_.gap.begin += size;
+    }
+  else
+    places = find_gaps(space, capacity, sizes);
+  then();
   std::vector<Grip> grips;
   for (Range place : places)
     grips.push_back(grip(member, add_block(space, place.begin, place.size())));
   return grips;
+}
+
+std::vector<Range> Depot::find_gaps(uint32_t space, uint64_t capacity,
+                                    std::span<const uint64_t> sizes) {
+  std::vector<Range> taken, places;
+  for (uint32_t index = 1; index <= books_.blocks; ++index)
+    if (Block& each = block(index); each.space == space && each.references > 0)
+      taken.push_back({each.offset, each.offset + each.size});
+  FreeList gaps;
+  gaps.add({0, capacity});
+  for (Range range : taken) gaps.remove(range);
+  for (uint64_t size : sizes) {
+    auto offset = gaps.take(size, kAlignment);
+    if (!offset) return {};
+    taken.push_back(places.emplace_back(*offset, *offset + size));
+  }
+  Range gap{places.empty() ? capacity : places.back().end, capacity};
+  for (Range range : taken)
+    if (range.begin >= gap.begin) gap.end = std::min(gap.end, range.begin);
+  books_.gap_space = 0;
+  then();
+  books_.gap = gap;
+  then();
+  books_.gap_space = space;
+  return places;
 }
 
 void Depot::release(uint32_t index) {

@@ -17,7 +17,7 @@ namespace peerlane::queue {
 // One member's hold on a block.
 struct Grip {
   uint32_t hold, block;
-  uint32_t space;   // 0 for the queue's own file; else a piece of GPU memory, which Python keeps
+  uint32_t space;   // 0 for the queue's own file; else a segment of GPU memory, which Python keeps
   Address address;  // in another space, the offset
   uint64_t size;
   bool cold;  // it has no memory behind it yet
@@ -35,6 +35,8 @@ class Depot {
     uint32_t spare_blocks, spare_holds;
     uint64_t top, live_bytes, backed_bytes, peak_bytes;
     uint32_t warm[kClasses], cold[kClasses];
+    uint32_t gap_space;  // that `gap` is in, or 0
+    Range gap;           // what is free behind the last block that `allocate_in` has placed
   };
 
   Depot(Books& books, int fd, uint64_t base);
@@ -75,6 +77,7 @@ class Depot {
   uint32_t& list_for(const Block& block);
   void shelve(uint32_t index);
   uint32_t add_block(uint32_t space, uint64_t offset, uint64_t size);
+  std::vector<Range> find_gaps(uint32_t space, uint64_t capacity, std::span<const uint64_t> sizes);
   void map_for(size_t more);
   Grip take(uint32_t member, uint32_t& list);
   Grip grip(uint32_t member, uint32_t index);

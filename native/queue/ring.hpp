@@ -63,7 +63,8 @@ struct Reader : Cursor {
   std::atomic<bool> abandoned;  // all that took it up have gone, so it must hold up no sender
 };
 
-enum class Refusal { none, full, resize_ring, shut_down, busy };
+// Only Python gives the last, for a queue whose GPU memory waits for streams.
+enum class Refusal { none, full, resize_ring, shut_down, busy, quarantine };
 
 // Messages as they were taken: one, or several records.
 struct Delivery {

@@ -8,7 +8,7 @@ from typing import Self
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._coherence.manager import P2PMemoryCoherenceManager
 from peerlane._component import Component, in_thread
-from peerlane._devices import registry
+from peerlane._devices import quarantine, registry
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
 from peerlane._memory.buffer import P2PBuffer, open_shared, share
@@ -159,3 +159,6 @@ class Fabric(Component):
 
     async def aopen(self, handle: BufferHandle) -> P2PBuffer:
         return await in_thread(self.open, handle)
+
+    def _release(self) -> None:
+        quarantine.recall_all(seconds=quarantine.BRIEFLY)

@@ -418,6 +418,8 @@ class Refusal(enum.Enum):
     SHUT_DOWN = 3
     BUSY = 4
     """A lock's holder is stopped, or is not being scheduled."""
+    QUARANTINE = 5
+    """Messages that have been dropped, and that streams may still be using, fill the bounds."""
 
 class Lease:
     """A lock on one byte of a file, until this is dropped or its process ends."""
@@ -464,6 +466,10 @@ class Channel:
     def attend(self, reader: int, interest: Interest, /) -> None: ...
     def take_leave(self) -> None: ...
     def sweep(self, now: bool, /) -> None: ...
+    segment_revision: int
+    def set_quarantined(self, arrays: int, nbytes: int, /) -> None: ...
+    def quarantined(self) -> tuple[int, int]:
+        """The dropped arrays that wait for streams in all members, and their bytes."""
     def count_death(self, role: Role, pid: int, /) -> None: ...
     def deaths(self, role: Role, /) -> tuple[int, int]:
         """Their number, and the latest one's process."""

@@ -13,8 +13,8 @@ from peerlane._devices.cuda import driver, gpus
 from peerlane._devices.cuda.backend import CudaBackend
 from peerlane._devices.cuda.memory import watch_all
 from peerlane._devices.device import Arena, Memory
-from peerlane._devices.lingering import after_streams
 from peerlane._devices.mapping import MADV_DOFORK, advise
+from peerlane._devices.quarantine import Quarantine
 from peerlane._errors import DeviceError
 from peerlane._native import View
 
@@ -81,7 +81,7 @@ class PinnedOwner:
 
     def __del__(self) -> None:
         if self.loan and self.registration.is_made:
-            after_streams(_watch_streams, [self.registration, self._owner].clear)
+            _dropped.add(self.registration.size, [self.registration, self._owner].clear)
 
 
 def pin(view: View) -> View:
@@ -89,6 +89,7 @@ def pin(view: View) -> View:
     if not view.nbytes or view.fd >= 0 or driver.missing():
         return view
     begin, end = view.hull
+    _dropped.recall_in_background()
     with driver.lock:
         _catch_up()
         known = [each for each in (*_of_arrays.values(), *_waiting) if each.covers(begin, end)]
@@ -115,6 +116,9 @@ def is_pinned(view: View) -> bool:
 
 def _watch_streams() -> Callable[[], bool]:
     return watch_all(gpus.in_use())
+
+
+_dropped = Quarantine(_watch_streams)
 
 
 def _in_one_registration(begin: int, end: int) -> bool:
@@ -162,8 +166,7 @@ class PinnedMemory:
         bound = f"the cap of {size_text(cap)} on pinned memory (PEERLANE_PINNED_LIMIT)"
         return min(self._plain.headroom(), (room, bound))
 
-    def watch_streams(self) -> Callable[[], bool]:
-        return _watch_streams()
+    watch_streams = staticmethod(_watch_streams)
 
     def export(self, arena: Any, address: int, size: int, fds: list[int]) -> Any:
         return self._plain.export(arena.plain, address, size, fds)

@@ -8,7 +8,7 @@ from peerlane._devices.cuda import driver, frameworks, gpus
 from peerlane._devices.cuda.backend import LEGACY_STREAM as LEGACY_STREAM
 from peerlane._devices.cuda.backend import PER_THREAD_STREAM
 from peerlane._devices.device import Device
-from peerlane._devices.lingering import poll
+from peerlane._devices.polling import poll
 from peerlane._native import Fence, Stream
 
 _HANDLE_NAMES = "cuda_stream", "native_handle", "ptr"  # PyTorch has two
@@ -45,7 +45,7 @@ def current_of_pytorch(gpu: Device) -> list[Stream]:
 
 
 def note_export(gpu: Device, stream: Stream) -> bool:
-    """Remembers a consumer's stream. False if it may be destroyed, which makes its handle unsafe."""
+    """Remembers a consumer's stream. Returns False for one that may be destroyed at any time."""
     backend = gpus.backend_of(gpu)
     if stream.handle not in backend.export_streams:
         if stream.handle != frameworks.permanent_stream(backend.facts.index):
@@ -87,6 +87,7 @@ def mark(streams: Iterable[Stream]) -> list[Fence]:
 def mark_all(gpu: Device) -> list[Fence]:
     """A fence behind all of a GPU's work. Before CUDA 12.5 there is none, and this waits."""
     backend = gpus.backend_of(gpu)
+    backend.refuse_during_capture()
     if fence := backend.open().mark_all_streams():
         return [fence]
     poll(backend.watch_streams())

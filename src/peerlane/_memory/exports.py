@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from peerlane import _native
 from peerlane._arguments import MIB
 from peerlane._devices import streams
+from peerlane._devices.cuda import gpus
 from peerlane._devices.device import remote_among
 from peerlane._memory import dtypes
 from peerlane._memory.users import Loan, fences_for, lend
@@ -83,6 +84,7 @@ def _hand_over(view: View, stream: object) -> Loan:
             raise BufferError(f"a buffer on {view.device} cannot be exported with stream={stream}")
         return Loan.CURRENT_STREAMS
     view.device.backend.open()
+    gpus.open_to_pytorch(view.device)
     (consumer,) = streams.resolve(stream or 0, [view.device])
     if consumer.gpu is not view.device.backend.open():
         raise BufferError(f"stream {stream} is not on {view.device}; copy the buffer with create()")
@@ -97,6 +99,7 @@ def _hand_over(view: View, stream: object) -> Loan:
 def cuda_array_interface(view: View) -> dict[str, Any]:
     # PyTorch ignores the interface's stream, so the data has to be ready.
     streams.wait(fences_for(view))
+    gpus.open_to_pytorch(view.device)
     lend(view, Loan.CURRENT_STREAMS)
     return {
         "version": 3,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from peerlane import _native
 from peerlane._devices import streams
+from peerlane._devices.cuda import gpus
 from peerlane._errors import StaleHandleError
 from peerlane._memory.dtypes import DType
 from peerlane._memory.users import Borrowed, fences_for
@@ -31,11 +32,11 @@ class BufferHandle:
 def handle_of(view: View) -> BufferHandle:
     """The caller has waited for the view's transfers."""
     streams.wait(fences_for(view))
-    memory = view.owner.memory if isinstance(view.owner, Borrowed) else None
+    memory = view.owner.memory if isinstance(view.owner, Borrowed) else view.owner
     device = view.device.uuid or view.device.id
     if isinstance(memory, OpenedBlock):
         ticket, device, start = memory.ticket, memory.place, memory.address
-    elif place := _native.mark_shared(view.owner):
+    elif place := _native.mark_shared(memory):
         store, start, size = place
         ticket = store.share(start, size).ticket(view)
     else:
@@ -53,7 +54,11 @@ def open_view(handle: BufferHandle) -> View:
     if not _lies_within(handle, block.size):
         raise StaleHandleError(f"{handle!r} is damaged: it exceeds its memory; ask for it again")
     layout = handle.dtype, block.address + handle.offset, handle.shape, handle.strides
-    return _native.make_view(Borrowed(block, block.device), block.device, *layout, True, -1)
+    dropped = None
+    if block.device.kind == "cuda":
+        dropped = gpus.backend_of(block.device).memory.quarantine
+        dropped.recall_in_background()  # their owners may be waiting for blocks opened earlier
+    return _native.make_view(Borrowed(block, block.size, dropped), block.device, *layout, True, -1)
 
 
 def _lies_within(handle: BufferHandle, size: int) -> bool:

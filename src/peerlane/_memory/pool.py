@@ -12,17 +12,19 @@ import numpy as np
 from peerlane import _native
 from peerlane._arguments import KIB, MIB, at_least, round_up, size_text
 from peerlane._component import Component, in_thread, live_components
-from peerlane._devices import registry
+from peerlane._devices import quarantine, registry
+from peerlane._devices.cuda import frameworks
 from peerlane._devices.device import Device, DeviceCapabilities, Memory
 from peerlane._devices.host import host_near
 from peerlane._devices.mapping import Mapping
+from peerlane._devices.quarantine import BRIEFLY
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import OutOfMemoryError
 from peerlane._memory import interrupts
 from peerlane._memory.buffer import P2PBuffer, streaming, view_of
 from peerlane._memory.ledger import finish_transfers
 from peerlane._memory.mapped import map_file
-from peerlane._memory.store import BRIEFLY, Store
+from peerlane._memory.store import Store
 from peerlane._native import View
 
 _BYTE = np.dtype(np.uint8)
@@ -241,7 +243,7 @@ class DeviceBufferPool(Component):
 
     def _recall(self, seconds: float) -> None:
         for store in self._stores:
-            store.recall(seconds)
+            quarantine.recall_all(store.memory.watch_streams, seconds)
 
     def _allocate_slowly(self, nbytes: int, pooled: bool, pinned: bool) -> View:
         nbytes, shelf = at_least(0, "nbytes", nbytes), self._shelf(pinned)
@@ -258,8 +260,12 @@ class DeviceBufferPool(Component):
     def _try_to_allocate(self, shelf: _Shelf, nbytes: int, pooled: bool) -> View:
         self._collect()
         # A host that runs far ahead of its streams waits for them, but never for good.
-        far_ahead = shelf.store.lent_bytes > max(_FAR_AHEAD, 2 * self._books.peak_bytes)
-        shelf.store.recall(_CATCH_UP_SECONDS if far_ahead else 0)
+        dropped = shelf.store.quarantine
+        far_ahead = dropped.nbytes > max(_FAR_AHEAD, 2 * self._books.peak_bytes)
+        dropped.recall(_CATCH_UP_SECONDS if far_ahead else 0)
+        if pooled and (view := shelf.heap.take(nbytes)) is not None:
+            return view
+        quarantine.recall_all(dropped.watch, but=dropped)  # such as those of closed pools
         with self._lock:
             self._check_open()
             if pooled and (view := shelf.heap.take(nbytes)) is not None:
@@ -289,7 +295,11 @@ class DeviceBufferPool(Component):
             step, size = self._page, round_up(nbytes or 1, self._page)
             if not self._trim_to(room - size):
                 raise self._over_limit()
-        address = _commit(shelf.store, size, step)
+        try:
+            address = shelf.store.commit(size, step)
+        except OutOfMemoryError:
+            empty_caches(self._device)
+            address = shelf.store.commit(size, step)
         used = round_up(nbytes or 1, self._alignment) if pooled else size
         shelf.store.warm.add(address + used, size - used)
         self._log.debug("%s: reserved %d more bytes", self._device, size)
@@ -319,6 +329,7 @@ class DeviceBufferPool(Component):
     def _release(self) -> None:
         _native.reap()
         self._shut()
+        self._recall(BRIEFLY)
 
     def _after_fork(self) -> None:
         super()._after_fork()
@@ -327,14 +338,17 @@ class DeviceBufferPool(Component):
         self._books.closed = self._closed
 
 
-def _commit(store: Store, size: int, alignment: int) -> int:
-    try:
-        return store.commit(size, alignment)
-    except OutOfMemoryError:  # other pools may be caching the same memory
-        for pool in live_components():
-            if isinstance(pool, DeviceBufferPool):
-                pool.cleanup()
-    return store.commit(size, alignment)
+def empty_caches(device: Device) -> None:
+    """Has every pool, and on a GPU PyTorch too, give back the unused memory of this device."""
+    on_host = device.capabilities.host_accessible
+    for pool in live_components():
+        if isinstance(pool, DeviceBufferPool) and (
+            pool.device == device or (on_host and pool.device.capabilities.host_accessible)
+        ):
+            pool.cleanup()
+    if not on_host:
+        quarantine.recall_all(device.backend.memory.watch_streams, BRIEFLY)
+        frameworks.empty_cache()
 
 
 def _shut(books: _native.Books, stores: list[Store]) -> None:

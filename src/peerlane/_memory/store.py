@@ -1,21 +1,18 @@
 """The memory behind a pool: address space, which parts of it are backed, and which are free."""
 
-import contextlib
 import functools
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from peerlane._arguments import GIB, MIB, round_up, size_text
 from peerlane._devices import system
 from peerlane._devices.device import Arena, Memory
-from peerlane._devices.lingering import after_streams, poll
-from peerlane._errors import DeviceError, OutOfMemoryError, naming_limits
+from peerlane._devices.quarantine import Quarantine
+from peerlane._errors import OutOfMemoryError, naming_limits
 from peerlane._memory import forks, interrupts
 from peerlane._native import FreeList
 from peerlane._sharing.blocks import SharedBlock
 
-BRIEFLY = 0.1  # seconds: long enough for streams that are all but idle
 _FIRST_ARENA = GIB  # address space alone, so it costs nothing
 _COMMIT_STEP = 128 * MIB  # between two steps, Ctrl-C works and the headroom is read again
 
@@ -33,18 +30,8 @@ class _HeldBlock:
     shared: SharedBlock | None
 
 
-@dataclass
-class _LentBlock:
-    """Freed here, but perhaps still in use on the streams of a library that it was exported to."""
-
-    address: int
-    size: int
-    pooled: bool
-    is_unused: Callable[[], bool] | None = None
-
-
 class Store:
-    """Every byte of its arenas is in a block, lent, held for a child, warm (backed) or cold (not).
+    """Each byte of its arenas is in a block, quarantined, held for others, warm (backed) or cold.
 
     `release` runs inside destructors, so it takes no lock: each step on a free list is atomic.
     """
@@ -60,8 +47,8 @@ class Store:
         self._address_space = 0
         self._pieces: dict[int, int] = {}  # the size of each commit, unless the memory is divisible
         self._gap = 0 if memory.joinable else memory.page_size  # keeps free pieces from merging
-        self._lent: dict[int, _LentBlock] = {}  # by serial number
-        self._held: dict[int, _HeldBlock] = {}
+        self.quarantine = Quarantine(memory.watch_streams)
+        self._held: dict[int, _HeldBlock] = {}  # by serial number
         self._shared: dict[int, SharedBlock] = {}  # by address
         self._closed = False
         self._pid = os.getpid()
@@ -73,10 +60,6 @@ class Store:
     @property
     def held_bytes(self) -> int:
         return sum(block.size for block in self._held.copy().values())
-
-    @property
-    def lent_bytes(self) -> int:
-        return sum(block.size for block in self._lent.copy().values())
 
     def commit(self, size: int, alignment: int) -> int:
         """The address of `size` bytes of new memory. One thread calls this at a time."""
@@ -118,9 +101,8 @@ class Store:
         if shared := self._shared.get(address):
             shared.withdraw()
         if lent:
-            self._lent[serial] = _LentBlock(address, size, pooled)
-            if self._closed or not pooled:
-                self._recall_behind([serial])
+            again = functools.partial(self.release, address, size, serial, pooled, False)
+            self.quarantine.add(size, again)
             return
         children = forks.children_that_see(serial) if self.memory.inherited else []
         self._shared.pop(address, None)
@@ -152,39 +134,12 @@ class Store:
             if self._held.pop(serial, None) is not None:
                 self._free(block.address, block.size, block.pooled)
 
-    def recall(self, seconds: float) -> None:
-        """Frees the lent blocks that no stream can touch any more, waiting at most so long."""
-        lent, passed = self._lent.copy(), None
-        with contextlib.suppress(DeviceError):  # then they stay lent
-            # Not at their release: asking would break a graph capture that a destructor runs in.
-            if unwatched := [block for block in lent.values() if block.is_unused is None]:
-                is_unused = self.memory.watch_streams()
-                for block in unwatched:
-                    block.is_unused = is_unused
-            for serial, block in lent.items():  # oldest first
-                assert block.is_unused is not None
-                if block.is_unused is not passed and not poll(block.is_unused, seconds):
-                    return
-                passed = block.is_unused
-                self._end_loan(serial)
-
     def close(self) -> None:
         """From now on nothing is cached, and the arenas go with the last block."""
         self._closed = True
         if self._pid == os.getpid():
-            self.recall(BRIEFLY)
-            self._recall_behind(list(self._lent))
             self.collect()
             self._shed()
-
-    def _recall_behind(self, serials: list[int]) -> None:
-        """For lent blocks that no allocation may come to recall."""
-        for serial in serials:
-            after_streams(self.memory.watch_streams, functools.partial(self._end_loan, serial))
-
-    def _end_loan(self, serial: int) -> None:
-        if (block := self._lent.pop(serial, None)) is not None:
-            self.release(block.address, block.size, serial, block.pooled, False)
 
     def _take_warm(self, most: int, unit: int, untried: list[_Span]) -> _Span | None:
         if self.memory.divisible:

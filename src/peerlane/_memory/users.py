@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from peerlane import _native
 from peerlane._devices import streams
 from peerlane._devices.device import Device
-from peerlane._devices.lingering import after_streams
 from peerlane._devices.pinning import PinnedOwner
+from peerlane._devices.quarantine import Quarantine
 from peerlane._native import Fence, Stream, View
 
 
@@ -44,15 +44,18 @@ class Foreign:
 
 
 class Borrowed(Foreign):
-    """The owner of a view of memory that a queue or another process has given."""
+    """The owner of a view of memory that a queue or another process has given.
 
-    def __init__(self, memory: object, device: Device) -> None:
-        super().__init__(memory, Users)
-        self._device = device
+    If it has been exported, dropping it puts the memory into `quarantine`. Host memory has none.
+    """
+
+    def __init__(self, memory: object, nbytes: int, quarantine: Quarantine | None) -> None:
+        self.memory, self.users = memory, Users
+        self._nbytes, self._quarantine = nbytes, quarantine
 
     def __del__(self) -> None:
-        if self.loan and not self._device.capabilities.host_accessible:
-            after_streams(self._device.backend.memory.watch_streams, [self.memory].clear)
+        if self.loan and self._quarantine:
+            self._quarantine.add(self._nbytes, [self.memory].clear)
 
 
 class Several:

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import os
+import math
 import queue
 import time
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from peerlane import _native
 from peerlane._arguments import KIB, MIB, round_up, size_text
-from peerlane._devices.device import Arena, Device
+from peerlane._devices.device import Device
 from peerlane._devices.host import HostMemory, host_device
 from peerlane._devices.mapping import HUGE_PAGE
-from peerlane._errors import DeviceError, OutOfMemoryError
+from peerlane._errors import OutOfMemoryError
 from peerlane._memory import forks
 from peerlane._native import Channel, Parcel, Policy
-from peerlane._queues.mailbox import Piece
 from peerlane._queues.options import Spec
+from peerlane._queues.segments import Segments
 
 if TYPE_CHECKING:
     from peerlane._queues.file import QueueFile
@@ -29,7 +29,6 @@ _COMMIT_FROM, _COMMIT_STEP = 64 * KIB, 128 * MIB
 _REMEDY = "send less at a time, or drop arrays that have been received"
 LOCK_SECONDS = 1.0  # a call that must not wait still gives a lock's holder this long
 STOPPED_HOLDER = "a process that is stopped holds the queue's lock"
-_FIRST_GPU_PIECE = 16 * MIB
 
 _native.keep_parcels_with(forks.keep_for_children)
 
@@ -71,8 +70,7 @@ class Attachment(Channel):
         super().__init__(file, spec.stretch, *limits)
         self.handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self.host = host_device(int(first.device[len("cpu:") :]) if first.on_host else 0)
-        self._index, self._mailbox = spec.stretch, file.mailbox
-        self._gpu_pieces: dict[int, tuple[Arena, int]] = {}  # by space
+        self.segments = Segments(self, spec.stretch, file.mailbox)
         self._unchecked = 0
         forks.users.add(self)
 
@@ -117,58 +115,16 @@ class Attachment(Channel):
         except (OutOfMemoryError, OSError) as error:
             raise OutOfMemoryError(f"a queue cannot grow ({error}); give it a capacity") from None
 
-    def new_gpu_parcels(self, gpu: Device, sizes: Sequence[int]) -> list[Parcel]:
-        """Raises `DeviceError` or `OSError` if this process cannot do that."""
-        assert self._mailbox is not None
-        if not gpu.capabilities.shareable:
-            raise DeviceError(f"{gpu} cannot share memory between processes")
-        fresh = False
-        while True:
-            total = 0
-            for position, piece in enumerate(self._mailbox.pieces(fresh=fresh)):
-                if (piece.queue, piece.gpu) == (self._index, gpu.uuid):
-                    if parcels := self.allocate_in(position + 1, piece.size, sizes):
-                        return parcels
-                    total += piece.size
-            if fresh:
-                self._add_gpu_piece(gpu, sum(round_up(size or 1, 256) for size in sizes), total)
-            else:
-                self.reclaim(now=True)
-            fresh = True
-
-    def address_of(self, parcel: Parcel, gpu: Device) -> int:
-        assert self._mailbox is not None
-        if parcel.space not in self._gpu_pieces:
-            position = parcel.space - 1
-            size, fd = (
-                self._mailbox.pieces(fresh=True)[position].size,
-                self._mailbox.fetch(position),
-            )
-            try:
-                self._gpu_pieces.setdefault(
-                    parcel.space, gpu.backend.memory.adopt(([size], 0), [fd])
-                )
-            finally:
-                os.close(fd)
-        return self._gpu_pieces[parcel.space][1] + parcel.address
-
-    def _add_gpu_piece(self, gpu: Device, needed: int, total: int) -> None:
-        """Pieces grow with the queue, so that there are few of them."""
-        assert self._mailbox is not None
-        memory: Any = gpu.backend.memory
-        available, bound = memory.headroom()
-        if needed > available:
-            raise OutOfMemoryError(
-                f"no room in a queue for {size_text(needed)} on {gpu}: {bound} is "
-                f"{size_text(available)}; {_REMEDY}"
-            )
-        ample = min(max(_FIRST_GPU_PIECE, total // 2), available // 2)
-        size = round_up(max(needed, ample), memory.page_size)
-        fd = memory.create_shared(size)
+    def new_gpu_parcels(self, gpu: Device, sizes: Sequence[int], deadline: float) -> list[Parcel]:
+        """They are mapped. Raises `DeviceError` or `OSError` if this process cannot do that."""
+        # A call that must not wait still waits for its own copy, and so for this as well.
+        deadline = _with_grace(deadline) if deadline else math.inf
         try:
-            self._mailbox.post(Piece(self._index, size, str(gpu.uuid)), fd)
-        finally:
-            os.close(fd)
+            parcels = self.segments.allocate(gpu, sizes, deadline)
+        except TimeoutError:
+            raise queue.Full(STOPPED_HOLDER) from None
+        self.segments.address_of(parcels[0], gpu, deadline)
+        return parcels
 
     def _back(self, address: int, size: int) -> None:
         self._check_headroom(size)

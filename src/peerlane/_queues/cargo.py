@@ -17,13 +17,13 @@ from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._errors import DeviceError, TransferError
 from peerlane._memory import tracking, views
-from peerlane._memory.buffer import P2PBuffer
+from peerlane._memory.buffer import P2PBuffer, family_of, view_of
 from peerlane._memory.dtypes import DType
-from peerlane._memory.users import Borrowed
 from peerlane._native import Channel, Parcel, View
 from peerlane._queues import packing
 from peerlane._queues.attachment import Attachment
 from peerlane._queues.options import QueueMode, Spec
+from peerlane._queues.segments import FIRST_SEGMENT
 from peerlane._transfer.strategy import TransferStrategy
 from peerlane._transfer.transfer import Transfer, cancelling
 
@@ -33,6 +33,8 @@ _SPILLED = 0x80  # the payload is too long for the ring, and lies in the last pa
 _HOST = ""
 
 SCHEDULED_FROM = 4 * MIB  # from here on, the scheduler's threads repay their waking
+# Until it has dropped so much, a receiver leaves the other half of the first segment to senders.
+_RECALL_FROM = FIRST_SEGMENT // 2
 _BYTE = np.dtype(np.uint8)
 
 
@@ -70,6 +72,8 @@ class Cargo:
         self.staged = len(direct) < len(spec.destinations)
         self._gpus = list(dict.fromkeys(each.device for each in direct if not each.on_host))
         self._needs_host = self.staged or any(each.on_host for each in direct)
+        self.places = len(self._gpus) + self._needs_host
+        """How many copies of each array a message has."""
 
     # Sending
 
@@ -90,7 +94,7 @@ class Cargo:
 
     def loan(self, dtype: DType, shape: tuple[int, ...], nbytes: int, deadline: float) -> Loaned:
         for place in self._gpus[:1]:
-            if made := self._on_gpu(place, [nbytes]):
+            if made := self._on_gpu(place, [nbytes], deadline):
                 return Loaned(place, made[0][0], views.dense(made[0][1], dtype, shape))
         parcel = self._channel.new_parcel(nbytes, deadline, trims=self._spec.of_pieces)
         return Loaned(_HOST, parcel, views.dense(self._host_view(parcel), dtype, shape))
@@ -107,7 +111,9 @@ class Cargo:
                 letter.parcels += in_place + [self._to_host(array, letter) for array in copied]
             elif place == _HOST:
                 continue
-            elif (made := self._on_gpu(place, [array.nbytes for array in copied])) is None:
+            elif (
+                made := self._on_gpu(place, [each.nbytes for each in copied], letter.deadline)
+            ) is None:
                 letter.staged = True
                 continue
             else:
@@ -127,11 +133,13 @@ class Cargo:
             self._schedule(array, self._host_view(parcel), letter)
         return parcel
 
-    def _on_gpu(self, place: str, sizes: list[int]) -> list[tuple[Parcel, View]] | None:
+    def _on_gpu(
+        self, place: str, sizes: list[int], deadline: float
+    ) -> list[tuple[Parcel, View]] | None:
         """None if this process cannot reach that GPU's memory."""
         try:
             gpu = registry.device(place)
-            parcels = self._channel.new_gpu_parcels(gpu, sizes) if sizes else []
+            parcels = self._channel.new_gpu_parcels(gpu, sizes, deadline) if sizes else []
             return [(parcel, self.gpu_view(parcel, gpu)) for parcel in parcels]
         except (DeviceError, OSError) as error:
             logging.getLogger("peerlane.queues").info("staging for %s: %s", place, str(error))
@@ -154,6 +162,9 @@ class Cargo:
     def unload(self, kind: int, payload: bytes, parcels: list[Parcel], *, copy: bool) -> Any:
         kind, body, parcels = self._sort_out(kind, payload, parcels)
         device = self.device() if parcels else self._channel.host
+        if not self._destination.on_host:
+            self._channel.segments.refresh()
+            self._channel.segments.recall(_RECALL_FROM)
         shared = self._spec.broadcast
         landings = [_Landing(self, parcel, device, shared, copy) for parcel in parcels]
         return packing.unpack(kind, body, landings)
@@ -189,9 +200,20 @@ class Cargo:
     # Both
 
     def gpu_view(self, parcel: Parcel, gpu: Device, *, writable: bool = True) -> View:
-        address = self._channel.address_of(parcel, gpu)
-        owner = Borrowed(parcel, gpu)
+        segments = self._channel.segments
+        address, owner = (
+            segments.address_of(parcel, gpu),
+            segments.owner_of(parcel, parcel.nbytes, gpu),
+        )
         return _native.make_view(owner, gpu, _BYTE, address, [parcel.nbytes], [1], writable, -1)
+
+    def counted(self, buffer: P2PBuffer) -> P2PBuffer:
+        """A buffer of the receiver's pool, which counts against the queue's bounds once dropped."""
+        view = view_of(buffer)
+        if view.device.capabilities.host_accessible:
+            return buffer
+        owner = self._channel.segments.owner_of(view.owner, view.nbytes, view.device)
+        return P2PBuffer(view.owned_by(owner), family_of(buffer))
 
     def _host_view(self, parcel: Parcel) -> View:
         layout = _BYTE, parcel.address, [parcel.nbytes], [1]
@@ -242,7 +264,7 @@ class _Landing:
             if self.device.capabilities.host_accessible:
                 return array.copy() if self.copy else array
             buffer = P2PBuffer(_native.from_numpy(array, self.cargo._channel.host, dtype))
-        return self.cargo.buffers().create(buffer, self.device)
+        return self.cargo.counted(self.cargo.buffers().create(buffer, self.device))
 
 
 def check(payload: bytes, parcels: list[Parcel], checksum: int) -> None:

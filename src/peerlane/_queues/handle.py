@@ -16,14 +16,17 @@ from types import FunctionType, ModuleType
 from typing import Any, Self, TypeVar
 
 from peerlane import _tracing
+from peerlane._arguments import size_text
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._component import Component, at_process_end
+from peerlane._devices.quarantine import BRIEFLY
 from peerlane._errors import ClosedError, OutOfMemoryError, PeerLostError, ShutDown
 from peerlane._native import Interest, Port, Refusal, Role
 from peerlane._queues.attachment import LOCK_SECONDS, STOPPED_HOLDER, Attachment
 from peerlane._queues.cargo import Cargo
 from peerlane._queues.file import QueueFile
-from peerlane._queues.options import Spec
+from peerlane._queues.options import Backpressure, Spec
+from peerlane._queues.segments import FIRST_SEGMENT
 from peerlane._sharing import hosts, offers
 from peerlane._sharing.rendezvous import Server
 
@@ -58,6 +61,7 @@ class Handle(Port):
         self._has_shortcuts = not spec.options.verify
         # A lone array may skip the cargo if it stays on the host, and has a single receiver.
         self._is_plain = self._has_shortcuts and not spec.broadcast and spec.destinations[0].on_host
+        self._held_up_by_streams = _held_up_by_streams(spec)
         self._joined: tuple[Attachment, Cargo] | None = None
         self._roles: set[Role | None] = set()
         self._deaths_seen = dict.fromkeys(Role, 0)
@@ -163,8 +167,11 @@ class Handle(Port):
                 role,
                 self._has_shortcuts
                 and role in self._roles
-                and not (role == Role.RECEIVES and self._deferred),
+                and not (role == Role.RECEIVES and self._has_to_ask_first()),
             )
+
+    def _has_to_ask_first(self) -> bool:
+        return bool(self._deferred) or self._held_up_by_streams == Role.RECEIVES
 
     def _say_farewell(self) -> None:
         """Before this handle leaves, or its process ends normally."""
@@ -196,6 +203,20 @@ class Handle(Port):
         wait = self._attempts(role, attempt, deadline)
         return self._traced(role, wait) if _tracing.active else wait
 
+    def _awaits_streams(self, channel: Attachment, arrays: int = 1, nbytes: int = 0) -> bool:
+        """Whether dropped messages leave no room for one more of so many arrays and bytes.
+
+        They count against the bounds until their GPU has finished with them.
+        """
+        dropped, held = channel.quarantined()
+        if held < FIRST_SEGMENT:  # the queue has that much anyway
+            return False
+        state, options, count = channel.state(), self._spec.options, dropped // arrays
+        if self._held_up_by_streams == Role.SENDS:
+            waiting = state.backlog(state.slowest() or 0)
+            count, held = count + waiting[0], held + waiting[1]
+        return count >= options.capacity or held + nbytes > options.max_bytes
+
     def _traced(self, role: Role, wait: Wait[_Result]) -> Wait[_Result]:
         start, has_slept = time.monotonic(), False
         try:
@@ -220,12 +241,15 @@ class Handle(Port):
         while True:
             channel, _ = self._join(role)
             channel.sweep(False)
+            channel.segments.refresh()
             deaths, pid = channel.deaths(OTHER_END[role])  # first: their messages come before them
             outcome = attempt()
             if not isinstance(outcome, Refusal):
                 return outcome
             if outcome == Refusal.SHUT_DOWN:
                 raise ShutDown("the queue has been shut down")
+            if outcome == Refusal.QUARANTINE:  # it takes a moment to end even on an idle GPU
+                deadline = max(deadline, start + BRIEFLY)
             left = deadline - time.monotonic()
             if outcome == Refusal.BUSY and (left > 0 or time.monotonic() < start + LOCK_SECONDS):
                 yield channel, channel.arm(role), 1e-3
@@ -233,7 +257,7 @@ class Handle(Port):
             if outcome != Refusal.BUSY:
                 self._report_death(role, deaths, pid)
             if left <= 0:
-                raise self._timed_out(role, channel, locked=outcome == Refusal.BUSY)
+                raise self._timed_out(role, channel, outcome)
             if ticket is None:
                 ticket = channel.arm(role)  # and look once more, before sleeping on it
             else:
@@ -287,10 +311,16 @@ class Handle(Port):
                 "the queue still works, so carry on or start another"
             )
 
-    def _timed_out(self, role: Role, channel: Attachment, *, locked: bool) -> Exception:
+    def _timed_out(self, role: Role, channel: Attachment, refusal: Refusal) -> Exception:
         kind = queue.Empty if role == Role.RECEIVES else queue.Full
-        if locked:
+        if refusal == Refusal.BUSY:
             return kind(STOPPED_HOLDER)
+        if refusal == Refusal.QUARANTINE:
+            return kind(
+                f"{size_text(channel.quarantined()[1])} of received arrays fill the queue's bounds "
+                "until their GPU has run the kernels that may use them; wait longer, or raise "
+                "capacity and max_bytes"
+            )
         if role == Role.RECEIVES:
             return kind("no message came in time")
         state = channel.state()
@@ -301,6 +331,17 @@ class Handle(Port):
         return kind(
             f"the queue is full: {reader}{process} is {count} messages behind, {nbytes} bytes"
         )
+
+
+def _held_up_by_streams(spec: Spec) -> Role | None:
+    """The end that waits while dropped messages fill the bounds.
+
+    Under a policy that drops messages, receivers wait, so that the queue fills and drops some.
+    """
+    policy = spec.options.backpressure
+    if policy is Backpressure.GROW or all(each.on_host for each in spec.destinations):
+        return None
+    return Role.SENDS if policy is Backpressure.BLOCK else Role.RECEIVES
 
 
 def deadline_of(block: object, timeout: Any) -> float:

@@ -1,9 +1,12 @@
-"""Descriptors of GPU memory that belong to a queue, and not to any process.
+"""Keeps descriptors of GPU memory that belongs to a queue, and not to any process.
 
-They lie unread in a socket that all the queue's processes hold, and are only ever peeked at.
+They lie in one unread packet, in a socket that all the queue's processes hold and only peek at.
+A change sends a new packet before it removes the old, so a death at any point loses no descriptor.
 """
 
 import contextlib
+import errno
+import os
 import socket
 import struct
 import time
@@ -12,15 +15,20 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from peerlane._native import Lease
-from peerlane._sharing.rendezvous import receive_fds
+from peerlane._sharing.rendezvous import MOST_AT_ONCE, receive_fds
 
-_SO_PEEK_OFF = 42
-_LABEL = struct.Struct("<QQ40s")
+_TOKEN_BYTES = 8  # a packet starts with these, by which its sender knows it
+_LABEL = struct.Struct("<QQQ40s")
+_LONGEST_PACKET = _TOKEN_BYTES + MOST_AT_ONCE * _LABEL.size
 _LOCK_BYTE = 1 << 30  # of the queue's file, clear of the members' leases
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
+    """One allocation of GPU memory, in which a queue places the arrays of its messages."""
+
     queue: int
+    space: int
+    """Its number in the queue's depot. No later segment gets the same."""
     size: int
     gpu: str
 
@@ -34,42 +42,53 @@ class Mailbox:
         for end in ends:
             end.setblocking(False)
             weakref.finalize(self, end.close).atexit = False
-        self._posting.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
-        self._pieces: list[Piece] = []
 
-    def post(self, piece: Piece, fd: int) -> None:
-        """Raises `OSError` if it is full."""
-        socket.send_fds(
-            self._posting, [_LABEL.pack(piece.queue, piece.size, piece.gpu.encode())], [fd]
-        )
-
-    def pieces(self, *, fresh: bool) -> list[Piece]:
-        if fresh:
-            with self._locked(), contextlib.suppress(BlockingIOError):
-                while True:
-                    self._seek(len(self._pieces))
-                    queue, size, gpu = _LABEL.unpack(
-                        self._reading.recv(_LABEL.size, socket.MSG_PEEK)
-                    )
-                    self._pieces.append(Piece(queue, size, gpu.decode()))
-        return self._pieces
-
-    def fetch(self, position: int) -> int:
-        """A new descriptor of a piece."""
-        with self._locked():
-            self._seek(position)
-            return receive_fds(self._reading, _LABEL.size, socket.MSG_PEEK)[1][0]
-
-    def _seek(self, position: int) -> None:
-        self._reading.setsockopt(socket.SOL_SOCKET, _SO_PEEK_OFF, position * _LABEL.size)
+    def segments(self) -> list[Segment]:
+        return _segments_in(self._peek())
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        """All processes share the socket's offset."""
+    def opened(self) -> Iterator[dict[Segment, int]]:
+        """Gives a descriptor of each segment, for as long as the block lasts."""
+        try:
+            packet, fds = receive_fds(self._reading, _LONGEST_PACKET, socket.MSG_PEEK)
+        except BlockingIOError:
+            packet, fds = b"", []
+        try:
+            yield dict(zip(_segments_in(packet), fds, strict=True))
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    @contextlib.contextmanager
+    def locked(self, deadline: float) -> Iterator[None]:
+        """Keeps other processes and threads from calling `replace`. Raises `TimeoutError`."""
         while (locked := Lease.lock(self._file_fd, _LOCK_BYTE, True)) < 0:
+            if time.monotonic() > deadline:
+                raise TimeoutError
             time.sleep(1e-4)
         lease = Lease(locked, False)
         try:
             yield
         finally:
             del lease
+
+    def replace(self, segments: dict[Segment, int]) -> None:
+        """Makes these all the segments that there are. Raises `OSError` if they are too many."""
+        if len(segments) > MOST_AT_ONCE:
+            raise OSError(errno.ENOSPC, f"queues of one call share {MOST_AT_ONCE} GPU allocations")
+        labels = (_LABEL.pack(*each[:-1], each.gpu.encode()) for each in segments)
+        packet = os.urandom(_TOKEN_BYTES) + b"".join(labels)
+        socket.send_fds(self._posting, [packet], list(segments.values()))
+        while self._peek() != packet:  # a process that died here may have left one of its own
+            self._reading.recv(_LONGEST_PACKET)
+
+    def _peek(self) -> bytes:
+        try:
+            return self._reading.recv(_LONGEST_PACKET, socket.MSG_PEEK)
+        except BlockingIOError:
+            return b""
+
+
+def _segments_in(packet: bytes) -> list[Segment]:
+    labels = _LABEL.iter_unpack(packet[_TOKEN_BYTES:])
+    return [Segment(queue, space, size, gpu.decode()) for queue, space, size, gpu in labels]

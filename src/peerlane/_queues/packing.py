@@ -181,6 +181,8 @@ class _Pickler(pickle.Pickler):
             )
             if not by_reference:  # a parameter pickles itself as a call with its tensor
                 return self._tensor(thing) if kind is torch.Tensor else NotImplemented
+            if thing.is_cuda and not thing.untyped_storage().resizable():
+                thing = _in_pytorchs_memory(thing, torch)
         if self.with_reducers and (module := sys.modules.get("multiprocessing.reduction")):
             reducer = module.ForkingPickler._extra_reducers.get(kind)
             self.has_reduced |= reducer is not None
@@ -200,6 +202,14 @@ class _Pickler(pickle.Pickler):
         self.arrays.append(view)
         self.originals.append(array)
         return land, (pickle.PickleBuffer(_MARKER), *details)
+
+
+def _in_pytorchs_memory(tensor: Any, torch: Any) -> Any:
+    """A copy of a GPU tensor from a queue or from DLPack, whose memory PyTorch cannot share."""
+    copy = tensor.detach().clone()
+    if type(tensor) is torch.nn.Parameter:
+        return torch.nn.Parameter(copy, tensor.requires_grad)
+    return copy.requires_grad_(tensor.requires_grad)
 
 
 _idle_picklers: list[_Pickler] = []

@@ -9,11 +9,10 @@ from peerlane._arguments import MIB
 from peerlane._devices import registry
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
-from peerlane._native import Refusal
+from peerlane._devices.quarantine import BRIEFLY
 from peerlane._queues import stream_out
 from peerlane._queues.attachment import Attachment
 from peerlane._queues.options import Backpressure, P2PMessageQueueOptions, QueueMode
-from peerlane._queues.packing import BYTES
 from peerlane._queues.receiving import TwoWayHandle
 from peerlane._queues.stream_in import ArrayStream
 
@@ -123,10 +122,6 @@ class P2PMessageQueue(TwoWayHandle):
         self._beside = pieces = self._beside or made  # in one step, for another thread's sake
         return pieces
 
-    def _is_shut_down(self) -> bool:
-        """Found out by sending no messages."""
-        return self._send(BYTES, b"", 1, 1, [], 0, 0, False, False)[1] == Refusal.SHUT_DOWN
-
     # The whole queue
 
     def qsize(self) -> int:
@@ -162,11 +157,15 @@ class P2PMessageQueue(TwoWayHandle):
                     channel.clear(reader)
 
     def cleanup(self) -> int:
-        """Gives its unused host memory back to the system, and returns the size of that."""
+        """Gives its unused memory back to the system, and returns the size of that.
+
+        Other processes let go of GPU memory in the next call that they make, or are waiting in.
+        """
         freed = 0
         for channel in self._channels():
             channel.reclaim(now=True)
-            freed += channel.trim() + channel.fit_ring(0, math.inf)
+            channel.segments.recall(0, BRIEFLY)
+            freed += channel.trim() + channel.fit_ring(0, math.inf) + channel.segments.trim()
         return freed
 
     def statistics(self) -> QueueStatistics:
@@ -191,6 +190,8 @@ class P2PMessageQueue(TwoWayHandle):
         if self._roles and not self.closed:
             with contextlib.suppress(ValueError):  # another thread has closed it
                 self._last_statistics = self.statistics()
+        if joined := self._joined:
+            joined[0].segments.recall(0, BRIEFLY)
         super().close()
         if self._beside:
             self._beside.close()

@@ -87,6 +87,10 @@ class TwoWayHandle(SendingHandle):  # a native class can have only one line of d
 
     def _attempt(self, most: int, spin: bool) -> Taken | bytearray | Refusal:
         """Records come together. Others come singly, lest one that cannot be opened cost more."""
+        if most and self._held_up_by_streams == _RECEIVES:
+            channel = self._join(_RECEIVES)[0]
+            if self._awaits_streams(channel) and channel.state().backlog(self._number or 0)[0]:
+                return Refusal.QUARANTINE
         if most > 1 and self._joins_records:
             return self._receive_joined(most, spin)
         return self._receive(most > 0, spin)

@@ -182,7 +182,16 @@ class SendingHandle(Handle):
     def _until_sent(self, letter: Letter) -> Wait[None]:
         return self._until(_SENDS, lambda: self._offer(letter, False), letter.deadline)
 
+    def _is_shut_down(self) -> bool:
+        """Found out by sending no messages."""
+        return self._send(BYTES, b"", 1, 1, [], 0, 0, False, False)[1] == Refusal.SHUT_DOWN
+
     def _offer(self, letter: Letter, spin: bool) -> Refusal | None:
+        if self._held_up_by_streams == _SENDS and letter.parcels:
+            channel, cargo = self._join(_SENDS)
+            arrays = max(1, len(letter.parcels) // cargo.places)
+            if self._awaits_streams(channel, arrays, letter.weight) and not self._is_shut_down():
+                return Refusal.QUARANTINE
         while True:
             sent, refusal = self._send(
                 letter.kind,

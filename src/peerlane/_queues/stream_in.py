@@ -145,7 +145,7 @@ class _Receiver:
                         continue
                     buffers = lane.cargo.buffers()
                     if whole is None:
-                        whole = buffers.create_empty(lane.cargo.device(), total)
+                        whole = lane.cargo.counted(buffers.create_empty(lane.cargo.device(), total))
                     yield buffers._scheduler.schedule(memory, whole, offset, before, nbytes)
                     if before + nbytes == total:
                         yield name, land(self._landing(whole), *details)
@@ -206,6 +206,7 @@ class _Receiver:
 
     def _next_piece(self, number: int) -> Steps[tuple[P2PBuffer | None, Index]]:
         lane = self.lane
+        lane.channel.segments.recall()
         if (taken := (yield from lane.until(self._take, "its next piece"))) is None:
             if lane.channel.state().readers[self._reader].dropped > self._dropped:
                 raise _broken("the queue was cleared")

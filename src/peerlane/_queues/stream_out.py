@@ -221,6 +221,7 @@ class _Sender:
         if self._drop_for_leavers() and not lane.queue._spec.broadcast:
             return False
         state, has_room = lane.channel.state(), True
+        dropped = lane.channel.quarantined()[1]
         for number, reader in enumerate(state.readers):
             backlog = state.backlog(number)[1]
             if not backlog or backlog + self._size <= 2 * self._largest:
@@ -231,7 +232,12 @@ class _Sender:
                     lane.channel.clear(number)
                     continue
             has_room = False
-        return has_room or Refusal.FULL
+        if not has_room:
+            return Refusal.FULL
+        # Pieces that the receiver has dropped take the place of new ones while its GPU uses them.
+        backlog = state.backlog(state.slowest() or 0)[1]
+        is_held_up = dropped and dropped + backlog + self._size > 2 * self._largest
+        return Refusal.QUARANTINE if is_held_up else True
 
     def _has_begun(self, reader: ReaderState) -> bool:
         return self._stream is not None and reader.taken > self._stream

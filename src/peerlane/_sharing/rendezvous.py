@@ -22,7 +22,7 @@ from peerlane._errors import (
     starting_threads,
 )
 
-VERSION = 1
+VERSION = 2
 """Of this protocol, and of all that travels by it."""
 
 Answer: TypeAlias = AbstractContextManager[tuple[object, list[int]]]
@@ -30,7 +30,7 @@ Answer: TypeAlias = AbstractContextManager[tuple[object, list[int]]]
 
 _GREETING = struct.Struct("<8sII")  # a magic, the version, and how many descriptors follow
 _MAGIC = b"peerlane"
-_MOST_AT_ONCE = 200  # descriptors in one packet
+MOST_AT_ONCE = 253  # descriptors in one packet, by the kernel's limit
 _LONGEST_PACKET = 1 << 17
 _BIND_TRIES = 200
 _PATIENCE_SECONDS = 30.0
@@ -111,7 +111,7 @@ def check_version(version: int | None, subject: str) -> None:
 
 def receive_fds(line: socket.socket, size: int, flags: int = 0) -> tuple[bytes, list[int]]:
     """Raises `OSError` if the descriptors did not fit. `socket.recv_fds` drops its flags."""
-    room = socket.CMSG_SPACE(4 * _MOST_AT_ONCE)
+    room = socket.CMSG_SPACE(4 * MOST_AT_ONCE)
     packet, extras, outcome, _ = line.recvmsg(size, room, flags | socket.MSG_CMSG_CLOEXEC)
     fds = [fd for _, _, data in extras for fd in memoryview(data).cast("i")]
     if outcome & socket.MSG_CTRUNC:
@@ -173,8 +173,8 @@ def _reply(line: socket.socket, answer: Callable[[str], Answer], request: str) -
         except Exception as error:
             reply, fds, failure = None, [], error.with_traceback(None)
         line.send(_GREETING.pack(_MAGIC, VERSION, len(fds)) + pickle.dumps((reply, failure)))
-        for first in range(0, len(fds), _MOST_AT_ONCE):
-            socket.send_fds(line, [b"."], fds[first : first + _MOST_AT_ONCE])
+        for first in range(0, len(fds), MOST_AT_ONCE):
+            socket.send_fds(line, [b"."], fds[first : first + MOST_AT_ONCE])
 
 
 def _stop(listener: socket.socket, pid: int) -> None:

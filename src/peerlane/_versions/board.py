@@ -109,8 +109,13 @@ class Board(Handle):
     def snapshot(self, blocks: list[Parcel], devices: list[Device], sizes: list[int]) -> Bundle:
         views = []
         for block, device, size in zip(blocks, devices, sizes, strict=True):
-            address = self.channel.address_of(block, device) if block.space else block.address
-            owner = Borrowed(block, device)
+            address, owner = block.address, Borrowed(block, size, None)
+            if block.space:
+                segments = self.channel.segments
+                address, owner = (
+                    segments.address_of(block, device),
+                    segments.owner_of(block, size, device),
+                )
             views.append(make_view(owner, device, _BYTE, address, [size], [1], True, -1))
         return Bundle(views)
 
@@ -125,7 +130,7 @@ class Board(Handle):
     def allocate(self, device: Device, size: int) -> Parcel:
         if device.capabilities.host_accessible:
             return self.channel.new_parcel(size, math.inf)
-        return self.channel.new_gpu_parcels(device, [size])[0]
+        return self.channel.new_gpu_parcels(device, [size], math.inf)[0]
 
     def enclose(self, value: object, *more: memoryview) -> Parcel:
         """A pickle, and after it any further bytes."""
@@ -195,6 +200,11 @@ class Board(Handle):
 
     # The subscribers' side
 
+    def recall(self, seconds: float = 0) -> None:
+        """Lets the publisher reuse the snapshots on GPUs whose arrays have been dropped."""
+        if self._joined:
+            self._joined[0].segments.recall(seconds=seconds)
+
     def ask_for_deltas(self) -> None:
         with contextlib.suppress(OSError):
             if not self._wishes:
@@ -240,8 +250,8 @@ class Board(Handle):
                 "is its last; subscribe to its successor"
             )
 
-    def _timed_out(self, role: Role, channel: Attachment, *, locked: bool) -> Exception:
-        latest = self._seen[1].version
+    def _timed_out(self, role: Role, channel: Attachment, refusal: Refusal) -> Exception:
+        latest, locked = self._seen[1].version, refusal == Refusal.BUSY
         return TimeoutError(STOPPED_HOLDER if locked else f"no version after {latest} came in time")
 
 

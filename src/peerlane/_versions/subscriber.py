@@ -15,6 +15,7 @@ from peerlane._component import Component, live_components
 from peerlane._devices import registry
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
+from peerlane._devices.quarantine import BRIEFLY
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import DeviceError, VersionGoneError
 from peerlane._memory.buffer import P2PBuffer, view_of
@@ -126,6 +127,7 @@ class Subscriber(Component):
             least = asked = at_least(1, "version", asked)
             if asked == self._version and not whole:
                 return asked
+        self._board.recall()
         found = yield from self._board.latest(least, deadline)
         if asked is not None and found.notice.version != asked:
             raise VersionGoneError(
@@ -144,6 +146,7 @@ class Subscriber(Component):
                 self._arrays, self._shared = None, snapshot
         else:
             yield from self._copy(found, snapshot, whole)
+        self._board.recall()
         self._version, self._pulls = number, self._pulls + 1
         _tracing.note("versions", f"pull of {number}", start, publisher=self._name)
         return number
@@ -194,6 +197,7 @@ class Subscriber(Component):
 
     def _release(self) -> None:
         self._mirror = None
+        self._board.recall(BRIEFLY)
         self._board.close()
 
 

@@ -66,12 +66,18 @@ class CudaBackend:
         return list(map(self.open().stream, handles))
 
     def watch_streams(self) -> Callable[[], bool]:
-        """A test of whether all work so far has ended."""
+        """A test of whether all work so far has ended. It invalidates other threads' captures."""
+        self.refuse_during_capture()
         if fence := self.open().mark_all_streams():
             return fence.has_passed
         waiter = threading.Thread(target=self.insist, args=["cuCtxSynchronize"], daemon=True)
         waiter.start()  # before CUDA 12.5, there is no other way
         return lambda: not waiter.is_alive()
+
+    def refuse_during_capture(self) -> None:
+        """Raises if this thread is capturing a graph. The captures of others cannot be seen."""
+        if any(stream.is_capturing() for stream in self.current_streams()):
+            raise driver.DriverError(driver.CAPTURING)
 
     def reach(self, peer: "CudaBackend") -> None:
         """Lets this GPU read and write the peer's memory. It is never undone: others share it."""

@@ -48,7 +48,15 @@ _REMEDIES = {
 
 # For the books of mapped and of pinned memory. Destructors take it, so two locks could deadlock.
 lock = threading.RLock()
-os.register_at_fork(after_in_child=lambda: globals().update(lock=threading.RLock()))
+
+
+def _renew_lock() -> None:
+    """For where its holder will never run again: in a forked child, and while Python shuts down."""
+    global lock
+    lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 class DriverError(DeviceError):
@@ -120,6 +128,8 @@ def destructor(release: Callable[[Any], None]) -> Callable[[Any], None]:
 
     def run(self: object, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         try:
+            if is_finalizing():
+                _renew_lock()
             release(self)
         except (AttributeError, TypeError):
             if not is_finalizing():

@@ -40,7 +40,7 @@ def current_streams(index: int) -> list[int]:
 
 
 def permanent_stream(index: int) -> int | None:
-    """The handle of PyTorch's current stream, if that is one of its own: it never destroys those."""
+    """The handle of PyTorch's current stream, if it is one of its own, which it never destroys."""
     if not (torch := pytorch()):
         return None
     current = torch.cuda.current_stream(index)

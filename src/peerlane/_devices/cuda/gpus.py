@@ -77,6 +77,22 @@ def holding(address: int) -> Device:
     return visible()[index]
 
 
+def open_to_pytorch(gpu: Device) -> None:
+    """Lets PyTorch reach Peerlane's memory on this GPU from the others that it uses.
+
+    PyTorch expects that of every tensor, once it has enabled peer access.
+    """
+    backend = backend_of(gpu)
+    if backend.facts.peers and frameworks.pytorch():
+        for peer in map(backend_of, visible()):
+            is_new = peer not in backend.memory.users and peer not in backend.memory.refused
+            if is_new and peer.facts.reaches(backend.facts) and peer.is_in_use():
+                try:
+                    backend.memory.grant(peer)
+                except driver.DriverError:  # such as a ninth peer, which PyTorch cannot have either
+                    backend.memory.refused.add(peer)
+
+
 def owning_stream(handle: int) -> Device:
     if driver.version() >= _HAS_GREEN_CONTEXTS:  # this form names a green one's primary context
         context = int(driver.call("cuStreamGetCtx_v2", handle)[0])

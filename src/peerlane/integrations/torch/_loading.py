@@ -11,8 +11,8 @@ import torch
 
 from peerlane import _native
 from peerlane._arguments import MIB, extents
-from peerlane._component import in_thread
 from peerlane._devices import mapping, registry
+from peerlane._devices.callers import in_thread, on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._devices.host import host_device
 from peerlane._errors import TransferError
@@ -22,7 +22,7 @@ from peerlane._memory.buffer import P2PBuffer
 from peerlane._memory.tensor_files import BadFileError, Entry
 from peerlane._native import View
 from peerlane._transfer.transfer import Transfer, cancelling
-from peerlane.integrations.torch._tensors import DeviceLike, allocate, as_tensor, chosen, device_of
+from peerlane.integrations.torch._tensors import Allocator, DeviceLike, as_tensor, device_of
 
 File: TypeAlias = str | os.PathLike[str]
 Placement: TypeAlias = DeviceLike | Mapping[str, DeviceLike]
@@ -43,7 +43,7 @@ def load(file: File, device: Any = "cpu", *, fabric: Fabric | None = None) -> An
     `device` is one device; or a dict from the names of modules or tensors to devices, in which
     `""` stands for the rest; or a list of devices, which gives a list of copies from one reading.
     """
-    loading = _Loading(Path(file), device, chosen(fabric))
+    loading = _Loading(Path(file), device, Allocator(fabric))
     with cancelling(loading.transfers):
         for group in loading.groups():
             loading.allocate(group)
@@ -53,8 +53,9 @@ def load(file: File, device: Any = "cpu", *, fabric: Fabric | None = None) -> An
     return loading.result()
 
 
+@on_callers_streams
 async def aload(file: File, device: Any = "cpu", *, fabric: Fabric | None = None) -> Any:
-    loading = await in_thread(_Loading, Path(file), device, chosen(fabric))
+    loading = await in_thread(_Loading, Path(file), device, Allocator(fabric))
     with cancelling(loading.transfers):
         for group in loading.groups():
             await in_thread(loading.allocate, group)
@@ -67,8 +68,8 @@ async def aload(file: File, device: Any = "cpu", *, fabric: Fabric | None = None
 class _Loading:
     """Tensors go in groups, so that each group is read while the next is allocated."""
 
-    def __init__(self, path: Path, device: Any, fabric: Fabric) -> None:
-        self._path, self._fabric = path, fabric
+    def __init__(self, path: Path, device: Any, allocator: Allocator) -> None:
+        self._path, self._allocator, self._fabric = path, allocator, allocator.fabric
         with tensor_files.opened(path) as (file, self._entries):
             # The mapping only gives the bytes addresses. The engine reads the descriptor, so no
             # page of the file is touched, and a file that shrinks is an error and not a SIGBUS.
@@ -95,7 +96,7 @@ class _Loading:
     def allocate(self, group: list[Entry]) -> None:
         for place in dict.fromkeys(each for entry in group for each in self._places[entry.name]):
             names = [entry.name for entry in group if place in self._places[entry.name]]
-            buffers = allocate(self._fabric, place, [self._sources[name] for name in names])
+            buffers = self._allocator.allocate(place, [self._sources[name] for name in names])
             self._buffers |= {
                 (name, place): each for name, each in zip(names, buffers, strict=True)
             }

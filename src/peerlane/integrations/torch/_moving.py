@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from peerlane._arguments import member
-from peerlane._component import in_thread
+from peerlane._devices.callers import Caller, in_thread, on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._fabric import Fabric
 from peerlane._memory import dtypes, nests, views
@@ -17,10 +17,9 @@ from peerlane._native import View
 from peerlane._transfer.strategy import Priority
 from peerlane._transfer.transfer import cancelling
 from peerlane.integrations.torch._tensors import (
+    Allocator,
     DeviceLike,
-    allocate,
     as_tensor,
-    chosen,
     device_of,
     is_dense,
 )
@@ -39,11 +38,12 @@ def to(
 
     Each is a copy, outside autograd. Tied weights stay tied.
     """
-    move = _Move(nest, device_of(device), chosen(fabric))
+    move = _Move(nest, device_of(device), Allocator(fabric))
     move.start(priority)
     return move.finish()
 
 
+@on_callers_streams
 async def ato(
     nest: Any,
     device: DeviceLike,
@@ -51,7 +51,7 @@ async def ato(
     priority: Priority | str = "normal",
     fabric: Fabric | None = None,
 ) -> Any:
-    move = await in_thread(_Move, nest, device_of(device), chosen(fabric))
+    move = await in_thread(_Move, nest, device_of(device), Allocator(fabric))
     move.start(priority)
     return await move.afinish()
 
@@ -75,7 +75,7 @@ class prefetch:  # noqa: N801  (it is used as `enumerate` is)
             raise TypeError(f"loader must be an iterable of batches, not a {type(loader).__name__}")
         self.loader, self.device = loader, device_of(device)
         self._priority = member(Priority, "priority", priority)
-        self._fabric = None if fabric is None else chosen(fabric)  # the default can be replaced
+        self._allocator = Allocator(fabric)
 
     def __repr__(self) -> str:
         return f"<prefetch of a {type(self.loader).__name__} to {self.device}>"
@@ -96,20 +96,25 @@ class prefetch:  # noqa: N801  (it is used as `enumerate` is)
             yield batch
 
     async def __aiter__(self) -> AsyncIterator[Any]:
+        caller = Caller()
         batches = await in_thread(iter, self.loader)
-        move = self._started(await in_thread(self._prepare, batches))
+        move = await caller.resume(self._astart_next(batches))
         while move:
-            batch = await move.afinish()
+            batch = await caller.resume(move.afinish())
             try:
-                move = self._started(await in_thread(self._prepare, batches))
+                move = await caller.resume(self._astart_next(batches))
             except Exception:
                 yield batch
                 raise
             yield batch
+            caller = Caller()
+
+    async def _astart_next(self, batches: Iterator[Any]) -> "_Move | None":
+        return self._started(await in_thread(self._prepare, batches))
 
     def _prepare(self, batches: Iterator[Any]) -> "_Move | None":
         batch = next(batches, _END)
-        return None if batch is _END else _Move(batch, self.device, chosen(self._fabric))
+        return None if batch is _END else _Move(batch, self.device, self._allocator)
 
     def _started(self, move: "_Move | None") -> "_Move | None":
         if move:
@@ -124,8 +129,8 @@ class _Slot(int):
 class _Move:
     """Making one does all that can block. `start` is for the thread whose CUDA streams count."""
 
-    def __init__(self, nest: Any, device: Device, fabric: Fabric) -> None:
-        self._nest, self._scheduler = nest, fabric.scheduler
+    def __init__(self, nest: Any, device: Device, allocator: Allocator) -> None:
+        self._nest, self._scheduler = nest, allocator.fabric.scheduler
         self._leaves = nests.flatten(nest)[0]
         self._sources: list[View] = []
         slots: dict[object, _Slot] = {}
@@ -139,7 +144,7 @@ class _Move:
             elif isinstance(leaf, torch.Tensor):
                 place = "cpu" if device.capabilities.host_accessible else device.id
                 self._leaves[position] = leaf.detach().to(place, copy=True)
-        self._targets = allocate(fabric, device, self._sources)
+        self._targets = allocator.allocate(device, self._sources)
 
     def start(self, priority: Priority | str) -> None:
         sources = [

@@ -1,17 +1,23 @@
-"""What the calls share: their fabric, and tensors over its buffers."""
+"""What the calls share: their fabric, and the memory of the tensors that they return."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from peerlane._devices import registry
+from peerlane._arguments import size_text
+from peerlane._devices import registry, streams
+from peerlane._devices.cuda import frameworks
 from peerlane._devices.device import Device
+from peerlane._errors import OutOfMemoryError
 from peerlane._fabric import Fabric
 from peerlane._memory import views
 from peerlane._memory.buffer import P2PBuffer, view_of
+from peerlane._memory.pool import empty_caches
+from peerlane._memory.users import Foreign, Users
 from peerlane._native import View
 
 DeviceLike: TypeAlias = registry.DeviceLike | int
@@ -29,36 +35,89 @@ def _shared_fabric() -> Fabric:
     return Fabric(["cpu:0"])  # any device serves in it, and this way no GPU is looked for
 
 
-def chosen(fabric: Fabric | None) -> Fabric:
-    if fabric is not None and not isinstance(fabric, Fabric):
-        raise TypeError(f"fabric must be a peerlane.Fabric or None, not {fabric!r}")
-    return fabric or default_fabric()
-
-
 def device_of(device: DeviceLike) -> Device:
     """As in PyTorch, a bare number is a GPU's."""
     return registry.device(f"cuda:{device}" if isinstance(device, int) else device)
-
-
-def allocate(fabric: Fabric, device: Device, likes: Sequence[View]) -> list[P2PBuffer]:
-    """A buffer of the type and shape of each, with the links from them made ready."""
-    for origin in {like.device for like in likes}:
-        fabric.detector.connect(origin, device)
-    pool, nbytes = fabric.pool(device), sum(like.nbytes for like in likes)
-    if pool.statistics().cached_bytes < nbytes:
-        pool.allocate(nbytes).close()  # one step of growth costs far less than a step for each
-    return [
-        P2PBuffer(views.dense(view_of(pool.allocate(like.nbytes)), like.dtype, like.shape))
-        for like in likes
-    ]
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
+class Allocator:
+    """Gives the memory of results: PyTorch's own on a GPU, unless the caller has named a fabric."""
+
+    def __init__(self, fabric: Fabric | None) -> None:
+        if fabric is not None and not isinstance(fabric, Fabric):
+            raise TypeError(f"fabric must be a peerlane.Fabric or None, not {fabric!r}")
+        self._given = fabric
+
+    @property
+    def fabric(self) -> Fabric:
+        return self._given or default_fabric()
+
+    def allocate(self, device: Device, likes: Sequence[View]) -> list[P2PBuffer]:
+        """A buffer of the type and shape of each, with the links from them made ready."""
+        fabric = self.fabric
+        for origin in {like.device for like in likes}:
+            fabric.detector.connect(origin, device)
+        if device.kind == "cuda" and self._given is None and torch.cuda.is_available():
+            return _from_pytorch(device, likes)
+        pool, nbytes = fabric.pool(device), sum(like.nbytes for like in likes)
+        if pool.statistics().cached_bytes < nbytes:
+            pool.allocate(nbytes).close()  # one step of growth costs far less than a step for each
+        return [
+            P2PBuffer(views.dense(view_of(pool.allocate(like.nbytes)), like.dtype, like.shape))
+            for like in likes
+        ]
+
+
 def as_tensor(buffer: P2PBuffer) -> Any:
-    """As from a queue, it stays a buffer on a GPU that this build of PyTorch cannot use."""
-    if buffer.device.capabilities.host_accessible or torch.cuda.is_available():
-        return from_dlpack(buffer)
-    return buffer
+    """The tensor for a filled buffer from an `Allocator`, or for a view of all of one.
+
+    As from a queue, it stays a buffer on a GPU that this build of PyTorch cannot use.
+    """
+    view = view_of(buffer)
+    if not isinstance(view.owner, Foreign):
+        is_usable = view.device.capabilities.host_accessible or torch.cuda.is_available()
+        return from_dlpack(buffer) if is_usable else buffer
+    tensor = cast(torch.Tensor, view.owner.memory)
+    # Once it is freed, PyTorch then waits for these streams before it reuses the memory.
+    tensor.record_stream(torch.cuda.current_stream(tensor.device))
+    tensor.record_stream(torch.cuda.default_stream(tensor.device))
+    if view.contiguous:
+        return tensor
+    strides = [stride // view.dtype.itemsize for stride in view.strides]
+    return tensor.as_strided(view.shape, strides).detach()
+
+
+def _from_pytorch(gpu: Device, likes: Sequence[View]) -> list[P2PBuffer]:
+    """Allocates on a side stream.
+
+    Memory of the current stream may still be in use by its kernels, for which the copy would have
+    to wait.
+    """
+    index = gpu.backend.dlpack_device[1]
+    side = streams.on(gpu, frameworks.side_stream(index).cuda_stream)
+    users = functools.partial(Users, [side])  # in deterministic mode, `empty` fills the memory
+    with frameworks.on_side_stream(index):
+        tensors = [_empty(gpu, like) for like in likes]
+    return [P2PBuffer(view_of(each).owned_by(Foreign(each, users))) for each in tensors]
+
+
+def _empty(gpu: Device, like: View) -> torch.Tensor:
+    if not hasattr(torch, like.dtype.name):
+        raise TypeError(f"PyTorch has no type for {like.dtype}; view the array as another")
+    make = functools.partial(
+        torch.empty, like.shape, dtype=getattr(torch, like.dtype.name), device=gpu.id
+    )
+    with contextlib.suppress(torch.OutOfMemoryError):
+        return make()
+    empty_caches(gpu)
+    try:
+        return make()
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemoryError(
+            f"cannot allocate {size_text(like.nbytes)} on {gpu}; drop other tensors, or move less "
+            f"at a time. PyTorch says: {error}"
+        ) from None
