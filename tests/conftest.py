@@ -62,6 +62,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=time_limit, reverse=True)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_probe_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def gpu_guard(request):
     """A GPU test needs a GPU, and on the stand-in it must leave nothing on it."""

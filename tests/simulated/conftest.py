@@ -17,7 +17,8 @@ logging.basicConfig(stream=sys.stdout, format="%(levelname)s %(message)s")
 
 
 @pytest.fixture(autouse=True)
-def default_machine(monkeypatch):
+def default_machine(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     for name in list(os.environ):
         if name.startswith(("STAND_IN_", "PEERLANE_", "CUDA_VISIBLE")):
             monkeypatch.delenv(name)

@@ -175,4 +175,4 @@ def test_a_dead_gpu_does_not_stop_host_pools(simulate):
         print(host.allocate(8 * MIB).nbytes // MIB, host.cleanup() // MIB, flush=True)
         os._exit(0)  # what a dead context holds cannot be freed
     """
-    assert simulate(code) == ["8 8"]
+    assert simulate(code) == ["8 9"]

@@ -1,5 +1,9 @@
 """Peer links are used only once bytes have crossed them."""
 
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 CROSS = """
@@ -108,3 +112,94 @@ def test_ctrl_c_ends_a_probe_that_hangs_and_its_process(simulate):
                 print("no child")
     """
     assert simulate(code, "--p2p hang", PEERLANE_PROBE_TIMEOUT="600") == ["no child"]
+
+
+COUNT_PROBES = """
+    probes = []
+    def note(event, arguments):
+        if event == "subprocess.Popen" and arguments[1][-1].startswith("GPU-"):
+            probes.append(arguments[1])
+    sys.addaudithook(note)
+"""
+BROADCAST = f"""{COUNT_PROBES}
+    with pl.Fabric() as fabric, fabric.buffers.create(pattern(MIB), "cuda:0") as source:
+        for gpu in fabric.devices[1:]:
+            with fabric.buffers.create(source, gpu) as copy:
+                assert same(copy, source)
+        link = fabric.detector.capability("cuda:1", "cuda:0")
+        assert fabric.buffers.connect("cuda:0", "cuda:1") == link.direct
+        print(len(probes), link.direct, link.verified, link.reason)
+"""
+
+
+def test_one_process_probes_all_pairs_for_every_later_one(simulate):
+    assert simulate(BROADCAST, "--gpus 4")[0].startswith("1 True True")
+    assert simulate(BROADCAST, "--gpus 4")[0].startswith("0 True True")
+    others = simulate(BROADCAST, "--gpus 4", CUDA_VISIBLE_DEVICES="3,1")
+    assert others[0].startswith("0 True True")
+
+
+def test_ranks_that_start_together_probe_once(simulate):
+    with ThreadPoolExecutor() as ranks:
+        printed = list(ranks.map(simulate, [BROADCAST] * 3))
+    assert sorted(lines[0][:11] for lines in printed) == ["0 True True"] * 2 + ["1 True True"]
+
+
+def test_findings_count_until_the_driver_or_the_gpus_change(simulate):
+    assert simulate(BROADCAST, "--gpus 3", CUDA_VISIBLE_DEVICES="0,1")[0].startswith("1 True")
+    assert simulate(BROADCAST, "--gpus 3", CUDA_VISIBLE_DEVICES="0,2")[0].startswith("1 True")
+    changed = simulate(BROADCAST, "--gpus 3 --p2p zeros", CUDA_VISIBLE_DEVICES="0,1")
+    assert changed[-1].startswith("1 False False a test pattern arrived damaged")
+
+
+def test_findings_count_until_the_next_boot(simulate, own_mounts, tmp_path):
+    assert simulate(BROADCAST)[0].startswith("1 True")
+    (boot := tmp_path / "boot_id").write_text("another boot")
+    reboot = f"os.system('mount --bind {boot} /proc/sys/kernel/random/boot_id')"
+    assert simulate(f"    {reboot}{BROADCAST}", " ".join(own_mounts))[0].startswith("1 True")
+
+
+def test_a_hang_is_remembered_unless_a_process_would_wait_longer(simulate):
+    def last_line(seconds):
+        return simulate(BROADCAST, "--p2p hang", PEERLANE_PROBE_TIMEOUT=seconds)[-1]
+
+    assert last_line("1").startswith("1 False False a test copy did not end")
+    assert re.match("0 False False a test copy did not end.*peerlane doctor", last_line("1"))
+    assert last_line("2").startswith("1 False False")
+
+
+@pytest.mark.parametrize("damage", ["", "[1, 2", "null", "rates", "no folder"])
+def test_a_cache_that_cannot_be_used_costs_only_time(simulate, tmp_path, damage):
+    simulate(BROADCAST)
+    files = list(tmp_path.glob("cache/peerlane/links/*.json"))
+    assert files
+    for file in files:
+        stamp, _ = json.loads(file.read_text())
+        file.write_text(json.dumps([stamp, [[0, -1], 0]]) if damage == "rates" else damage)
+    cache = files[0] if damage == "no folder" else tmp_path / "cache"
+    assert simulate(BROADCAST, XDG_CACHE_HOME=str(cache))[0].startswith("1 True True")
+
+
+def test_trust_skips_the_probe_but_not_the_drivers_word(simulate):
+    (line,) = simulate(BROADCAST, PEERLANE_P2P="trust")
+    assert line.startswith("0 True False PEERLANE_P2P=trust")
+    (line,) = simulate(BROADCAST, "--p2p none", PEERLANE_P2P="trust")
+    assert "False False the driver offers no peer access" in line
+
+
+@pytest.mark.parametrize(
+    "obstacle", ["os.environ['STAND_IN_MEMORY'] = '1'", "sys.executable = '/bin/false'"]
+)
+@pytest.mark.parametrize(("p2p", "outcome"), [("ok", "True True"), ("zeros", "False False")])
+def test_a_probe_that_cannot_run_is_no_fault(simulate, tmp_path, obstacle, p2p, outcome):
+    code = f"""
+    pl.device("cuda:0").backend.open()
+    {obstacle}
+    with pl.Fabric() as fabric:
+        link = fabric.detector.capability("cuda:0", "cuda:1")
+        print(link.direct, link.verified, link.reason)
+    {BROADCAST}"""
+    first, *_, last = simulate(code, f"--p2p {p2p}")
+    assert first.startswith("True False the probe could not run")
+    assert last.startswith(f"0 {outcome}")  # the first use has probed it in this process
+    assert not list(tmp_path.glob("cache/peerlane/links/*.json"))

@@ -59,14 +59,11 @@ def test_a_grace_machine_is_rated_by_its_nvlinks(simulate):
 @pytest.mark.parametrize("code", [721, 810])
 def test_a_dead_context_is_not_waited_for(simulate, code):
     program = f"""
-        import threading
-        from peerlane._devices.lingering import after_streams
-
-        backend, released = pl.device("cuda:0").backend, threading.Event()
-        backend.open()
+        pool = pl.DeviceBufferPool("cuda:0")
+        pool.allocate(2 * MIB).__dlpack__()
         stand_in.poison(0, {code})
-        after_streams(backend.watch_streams, released.set)
-        print(released.wait(10))
+        print(pool.cleanup() == 2 * MIB, flush=True)
+        os._exit(0)  # what a dead context holds cannot be freed
     """
     assert simulate(program) == ["True"]
 

@@ -14,6 +14,7 @@ from peerlane._component import Component, in_thread
 from peerlane._devices import registry
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
+from peerlane._devices.links import is_trusted
 from peerlane._devices.registry import DeviceLike
 from peerlane._memory import dtypes, views
 from peerlane._memory.buffer import P2PBuffer, is_exposed, streaming, view_of
@@ -196,11 +197,11 @@ class P2PBufferFactory(Component):
         return await self._acopy(source, view, start, order)
 
     def connect(self, a: DeviceLike, b: DeviceLike) -> bool:
-        """True where a direct link is now enabled both ways and verified."""
+        """True where a direct link is now enabled both ways, and verified or trusted."""
         self._check_open()
         ends = registry.device(a), registry.device(b)
-        links = self._detector.connect(*ends), self._detector.connect(*reversed(ends))
-        direct = all(link.direct and link.verified for link in links)
+        both = self._detector.connect(*ends), self._detector.connect(*reversed(ends))
+        direct = all(link.direct and (link.verified or is_trusted(*ends)) for link in both)
         if ends[0] != ends[1]:
             self._direct[frozenset(ends)] = direct
         return direct

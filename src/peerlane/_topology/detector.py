@@ -74,6 +74,8 @@ class P2PCapabilityDetector(Component):
                 link = self.capability(source, target)
                 if link.direct and (fault := links.enable(source, target)):
                     self._note((source, target), links.Probe(fault=fault))
+                elif link.direct and not link.verified and _needs_a_probe(source, target):
+                    self._note((source, target), links.probe_enabled(source, target))
                 self._connected |= {(source, target), (target, source)}
         return self._known[source, target]
 
@@ -108,7 +110,7 @@ class P2PCapabilityDetector(Component):
             peers = [pair for pair in pairs if links.are_peers(*pair)]
             probes = dict.fromkeys(peers, off)
         else:
-            probes = {}
+            probes = {pair: links.TRUSTED for pair in pairs if links.is_trusted(*pair)}
         wanted = [pair for pair in pairs if pair not in probes]
         probes |= zip(wanted, links.probe(wanted), strict=True)
         # Staged links are rated by their hops, which one scout had better probe together.
@@ -121,13 +123,13 @@ class P2PCapabilityDetector(Component):
     def _note(self, pair: Pair, probe: links.Probe) -> None:
         sound = probe.fault is None
         reason = probe.fault or "a test pattern crossed the link intact, each way"
-        if not probe.tested:
-            reason = "the GPU had no memory for a probe, so the rate is a guess"
+        if probe.untested:
+            reason = f"{probe.untested}, so the rate is a guess"
         found = {}
         for ends, rate in zip((pair, pair[::-1]), probe.gb_per_s, strict=True):
             rate = rate if sound else self._staged_rate(*ends)
             found[ends] = P2PConnectionCapability(
-                sound, links.kind(*ends), rate, sound and probe.tested, reason
+                sound, links.kind(*ends), rate, sound and not probe.untested, reason
             )
             self._log.debug("%s to %s: %s", *ends, found[ends])
         self._known |= found
@@ -141,3 +143,7 @@ class P2PCapabilityDetector(Component):
     def _after_fork(self) -> None:
         super()._after_fork()
         self._connected.clear()
+
+
+def _needs_a_probe(a: Device, b: Device) -> bool:
+    return links.is_offered(a, b) and not links.is_trusted(a, b)

@@ -28,14 +28,15 @@ def of_gpus(found: list[Device], ports: Mapping[Device, Ports]) -> Iterator[Chec
     uplinks = [(gpu, host_near(gpu)) for gpu in found]
     pairs = list(itertools.combinations(found, 2))
     switched_off = os.environ.get("PEERLANE_P2P") == "0"
-    probes = _probes(uplinks) | _probes([] if switched_off else list(filter(_advertised, pairs)))
+    advertised = [pair for pair in pairs if links.is_offered(*pair)]
+    probes = _probes(uplinks) | _probes([] if switched_off else advertised)
     for uplink in uplinks:
         yield _plain(f"{uplink[0]} <-> host", probes.get(uplink))
     for a, b in pairs:
         name, kind = f"{a} <-> {b}", _kind(a, b, ports)
         hops = (probes.get((end, host_near(end)), Probe()) for end in (a, b))
         staged = min(rate for hop in hops for rate in hop.gb_per_s)
-        if not _advertised((a, b)):
+        if (a, b) not in advertised:
             rate = f", at up to {staged:.1f} GB/s" if staged else ""
             detail = f"{kind}peer access not advertised; staged through the host{rate}"
             fix = (
@@ -52,7 +53,7 @@ def of_gpus(found: list[Device], ports: Mapping[Device, Ports]) -> Iterator[Chec
 
 def judge_peers(name: str, kind: str, probe: Probe | None, staged_gb_per_s: float) -> Check:
     plain = _plain(name, probe)
-    if probe is None or probe.fault:
+    if probe is None or probe.fault or probe.untested:
         detail = f"{kind}peer access advertised, but {plain.detail}"
         return Check(name, plain.status, detail, plain.fix)
     detail = f"{kind}peer access advertised and {plain.detail}"
@@ -69,6 +70,8 @@ def _plain(name: str, probe: Probe | None) -> Check:
         return Check(name, Status.UNKNOWN, "not tested, as too many others failed", fix)
     if probe.fault:
         return failure(name, probe.fault, _RETRY)
+    if probe.untested:
+        return Check(name, Status.UNKNOWN, f"not tested: {probe.untested}", _RETRY)
     there, back = probe.gb_per_s
     return Check(name, Status.OK, f"verified: {there:.1f} GB/s, {back:.1f} back")
 
@@ -84,7 +87,7 @@ def _probes(pairs: list[Pair]) -> dict[Pair, Probe]:
     while patience > 0 and (batch := pairs[len(found) : len(found) + size]):
         start = time.monotonic()
         try:
-            probes = links.probe(batch)
+            probes = links.probe(batch, afresh=True)
         except DeviceError as error:  # it does not say whose fault it is
             if len(batch) > 1:
                 size = 1
@@ -96,11 +99,6 @@ def _probes(pairs: list[Pair]) -> dict[Pair, Probe]:
         else:
             size = min(4 * size, _LARGEST_BATCH)
     return found
-
-
-def _advertised(pair: Pair) -> bool:
-    a, b = (gpus.backend_of(end).facts for end in pair)
-    return a.reaches(b) and b.reaches(a)
 
 
 def _kind(a: Device, b: Device, ports: Mapping[Device, Ports]) -> str:

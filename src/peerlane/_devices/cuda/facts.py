@@ -154,6 +154,14 @@ def link_kind(source: GpuFacts | None, target: GpuFacts | None) -> str:
     return "unknown"
 
 
+def driver_release() -> str | None:
+    """Such as `580.65.06`, or `None` where NVML is absent."""
+    with _nvml() as nvml:
+        if nvml is not None:
+            return str(nvml.nvmlSystemGetDriverVersion())
+    return None
+
+
 def ports(gpus: Sequence[GpuFacts]) -> list[Ports] | None:
     """Those of each GPU, or `None` where NVML is absent or does not know the GPUs."""
     with _nvml() as nvml:

@@ -1,5 +1,6 @@
 """The disposable process. Without arguments it lists the GPUs; else it probes each two ids."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -24,7 +25,7 @@ def main(ids: list[str]) -> None:
 
 
 def _probe(first: str, second: str) -> None:
-    """Reports that it is ready, and then the rate each way."""
+    """Reports why it cannot test the link, or else None and then the rate each way."""
     # These load NumPy, which would double the time that listing the GPUs takes.
     from peerlane._devices import pattern, registry
     from peerlane._devices.cuda import gpus
@@ -32,15 +33,19 @@ def _probe(first: str, second: str) -> None:
     a, b = registry.device(first), registry.device(second)
     are_peers = a != b and a.kind == b.kind
     ends = [gpus.backend_of(a), gpus.backend_of(b)] if are_peers else []
-    peers = list(zip(ends, reversed(ends), strict=True))
-    for here, there in peers:
-        here.reach(there)
-    with pattern.Range(a, b) as test_range:
-        _report("ready")
-        _report(test_range.rates())
-    for here, there in peers:  # a GPU can have only eight peers at a time
-        here.call("cuCtxDisablePeerAccess", there.context)
-        there.memory.users.discard(here)
+    with contextlib.ExitStack() as undo:
+        try:
+            for here, there in zip(ends, reversed(ends), strict=True):
+                here.reach(there)
+                # A GPU can have only eight peers at a time.
+                undo.callback(here.call, "cuCtxDisablePeerAccess", there.context)
+                undo.callback(there.memory.users.discard, here)
+            test_range = undo.enter_context(pattern.Range(a, b))
+        except (PeerlaneError, OSError) as error:  # such as a GPU with no room for a context
+            _report(str(error))
+        else:
+            _report(None)
+            _report(test_range.rates())
 
 
 def _report(value: object, error: str | None = None) -> None:
