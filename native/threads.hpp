@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <climits>
@@ -32,6 +33,29 @@ inline void relax() {
   asm volatile("isb");
 #endif
 }
+
+// Spinning pays while the other end has a processor to itself and answers soon. After each miss
+// it is left out of twice as many waits.
+class Spinner {
+ public:
+  explicit Spinner(std::chrono::nanoseconds most) : most_(most) {}
+
+  template <class Ready>
+  bool spin(Ready ready) {
+    using Clock = std::chrono::steady_clock;
+    if (skips_ > 0) return --skips_, false;
+    for (auto until = Clock::now() + most_; Clock::now() < until;)
+      for (int i = 0; i < 16; ++i, relax())
+        if (ready()) return penalty_ /= 2, true;
+    skips_ = penalty_;
+    penalty_ = std::min(2 * penalty_ + 1, 255);
+    return false;
+  }
+
+ private:
+  std::chrono::nanoseconds most_;
+  int skips_ = 0, penalty_ = 0;
+};
 
 // The thread takes no signals, so Ctrl-C wakes one that can act on it.
 template <class Body>

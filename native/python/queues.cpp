@@ -75,6 +75,11 @@ class Parcel {
     return patiently([&] { return depot.references(grip.block); }) == 1;
   }
 
+  void mark_cold() {
+    Depot& depot = nb::inst_ptr<Channel>(channel_)->depot();
+    patiently([&] { depot.mark_cold(grip.block); });
+  }
+
   static int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
     const Grip& grip = nb::inst_ptr<Parcel>(self)->grip;
     return PyBuffer_FillInfo(buffer, self, reinterpret_cast<void*>(grip.address),
@@ -100,25 +105,6 @@ nb::list parcels(nb::handle channel, const std::vector<Grip>& grips) {
   return list;
 }
 
-// Spinning pays while the other end has a processor to itself and answers soon. After each miss
-// it is left out of twice as many waits.
-class Spinner {
- public:
-  template <class Ready>
-  bool spin(Ready ready) {
-    if (skips_ > 0) return --skips_, false;
-    for (auto until = Clock::now() + 60us; Clock::now() < until;)
-      for (int i = 0; i < 16; ++i, relax())
-        if (ready()) return penalty_ /= 2, true;
-    skips_ = penalty_;
-    penalty_ = std::min(2 * penalty_ + 1, 255);
-    return false;
-  }
-
- private:
-  int skips_ = 0, penalty_ = 0;
-};
-
 // The base class of a queue's handles.
 struct Port {
   nb::object channel;
@@ -126,7 +112,7 @@ struct Port {
   bool staged = false, of_records = false;
   // The generations of the process in which Python has cleared `put` and `get` to go ahead alone.
   uint32_t puts_in = 0, gets_in = 0;
-  Spinner for_room, for_messages;
+  Spinner for_room{60us}, for_messages{60us};
   Delivery spare;
 
   Channel& attached() {
@@ -386,6 +372,10 @@ void raise_os_error(const std::exception_ptr& thrown, void*) try {
   nb::object named =
       nb::module_::import_("peerlane._errors").attr("os_error")(error.code().value());
   PyErr_SetObject(named.type().ptr(), named.ptr());
+} catch (Lease::Unsupported&) {
+  PyErr_SetString(nb::module_::import_("peerlane._errors").attr("DeviceError").ptr(),
+                  "this kernel has no open-file-description locks, which queues, versions and "
+                  "shared buffers need; under gVisor, update runsc to 20240729 or later");
 }
 
 }  // namespace
@@ -426,6 +416,7 @@ void bind_queues(nb::module_& module) {
       .def_prop_ro("nbytes", [](Parcel& parcel) { return parcel.grip.size; })
       .def_prop_ro("cold", [](Parcel& parcel) { return parcel.grip.cold; })
       .def("is_sole", &Parcel::is_sole)
+      .def("mark_cold", &Parcel::mark_cold)
       .def("fill", &Parcel::fill);
 
   bind_channel(module);

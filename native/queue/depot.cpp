@@ -139,6 +139,14 @@ uint32_t Depot::references(uint32_t index) {
   return block(index).references;
 }
 
+void Depot::mark_cold(uint32_t index) {
+  Guard guard = lock();
+  Block& unfilled = block(index);
+  memory_.punch(unfilled.offset, unfilled.size);
+  unfilled.backed = false;
+  books_.backed_bytes -= unfilled.size;
+}
+
 uint64_t Depot::trim() try {
   Guard guard = lock();
   return trim_to(0);
@@ -240,9 +248,9 @@ uint64_t Depot::trim_to(uint64_t backed_bytes) {
   uint64_t before = books_.backed_bytes;
   for (size_t kind = kClasses; kind-- > class_of(kPage);)
     for (uint32_t& list = books_.warm[kind]; list != 0 && books_.backed_bytes > backed_bytes;) {
-      uint32_t index = std::exchange(list, block(list).next);
-      Block& unused = block(index);
-      memory_.punch(unused.offset, unused.size);
+      Block& unused = block(list);
+      if (!memory_.punch(unused.offset, unused.size)) return before - books_.backed_bytes;
+      uint32_t index = std::exchange(list, unused.next);
       unused.backed = false;
       books_.backed_bytes -= unused.size;
       shelve(index);

@@ -53,6 +53,8 @@ class Depot {
                                 std::span<const uint64_t> sizes);
   void release(uint32_t hold);
   uint32_t references(uint32_t block);
+  // For a cold block that its holder could not put memory behind.
+  void mark_cold(uint32_t block);
   // Gives all free memory back to the system, and returns its size.
   uint64_t trim();
 

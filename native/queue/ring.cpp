@@ -185,8 +185,7 @@ uint64_t Ring::resize(uint64_t room) {
     at += count;
   }
   books_.order = order;
-  memory_.punch(old.size, old.size);
-  return old.size - std::min(old.size, fresh.size);
+  return memory_.punch(old.size, old.size) ? old.size - std::min(old.size, fresh.size) : 0;
 }
 
 // --- Receiving ---

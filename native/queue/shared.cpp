@@ -92,8 +92,8 @@ char* Region::map(int window) {
   return first;
 }
 
-void Region::punch(uint64_t offset, uint64_t size) {
-  fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, base_ + offset, size);
+bool Region::punch(uint64_t offset, uint64_t size) {
+  return fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, base_ + offset, size) == 0;
 }
 
 int Lease::lock(int fd, uint64_t byte, bool only) {
@@ -104,6 +104,7 @@ int Lease::lock(int fd, uint64_t byte, bool only) {
   if (fcntl(own, F_OFD_SETLK, &wanted) == 0) return own;
   int number = errno;
   close(own);
+  if (number == EINVAL) throw Unsupported{};
   if (number != EAGAIN && number != EACCES) throw_errno(number);
   return -1;
 }

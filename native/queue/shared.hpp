@@ -106,8 +106,8 @@ class Region {
     static_assert(std::has_single_bit(sizeof(Record)));
     return *reinterpret_cast<Record*>(at(kStart + index * sizeof(Record)));
   }
-  // Gives the memory back to the system.
-  void punch(uint64_t offset, uint64_t size);
+  // Gives the memory back to the system. False if the kernel cannot, as gVisor cannot.
+  bool punch(uint64_t offset, uint64_t size);
 
  private:
   char* map(int window);
@@ -122,6 +122,8 @@ class Region {
 // dropped, or its process dies or calls `exec`.
 class Lease {
  public:
+  struct Unsupported {};  // by the kernel
+
   // A new descriptor of the file that holds a shared or the only lock; -1 if that is taken.
   static int lock(int fd, uint64_t byte, bool only);
   static bool is_held(int fd, uint64_t byte);

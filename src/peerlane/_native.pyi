@@ -353,8 +353,8 @@ class Shortcuts:
         source_offset: object,
         target_offset: object,
         count: object,
-    ) -> tuple[Job, tuple[Plan]] | None:
-        """The finished job and its route's tag, or None if nothing was copied."""
+    ) -> tuple[Job, tuple[Plan]] | Part | None:
+        """The finished job and its route's tag; between GPUs, a part to submit; or else None."""
 
 def pending(
     account: Account | None = None, device: str | None = None, gated: bool | None = None
@@ -437,6 +437,8 @@ class Parcel(mmap):  # it is no subclass, but NumPy's stubs know no other way to
     address: int
     nbytes: int
     cold: bool
+    def mark_cold(self) -> None:
+        """Says that no memory could be put behind this cold block."""
     def is_sole(self) -> bool:
         """Whether no other parcel holds its block, and no message either."""
     def fill(self, source: View, /) -> bool:

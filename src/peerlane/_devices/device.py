@@ -39,6 +39,8 @@ class Memory(Protocol):
     """The unit in which they are cheapest. Arenas are aligned to it."""
     divisible: bool
     """Whether a part of what one `commit` gave can be discarded."""
+    discardable: bool
+    """Whether `discard` frees the memory. If not, that goes back only with its whole arena."""
     joinable: bool
     """Whether a buffer may span what two of them gave."""
     inherited: bool

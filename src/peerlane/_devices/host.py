@@ -22,6 +22,7 @@ from peerlane._devices.mapping import (
     Mapping,
     advise,
     bytes_at,
+    can_discard,
     prefer_node,
 )
 from peerlane._devices.pinning import PinnedMemory
@@ -78,10 +79,11 @@ class HostBackend:
 class HostMemory:
     page_size = PAGE
     large_page_size = HUGE_PAGE
-    divisible = joinable = inherited = True
+    joinable = inherited = True
 
     def __init__(self, bound_node: int | None) -> None:
         self._bound_node = bound_node
+        self.divisible = self.discardable = can_discard()
 
     def reserve(self, size: int) -> Mapping:
         arena = Mapping(os.memfd_create("peerlane"), size)
@@ -116,7 +118,8 @@ class HostMemory:
             bytes_at(address, size)[::PAGE] = 0  # an older kernel
 
     def discard(self, address: int, size: int) -> None:
-        advise(address, size, mmap.MADV_REMOVE)
+        if self.discardable:
+            advise(address, size, mmap.MADV_REMOVE)
 
     def headroom(self) -> tuple[int, str]:
         available, bound = system.memory_headroom()

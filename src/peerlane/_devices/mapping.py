@@ -1,6 +1,7 @@
 """Shared mappings of a descriptor. Python's `mmap` can neither align one nor bind it to a node."""
 
 import ctypes
+import functools
 import mmap
 import os
 import weakref
@@ -59,6 +60,17 @@ def prefer_node(address: int, size: int, node: int) -> None:
 def advise(address: int, size: int, advice: int) -> None:
     if _libc.madvise(address, size, advice) != 0:
         _raise_errno()
+
+
+@functools.cache
+def can_discard() -> bool:
+    """Whether the kernel can free a part of shared memory. gVisor cannot."""
+    with mmap.mmap(-1, PAGE) as page:
+        try:
+            page.madvise(mmap.MADV_REMOVE)
+        except OSError:
+            return False
+    return True
 
 
 def bytes_at(address: int, size: int) -> NDArray[np.uint8]:

@@ -144,7 +144,7 @@ class PinnedMemory:
     inherited = True
 
     def __init__(self, plain: Memory) -> None:
-        self._plain = plain
+        self._plain, self.discardable = plain, plain.discardable
         self.page_size, self.large_page_size = plain.page_size, plain.large_page_size
 
     def reserve(self, size: int) -> Arena:

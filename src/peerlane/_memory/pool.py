@@ -319,11 +319,13 @@ class DeviceBufferPool(Component):
 
     def _over_limit(self) -> OutOfMemoryError:
         held = sum(store.held_bytes for store in self._stores)
+        kept = sum(store.warm.bytes for store in self._stores if not store.memory.discardable)
         return OutOfMemoryError(
             f"the pool's limit is {size_text(self._limit)}, "
             f"with {size_text(self._books.allocated_bytes)} in use "
             f"and {size_text(self._reserved_bytes)} reserved"
             + (f", of which {size_text(held)} for other processes" if held else "")
+            + (f"; this kernel cannot take back {size_text(kept)} between buffers" if kept else "")
         )
 
     def _release(self) -> None:

@@ -1,6 +1,7 @@
 """The memory behind a pool: address space, which parts of it are backed, and which are free."""
 
 import functools
+import itertools
 import os
 from dataclasses import dataclass
 
@@ -79,16 +80,19 @@ class Store:
                 self.memory.commit(start, length)
         except BaseException:
             self._discard(address, size)
+            if not self.memory.discardable:
+                self._drop_if_unused(self._arena_of(address))
             raise
         return address
 
     def trim(self, wanted: int, unit: int) -> int:
         """Gives back warm memory in whole `unit`s or pieces, the smallest ranges first."""
+        if self.memory.discardable:
+            return self._discard_warm(wanted, unit)
         trimmed = 0
-        pieces = sorted(self._pieces.copy().items(), key=lambda piece: -piece[1]) if wanted else []
-        while trimmed < wanted and (taken := self._take_warm(wanted - trimmed, unit, pieces)):
-            self._discard(*taken)
-            trimmed += taken[1]
+        for arena in sorted(self._arenas, key=lambda arena: arena.size):
+            if trimmed < wanted:
+                trimmed += self._drop_if_unused(arena)
         return trimmed
 
     def trim_all(self) -> int:
@@ -118,10 +122,8 @@ class Store:
         if self._pid != os.getpid():
             raise TypeError("only its owner can share a buffer that was inherited by fork; copy it")
         if (shared := self._shared.get(address)) is None:
-            arena = next(each for each in self._arenas if 0 <= address - each.address < each.size)
-            shared = self._shared.setdefault(
-                address, SharedBlock(self.memory, arena, address, size)
-            )
+            shared = SharedBlock(self.memory, self._arena_of(address), address, size)
+            shared = self._shared.setdefault(address, shared)
         return shared
 
     def collect(self) -> None:
@@ -141,6 +143,14 @@ class Store:
             self.collect()
             self._shed()
 
+    def _discard_warm(self, wanted: int, unit: int) -> int:
+        trimmed = 0
+        pieces = sorted(self._pieces.copy().items(), key=lambda piece: -piece[1]) if wanted else []
+        while trimmed < wanted and (taken := self._take_warm(wanted - trimmed, unit, pieces)):
+            self._discard(*taken)
+            trimmed += taken[1]
+        return trimmed
+
     def _take_warm(self, most: int, unit: int, untried: list[_Span]) -> _Span | None:
         if self.memory.divisible:
             return self.warm.take_up_to(most, unit)
@@ -153,17 +163,42 @@ class Store:
     def _free(self, address: int, size: int, pooled: bool) -> None:
         if pooled:
             self.warm.add(address, size)
-        else:
+        elif self.memory.discardable:
             self._discard(address, size)
+        else:
+            arena = self._arena_of(address)
+            self.warm.add(address, size)
+            self._drop_if_unused(arena)
         if self._closed:
             self._shed()
 
     def _shed(self) -> None:
         self.trim_all()
-        if self.reserved_bytes == self.held_bytes:  # others have their own mapping of those
+        # Other processes have their own mapping of the held blocks.
+        if self.reserved_bytes == self.held_bytes + self.warm.bytes:
+            self._discard_warm(self.warm.bytes, self.memory.page_size)
             self._arenas, self._address_space, self._cold = [], 0, FreeList()
             self._held.clear()
             self._pieces.clear()
+
+    def _arena_of(self, address: int) -> Arena:
+        return next(each for each in self._arenas.copy() if 0 <= address - each.address < each.size)
+
+    def _drop_if_unused(self, arena: Arena) -> int:
+        """Gives back a whole arena if all its memory is warm, and returns the size of that."""
+        span = range(arena.address, arena.address + arena.size)
+        pieces = [piece for piece in self._pieces.copy().items() if piece[0] in span]
+        taken = list(itertools.takewhile(lambda piece: self.warm.remove(*piece), pieces))
+        if len(taken) < len(pieces):
+            for piece in taken:
+                self.warm.add(*piece)
+            return 0
+        for piece in taken:
+            self._discard(*piece)
+        if self._cold.remove(arena.address, arena.size):  # unless a commit has just taken some
+            self._address_space -= arena.size
+            self._arenas.remove(arena)
+        return sum(size for _, size in taken)
 
     def _discard(self, address: int, size: int) -> None:
         try:
@@ -178,6 +213,8 @@ class Store:
         needed = round_up(size, self.memory.large_page_size)
         # Where addresses are limited, the rest of the program needs them too.
         ample = min(max(_FIRST_ARENA, self._address_space), system.address_space() // 32)
+        if not self.memory.discardable:  # small ones are soon unused, but each has a descriptor
+            ample = self._address_space // 8
         try:
             arena = self.memory.reserve(max(needed, round_up(ample, self.memory.large_page_size)))
         except OSError:  # perhaps a limit on address space, or on the size of a file

@@ -92,8 +92,8 @@ class Attachment(Channel):
                 self._back(parcel.address, min(parcel.nbytes, round_up(size, HUGE_PAGE)))
                 return parcel
             except BaseException:
+                parcel.mark_cold()
                 del parcel
-                self.trim()
                 raise
         except TimeoutError:
             raise queue.Full(STOPPED_HOLDER) from None

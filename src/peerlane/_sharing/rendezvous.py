@@ -137,11 +137,16 @@ def _bind(listener: socket.socket, address: str) -> None:
     for _ in range(_BIND_TRIES):
         with contextlib.suppress(OSError):
             return listener.bind(address)
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as line:
-            if line.connect_ex(address) != errno.ECONNREFUSED:
-                break
+        if _knock(address) != errno.ECONNREFUSED:
+            break
         time.sleep(0.01)
     return listener.bind(address)
+
+
+def _knock(address: str) -> int:
+    """Connects and hangs up. Returns 0, or the number of the error."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as line:
+        return line.connect_ex(address)
 
 
 def _is_same_user(line: socket.socket) -> bool:
@@ -178,10 +183,14 @@ def _reply(line: socket.socket, answer: Callable[[str], Answer], request: str) -
 
 
 def _stop(listener: socket.socket, pid: int) -> None:
-    if pid == os.getpid():
-        with contextlib.suppress(OSError):
-            listener.shutdown(socket.SHUT_RDWR)
-    listener.close()
+    with listener, contextlib.suppress(OSError):
+        if pid == os.getpid():
+            try:
+                listener.shutdown(socket.SHUT_RDWR)
+            except OSError:  # gVisor refuses it, so only a caller can wake the thread in `accept`
+                address = listener.getsockname()
+                listener.close()
+                _knock(address)
 
 
 _servers: "weakref.WeakSet[Server]" = weakref.WeakSet()

@@ -31,7 +31,7 @@ class _Mapping(NamedTuple):
 
 class GpuMemory:
     divisible = False
-    joinable = True
+    discardable = joinable = True
     inherited = False
 
     def __init__(self, backend: CudaBackend) -> None:
