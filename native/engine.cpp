@@ -34,6 +34,13 @@ bool is_unattended(const Job& job) {
          std::ranges::all_of(job.parts, [](const Part& part) { return part.route->unattended; });
 }
 
+bool is_one_launch(const Job& job) {
+  if (job.parts.size() != 1) return false;
+  const Part& part = job.parts[0];
+  return part.route->unattended && part.size <= part.chunk_size && part.source.contiguous() &&
+         part.target.contiguous();
+}
+
 // Relays need the host for each chunk, so a part that has not set out takes the direct link.
 std::pair<const Route*, size_t> route_and_chunk_for_streams(const Part& part) {
   const Route* direct = part.spread ? nullptr : part.route->when_committed;
@@ -163,7 +170,14 @@ void Engine::help(Lock& lock, const JobPtr& job, uint32_t seen) {
   constexpr auto kLastChunk = 100us;
   if (job->stage != Stage::released) return;
   // A GPU needs no help, but may copy a hundred megabytes while a sleeper wakes up.
-  if (is_unattended(*job)) return spin_until_change(lock, *job, seen, kMoment);
+  if (is_unattended(*job) && job->size > kTinyCopy)
+    return spin_until_change(lock, *job, seen, kMoment);
+  if (is_unattended(*job)) {  // it ends within microseconds, unless the GPU has other work
+    thread_local Spinner spinner{20us};
+    lock.unlock();
+    spinner.spin([&] { return job->changes != seen; });
+    return lock.lock();
+  }
   if (copiers_ == most_copiers_ || job->size > kShortJob) return;
   auto suits_caller = [](const Part& part) { return part.route->caller_limit > 0; };
   if (!std::ranges::all_of(job->parts, suits_caller)) return;
@@ -323,11 +337,17 @@ bool Engine::submit(const JobPtr& job, const std::vector<Edge>& blockers) {
   ++job->account->queued;
   if (needs_lost_peer(*job)) job->failure = {Cause::lost};
   for (const Edge& blocker : blockers) tie(job, blocker);
-  job->in_caller =
-      !job->failure && job->blockers.empty() && job->fences.empty() && fits_caller(*job);
+  bool is_ready = !job->failure && job->blockers.empty() && job->fences.empty();
+  bool launches = is_ready && is_one_launch(*job) && pump_.would_launch(*job);
+  job->in_caller = launches || (is_ready && fits_caller(*job));
   if (!job->fences.empty()) pump_.watch_fences(job);
   if (!job->failure && !job->blockers.empty()) promote(job);
   advance(job, {});
+  if (launches) {  // handing it to the pump would take longer
+    pump_.launch(lock, cut_chunk(job, job->parts[0]));
+    pump_.ring();
+    job->in_caller = false;
+  }
   return job->in_caller;
 }
 

@@ -14,6 +14,8 @@ struct Job;
 using JobPtr = std::shared_ptr<Job>;
 
 constexpr int kPriorities = 5;
+// A copy up to this size takes less time than waking a thread, or than taking the GIL back.
+constexpr size_t kTinyCopy = 64 << 10;
 
 // The bytes that go from one array to another.
 struct Part {

@@ -84,11 +84,21 @@ void Pump::feed(Lock& lock) {
       if (!lanes.has_work_from(0)) continue;
       if (!has_room({link, own_track(link, lanes.has_work_from(kLowestUrgentPriority))})) continue;
       if (std::optional<Step> step = lanes.pop()) {
-        Address track = own_track(link, step->job->priority >= kLowestUrgentPriority);
-        launch_for(lock, track, std::move(*step), {});
+        launch(lock, std::move(*step));
         launched = true;
       }
     }
+}
+
+bool Pump::would_launch(const Job& job) const {
+  cuda::Link link = job.parts[0].route->hops[0].link;
+  return !lanes_.at(link).has_work_from(0) &&
+         has_room({link, own_track(link, job.priority >= kLowestUrgentPriority)});
+}
+
+void Pump::launch(Lock& lock, Step step) {
+  Address track = own_track(step.current_hop().link, step.job->priority >= kLowestUrgentPriority);
+  launch_for(lock, track, std::move(step), {});
 }
 
 // A copy engine knows neither priorities nor cancelling, so it gets just enough to stay busy.

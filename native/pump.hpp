@@ -28,6 +28,10 @@ class Pump {
   // Tells the thread that there may be something to do.
   void ring();
 
+  // Whether a job of one chunk, which is ready, would be the next on its link and find room there.
+  bool would_launch(const Job& job) const;
+  // Launches a chunk at once. A thread other than the pump's has to ring it afterwards.
+  void launch(Lock& lock, Step step);
   // Launches a chunk at once, behind `fences`, on a stream that only `waiter` depends on.
   void launch_for(Lock& lock, Address waiter, Step step, std::span<const cuda::Fence> fences);
 

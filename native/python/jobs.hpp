@@ -6,9 +6,6 @@
 
 namespace peerlane {
 
-// Taking the GIL back can cost 5 ms in a busy program: more than holding it for such a copy.
-constexpr size_t kTinyCopy = 64 << 10;
-
 inline Engine& engine() { return Engine::instance(); }
 
 // Workers change counters and meters, so they are read from a copy made under the mutex.
@@ -34,5 +31,8 @@ struct JobHandle {
 };
 
 JobPtr new_job();
+
+PinnedPart range_part(Pinned<Route> route, const View& source, const View& target,
+                      size_t source_offset, size_t target_offset, size_t count);
 
 }  // namespace peerlane

@@ -28,17 +28,6 @@ PinnedPart pin(Part part, Pinned<Route> route, const View& source, const View& t
   return {std::move(part), nb::borrow(route.h), source.owner, target.owner};
 }
 
-PinnedPart range_part(Pinned<Route> route, const View& source, const View& target,
-                      size_t source_offset, size_t target_offset, size_t count) {
-  Part part{route.p,
-            source.layout(source_offset),
-            target.layout(target_offset),
-            count * source.itemsize,
-            route.p->chunk_size,
-            target.managed};
-  return pin(std::move(part), route, source, target);
-}
-
 PinnedPart block_part(Pinned<Route> route, const View& source, const View& target,
                       size_t source_axis, size_t target_axis, const Blocks& source_blocks,
                       const Blocks& target_blocks, size_t count) {
@@ -87,6 +76,17 @@ void bind_parts(nb::module_& module) {
 }
 
 }  // namespace
+
+PinnedPart range_part(Pinned<Route> route, const View& source, const View& target,
+                      size_t source_offset, size_t target_offset, size_t count) {
+  Part part{route.p,
+            source.layout(source_offset),
+            target.layout(target_offset),
+            count * source.itemsize,
+            route.p->chunk_size,
+            target.managed};
+  return pin(std::move(part), route, source, target);
+}
 
 void bind_routes(nb::module_& module) {
   nb::class_<Meter>(module, "Meter")

@@ -1,6 +1,7 @@
 // A tiny contiguous copy with nothing in its way is over before anything else can be scheduled,
 // since it keeps the GIL. So it needs no claim in the ledger and no queue: it is done, and counted.
-// Whatever does not qualify, wrong arguments included, is left to the general path.
+// Between GPUs such a copy is a job like any other, but it skips the checks and the choice of
+// route. Whatever does not qualify, wrong arguments included, is left to the general path.
 #include <cstring>
 
 #include "jobs.hpp"
@@ -30,13 +31,19 @@ class Shortcuts {
     if (known == routes_.end() || !from || !room) return nb::none();
     size_t size = from->size();
     Range to{room->begin, room->begin + size};
-    if (size == 0 || size > std::min(kTinyCopy, room->size()) || overlap(*from, to) ||
-        !ledger().is_unclaimed(*from, to))
+    if (size == 0 || size > std::min(kTinyCopy, room->size()) || overlap(*from, to))
       return nb::none();
+    auto& [route, pinned_route, tag] = known->second;
+    if (route->unattended) {
+      auto elements = [&](size_t bytes) { return bytes / source->itemsize; };
+      return nb::cast(range_part({route, pinned_route}, *source, *target,
+                                 elements(from->begin - source->address),
+                                 elements(to.begin - target->address), elements(size)));
+    }
+    if (!ledger().is_unclaimed(*from, to)) return nb::none();
 
     auto start = Clock::now();
     std::memcpy(reinterpret_cast<void*>(to.begin), reinterpret_cast<void*>(from->begin), size);
-    auto& [route, pinned_route, tag] = known->second;
     JobPtr job = new_job();
     engine().count_copy(account_, *route, job->serial, size, start);
     job->size = job->delivered_size = size;
@@ -70,8 +77,7 @@ class Shortcuts {
   Submitter& account_;
   nb::object host_;
   // By device. Devices live as long as the process.
-  std::map<std::pair<PyObject*, PyObject*>, std::tuple<const Route*, nb::object, nb::object>>
-      routes_;
+  std::map<std::pair<PyObject*, PyObject*>, std::tuple<Route*, nb::object, nb::object>> routes_;
 };
 
 }  // namespace

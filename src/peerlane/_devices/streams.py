@@ -1,7 +1,7 @@
 """Streams of other code, and the fences that order a transfer behind them."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from peerlane._devices.cuda import driver, frameworks, gpus
@@ -78,8 +78,10 @@ def handle_of(stream: Any) -> int:
     return handle or LEGACY_STREAM
 
 
-def mark(streams: Iterable[Stream]) -> list[Fence]:
+def mark(streams: Sequence[Stream]) -> list[Fence]:
     """Fences behind the work that is on these streams."""
+    if len(streams) == 1:
+        return [fence] if (fence := streams[0].mark()) else []
     distinct = {stream.identity: stream for stream in streams}
     return [fence for stream in distinct.values() if (fence := stream.mark())]
 

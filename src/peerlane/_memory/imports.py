@@ -54,7 +54,7 @@ def import_array(array: Any) -> View:
 
 def _import_tensor(tensor: Any, torch: Any) -> View:
     """DLPack would refuse parameters, and take several times as long."""
-    if hasattr(tensor, "to_local"):
+    if type(tensor) is not torch.Tensor and hasattr(tensor, "to_local"):
         raise TypeError("a DTensor is spread over processes; pass this one's shard, to_local()")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError("only dense tensors can be moved; pass to_dense() or the tensor's parts")
@@ -64,29 +64,30 @@ def _import_tensor(tensor: Any, torch: Any) -> View:
         raise TypeError(
             "the tensor's memory does not hold its values; pass resolve_conj().resolve_neg()"
         )
-    place = host_device(0) if tensor.is_cpu else registry.device(tensor.device)
+    place, users = (host_device(0), None) if tensor.is_cpu else _gpu_of(torch, tensor.device)
     dtype = dtypes.from_torch(tensor.dtype)
-    address = tensor.data_ptr()
-    storage = tensor.untyped_storage()
-    if tensor.numel() and not (address and storage.data_ptr()):
+    address, storage = tensor.data_ptr(), tensor.untyped_storage()
+    if not (address and storage.data_ptr()) and tensor.numel():
         raise TypeError(
             f"the {type(tensor).__name__} has no memory of its own; pass a plain tensor"
         )
-    strides = [stride * dtype.itemsize for stride in tensor.stride()]
-    owner = storage
-    if not tensor.is_cpu:
-        owner = Foreign(storage, _torch_users(torch, place))
+    owner = Foreign(storage, users) if users else storage
+    strides = _in_bytes(tensor.stride(), dtype.itemsize)
     return _native.make_view(owner, place, dtype, address, tensor.shape, strides, True, -1)
 
 
+@functools.lru_cache(maxsize=1024)
+def _in_bytes(strides: tuple[int, ...], itemsize: int) -> list[int]:
+    return [stride * itemsize for stride in strides]
+
+
 @functools.cache
-def _torch_users(torch: Any, gpu: Device) -> Callable[[], Users]:
-    return functools.partial(_current_torch_stream, torch, gpu)
-
-
-def _current_torch_stream(torch: Any, gpu: Device) -> Users:
-    handle = frameworks.stream_getter(torch)(gpu.backend.dlpack_device[1])
-    return Users([streams.on(gpu, handle)])
+def _gpu_of(torch: Any, device: Any) -> tuple[Device, Callable[[], Users]]:
+    """Also a function that gives the users of PyTorch's tensors there: its current stream."""
+    gpu, current_stream = registry.device(device), frameworks.stream_getter(torch)
+    users_on = functools.lru_cache(maxsize=64)(lambda handle: Users([streams.on(gpu, handle)]))
+    index = device.index
+    return gpu, lambda: users_on(current_stream(index))
 
 
 def watch_storage(view: View) -> Callable[[], bool] | None:

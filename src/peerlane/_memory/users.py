@@ -10,7 +10,7 @@ from peerlane._devices import streams
 from peerlane._devices.device import Device
 from peerlane._devices.pinning import PinnedOwner
 from peerlane._devices.quarantine import Quarantine
-from peerlane._native import Fence, Stream, View
+from peerlane._native import Fence, Part, Stream, View
 
 
 class Loan(enum.IntEnum):
@@ -31,7 +31,10 @@ class Users:
 
     def mark(self) -> list[Fence]:
         """Fences behind their work so far."""
-        return streams.mark(self.streams) + [fence for mark in self.unnamed for fence in mark()]
+        fences = streams.mark(self.streams)
+        for mark in self.unnamed:
+            fences += mark()
+        return fences
 
 
 @dataclass
@@ -74,6 +77,15 @@ def lend(view: View, loan: Loan) -> None:
 
 def fences_for(view: View) -> list[Fence]:
     return users_of([(view.device, view.owner)]).mark()
+
+
+def fences_between(part: Part) -> list[Fence]:
+    """For both arrays of a part. It is quick for the usual case: two tensors on one GPU."""
+    source, target = part.source_owner, part.target_owner
+    if type(source) is Foreign and type(target) is Foreign and source.users is target.users:
+        if not (source.loan or target.loan):
+            return source.users().mark()
+    return users_of(zip(part.route.ends, (source, target), strict=True)).mark()
 
 
 def users_of(arrays: Iterable[tuple[Device, object]]) -> Users:

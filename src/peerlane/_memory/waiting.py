@@ -44,6 +44,13 @@ def block(wait: Wait, timeout: float | None = None) -> None:
         job.wait(seen, min(seconds, _SIGNAL_SECONDS), seconds > _HELPING_SECONDS)
 
 
+def block_once(job: Job) -> None:
+    """The first turn of waiting for a job's end, which is all that a short one needs."""
+    seen = job.changes
+    if not job.done:
+        job.wait(seen, _SIGNAL_SECONDS, True)
+
+
 async def suspend(wait: Wait, timeout: float | None = None) -> None:
     import asyncio  # too slow for `import peerlane`
 

@@ -40,7 +40,7 @@ class PlannedRoute(_native.Route):
     can_fail: bool
     uses_gpu: bool
     is_simple: bool
-    """One plain copy on the host."""
+    """One plain copy, on the host or between GPUs."""
     ways: Sequence[tuple[_native.Route, list[Link]]] = ()
     meter: _native.Meter | None = None
     """Of its link, if the size of its chunks follows that."""
@@ -184,12 +184,12 @@ class RouteBuilder:
             direct = self._detector.capability(*ends).direct
             self._connections[ends] = _native.Connection(ends[0].id, ends[1].id), direct
         uses_gpu = has_gpu(ends)
-        is_simple = is_one_copy and not uses_gpu and not order.streams
+        is_simple = is_one_copy and ends[0].kind == ends[1].kind and not order.streams
         route = PlannedRoute(
             connection=self._connections[ends][0],
             hops=hops,
             chunk_size=plan.chunk_size,
-            caller_limit=_CALLER_LIMIT if is_simple else 0,
+            caller_limit=_CALLER_LIMIT if is_simple and not uses_gpu else 0,
             bypass_cache_from=_BYPASS_CACHE_FROM,
             streams=order.streams,
             unattended=is_one_copy and uses_gpu,

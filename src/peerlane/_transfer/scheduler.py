@@ -21,7 +21,7 @@ from peerlane._memory.buffer import P2PBuffer, family_of, note_transfer, view_of
 from peerlane._memory.ledger import explain
 from peerlane._memory.pools import Pools
 from peerlane._memory.tracking import Flow
-from peerlane._memory.users import users_of
+from peerlane._memory.users import fences_between, users_of
 from peerlane._memory.waiting import Wait, block, suspend, until_done
 from peerlane._native import Cause, Fence, Job, Part
 from peerlane._planning.plan import Plan
@@ -40,6 +40,7 @@ Prerequisite: TypeAlias = Transfer | Future[Any]
 After: TypeAlias = Prerequisite | Iterable[Prerequisite] | None
 
 _NOTHING: After = ()
+_NORMAL = Priority.NORMAL
 
 
 class P2PTransferScheduler(Component):
@@ -190,7 +191,7 @@ class P2PTransferScheduler(Component):
         self, source: Any, target: Any, start: int, count: int, strategy: StrategyLike
     ) -> Transfer:
         """For the factory: a transfer into a new buffer, which is unreadable unless it succeeds."""
-        if strategy is None and (done := self._copy_at_once(source, target, start, 0, count)):
+        if strategy is None and (done := self._copy_at_once(source, target, start, 0, count, True)):
             return done
         parts = self._builder.for_range(source, target, start, 0, count, strategy)
         moved = flows.of_range(source, target, start, 0, count)
@@ -219,7 +220,13 @@ class P2PTransferScheduler(Component):
         return self._detector.capability(source, target).gb_per_s
 
     def _copy_at_once(
-        self, source: Any, target: Any, source_offset: int, target_offset: int, count: int | None
+        self,
+        source: Any,
+        target: Any,
+        source_offset: int,
+        target_offset: int,
+        count: int | None,
+        fills: bool = False,
     ) -> Transfer | None:
         """The short way for a tiny copy, where every call counts. None if it does not apply."""
         family = family_of(target) if isinstance(target, P2PBuffer) else None
@@ -236,7 +243,11 @@ class P2PTransferScheduler(Component):
         )
         if copied is None:
             return None
-        transfer = Transfer(copied[0], copied[1], self._log)
+        if isinstance(copied, tuple):
+            transfer = Transfer(copied[0], copied[1], self._log)
+        else:
+            fences = fences_between(copied)
+            transfer = self._start([copied], copied.route.plans, _NORMAL, (), fences, fills, (), ())
         if family is not None:
             family.transfer = transfer
         return transfer
@@ -252,7 +263,7 @@ class P2PTransferScheduler(Component):
         fills: bool = False,
         earlier: Sequence[Fence] = (),
     ) -> Transfer:
-        level = Priority.NORMAL if priority == "normal" else member(Priority, "priority", priority)
+        level = _NORMAL if priority == "normal" else member(Priority, "priority", priority)
         plans: tuple[Plan, ...] = ()
         can_fail = uses_gpu = False
         for route in {part.route: None for part in parts}:

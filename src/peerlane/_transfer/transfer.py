@@ -10,7 +10,7 @@ from peerlane._devices import registry, streams
 from peerlane._errors import TransferCancelledError, TransferError
 from peerlane._memory import notifier
 from peerlane._memory.ledger import explain
-from peerlane._memory.waiting import Wait, block, suspend, until, until_done
+from peerlane._memory.waiting import Wait, block, block_once, suspend, until, until_done
 from peerlane._native import Job, Stream, Untracked
 from peerlane._planning.plan import Plan, TransferKind
 
@@ -69,6 +69,10 @@ class Transfer(Untracked):
 
         After a `TimeoutError` the transfer carries on.
         """
+        if self._job.settle():
+            return
+        if timeout is None:
+            block_once(self._job)
         if not self._job.settle() and (error := self.exception(timeout)):
             try:
                 raise error
