@@ -30,6 +30,7 @@ Answer: TypeAlias = AbstractContextManager[tuple[object, list[int]]]
 
 _GREETING = struct.Struct("<8sII")  # a magic, the version, and how many descriptors follow
 _MAGIC = b"peerlane"
+_CREDENTIALS = struct.Struct("iII")  # a process, a user and a group
 MOST_AT_ONCE = 253  # descriptors in one packet, by the kernel's limit
 _LONGEST_PACKET = 1 << 17
 _BIND_TRIES = 200
@@ -74,10 +75,9 @@ def ask(name: str, request: str, subject: str) -> tuple[Any, list[int]]:
             # Only a blocking socket waits for room in a full backlog.
             line.connect(_address(name))
             line.settimeout(_PATIENCE_SECONDS)
-            if not _is_same_user(line):
-                raise PermissionError(f"{subject} belongs to another user, so it cannot be opened")
+            line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, True)
             line.send(request.encode() or b" ")
-            packet = line.recv(_LONGEST_PACKET)
+            packet = _receive_from_same_user(line, _LONGEST_PACKET, subject)
             if not packet:
                 raise LookupError(subject)
             magic, version, count = _GREETING.unpack_from(packet)
@@ -149,9 +149,24 @@ def _knock(address: str) -> int:
         return line.connect_ex(address)
 
 
-def _is_same_user(line: socket.socket) -> bool:
-    _, uid, _ = struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return bool(uid == os.geteuid())
+def _receive_from_same_user(line: socket.socket, size: int, subject: str) -> bytes:
+    """Receives the first packet of a line that has `SO_PASSCRED` set, and clears that option.
+
+    The line knows its peer's effective user, but gVisor reports the caller's own there. A packet
+    carries its sender's real user everywhere.
+    """
+    peer = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    if _CREDENTIALS.unpack(peer)[1] == os.geteuid():
+        packet, extras, _, _ = line.recvmsg(size, socket.CMSG_SPACE(_CREDENTIALS.size))
+        line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, False)
+        senders = {
+            _CREDENTIALS.unpack(data)[1]
+            for _, kind, data in extras
+            if kind == socket.SCM_CREDENTIALS
+        }
+        if not packet or senders & {os.getuid(), os.geteuid()}:
+            return packet
+    raise PermissionError(f"{subject} belongs to another user, so it cannot be opened")
 
 
 def _serve(listener: socket.socket, answer: Callable[[str], Answer]) -> None:
@@ -165,8 +180,9 @@ def _serve(listener: socket.socket, answer: Callable[[str], Answer]) -> None:
             continue
         with line, contextlib.suppress(OSError, LookupError, UnicodeError):
             line.settimeout(_PATIENCE_SECONDS / 6)
-            if _is_same_user(line):
-                _reply(line, answer, line.recv(1024).decode())
+            line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, True)
+            if request := _receive_from_same_user(line, 1024, "the request"):
+                _reply(line, answer, request.decode())
 
 
 def _reply(line: socket.socket, answer: Callable[[str], Answer], request: str) -> None:
