@@ -1,7 +1,7 @@
 """Copies on GPUs, against PyTorch: `python -m benchmarks.gpu`.
 
-Without a PyTorch that can use the GPU, as on the stand-in driver, each case runs once at a small
-size, with PyTorch on the host. That checks the cases, and shows no speed.
+On the stand-in driver, or with a PyTorch that cannot use the GPU, each case runs once at a small
+size. That checks the cases, and shows no speed.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,8 +12,10 @@ import torch
 
 import peerlane as pl
 from benchmarks.timing import GIB, HEADER, KIB, MIB, Row, against_fastest, race
+from peerlane.integrations.torch import default_fabric, to
 
-IS_REAL = torch.cuda.is_available()
+HAS_CUDA = torch.cuda.is_available()
+IS_REAL = HAS_CUDA and "simulated" not in pl.device("cuda:0").name
 NBYTES = GIB if IS_REAL else 8 * MIB
 BLOCKS = 10_000 if IS_REAL else 100
 
@@ -41,7 +43,7 @@ class Pair:
         pinned, on_gpu = place == "pinned", place.startswith("cuda")
         self.ours = fabric.buffers.create(contents, place if on_gpu else "cpu:0", pinned=pinned)
         self.theirs = torch.tensor(contents, device=_torch_device(place))
-        if pinned and IS_REAL:
+        if pinned and HAS_CUDA:
             self.theirs = self.theirs.pin_memory()
 
     def holds(self, expected: np.ndarray) -> bool:
@@ -49,7 +51,7 @@ class Pair:
 
 
 def _torch_device(place: str) -> str:
-    return place if IS_REAL and place.startswith("cuda") else "cpu"
+    return place if HAS_CUDA and place.startswith("cuda") else "cpu"
 
 
 def _finish(*places: str) -> None:
@@ -101,6 +103,47 @@ def pageable(fabric: pl.Fabric) -> Iterator[Race]:
     assert all(np.array_equal(copy(), sent) for copy in (up, down))
 
 
+def tensors(fabric: pl.Fabric, work: str, here: str, there: str) -> Iterator[Race]:
+    """Both sides copy between PyTorch's own tensors."""
+    for size, nbytes in (("1 GiB", NBYTES), ("4 KiB", 4 * KIB)):
+        sent = torch.from_numpy(_random(nbytes))
+        source = sent.to(_torch_device(here))
+        ours, theirs = (torch.zeros_like(sent).to(_torch_device(there)) for _ in range(2))
+
+        def schedule(source: torch.Tensor = source, target: torch.Tensor = ours) -> None:
+            fabric.scheduler.schedule(source, target).result()
+
+        def copy(source: torch.Tensor = source, target: torch.Tensor = theirs) -> None:
+            target.copy_(source, non_blocking=True)
+            _finish(here, there)
+
+        shown = nbytes if nbytes > MIB else None
+        yield Race(f"a {size} tensor {work}", schedule, "`copy_`", copy, shown, None)
+        assert all(torch.equal(each.cpu(), sent) for each in (ours, theirs))
+
+
+def model(fabric: pl.Fabric) -> Iterator[Race]:
+    """Weights in a transformer's shapes go from pageable memory to new tensors."""
+    layers, width = (24, 1024) if IS_REAL else (2, 64)
+    shapes = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    shapes += [shape[:1] for shape in shapes]
+    weights = [torch.randn(shape).bfloat16() for shape in shapes * layers]
+    device = _torch_device("cuda:0")
+
+    def ours() -> list[torch.Tensor]:
+        return to(weights, device)
+
+    def theirs() -> list[torch.Tensor]:
+        moved = [tensor.to(device, non_blocking=True) for tensor in weights]
+        _finish("cuda:0")
+        return moved
+
+    nbytes = sum(tensor.nbytes for tensor in weights)
+    yield Race("a model's tensors by `to`", ours, "`.to(device)` for each", theirs, nbytes, 1.5)
+    assert all(map(torch.equal, (tensor.cpu() for tensor in ours()), weights))
+    default_fabric().close()
+
+
 def blocks(fabric: pl.Fabric) -> Iterator[Race]:
     """Half of the blocks of a pinned cache go to random places in one on the GPU."""
     sent = _random(2 * BLOCKS * 32 * KIB).reshape(2 * BLOCKS, -1)
@@ -138,9 +181,11 @@ def races(fabric: pl.Fabric) -> Iterator[Race]:
     yield from direct(fabric, "from pinned memory", "pinned", "cuda:0")
     yield from direct(fabric, "to pinned memory", "cuda:0", "pinned")
     yield from direct(fabric, "within a GPU", "cuda:0", "cuda:0")
+    yield from tensors(fabric, "within a GPU", "cuda:0", "cuda:0")
     if len(fabric.devices) > 1:
         yield from direct(fabric, "between two GPUs", "cuda:0", "cuda:1")
-    for case in (pageable, blocks, allocate):
+        yield from tensors(fabric, "between two GPUs", "cuda:0", "cuda:1")
+    for case in (pageable, model, blocks, allocate):
         yield from case(fabric)
 
 
@@ -151,7 +196,9 @@ def main() -> None:
             print(f"Measured on {len(fabric.devices)} x {gpu.name}, PyTorch {torch.__version__}.")
             print("", *HEADER, sep="\n")
         else:
-            print(f"This PyTorch cannot use {gpu.name}: checking the cases, small and untimed.")
+            print(
+                f"{gpu.name}, PyTorch {torch.__version__}: checking the cases, small and untimed."
+            )
         for each in races(fabric):
             if IS_REAL:
                 print(each.measure(), flush=True)

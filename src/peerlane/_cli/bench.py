@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane._arguments import GIB
+from peerlane._cli.placing import bytes_of, give_back, place
 from peerlane._cli.weights import Tensor
 from peerlane._devices import system
 from peerlane._devices.device import Device
@@ -60,8 +61,7 @@ class Bench:
                     self._numpy(originals, returned, device, turn)
                     self._round_trip(batch, originals, returned, device, turn)
                     advance(sum(tensor.nbytes for tensor in batch))
-                for each in self._fabric.devices:
-                    self._fabric.pool(each).cleanup()
+                give_back(self._fabric)
         return [
             Rate(
                 name,
@@ -98,19 +98,15 @@ class Bench:
         self, batch: list[Tensor], originals: Arrays, returned: Arrays, device: Device, turn: int
     ) -> None:
         """Host to `device`, on to the next device and from there back to the host."""
-        buffers, scheduler, devices = (
-            self._fabric.buffers,
-            self._fabric.scheduler,
-            self._fabric.devices,
-        )
+        fabric, scheduler, devices = self._fabric, self._fabric.scheduler, self._fabric.devices
         onward = devices[(devices.index(device) + 1) % len(devices)]
         for ends in (("cpu:0", device), (device, onward), (onward, "cpu:0")):
-            buffers.connect(*ends)
+            fabric.buffers.connect(*ends)
         for target, source in zip(returned, originals, strict=True):
-            np.invert(_bytes(source), out=_bytes(target))  # so a byte that is not copied shows
+            np.invert(bytes_of(source), out=bytes_of(target))  # so a byte that is not copied shows
         with self._timed(f"host -> {device}" + ("" if turn else ", cold pool"), _NUMPY_NEW, turn):
-            there = [buffers.create(array, device) for array in originals]
-        beyond = [buffers.create(array, onward) for array in returned]
+            there = place(fabric, originals, device)
+        beyond = place(fabric, returned, onward)
         with self._timed(f"{device} -> {onward}", _NUMPY_EXISTING, turn, counts=turn > 0):
             for transfer in list(map(scheduler.schedule, there, beyond)):
                 transfer.result()
@@ -122,7 +118,7 @@ class Bench:
         self.damaged += [
             f"{tensor.name} (by way of {device} and {onward})"
             for tensor, sent, back in zip(batch, originals, returned, strict=True)
-            if not np.array_equal(_bytes(sent), _bytes(back))
+            if not np.array_equal(bytes_of(sent), bytes_of(back))
         ]
 
     @contextlib.contextmanager
@@ -140,7 +136,3 @@ def _row_order(row: tuple[tuple[str, str | None], object]) -> tuple[bool, bool]:
     """Each of NumPy's rates, followed by those that are compared with it."""
     (name, peer), _ = row
     return (peer or name) == _NUMPY_EXISTING, peer is not None
-
-
-def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
-    return array.reshape(-1).view(np.uint8)

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
 
-from peerlane._cli import messages, rehearsal, updates, weights
+from peerlane._cli import messages, placing, rehearsal, updates, weights
 from peerlane._cli.bench import ROUNDS, Bench, Rate
 from peerlane._cli.machine import (
     FAILED_CHECK,
@@ -72,10 +72,12 @@ def bench(
                 else f"from {printable(file.name)}"
             )
             console.print(f"{len(tensors)} tensors, {filesize.decimal(run.nbytes)}, {origin}")
+            if torch := placing.pytorch_for(fabric.devices[0]):
+                console.print(f"On GPUs they are CUDA tensors of PyTorch {torch.__version__}.")
             rates = _with_progress(run, console)
-            gb_per_s, intact = updates.measure(fabric, run.first_batch())
-            rates.append(Rate(updates.NAME, gb_per_s, None))
-            run.damaged += [updates.NAME] * (not intact)
+            for name, gb_per_s, intact in updates.measure(fabric, run.first_batch()):
+                rates.append(Rate(name, gb_per_s, None))
+                run.damaged += [name] * (not intact)
         figures = messages.measure()
         run.damaged += [figure.name for figure in figures if not figure.intact]
     except (weights.BadFileError, PeerlaneError, MemoryError, ValueError) as error:
@@ -89,7 +91,8 @@ def bench(
         ]
         names = {device.id: device.name for device in fabric.devices}
         report = {"verified": not run.damaged, "bytes": run.nbytes, "results": results}
-        print(json.dumps(report | {"devices": names}))
+        pytorch = torch and torch.__version__
+        print(json.dumps(report | {"devices": names, "pytorch": pytorch}))
     console.print(_rate_table(rates, fabric), _message_table(figures), sep="\n")
     if run.damaged:
         fail(f"{len(run.damaged)} copies came back changed, first {run.damaged[0]}", FAILED_CHECK)
