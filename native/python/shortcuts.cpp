@@ -20,39 +20,64 @@ class Shortcuts {
   nb::object copy(nb::handle source_array, nb::handle target_array, nb::handle source_offset,
                   nb::handle target_offset, nb::handle count) {
     std::optional<View> imported[2];
-    const View* source = plain_view(source_array, imported[0]);
-    const View* target = plain_view(target_array, imported[1]);
-    if (account_.closed || !source || !target || !target->writable ||
-        !source->dtype.is(target->dtype))
-      return nb::none();
-    auto known = routes_.find({source->device.ptr(), target->device.ptr()});
-    auto from = range_of(*source, source_offset, count);
-    auto room = range_of(*target, target_offset, nb::none());
-    if (known == routes_.end() || !from || !room) return nb::none();
-    size_t size = from->size();
-    Range to{room->begin, room->begin + size};
-    if (size == 0 || size > std::min(kTinyCopy, room->size()) || overlap(*from, to))
-      return nb::none();
-    auto& [route, pinned_route, tag] = known->second;
-    if (route->unattended) {
-      auto elements = [&](size_t bytes) { return bytes / source->itemsize; };
-      return nb::cast(range_part({route, pinned_route}, *source, *target,
-                                 elements(from->begin - source->address),
-                                 elements(to.begin - target->address), elements(size)));
-    }
-    if (!ledger().is_unclaimed(*from, to)) return nb::none();
+    auto found = find(plain_view(source_array, imported[0]), plain_view(target_array, imported[1]),
+                      source_offset, target_offset, count);
+    if (!found) return nb::none();
+    auto [known, from, to] = *found;
+    if (known->route->unattended || !ledger().is_unclaimed(from, to)) return nb::none();
 
     auto start = Clock::now();
-    std::memcpy(reinterpret_cast<void*>(to.begin), reinterpret_cast<void*>(from->begin), size);
+    size_t size = from.size();
+    std::memcpy(reinterpret_cast<void*>(to.begin), reinterpret_cast<void*>(from.begin), size);
     JobPtr job = new_job();
-    engine().count_copy(account_, *route, job->serial, size, start);
+    engine().count_copy(account_, *known->route, job->serial, size, start);
     job->size = job->delivered_size = size;
     job->moved.store(size, std::memory_order_relaxed);
     job->stage.store(Stage::retired, std::memory_order_relaxed);
-    return nb::make_tuple(JobHandle{std::move(job)}, tag);
+    return nb::make_tuple(JobHandle{std::move(job)}, known->tag);
+  }
+
+  nb::object part(nb::handle source_array, nb::handle target_array, nb::handle source_offset,
+                  nb::handle target_offset, nb::handle count) {
+    std::optional<View> imported[2];
+    const View* source = plain_view(source_array, imported[0]);
+    const View* target = plain_view(target_array, imported[1]);
+    auto found = find(source, target, source_offset, target_offset, count);
+    if (!found || !found->known->route->unattended) return nb::none();
+    auto [known, from, to] = *found;
+    auto elements = [&](size_t bytes) { return bytes / source->itemsize; };
+    return nb::cast(range_part({known->route, known->owner}, *source, *target,
+                               elements(from.begin - source->address),
+                               elements(to.begin - target->address), elements(from.size())));
   }
 
  private:
+  struct Known {
+    Route* route;
+    nb::object owner, tag;
+  };
+
+  struct Found {
+    const Known* known;
+    Range from, to;
+  };
+
+  // The route and the bytes of a copy that qualifies.
+  std::optional<Found> find(const View* source, const View* target, nb::handle source_offset,
+                            nb::handle target_offset, nb::handle count) const {
+    if (account_.closed || !source || !target || !target->writable ||
+        !source->dtype.is(target->dtype))
+      return {};
+    auto known = routes_.find({source->device.ptr(), target->device.ptr()});
+    auto from = range_of(*source, source_offset, count);
+    auto room = range_of(*target, target_offset, nb::none());
+    if (known == routes_.end() || !from || !room) return {};
+    size_t size = from->size();
+    Range to{room->begin, room->begin + size};
+    if (size == 0 || size > std::min(kTinyCopy, room->size()) || overlap(*from, to)) return {};
+    return Found{&known->second, *from, to};
+  }
+
   // `array` is a View or a NumPy array.
   const View* plain_view(nb::handle array, std::optional<View>& imported) const {
     const View* view;
@@ -77,7 +102,7 @@ class Shortcuts {
   Submitter& account_;
   nb::object host_;
   // By device. Devices live as long as the process.
-  std::map<std::pair<PyObject*, PyObject*>, std::tuple<Route*, nb::object, nb::object>> routes_;
+  std::map<std::pair<PyObject*, PyObject*>, Known> routes_;
 };
 
 }  // namespace
@@ -87,6 +112,8 @@ void bind_shortcuts(nb::module_& module) {
       .def(nb::init<Submitter&, nb::object>(), nb::keep_alive<1, 2>())
       .def("add", &Shortcuts::add)
       .def("copy", &Shortcuts::copy, "source"_a, "target"_a, "source_offset"_a.none(),
+           "target_offset"_a.none(), "count"_a.none())
+      .def("part", &Shortcuts::part, "source"_a, "target"_a, "source_offset"_a.none(),
            "target_offset"_a.none(), "count"_a.none());
 }
 

@@ -353,8 +353,18 @@ class Shortcuts:
         source_offset: object,
         target_offset: object,
         count: object,
-    ) -> tuple[Job, tuple[Plan]] | Part | None:
-        """The finished job and its route's tag; between GPUs, a part to submit; or else None."""
+    ) -> tuple[Job, tuple[Plan]] | None:
+        """Copies on the host. Returns the finished job and its route's tag, or None if it cannot."""
+
+    def part(
+        self,
+        source: View,
+        target: View | NDArray[Any],
+        source_offset: object,
+        target_offset: object,
+        count: object,
+    ) -> Part | None:
+        """Returns the part to submit for a tiny copy between GPUs, or None for any other."""
 
 def pending(
     account: Account | None = None, device: str | None = None, gated: bool | None = None

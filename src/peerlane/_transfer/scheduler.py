@@ -23,7 +23,7 @@ from peerlane._memory.pools import Pools
 from peerlane._memory.tracking import Flow
 from peerlane._memory.users import fences_between, users_of
 from peerlane._memory.waiting import Wait, block, suspend, until_done
-from peerlane._native import Cause, Fence, Job, Part
+from peerlane._native import Cause, Fence, Job, Part, View
 from peerlane._planning.plan import Plan
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import flows, runtime
@@ -234,20 +234,17 @@ class P2PTransferScheduler(Component):
             return None
         if tracking.observer and (tracking.concerns(source) or tracking.concerns(target)):
             return None
-        copied = self._shortcuts.copy(
-            source if type(source) is ndarray else view_of(source),
-            target if type(target) is ndarray else view_of(target),
-            source_offset,
-            target_offset,
-            count,
-        )
-        if copied is None:
-            return None
-        if isinstance(copied, tuple):
+        here = source if type(source) is ndarray else view_of(source)
+        there = target if type(target) is ndarray else view_of(target)
+        if isinstance(here, View) and here.device.kind == "cuda":
+            if not (part := self._shortcuts.part(here, there, source_offset, target_offset, count)):
+                return None
+            fences = fences_between(part)
+            transfer = self._start([part], part.route.plans, _NORMAL, (), fences, fills, (), ())
+        elif copied := self._shortcuts.copy(here, there, source_offset, target_offset, count):
             transfer = Transfer(copied[0], copied[1], self._log)
         else:
-            fences = fences_between(copied)
-            transfer = self._start([copied], copied.route.plans, _NORMAL, (), fences, fills, (), ())
+            return None
         if family is not None:
             family.transfer = transfer
         return transfer
