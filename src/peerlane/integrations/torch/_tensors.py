@@ -1,5 +1,6 @@
 """What the calls share: their fabric, and the memory of the tensors that they return."""
 
+import atexit
 import contextlib
 import functools
 from collections.abc import Sequence
@@ -103,6 +104,17 @@ def _from_pytorch(gpu: Device, likes: Sequence[View]) -> list[P2PBuffer]:
     with frameworks.on_side_stream(index):
         tensors = [_empty(gpu, like) for like in likes]
     return [P2PBuffer(view_of(each).owned_by(Foreign(each, users))) for each in tensors]
+
+
+@atexit.register
+def _free_shared_tensors() -> None:
+    """Frees the dropped tensors that other processes have finished with.
+
+    PyTorch would do so after CUDA has shut down, when `record_stream`'s events abort the process.
+    """
+    if frameworks.pytorch():
+        with contextlib.suppress(RuntimeError):  # the GPU has failed
+            torch.cuda.ipc_collect()
 
 
 def _empty(gpu: Device, like: View) -> torch.Tensor:
