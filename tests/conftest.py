@@ -10,7 +10,7 @@ from concurrent.futures import Future
 
 import pytest
 import stand_in
-from helpers import wait_until
+from helpers import IN_GVISOR, wait_until
 from hypothesis import HealthCheck, settings
 
 import peerlane as pl
@@ -60,6 +60,11 @@ def pytest_collection_modifyitems(items):
         return mark.args[0] if (mark := item.get_closest_marker("timeout")) else 0
 
     items.sort(key=time_limit, reverse=True)
+
+
+def pytest_runtest_setup(item):
+    if IN_GVISOR and item.get_closest_marker("counts_pages"):
+        pytest.skip("gVisor does not count the pages of a memory file")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -6,6 +6,7 @@ import functools
 import importlib
 
 import numpy as np
+from helpers import KIB, LIMIT, pattern, same
 
 WAIT_AT_LEAST, NON_BLOCKING, PORTABLE_AND_MAPPED = 0, 1, 3
 
@@ -30,6 +31,14 @@ def current(gpu):
         yield
     finally:
         cu("CtxPopCurrent")
+
+
+def let_others_run(fabric, gpu):
+    """Work that would overtake whatever is not really held back. It also shows that it can."""
+    for _ in range(3):
+        there = fabric.buffers.create(pattern(64 * KIB), gpu)
+        back = fabric.buffers.create(fabric.buffers.create(there, gpu), "cpu:0", pinned=True)
+        assert same(back.wait(LIMIT), pattern(64 * KIB))
 
 
 class Toolbox:
@@ -94,6 +103,16 @@ class Stream:
     def finish(self):
         self.release()
         self.tools.call("StreamSynchronize", self.ptr)
+
+    @contextlib.contextmanager
+    def capturing(self):
+        """Captures a graph, in the strictest mode. It fails if the block spoils the capture."""
+        driver = importlib.import_module("cuda.bindings.driver")
+        self.tools.call("StreamBeginCapture", self.ptr, driver.CUstreamCaptureMode(0))
+        try:
+            yield
+        finally:
+            self.tools.call("StreamEndCapture", self.ptr)
 
     def is_idle(self):
         driver = importlib.import_module("cuda.bindings.driver")

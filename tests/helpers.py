@@ -2,12 +2,15 @@ import ctypes
 import mmap
 import os
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 LIMIT = 30  # seconds, for any wait that should end at once
+# It neither counts the pages of a memory file, nor frees a part of one.
+IN_GVISOR = "RssShmem" not in Path("/proc/self/status").read_text()
 
 RECORD = np.dtype([("id", "<u2"), ("position", "<f4", (3,)), ("tag", "S3")])
 

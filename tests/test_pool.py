@@ -1,5 +1,5 @@
 import pytest
-from helpers import KIB, MIB, address
+from helpers import IN_GVISOR, KIB, MIB, address
 
 import peerlane as pl
 from peerlane._devices import system
@@ -14,6 +14,7 @@ def test_capabilities_set_the_limit_and_the_alignment():
             pool.allocate(MIB)
 
 
+@pytest.mark.skipif(IN_GVISOR, reason="an arena that is partly in use stays whole there")
 def test_the_cache_is_trimmed_before_an_allocation_fails():
     with pl.DeviceBufferPool("cpu:0", limit=8 * MIB) as pool:
         pieces = [pool.allocate(MIB) for _ in range(8)]
@@ -26,6 +27,17 @@ def test_the_cache_is_trimmed_before_an_allocation_fails():
             pool.allocate(1)
         large.close()
         assert pool.allocate(1).nbytes == 1
+
+
+@pytest.mark.skipif(not IN_GVISOR, reason="other kernels take back any page")
+def test_memory_that_cannot_be_given_back_is_reported_as_held():
+    with pl.DeviceBufferPool("cpu:0", limit=128 * MIB) as pool:
+        pool.allocate(100 * MIB).close()
+        with pool.allocate(KIB):
+            assert (pool.cleanup(), pool.statistics().reserved_bytes) == (0, 100 * MIB)
+            with pytest.raises(pl.OutOfMemoryError, match="cannot take back"):
+                pool.allocate(101 * MIB)
+        assert (pool.cleanup(), pool.statistics().reserved_bytes) == (100 * MIB, 0)
 
 
 def test_one_pool_takes_memory_that_another_only_caches(fabric, monkeypatch):
@@ -50,6 +62,7 @@ def test_a_wrong_size_is_named(pool, nbytes, error):
             allocate(nbytes)
 
 
+@pytest.mark.counts_pages
 def test_cleanup_and_unpooled_buffers_give_memory_back_to_the_system(run_program):
     code = """
         def resident():
@@ -86,6 +99,7 @@ def test_limits_on_address_space_and_descriptors_are_errors_that_pass(run_progra
     assert run_program(code).split() == ["True"] * 4
 
 
+@pytest.mark.counts_pages
 def test_scratch_memory_goes_back_to_the_system(run_program):
     code = """
         scheduler, gate, array = pl.P2PTransferScheduler(), Future(), np.ones(8 * MIB, "u1")

@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import GIB, KIB, LIMIT, MIB, address, numpy_types, pattern, same
+from helpers import GIB, IN_GVISOR, KIB, LIMIT, MIB, address, numpy_types, pattern, same
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -221,6 +221,8 @@ def test_a_file_streams_to_a_device_and_back(fabric, pool, tmp_path, verify):
 
 @pytest.mark.parametrize("pinned", [False, True])
 def test_a_small_buffer_keeps_little_memory_from_the_rest(device, pinned):
+    if IN_GVISOR and (pinned or device.capabilities.host_accessible):
+        pytest.skip("an arena that is partly in use stays whole there")
     with pl.DeviceBufferPool(device, limit=128 * MIB) as pool:
         pool.allocate(100 * MIB, pinned=pinned).close()
         with pool.allocate(KIB, pinned=pinned):

@@ -1,4 +1,4 @@
-"""PyTorch, CuPy and JAX on a GPU. They need hardware: none of them runs on the stand-in."""
+"""PyTorch, CuPy and JAX on a GPU. Of these, only PyTorch runs on the stand-in, with few kernels."""
 
 import numpy as np
 import pytest
@@ -8,11 +8,8 @@ from helpers import LIMIT, MIB, pattern, same
 
 import peerlane as pl
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(stand_in.active(), reason="the frameworks need a real GPU"),
-    pytest.mark.filterwarnings("default"),
-]
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("default")]
+needs_hardware = pytest.mark.skipif(stand_in.active(), reason="it needs a real GPU")
 needs_torch = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a CPU-only PyTorch")
 
 HALF_A_SECOND = 1_000_000_000  # in clock cycles
@@ -50,21 +47,22 @@ def test_pytorch_may_change_a_tensor_after_create_and_use_one_after_order_before
     copy = fabric.buffers.create(tensor.add_(1), "cpu:0", pinned=True)
     tensor.zero_()
     fabric.scheduler.schedule(copy, target).order_before(torch.cuda.current_stream(gpu.id))
-    assert target.min() == target.max() == 2
+    assert (target.cpu() == 2).all()
 
 
 @needs_torch
 def test_a_dropped_tensor_keeps_its_block_until_its_kernels_have_run(fabric, gpu):
     tensor = torch.from_dlpack(fabric.buffers.create(np.ones(MIB, "f4"), gpu))
-    tensor.sum()
+    tensor + 1
     with torch.cuda.stream(torch.cuda.Stream(gpu.id)):
         torch.cuda._sleep(HALF_A_SECOND)
-        total = tensor.sum()
+        total = tensor + 1
         del tensor
         later = [fabric.buffers.create(np.zeros(MIB, "f4"), gpu) for _ in range(3)]
-        assert (total.item(), len(later)) == (MIB, 3)
+        assert (total.cpu().sum(), len(later)) == (2 * MIB, 3)
 
 
+@needs_hardware
 def test_cupy_arrays_go_in_and_out(fabric, gpu):
     cupy = pytest.importorskip("cupy")
     with cupy.cuda.Device(int(gpu.id[5:])), cupy.cuda.Stream(non_blocking=True) as stream:
@@ -78,6 +76,7 @@ def test_cupy_arrays_go_in_and_out(fabric, gpu):
         assert array.sum() == copy.size
 
 
+@needs_hardware
 def test_jax_arrays_go_in_and_out(fabric, gpu):
     jax = pytest.importorskip("jax")
     if jax.default_backend() != "gpu":

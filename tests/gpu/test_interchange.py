@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cuda_helpers import Consumed
+import torch
+from cuda_helpers import Array, Consumed
 from helpers import KIB, LIMIT, MIB, RECORD, address, pattern, same
 
 import peerlane as pl
@@ -29,12 +30,24 @@ def test_the_host_gets_only_copies(fabric, gpu):
     assert not buffer.numpy().flags.writeable
     assert same(np.from_dlpack(buffer[::2], device="cpu"), pattern((4, 6), "i2")[::2])
     assert bytes(buffer) == pattern(48).tobytes()
-    with pytest.raises(BufferError, match=r"\.numpy\(\)"):
+    # Beside PyTorch's CUDA build it has no buffer protocol at all, for the sake of `torch.asarray`.
+    error, text = (TypeError, "bytes-like") if torch.version.cuda else (BufferError, r"\.numpy\(\)")
+    with pytest.raises(error, match=text):
         memoryview(buffer)
     with pytest.raises(ValueError, match="copy"):
         np.asarray(buffer, copy=False)
     with pytest.raises(BufferError, match="create"):
         buffer.__dlpack__(copy=True)
+
+
+def test_jax_takes_a_buffer_by_dlpack_which_keeps_its_memory(fabric, gpu, monkeypatch):
+    """`jnp.asarray` would otherwise take the array interface, and keep no reference."""
+    monkeypatch.setattr(pytest.importorskip("jax.dlpack"), "from_dlpack", Consumed)
+    taken = fabric.buffers.create(pattern(MIB), gpu).__jax_array__()
+    later = [fabric.buffers.create(np.zeros(MIB, "u1"), gpu) for _ in range(3)]
+    fabric.pool(gpu).cleanup()
+    assert taken.address not in map(address, later)
+    assert same(pl.wrap(Array(taken.address, MIB, None)), pattern(MIB))
 
 
 @pytest.mark.parametrize("dtype", ["f4", ">i2", "M8[s]", RECORD], ids=str)

@@ -1,11 +1,12 @@
 """Order between transfers and the streams of other code."""
 
 import asyncio
+import contextlib
 import threading
 
 import numpy as np
 import pytest
-from cuda_helpers import Array, Consumed, DLPackArray, cu, current
+from cuda_helpers import Array, Consumed, DLPackArray, Toolbox, cu, current, let_others_run
 from helpers import KIB, LIMIT, MIB, address, pattern, same, wait_until
 
 import peerlane as pl
@@ -13,14 +14,6 @@ import peerlane as pl
 pytestmark = pytest.mark.gpu
 
 ZEROS = np.zeros(MIB, np.uint8)
-
-
-def let_others_run(fabric, gpu):
-    """Work that would overtake whatever is not really held back. It also shows that it can."""
-    for _ in range(3):
-        there = fabric.buffers.create(pattern(64 * KIB), gpu)
-        back = fabric.buffers.create(fabric.buffers.create(there, gpu), "cpu:0", pinned=True)
-        assert same(back.wait(LIMIT), pattern(64 * KIB))
 
 
 @pytest.mark.parametrize("disguise", [lambda array: array, DLPackArray])
@@ -64,6 +57,38 @@ def test_a_given_stream_replaces_the_current_one(scheduler, fabric, gpu, tools, 
     given.release()
     transfer.result(LIMIT)
     assert set(target) == {7}
+
+
+def test_a_given_stream_leaves_the_wait_on_another_gpu(scheduler, fabric, gpus, tools, stream):
+    if len(gpus) < 2:
+        pytest.skip("there is only one GPU")
+    source, target = tools.array(ZEROS, stream), fabric.buffers.create(ZEROS, gpus[0])
+    scheduler.schedule(source, target).result(LIMIT)
+    with contextlib.closing(Toolbox(gpus[0])) as others:
+        given = others.stream()
+        stream.hold()
+        source.fill(7)
+        transfer = scheduler.schedule(source, target, stream=given)
+        with pytest.raises(TimeoutError):
+            transfer.result(0.05)
+        stream.release()
+        assert set(target.numpy()) == {7}
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_block_numbers_on_a_gpu_are_read_once_they_are_computed(
+    scheduler, fabric, gpu, tools, stream, given
+):
+    source, target = pattern((4, KIB)), np.zeros((1, KIB), np.uint8)
+    numbers = tools.array(np.zeros(1, np.uint8), None if given else stream)
+    stream.hold()
+    stream.fill(numbers.address, 3, 1)
+    threading.Timer(0.05, stream.release).start()
+    blocks = scheduler.schedule_blocks(
+        source, target, numbers, [0], stream=stream if given else None
+    )
+    blocks.result(LIMIT)
+    assert same(target[0], source[3])
 
 
 def test_a_copy_on_the_host_can_follow_a_stream(scheduler, fabric, gpu, tools, stream):
@@ -280,12 +305,19 @@ def test_a_capture_is_refused_and_left_whole(scheduler, tools, stream):
     array = tools.array(ZEROS, stream)
     target = ZEROS.copy()
     scheduler.schedule(array, target).result(LIMIT)
-    from cuda.bindings.driver import CUstreamCaptureMode
-
-    tools.call("StreamBeginCapture", stream.ptr, CUstreamCaptureMode(0))
-    with pytest.raises(pl.DeviceError, match="CUDA graph"):
+    with stream.capturing(), pytest.raises(pl.DeviceError, match="CUDA graph"):
         scheduler.schedule(array, target)
-    tools.call("StreamEndCapture", stream.ptr)
+
+
+def test_a_capturing_stream_cannot_be_ordered_behind_a_transfer(fabric, gpu, tools, stream):
+    held = tools.stream()
+    array, target = tools.array(ZEROS, held), fabric.buffers.create(ZEROS, gpu).wait()
+    held.hold()
+    transfer = fabric.scheduler.schedule(array, target)
+    with stream.capturing(), pytest.raises(pl.DeviceError, match="CUDA graph"):
+        transfer.order_before(stream)
+    held.release()
+    transfer.result(LIMIT)
 
 
 @pytest.mark.parametrize(

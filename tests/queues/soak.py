@@ -148,7 +148,6 @@ class Soak:
             RECEIVERS if self.broadcast else 1
         )
         assert missing <= lost_receivers * BATCH + counts.dropped, f"{missing} messages are lost"
-        assert self.memory() < 2 << 20, f"{self.memory()} bytes are left"
         return missing
 
 
@@ -157,6 +156,7 @@ def main():
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shape", choices=["queue", "broadcast"], action="append")
+    parser.add_argument("--ignore-memory", action="store_true", help="gVisor cannot measure it")
     arguments = parser.parse_args()
     for shape in arguments.shape or ["queue", "broadcast"]:
         soak = Soak(arguments.kills, shape == "broadcast")
@@ -165,7 +165,9 @@ def main():
         finally:
             for pid in soak.pids.values():
                 os.kill(pid, signal.SIGKILL)
-        assert peak < 128 << 20, f"it has grown to {peak} bytes"
+        if not arguments.ignore_memory:
+            assert peak < 128 << 20, f"it has grown to {peak} bytes"
+            assert soak.memory() < 2 << 20, f"{soak.memory()} bytes are left"
         print(
             f"{shape}: {arguments.kills} kills, {soak.confirmed.sum()} messages, "
             f"{missing} missed by dead receivers; "

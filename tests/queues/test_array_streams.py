@@ -141,6 +141,7 @@ def test_a_stream_reaches_another_process(make, start):
     assert replies.get(timeout=LIMIT) == sum(int(array.sum()) for array in arrays.values())
 
 
+@pytest.mark.counts_pages
 def test_it_holds_two_buckets_and_gives_them_back(make, behind):
     channel, array, bucket = make(), pattern(MIB), 8 * MIB
     send(channel, {}), list(channel.get_stream(LIMIT))

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import workers
-from helpers import LIMIT, MIB, pattern, same, wait_until
+from helpers import IN_GVISOR, LIMIT, MIB, pattern, same, wait_until
 
 import peerlane as pl
 
@@ -101,7 +101,7 @@ def test_a_dead_receiver_is_reported_to_senders_and_its_memory_returns(make, sta
     channel.put_many([1, 2])
     with pytest.raises(pl.PeerLostError, match="receiving end"):
         channel.put(3, timeout=LIMIT)
-    assert (channel.cleanup(), channel.get_many(5)) == (2 * MIB, [1, 2])
+    assert (channel.cleanup(), channel.get_many(5)) == (0 if IN_GVISOR else 2 * MIB, [1, 2])
     with pytest.raises(queue.Empty):
         channel.get(timeout=0.01)
 
@@ -142,6 +142,7 @@ def test_an_unrelated_process_attaches_by_name(fabric, make, start):
 def test_a_name_is_free_once_its_process_is_killed_though_its_child_lives(run_program):
     code = """
         name, make_factory = f"again-{os.getpid()}", pl.P2PMessageQueueFactory
+        make_factory().create_queue("cpu", "cpu").close()  # so that no child has to import
         for _ in range(50):
             ready, go = os.pipe()
             if not (pid := os.fork()):
@@ -169,7 +170,7 @@ def test_a_stale_or_foreign_handle_is_refused(make):
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 @pytest.mark.parametrize("stranger", ["client", "server"])
 def test_both_sides_check_the_user(run_program, stranger):
-    """The stranger pretends to have the owner's id, or it would not even find the name."""
+    """The stranger checks nothing, and pretends to have the owner's id so as to find the name."""
     code = f"""
         factory, name = pl.P2PMessageQueueFactory(), f"private-{{os.getpid()}}"
         factory.create_queue("cpu", "cpu").put(np.ones(1))
@@ -188,6 +189,8 @@ def test_both_sides_check_the_user(run_program, stranger):
         if not (pid := os.fork()):
             os.setuid(65534)
             os.geteuid = lambda: 0
+            rendezvous = sys.modules["peerlane._sharing.rendezvous"]
+            rendezvous._receive_from_same_user = lambda line, size, _: line.recv(size)
             other(), os._exit(0)
         own(), os.waitpid(pid, 0)
     """
@@ -231,6 +234,7 @@ def test_a_tiny_dev_shm_and_few_descriptors_do_not_matter(run_program, own_mount
 @pytest.mark.parametrize("shape", ["queue", "broadcast"])
 def test_a_short_soak_with_random_kills(shape):
     soak = [sys.executable, Path(__file__).with_name("soak.py"), "--kills", "100", "--shape", shape]
+    soak += ["--ignore-memory"] * IN_GVISOR
     ended = subprocess.run(soak, capture_output=True, text=True, timeout=100)
     assert (ended.returncode, ended.stderr) == (0, "")
 

@@ -34,6 +34,7 @@ def test_every_shape_connects_the_right_devices(fabric):
             use()
 
 
+@pytest.mark.counts_pages
 def test_a_mesh_costs_next_to_nothing_until_it_is_used(run_program):
     code = """
         def footprint():

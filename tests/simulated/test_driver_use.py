@@ -103,3 +103,66 @@ def test_a_transfer_behind_a_stream_needs_no_gil(when_warm):
         tools.close()
     """
     assert when_warm(code) == ["1.0 True"]
+
+
+def test_an_urgent_copy_within_a_gpu_gets_a_stream_of_high_priority(when_warm):
+    code = """
+        target = fabric.pool("cuda:0").allocate(MIB)
+        for priority in ("normal", "critical"):
+            schedule(there[:MIB], target, priority=priority).result(LIMIT)
+            print(stand_in.urgent_copies())
+    """
+    assert when_warm(code) == ["0", "1"]
+
+
+def test_a_stream_of_a_green_context_counts_as_one_of_its_gpu(when_warm):
+    code = """
+        cu("CtxPushCurrent", stand_in.green_context(0))
+        handle = int(cu("StreamCreate", NON_BLOCKING))
+        cu("CtxPopCurrent")
+        tools = Toolbox(there.device)
+        stream, place = tools.stream(handle), address(there)
+        stream.hold()
+        stream.fill(place, 7, MIB)
+        transfer = schedule(there, pinned, stream=handle)
+        stream.release()
+        print(set(pinned[:MIB].numpy().tolist()))
+        tools.close(), cu("StreamDestroy", handle)
+    """
+    assert when_warm(code) == ["{7}"]
+
+
+def test_order_before_overfills_no_launch_queue(when_warm):
+    """A driver call that finds the queue full blocks, past any timeout and Ctrl-C."""
+    code = """
+        tools = Toolbox(there.device)
+        writer, reader = tools.stream(), tools.stream()
+        source, target = pinned.reshape(-1, KIB), there.reshape(-1, KIB)
+        taken = np.random.default_rng(0).permutation(5000) * 2
+        writer.hold()
+        transfer = fabric.scheduler.schedule_blocks(source, target, taken, range(5000), stream=writer)
+        try:
+            transfer.order_before(reader, 0.05)
+        except TimeoutError:
+            print("timed out")
+        writer.release()
+        transfer.order_before(reader, LIMIT)
+        print(same(target[:5000], source.numpy()[taken]))
+        tools.close()
+    """
+    assert when_warm(code, "--driver 12000") == ["timed out", "True"]
+
+
+def test_chunks_grow_once_a_link_proves_faster_than_its_probe(when_warm):
+    code = """
+        import itertools, types
+        from peerlane._devices import pattern as probe
+        from peerlane._transfer import routes
+        probe.time = types.SimpleNamespace(perf_counter=itertools.count().__next__)  # a busy GPU
+        routes._GPU_CHUNK_SECONDS = 1  # the stand-in is far slower than a GPU
+        target = fabric.pool("cuda:0").allocate(64 * MIB)
+        first = schedule(there, target)
+        first.result(LIMIT)
+        print(schedule(there, target).plan.chunk_size > first.plan.chunk_size)
+    """
+    assert when_warm(code) == ["True"]

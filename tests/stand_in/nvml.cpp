@@ -89,8 +89,7 @@ EXPORTED const char* nvmlErrorString(unsigned status) {
   return status < std::size(texts) ? texts[status] : "Unknown Error";
 }
 
-// PyTorch's expandable segments insist that these two exist.
-EXPORTED Status nvmlDeviceGetComputeRunningProcesses() { return kUnsupported; }
+// PyTorch's expandable segments insist that this exists.
 EXPORTED Status nvmlDeviceGetGpuFabricInfoV() { return kUnsupported; }
 
 // --- Identity ---
@@ -140,6 +139,11 @@ EXPORTED Status nvmlDeviceGetUUID(const Gpu* gpu, char* uuid, unsigned size) {
 
 EXPORTED Status nvmlDeviceGetName(const Gpu* gpu, char* name, unsigned size) {
   return check(gpu) ? check(gpu) : answer_text(kGpuName, name, size);
+}
+
+// PyTorch asks when it runs out of memory.
+EXPORTED Status nvmlDeviceGetComputeRunningProcesses(const Gpu* gpu, unsigned* count, void*) {
+  return answer(check(gpu), count, 0);
 }
 
 EXPORTED Status nvmlDeviceGetPciInfo_v3(const Gpu* gpu, PciInfo* info) {

@@ -326,6 +326,7 @@ def shared_bytes():
     return sum(sizes.values())
 
 
+@pytest.mark.counts_pages
 def test_a_publisher_holds_two_copies_and_one_for_each_version_that_is_still_read(coherence):
     gc.collect()
     before, live = shared_bytes(), np.ones(34 * MIB, "u1")
