@@ -354,7 +354,7 @@ class Shortcuts:
         target_offset: object,
         count: object,
     ) -> tuple[Job, tuple[Plan]] | None:
-        """Copies on the host. Returns the finished job and its route's tag, or None if it cannot."""
+        """Copies on the host. Returns the finished job and its route's tag, or else None."""
 
     def part(
         self,

@@ -140,7 +140,8 @@ def test_order_before_overfills_no_launch_queue(when_warm):
         source, target = pinned.reshape(-1, KIB), there.reshape(-1, KIB)
         taken = np.random.default_rng(0).permutation(5000) * 2
         writer.hold()
-        transfer = fabric.scheduler.schedule_blocks(source, target, taken, range(5000), stream=writer)
+        move = fabric.scheduler.schedule_blocks
+        transfer = move(source, target, taken, range(5000), stream=writer)
         try:
             transfer.order_before(reader, 0.05)
         except TimeoutError:

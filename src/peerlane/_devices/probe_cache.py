@@ -24,7 +24,8 @@ _FORMAT = 1
 
 class ProbeCache:
     def __init__(self) -> None:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        # `Path.expanduser` would raise for a container's user who has no home.
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
         self._folder = Path(home, "peerlane", "links")
         self._boot = system.read_text(system.ROOT / "proc/sys/kernel/random/boot_id")
         self._stamp = [_FORMAT, self._boot, facts.driver_release()]

@@ -80,11 +80,15 @@ def fences_for(view: View) -> list[Fence]:
 
 
 def fences_between(part: Part) -> list[Fence]:
-    """For both arrays of a part. It is quick for the usual case: two tensors on one GPU."""
+    """For both arrays of a part. It is quick where the target adds no user to the source's."""
     source, target = part.source_owner, part.target_owner
-    if type(source) is Foreign and type(target) is Foreign and source.users is target.users:
-        if not (source.loan or target.loan):
-            return source.users().mark()
+    if (
+        isinstance(source, Foreign)
+        and isinstance(target, Foreign)
+        and not (source.loan or target.loan)
+        and (target.users is source.users or isinstance(target, Borrowed))
+    ):
+        return source.users().mark()
     return users_of(zip(part.route.ends, (source, target), strict=True)).mark()
 
 

@@ -1,5 +1,6 @@
 """Puts a message's arrays into the queue's memory, and makes arrays of that memory again."""
 
+import functools
 import logging
 import pickle
 import weakref
@@ -66,6 +67,7 @@ class Cargo:
         self, channel: Attachment, spec: Spec, reader: int, buffers: P2PBufferFactory | None
     ) -> None:
         self._channel, self._spec, self._buffers = channel, spec, buffers
+        self._find = functools.cache(registry.device)  # a GPU's UUID takes a search
         self._destination = spec.destinations[reader]
         self._strategy = TransferStrategy(verify=True) if spec.options.verify else None
         direct = [each for each in spec.destinations if each.mode is QueueMode.DIRECT]
@@ -138,7 +140,7 @@ class Cargo:
     ) -> list[tuple[Parcel, View]] | None:
         """None if this process cannot reach that GPU's memory."""
         try:
-            gpu = registry.device(place)
+            gpu = self._find(place)
             parcels = self._channel.new_gpu_parcels(gpu, sizes, deadline) if sizes else []
             return [(parcel, self.gpu_view(parcel, gpu)) for parcel in parcels]
         except (DeviceError, OSError) as error:
@@ -195,7 +197,7 @@ class Cargo:
         return kind & ~(_SPILLED | _PLACED), body, parcels
 
     def device(self) -> Device:
-        return registry.device(self._destination.device)
+        return self._find(self._destination.device)
 
     # Both
 

@@ -1,7 +1,6 @@
 """Turns a message into bytes and the arrays that travel beside them, and back."""
 
 import functools
-import math
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -12,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane import _native
+from peerlane._devices.cuda import gpus
 from peerlane._devices.device import Device
 from peerlane._devices.host import host_device
-from peerlane._memory import dtypes, views
+from peerlane._memory import dtypes, exports, views
 from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._memory.dtypes import DType
 from peerlane._native import View
@@ -27,7 +27,6 @@ Form = tuple[Callable[..., Any], tuple[Any, ...]]
 """`land, details`: `land(landing, *details)` makes an array of the type that was sent."""
 
 _ATOMS = frozenset((int, float, str, bool, type(None)))
-_BYTE = np.dtype(np.uint8)
 _INTEGERS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
 
@@ -52,6 +51,8 @@ def pack(message: Any, with_reducers: bool) -> Packed:
         return PICKLE, pickle.dumps(message, 5), []
     if kind is np.ndarray and (label := lone_label(message)):
         return ARRAY, label, [view_of(message)]
+    if not with_reducers and (taken := _take_apart_tensor(message)):
+        return PICKLE, _pickled_alone(taken[1]), [taken[0]]
     try:
         pickler = _idle_picklers.pop()
     except IndexError:
@@ -77,7 +78,7 @@ def take_apart(array: Any) -> tuple[View, Form]:
             # It travels in the order of its memory, so that a channels-last tensor stays one.
             axes = sorted(range(array.ndim), key=lambda axis: -array.stride(axis))
             if (permuted := _permuted_view(view, axes)).contiguous:
-                view, order = permuted, axes
+                view, order = permuted, tuple(axes)
         is_parameter = type(array) is not torch.Tensor and isinstance(array, torch.nn.Parameter)
         land = _land_parameter if is_parameter else _land_tensor
         details = array.dtype, array.requires_grad, order
@@ -88,6 +89,19 @@ def take_apart(array: Any) -> tuple[View, Form]:
         view, land, details = view_of(array), _land_buffer, ()
     label = _label if _is_cacheable(dtype := view.dtype) else _label.__wrapped__
     return view, (land, (label(dtype, view.shape), *details))
+
+
+def _take_apart_tensor(thing: Any) -> tuple[View, Form] | None:
+    """None for all but a `torch.Tensor` whose elements are all that there is to it."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(thing) is not torch.Tensor:
+        return None
+    if vars(thing) or not (thing.is_cuda or thing.is_cpu):
+        return None
+    try:
+        return take_apart(thing)
+    except TypeError:  # sparse, quantized and the like
+        return None
 
 
 def _take_apart_plain(tensor: Any, torch: Any) -> tuple[View, Form] | None:
@@ -144,6 +158,22 @@ def read_label(label: bytes) -> tuple[DType, tuple[int, ...]]:
 _MARKER = bytearray(1)
 
 
+def _landing_call(form: Form) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    land, details = form
+    return land, (pickle.PickleBuffer(_MARKER), *details)
+
+
+@functools.lru_cache(maxsize=1024)
+def _pickled_alone(form: Form) -> bytes:
+    """The pickle of a message that is just one array, which is the same for all of a form."""
+
+    class Array:
+        def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+            return _landing_call(form)
+
+    return pickle.dumps(Array(), 5, buffer_callback=_is_in_band)
+
+
 def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
     return memoryview(buffer).obj is not _MARKER
 
@@ -171,16 +201,17 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         kind = type(thing)
         if kind is np.ndarray and _is_cacheable(thing.dtype) and _label(thing.dtype, thing.shape):
-            return self._beside(thing)
+            return self._beside(thing, *take_apart(thing))
         if issubclass(kind, P2PBuffer):
-            return self._beside(thing)
+            return self._beside(thing, *take_apart(thing))
         torch = sys.modules.get("torch")
         if torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
             by_reference = (
                 self.with_reducers and thing.layout is torch.strided and thing.is_shared()
             )
             if not by_reference:  # a parameter pickles itself as a call with its tensor
-                return self._tensor(thing) if kind is torch.Tensor else NotImplemented
+                taken = _take_apart_tensor(thing)
+                return self._beside(thing, *taken) if taken else NotImplemented
             if thing.is_cuda and not thing.untyped_storage().resizable():
                 thing = _in_pytorchs_memory(thing, torch)
         if self.with_reducers and (module := sys.modules.get("multiprocessing.reduction")):
@@ -189,19 +220,10 @@ class _Pickler(pickle.Pickler):
             return reducer(thing) if reducer else NotImplemented
         return NotImplemented
 
-    def _tensor(self, tensor: Any) -> Any:
-        if vars(tensor) or tensor.device.type not in ("cpu", "cuda"):
-            return NotImplemented
-        try:
-            return self._beside(tensor)
-        except TypeError:  # sparse, quantized and the like
-            return NotImplemented
-
-    def _beside(self, array: Any) -> Any:
-        view, (land, details) = take_apart(array)
+    def _beside(self, array: Any, view: View, form: Form) -> Any:
         self.arrays.append(view)
         self.originals.append(array)
-        return land, (pickle.PickleBuffer(_MARKER), *details)
+        return _landing_call(form)
 
 
 def _in_pytorchs_memory(tensor: Any, torch: Any) -> Any:
@@ -245,26 +267,31 @@ def _land_buffer(landing: Landing, label: bytes) -> P2PBuffer:
 
 
 def _land_tensor(
-    landing: Landing, label: bytes, torch_dtype: Any, requires_grad: bool, order: list[int] | None
+    landing: Landing,
+    label: bytes,
+    torch_dtype: Any,
+    requires_grad: bool,
+    order: Sequence[int] | None,
 ) -> Any:
     dtype, shape = read_label(label)
     torch = sys.modules["torch"]  # unpickling `torch_dtype` has loaded it
-    if not landing.device.capabilities.host_accessible and not torch.cuda.is_available():
+    on_host = landing.device.capabilities.host_accessible
+    if not (on_host or torch.cuda.is_initialized() or torch.cuda.is_available()):
         return _permuted(
             landing.array(dtype, shape), np.argsort(order or range(len(shape))).tolist()
         )
     if 0 in shape:
-        device = "cpu" if landing.device.capabilities.host_accessible else landing.device.id
+        device = "cpu" if on_host else landing.device.id
         return torch.empty(shape, dtype=torch_dtype, device=device, requires_grad=requires_grad)
-    # PyTorch has no read-only tensors.
-    if not landing.device.capabilities.host_accessible:
-        raw = landing.array(_BYTE, (math.prod(shape) * dtype.itemsize,), must_write=True)
-        tensor = torch.from_dlpack(raw).view(torch_dtype).view(shape).detach()
-    elif dtype.type.__module__ == "numpy":
-        tensor = torch.from_numpy(landing.array(dtype, shape, must_write=True))
-    else:
-        raw = landing.array(_INTEGERS[dtype.itemsize], shape, must_write=True)
-        tensor = torch.from_numpy(raw).view(torch_dtype)
+    carrier = dtype if dtype.type.__module__ == "numpy" else _INTEGERS[dtype.itemsize]
+    raw = landing.array(carrier, shape, must_write=True)  # PyTorch has no read-only tensors
+    if on_host:
+        tensor = torch.from_numpy(raw)
+    else:  # no stream has touched the memory yet, so there is none to wait for
+        tensor = torch.from_dlpack(raw.__dlpack__(stream=exports.NO_ORDERING))
+        gpus.open_to_pytorch(landing.device)
+    if carrier is not dtype:
+        tensor = tensor.view(torch_dtype)
     if order:
         tensor = tensor.permute(np.argsort(order).tolist()).detach()
     return tensor.requires_grad_() if requires_grad else tensor

@@ -1,9 +1,8 @@
 """`Transfer`: the handle of one scheduled copy."""
 
-import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, final
 
 from peerlane._devices import registry, streams
@@ -154,12 +153,18 @@ class Transfer(Untracked):
             self._log.exception("a callback of %r raised", self)
 
 
-@contextlib.contextmanager
-def cancelling(transfers: Sequence[Transfer]) -> Iterator[None]:
-    """For transfers whose targets nobody will get if the block raises."""
-    try:
-        yield
-    except BaseException:
-        for transfer in reversed(transfers):
-            transfer.cancel()
-        raise
+class cancelling:  # noqa: N801  (a class costs each message far less than a generator does)
+    """A context for transfers whose targets nobody will get if the block raises."""
+
+    __slots__ = ("_transfers",)
+
+    def __init__(self, transfers: Sequence[Transfer]) -> None:
+        self._transfers = transfers
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            for transfer in reversed(self._transfers):
+                transfer.cancel()

@@ -112,9 +112,9 @@ def _free_shared_tensors() -> None:
 
     PyTorch would do so after CUDA has shut down, when `record_stream`'s events abort the process.
     """
-    if frameworks.pytorch():
+    if loaded := frameworks.pytorch():
         with contextlib.suppress(RuntimeError):  # the GPU has failed
-            torch.cuda.ipc_collect()
+            loaded.cuda.ipc_collect()
 
 
 def _empty(gpu: Device, like: View) -> torch.Tensor:
