@@ -11,14 +11,14 @@ WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
 
 DRIVER := $(shell $(PYTHON) -c 'import ctypes; print(ctypes.CDLL("libcuda.so.1"))' >/dev/null 2>&1 && echo yes)
 
-.PHONY: run set-up test test-cluster test-gpu lint format sanitize check-ring fuzz soak \
-    bench bench-queues bench-cluster bench-rehearsal dist test-dist docs clean
+.PHONY: run set-up test test-cluster test-gpu test-torch-cuda test-gvisor lint format sanitize \
+    check-ring fuzz soak bench bench-queues bench-cluster bench-rehearsal dist test-dist docs clean
 
 run: .venv/built $(if $(DRIVER),.venv/extra-cuda)
 	@$(BIN)/peerlane bench $(if $(FILE),"$(FILE)")
 
 # All that `.ci/run` needs. With --jobs, the core compiles while the rest is installed.
-set-up: .venv/built $(addprefix .venv/extra-,test cuda lint docs dist cluster ray)
+set-up: .venv/built $(addprefix .venv/extra-,test cuda lint docs dist cluster ray) .venv/torch-cuda/ready
 
 test: .venv/built .venv/extra-test .venv/extra-cuda
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/cluster $(ARGS)
@@ -28,22 +28,30 @@ CLUSTER := .venv/built .venv/extra-cluster .venv/extra-ray
 test-cluster: $(CLUSTER)
 	$(BIN)/pytest --numprocesses 3 --dist loadfile tests/cluster $(ARGS)
 
-# Where $(PYTHON) has the dependencies, this builds against them, and so needs no network.
-NEEDED := cuda.bindings hypothesis ml_dtypes nanobind pynvml pytest_timeout \
-    safetensors scikit_build_core torch typer
-HAS_NEEDED := $(PYTHON) -c 'import importlib, sys; list(map(importlib.import_module, sys.argv[1:]))' $(NEEDED)
 test-gpu:
-	@if $(HAS_NEEDED) 2>/dev/null && command -v cmake >/dev/null; then \
-	    $(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
-	        --config-settings=build-dir=build/native --target build/site . || exit; \
-	    python="env PYTHONPATH=$(CURDIR)/build/site:$$PYTHONPATH $(PYTHON)"; \
-	else \
-	    $(MAKE) --no-print-directory .venv/built .venv/extra-test .venv/extra-cuda || exit; \
-	    python=$(BIN)/python; \
-	fi; \
-	$$python -c 'import peerlane; print(peerlane.device("cuda:0").name)' || exit; \
-	$$python -m pytest -m gpu tests/contract tests/gpu --hypothesis-profile=brief --timeout-method=thread $(ARGS); tested=$$?; \
-	$$python -m benchmarks.gpu && exit $$tested
+	@PYTHON="$(PYTHON)" tests/checks/gpu/run $(STEPS)
+
+# FORM=short runs a part of each of the next two, as `.ci/run` does.
+SHORT := $(filter short,$(FORM))
+PYTEST := pytest -q --numprocesses 2 --dist worksteal --hypothesis-profile brief -p no:cacheprovider
+ON_GPUS := $(PYTEST) -m gpu --timeout-method thread
+WITH_TORCH := tests/stand_in/run --torch
+
+test-torch-cuda: .venv/torch-cuda/ready
+	$(WITH_TORCH) $(ON_GPUS) $(if $(SHORT),,tests/contract) tests/gpu tests/pytorch $(ARGS)
+	PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True $(WITH_TORCH) $(ON_GPUS) \
+	    $(if $(SHORT),tests/pytorch/test_cuda.py -k "gpus or memory",tests/contract tests/gpu tests/pytorch) $(ARGS)
+	$(if $(SHORT),,$(WITH_TORCH) --p2p none $(ON_GPUS) tests/contract tests/gpu tests/pytorch $(ARGS))
+
+# As root.
+IN_GVISOR := tests/checks/gvisor/run
+SANDBOXED := $(if $(SHORT),tests/contract/test_{transfers,versions}.py tests/queues/test_{messages,sharing}.py,\
+    tests/contract tests/queues tests/versions)
+test-gvisor: SHELL := bash
+test-gvisor: .venv/built .venv/extra-test .venv/extra-cuda
+	tests/stand_in/run true
+	$(IN_GVISOR) $(BIN)/$(PYTEST) -m "not gpu" $(SANDBOXED) tests/test_pool.py $(ARGS)
+	$(IN_GVISOR) tests/stand_in/run $(ON_GPUS) tests/gpu/test_queues.py $(if $(SHORT),,tests/contract tests/gpu) $(ARGS)
 
 lint: .venv/built .venv/extra-lint .venv/extra-test  # mypy reads PyTorch's types
 	$(BIN)/ruff check .

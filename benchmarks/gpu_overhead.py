@@ -54,6 +54,9 @@ def rows(fabric: pl.Fabric) -> list[Row]:
 
 
 def main() -> None:
+    if not torch.cuda.is_available():
+        print(f"Nothing to measure: PyTorch {torch.__version__} cannot use a GPU here.")
+        return
     with pl.Fabric(["cuda:0"]) as fabric:
         print(f"CPU time of the calling thread, on {fabric.devices[0].name}.")
         print("", *HEADER, *rows(fabric), sep="\n")

@@ -32,8 +32,6 @@ MIB = 1 << 20
 """
 
 
-# Tests hold streams, which must not share a hardware queue with the streams that release them.
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Tests start hundreds of interpreters. None should compile again, or have idle threads that spin.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
