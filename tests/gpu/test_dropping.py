@@ -174,3 +174,38 @@ def test_a_stream_of_arrays_waits_while_a_kernel_may_use_its_pieces(fabric, gpu,
     for thread in threads:
         thread.join(LIMIT)
     assert ([number for number, _ in taken], failures) == (list(range(100)), [])
+
+
+def test_cleanup_waits_for_no_kernel_and_leaks_nothing(fabric, gpu, stream):
+    channel, _ = warm_queue(fabric, gpu)
+    stream.hold()
+    assert channel.cleanup() >= 48 * MIB
+    stream.release()
+
+
+def consume(channel, replies):
+    with channel:
+        while (arrived := channel.get(timeout=LIMIT)) is not None:
+            Consumed(arrived)
+            del arrived
+            replies.put("dropped")
+
+
+def test_cleanup_frees_what_a_waiting_receiver_has_dropped(fabric, gpu):
+    channel, replies = (fabric.queues.create_queue(end, end) for end in (gpu, "cpu"))
+    receiver = multiprocessing.get_context("spawn").Process(
+        target=consume, args=(channel, replies), daemon=True
+    )
+    receiver.start()
+    channel.put(pattern(MIB)), replies.get(timeout=2 * LIMIT)
+    wait_until(channel.cleanup)
+    channel.put(None), receiver.join(LIMIT)
+
+
+def test_closing_an_opened_buffer_gives_it_back_to_its_owner(gpu):
+    with pl.DeviceBufferPool(gpu, limit=4 * MIB) as pool:
+        with pool.allocate(4 * MIB) as buffer:
+            opened = pickle.loads(pickle.dumps(buffer))
+        Consumed(opened)
+        opened.close()
+        wait_until(lambda: pool.statistics().cached_bytes == 4 * MIB)

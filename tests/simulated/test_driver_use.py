@@ -167,3 +167,24 @@ def test_chunks_grow_once_a_link_proves_faster_than_its_probe(when_warm):
         print(schedule(there, target).plan.chunk_size > first.plan.chunk_size)
     """
     assert when_warm(code) == ["True"]
+
+
+@pytest.mark.parametrize("sizes", [(150, 150), (150, 170)], ids=str)
+def test_a_full_gpu_takes_back_what_a_waiting_receiver_has_dropped(simulate, sizes):
+    code = f"""
+        with pl.Fabric() as fabric:
+            channel = fabric.queues.create_queue("cuda:1", "cuda:0")
+            replies = fabric.queues.create_queue("cpu", "cpu")
+            import multiprocessing
+            sys.path.insert(0, os.path.join(sys.path[0], "gpu"))
+            from test_dropping import consume
+            receiver = multiprocessing.get_context("spawn").Process(
+                target=consume, args=(channel, replies)
+            )
+            receiver.start()
+            for size in {sizes}:
+                channel.put(np.zeros(size * MIB, "u1"))
+                print(replies.get(timeout=LIMIT))
+            channel.put(None), receiver.join(LIMIT)
+    """
+    assert simulate(code, STAND_IN_MEMORY=str(256 << 20)) == ["dropped"] * 2

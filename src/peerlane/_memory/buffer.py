@@ -36,7 +36,7 @@ class Family:
     chunk_size = 0  # not streaming
     exports = 0
     still_there: Callable[[], bool] | None = None  # for a wrapped array that can move its memory
-    on_close: Callable[[P2PBuffer], None] | None = None  # for a tracked copy
+    on_close: Callable[[P2PBuffer], None] | None = None  # for a tracked or an opened one
 
 
 _DLPACK_HOST = 1, 0
@@ -382,7 +382,10 @@ def share(buffer: P2PBuffer) -> BufferHandle:
 def open_shared(handle: BufferHandle) -> P2PBuffer:
     family = Family()
     family.exports = 1  # its owner
-    return P2PBuffer(handles.open_view(handle), family)
+    view = handles.open_view(handle)
+    if view.device.kind == "cuda":
+        family.on_close = lambda closed: handles.give_back(closed.device)
+    return P2PBuffer(view, family)
 
 
 # What the layers above need of a buffer, and users do not.

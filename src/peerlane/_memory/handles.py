@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from peerlane import _native
 from peerlane._devices import streams
 from peerlane._devices.cuda import gpus
+from peerlane._devices.device import Device
 from peerlane._errors import StaleHandleError
 from peerlane._memory.dtypes import DType
 from peerlane._memory.users import Borrowed, fences_for
@@ -57,8 +58,13 @@ def open_view(handle: BufferHandle) -> View:
     dropped = None
     if block.device.kind == "cuda":
         dropped = gpus.backend_of(block.device).memory.quarantine
-        dropped.recall_in_background()  # their owners may be waiting for blocks opened earlier
+        give_back(block.device)  # their owners may be waiting for them
     return _native.make_view(Borrowed(block, block.size, dropped), block.device, *layout, True, -1)
+
+
+def give_back(gpu: Device) -> None:
+    """Ends the leases on the blocks that were opened and dropped, once no stream can touch them."""
+    gpus.backend_of(gpu).memory.quarantine.recall_in_background()
 
 
 def _lies_within(handle: BufferHandle, size: int) -> bool:

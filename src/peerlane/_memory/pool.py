@@ -324,7 +324,7 @@ class DeviceBufferPool(Component):
             f"the pool's limit is {size_text(self._limit)}, "
             f"with {size_text(self._books.allocated_bytes)} in use "
             f"and {size_text(self._reserved_bytes)} reserved"
-            + (f", of which {size_text(held)} for other processes" if held else "")
+            + (f", of which {size_text(held)} until other processes close it" if held else "")
             + (f"; this kernel cannot take back {size_text(kept)} between buffers" if kept else "")
         )
 

@@ -164,7 +164,7 @@ class Cargo:
     def unload(self, kind: int, payload: bytes, parcels: list[Parcel], *, copy: bool) -> Any:
         kind, body, parcels = self._sort_out(kind, payload, parcels)
         device = self.device() if parcels else self._channel.host
-        if not self._destination.on_host:
+        if parcels and not self._destination.on_host:
             self._channel.segments.refresh()
             self._channel.segments.recall(_RECALL_FROM)
         shared = self._spec.broadcast

@@ -164,8 +164,7 @@ class P2PMessageQueue(TwoWayHandle):
         freed = 0
         for channel in self._channels():
             channel.reclaim(now=True)
-            channel.segments.recall(0, BRIEFLY)
-            freed += channel.trim() + channel.fit_ring(0, math.inf) + channel.segments.trim()
+            freed += channel.segments.trim() + channel.trim() + channel.fit_ring(0, math.inf)
         return freed
 
     def statistics(self) -> QueueStatistics:

@@ -3,6 +3,8 @@
 Every change to the segments makes the queue's `segment_revision` odd before it, and even after it.
 A sender keeps a block only if the revision is even, and the one at which it saw that segment. So
 nobody begins to use a segment that is being removed, even if the remover dies half-way.
+
+A change also shows that some process needs memory. Receivers then free what they have dropped.
 """
 
 import contextlib
@@ -21,6 +23,7 @@ from peerlane._arguments import MIB, round_up, size_text
 from peerlane._devices import quarantine
 from peerlane._devices.cuda import gpus
 from peerlane._devices.device import Arena, Device
+from peerlane._devices.polling import poll
 from peerlane._devices.quarantine import Quarantine
 from peerlane._errors import DeviceError, OutOfMemoryError, starting_threads
 from peerlane._memory.pool import empty_caches
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
 
 FIRST_SEGMENT = 16 * MIB
 _RECALL_SECONDS = 0.01  # spent on dropped arrays before a queue grows
+_PATIENCE_SECONDS = 1.0  # for memory that receivers or kernels may be about to let go of
 _SIGNAL_SECONDS = 0.1
 
 _Mapping = tuple[Arena, int]  # with its address
@@ -61,7 +65,9 @@ class Segments:
         self._channel.reclaim(now=True)
         quarantine.recall_all(gpu.backend.memory.watch_streams, _RECALL_SECONDS)
         while not (parcels := self._place(gpu, sizes, deadline)):
-            self._grow(gpu, sum(round_up(size or 1, 256) for size in sizes), deadline)
+            needed = sum(round_up(size or 1, 256) for size in sizes)
+            if self._make_room(gpu, needed, deadline):
+                self._grow(gpu, needed, deadline)
         return parcels
 
     def address_of(self, parcel: Parcel, gpu: Device, deadline: float = math.inf) -> int:
@@ -85,7 +91,33 @@ class Segments:
                 dropped.recall_in_background(seconds)
 
     def trim(self) -> int:
-        """Removes the segments that hold nothing, and returns their size."""
+        """Removes the segments that hold nothing, or only dropped arrays. Returns their size."""
+        self.recall(0, quarantine.BRIEFLY)
+        freed = self._remove_empty()
+        if self._segments:
+            self._ask_receivers(math.inf)
+            time.sleep(quarantine.BRIEFLY)
+            freed += self._remove_empty()
+        return freed
+
+    def refresh(self) -> None:
+        """Learns of other processes' changes, and unmaps what they have removed."""
+        if self._channel.segment_revision != self._revision:
+            if gone := self._forget_removed():
+                _in_thread(gone.clear)
+            self.recall()
+
+    def _most_awaited(self) -> tuple[int, int]:
+        counts = [each.awaited() for each in list(self._quarantines.values())]
+        return max(counts, key=lambda count: count[1])
+
+    def _ask_receivers(self, deadline: float) -> None:
+        """Has those that wait free what they have dropped. The others do so in their next call."""
+        with self._changing(deadline):
+            pass
+        self._channel.ring(Role.RECEIVES)
+
+    def _remove_empty(self) -> int:
         self.refresh()
         held = {  # whole, so that no sender finds room in one meanwhile
             each: parcels
@@ -97,13 +129,8 @@ class Segments:
         with self._changing(math.inf) as present:
             removed = [each for each in held if present.pop(each, None) is not None]
         self._channel.ring(Role.RECEIVES)  # those who wait there unmap them too
-        self._forget_removed().clear()
+        _in_thread(self._forget_removed().clear).join(_PATIENCE_SECONDS)
         return sum(each.size for each in removed)
-
-    def refresh(self) -> None:
-        """Learns of other processes' changes, and unmaps what they have removed."""
-        if self._channel.segment_revision != self._revision and (gone := self._forget_removed()):
-            _in_thread(gone.clear)
 
     def _forget_removed(self) -> list[object]:
         """Returns their mappings."""
@@ -136,19 +163,38 @@ class Segments:
             if self._channel.segment_revision == revision and not revision % 2:
                 return parcels
 
+    def _make_room(self, gpu: Device, needed: int, deadline: float) -> bool:
+        """Returns True if the GPU has room for a new segment, and False to look again first."""
+        memory = gpus.backend_of(gpu).memory
+
+        def has_room() -> bool:
+            return round_up(needed, memory.page_size) <= memory.headroom()[0]
+
+        def has_made_room() -> bool:
+            if self._place(gpu, [needed], deadline):
+                return True
+            self._remove_empty()
+            return has_room()
+
+        if not has_room():
+            empty_caches(gpu)
+        if not has_room() and self._segments:
+            self._ask_receivers(deadline)
+        if has_room():
+            return True
+        if poll(has_made_room, _PATIENCE_SECONDS if self._segments else 0):
+            return False
+        available, bound = memory.headroom()
+        raise OutOfMemoryError(
+            f"no room in a queue for {size_text(needed)} on {gpu}: {bound} is "
+            f"{size_text(available)}; send less at a time, or have receivers drop their arrays "
+            "and call get() or cleanup()"
+        )
+
     def _grow(self, gpu: Device, needed: int, deadline: float) -> None:
         """Segments grow with the queue, so that there are few of them."""
         memory = gpus.backend_of(gpu).memory
-        if round_up(needed, memory.page_size) > memory.headroom()[0]:
-            empty_caches(gpu)
-            if self._place(gpu, [needed], deadline):
-                return
-        available, bound = memory.headroom()
-        if needed > available:
-            raise OutOfMemoryError(
-                f"no room in a queue for {size_text(needed)} on {gpu}: {bound} is "
-                f"{size_text(available)}; send less at a time, or drop received arrays"
-            )
+        available = memory.headroom()[0]
         total = sum(each.size for each in self._segments if each.gpu == gpu.uuid)
         ample = min(max(FIRST_SEGMENT, total // 2), available // 2)
         size = round_up(max(needed, ample), memory.page_size)
@@ -189,10 +235,12 @@ class Segments:
         return start
 
 
-def _in_thread(function: Callable[..., object], *arguments: Any) -> None:
+def _in_thread(function: Callable[..., object], *arguments: Any) -> threading.Thread:
     """Mapping and unmapping may wait for running kernels, past any timeout and Ctrl-C."""
+    thread = threading.Thread(target=function, args=arguments, name="peerlane-map", daemon=True)
     with starting_threads():
-        threading.Thread(target=function, args=arguments, name="peerlane-map", daemon=True).start()
+        thread.start()
+    return thread
 
 
 def _adopt(mailbox: Mailbox, index: int, space: int, gpu: Device, done: Future[_Mapping]) -> None:
@@ -212,7 +260,11 @@ def _adopt(mailbox: Mailbox, index: int, space: int, gpu: Device, done: Future[_
 
 def _state_quarantined(segments: "weakref.ref[Segments]") -> None:
     """Tells the senders how much this process holds back."""
-    if own := segments():
-        counts = [each.awaited() for each in list(own._quarantines.values())]
-        with contextlib.suppress(ReferenceError):  # the queue has gone
-            own._channel.set_quarantined(*max(counts, key=lambda count: count[1]))
+    if not (own := segments()):
+        return
+    stated = None
+    with contextlib.suppress(ReferenceError):  # the queue has gone
+        # Another thread may have stated a newer count between this one's counting and its stating.
+        while stated != (count := own._most_awaited()):
+            own._channel.set_quarantined(*count)
+            stated = count
