@@ -45,9 +45,8 @@ test-torch-cuda: .venv/torch-cuda/ready
 
 # As root.
 IN_GVISOR := tests/checks/gvisor/run
-SANDBOXED := $(if $(SHORT),tests/contract/test_{transfers,versions}.py tests/queues/test_{messages,sharing}.py,\
+SANDBOXED := $(if $(SHORT),$(addprefix tests/,contract/test_versions.py queues/test_messages.py queues/test_sharing.py),\
     tests/contract tests/queues tests/versions)
-test-gvisor: SHELL := bash
 test-gvisor: .venv/built .venv/extra-test .venv/extra-cuda
 	tests/stand_in/run true
 	$(IN_GVISOR) $(BIN)/$(PYTEST) -m "not gpu" $(SANDBOXED) tests/test_pool.py $(ARGS)

@@ -120,6 +120,7 @@ def test_block_numbers_may_be_a_cuda_tensor(scheduler):
 
 def test_tensors_cross_between_gpus_as_the_plan_says(fabric, second):
     """With expandable segments too, which PyTorch does not open to peers by itself."""
+    fabric.buffers.create(fabric.buffers.create(ONES, "cuda:0"), second).wait()
     source, target = ONES.cuda(), torch.zeros(1024).to(second)
     fabric.scheduler.schedule(source, target).result(LIMIT)
     before = stand_in.peer_copies() if stand_in.active() else None
@@ -179,6 +180,8 @@ def test_a_dropped_result_is_not_overwritten_while_a_kernel_reads_it():
 
 @pytest.mark.parametrize("pooled", [False, True])
 def test_pytorch_on_another_gpu_can_write_a_result(fabric, second, pooled):
+    if pooled and not torch.cuda.can_device_access_peer(0, 1):
+        pytest.skip("without peer access, PyTorch copies only between its own allocations")
     tensor = to(torch.zeros(1024), second, fabric=fabric if pooled else None)
     assert are_ones(tensor.copy_(ONES.cuda()))
 

@@ -207,7 +207,9 @@ class Router:
         with self._lock:
             self.start(with_gpus=has_gpu(ends))
             route = self.builder.single(ends, rests, kind, reason, order)
-        if route.is_simple and order.strategy == TransferStrategy():
+        # A shortcut serves all arrays, so between two GPUs it has to be the route for any memory.
+        serves_all = order.arrays.shut_to_peers or ends[0] == ends[1] or not has_gpu(ends)
+        if route.is_simple and serves_all and order.strategy == TransferStrategy():
             self._shortcuts.add(*ends, route, route.plans)
         return route
 
