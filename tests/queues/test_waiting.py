@@ -187,3 +187,16 @@ def test_a_crowd_of_senders_all_get_through_beside_one_that_never_stops(make):
 
     crowd = [lambda number=number: channel.put(number, timeout=LIMIT) for number in missing]
     assert in_threads(flood, receive, *crowd) == [pl.ShutDown, *[None] * 9]
+
+
+def test_a_coroutine_sends_while_another_thread_is_importing_pytorch(run_program):
+    code = """
+        import asyncio, types
+        sys.modules["torch"] = types.ModuleType("torch")
+        with pl.P2PMessageQueueFactory() as factory:
+            channel = factory.create_queue("cpu", "cpu")
+            for message in (b"bytes", {"a": np.ones(1)}):
+                asyncio.run(channel.aput(message))
+            print(len(channel.get_many(2)))
+    """
+    assert run_program(code) == "2"

@@ -26,7 +26,7 @@ class Caller:
         if torch:
             self._gpu = torch.cuda.current_device()
             self._streams = list(map(torch.cuda.current_stream, range(torch.cuda.device_count())))
-        self._cupy = cupy = sys.modules.get("cupy") if _cupy_may_be_in_use() else None
+        self._cupy = cupy = frameworks.imported("cupy", "cuda") if _cupy_may_be_in_use() else None
         if cupy:
             self._cupy_gpu, self._cupy_stream = cupy.cuda.Device(), cupy.cuda.get_current_stream()
 

@@ -1,7 +1,6 @@
 """Views of other libraries' arrays, without a copy."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +26,7 @@ def import_array(array: Any) -> View:
         dtype = array.dtype
         dtypes.check_plain(dtype)
         return _native.from_numpy(array, host_device(0), dtype)
-    torch = sys.modules.get("torch")
+    torch = frameworks.imported("torch", "nn")
     if torch is not None and isinstance(array, torch.Tensor):
         return _import_tensor(array, torch)
     if isinstance(array, np.generic):

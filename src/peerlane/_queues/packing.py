@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane import _native
-from peerlane._devices.cuda import gpus
+from peerlane._devices.cuda import frameworks, gpus
 from peerlane._devices.device import Device
 from peerlane._devices.host import host_device
 from peerlane._memory import dtypes, exports, views
@@ -69,7 +69,7 @@ def take_apart(array: Any) -> tuple[View, Form]:
     """
     details: tuple[Any, ...]
     land: Callable[..., Any]
-    torch = sys.modules.get("torch")
+    torch = frameworks.imported("torch", "nn")
     if torch is not None and isinstance(array, torch.Tensor):
         if type(array) is torch.Tensor and (plain := _take_apart_plain(array, torch)):
             return plain
@@ -93,7 +93,7 @@ def take_apart(array: Any) -> tuple[View, Form]:
 
 def _take_apart_tensor(thing: Any) -> tuple[View, Form] | None:
     """None for all but a `torch.Tensor` whose elements are all that there is to it."""
-    torch = sys.modules.get("torch")
+    torch = frameworks.imported("torch", "nn")
     if torch is None or type(thing) is not torch.Tensor:
         return None
     if vars(thing) or not (thing.is_cuda or thing.is_cpu):
@@ -204,7 +204,7 @@ class _Pickler(pickle.Pickler):
             return self._beside(thing, *take_apart(thing))
         if issubclass(kind, P2PBuffer):
             return self._beside(thing, *take_apart(thing))
-        torch = sys.modules.get("torch")
+        torch = frameworks.imported("torch", "nn")
         if torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
             by_reference = (
                 self.with_reducers and thing.layout is torch.strided and thing.is_shared()

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from peerlane._devices.cuda import frameworks
 from peerlane._devices.device import Device
 from peerlane._memory import nests, views
 from peerlane._memory.buffer import view_of
@@ -92,7 +93,7 @@ def _watch_layouts(tensors: list[Any]) -> Callable[[], bool]:
 
 
 def is_tensor(array: object) -> bool:
-    torch = sys.modules.get("torch")
+    torch = frameworks.imported("torch", "nn")
     return torch is not None and isinstance(array, torch.Tensor)
 
 

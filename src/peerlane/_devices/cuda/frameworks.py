@@ -10,9 +10,18 @@ from typing import Any
 _UNUSUAL_PRIORITY = -2
 
 
+def imported(package: str, part: str) -> Any:
+    """The package, if the program has imported it as far as this subpackage, and otherwise None.
+
+    Another thread may be half-way through importing it.
+    """
+    module = sys.modules.get(package)
+    return module if hasattr(module, part) else None
+
+
 def pytorch() -> Any:
     """The module `torch`, if it has initialized CUDA in this process, and otherwise None."""
-    torch = sys.modules.get("torch")
+    torch = imported("torch", "cuda")
     return torch if torch is not None and torch.cuda.is_initialized() else None
 
 
@@ -34,7 +43,7 @@ def current_streams(index: int) -> list[int]:
     handles = []
     if torch := pytorch():
         handles.append(stream_getter(torch)(index))
-    if cupy := sys.modules.get("cupy"):
+    if cupy := imported("cupy", "cuda"):
         handles.append(cupy.cuda.get_current_stream(index).ptr)
     return handles
 
