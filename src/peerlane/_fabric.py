@@ -7,7 +7,6 @@ from typing import Self
 
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._coherence.manager import P2PMemoryCoherenceManager
-from peerlane._component import Component, in_thread
 from peerlane._devices import quarantine, registry
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
@@ -16,6 +15,7 @@ from peerlane._memory.handles import BufferHandle
 from peerlane._memory.pool import DeviceBufferPool
 from peerlane._network.network import Network
 from peerlane._queues.factory import P2PMessageQueueFactory
+from peerlane._runtime.component import Component, in_thread
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._topology.graph import Topology
 from peerlane._tracing import Trace

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 
 from peerlane import _native
 from peerlane._arguments import size_text
-from peerlane._component import at_process_end
+from peerlane._runtime.component import at_process_end
 
 MOST_EVENTS = 1_000_000
 _PRIORITIES = "background", "low", "normal", "high", "critical"

@@ -10,7 +10,6 @@ from typing import Any
 
 from peerlane._arguments import at_least, extents, integer
 from peerlane._buffers.options import P2PBufferOptions
-from peerlane._component import Component, in_thread
 from peerlane._devices import registry
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
@@ -21,8 +20,9 @@ from peerlane._memory.buffer import P2PBuffer, is_exposed, streaming, view_of
 from peerlane._memory.pool import DeviceBufferPool, PoolStatistics
 from peerlane._memory.pools import Pools
 from peerlane._memory.users import users_of
-from peerlane._memory.waiting import Wait, block, suspend, until_done
 from peerlane._native import View
+from peerlane._runtime.component import Component, in_thread
+from peerlane._runtime.jobs import Wait, block, suspend, until_done
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer.checks import checked_range
 from peerlane._transfer.scheduler import P2PTransferScheduler

@@ -16,8 +16,8 @@ from peerlane._errors import PeerlaneError, TransferError
 from peerlane._memory import views
 from peerlane._memory.ledger import explain, until_unclaimed
 from peerlane._memory.tracking import Elements, Flow, Start
-from peerlane._memory.waiting import Wait, block, until_done
 from peerlane._native import View
+from peerlane._runtime.jobs import Wait, block, until_done
 from peerlane._transfer.strategy import Priority
 from peerlane._transfer.transfer import Transfer
 

@@ -16,7 +16,7 @@ from peerlane._coherence.options import ConflictPolicy, Merge, Policy
 from peerlane._coherence.validity import Validity, Versions
 from peerlane._errors import ConflictError
 from peerlane._memory.buffer import view_of
-from peerlane._memory.waiting import Wait, until_done
+from peerlane._runtime.jobs import Wait, until_done
 from peerlane._transfer.parts import Ranges
 from peerlane._transfer.strategy import Priority
 from peerlane._transfer.transfer import Transfer

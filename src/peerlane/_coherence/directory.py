@@ -18,11 +18,12 @@ from peerlane._coherence.copies import Copy, Piece
 from peerlane._coherence.group import Group, Move
 from peerlane._coherence.ranges import RangeMap, Span
 from peerlane._errors import PeerlaneError
-from peerlane._memory import interrupts, tracking
+from peerlane._memory import tracking
 from peerlane._memory.buffer import Family, P2PBuffer, family_of
 from peerlane._memory.tracking import Observer, Region
-from peerlane._memory.waiting import Wait, block, until_done
 from peerlane._native import View
+from peerlane._runtime import interrupts
+from peerlane._runtime.jobs import Wait, block, until_done
 from peerlane._transfer.transfer import Transfer
 
 _Chore: TypeAlias = Callable[[], list[Transfer]]

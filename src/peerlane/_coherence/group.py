@@ -21,10 +21,10 @@ from peerlane._coherence.options import Policy, SyncMode
 from peerlane._coherence.ranges import Span, Spans, clip, length, subtract, union
 from peerlane._coherence.statistics import Counts
 from peerlane._coherence.validity import Validity
-from peerlane._component import Component
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
-from peerlane._memory.waiting import Wait, block, suspend
+from peerlane._runtime.component import Component
+from peerlane._runtime.jobs import Wait, block, suspend
 from peerlane._topology.detector import P2PConnectionCapability
 from peerlane._transfer.parts import Ranges
 from peerlane._transfer.scheduler import P2PTransferScheduler

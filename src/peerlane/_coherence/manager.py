@@ -21,7 +21,6 @@ from peerlane._coherence.options import AccessKind, Policy, SyncMode, as_policy
 from peerlane._coherence.placement import Placement, Placer, Rate
 from peerlane._coherence.ranges import length
 from peerlane._coherence.statistics import CoherenceStatistics
-from peerlane._component import in_thread
 from peerlane._devices import registry
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
@@ -31,7 +30,8 @@ from peerlane._memory import views
 from peerlane._memory.buffer import P2PBuffer, family_of, view_of, wrap
 from peerlane._memory.ledger import until_unclaimed
 from peerlane._memory.tracking import Elements, whole
-from peerlane._memory.waiting import Wait, block
+from peerlane._runtime.component import in_thread
+from peerlane._runtime.jobs import Wait, block
 from peerlane._topology.detector import P2PCapabilityDetector, P2PConnectionCapability
 from peerlane._transfer import checks
 from peerlane._transfer.strategy import Priority

@@ -11,8 +11,8 @@ from peerlane._coherence.group import Domain, Group
 from peerlane._coherence.options import SyncMode
 from peerlane._memory.buffer import view_of
 from peerlane._memory.tracking import whole
-from peerlane._memory.waiting import Wait
 from peerlane._native import View
+from peerlane._runtime.jobs import Wait
 from peerlane._topology.detector import P2PConnectionCapability
 from peerlane._transfer import checks
 from peerlane._transfer.transfer import Transfer

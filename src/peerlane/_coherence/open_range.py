@@ -11,10 +11,10 @@ from peerlane._coherence.group import Domain
 from peerlane._coherence.journal import Change
 from peerlane._errors import ClosedError
 from peerlane._memory.buffer import P2PBuffer, view_of
-from peerlane._memory.interrupts import InsistentExit
 from peerlane._memory.tracking import Elements
-from peerlane._memory.waiting import Wait, until_done
 from peerlane._native import View
+from peerlane._runtime.interrupts import InsistentExit
+from peerlane._runtime.jobs import Wait, until_done
 from peerlane._transfer.parts import Ranges
 from peerlane._transfer.strategy import Priority
 

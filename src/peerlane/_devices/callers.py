@@ -11,8 +11,8 @@ import types
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any, TypeVar, cast
 
-from peerlane import _component
 from peerlane._devices.cuda import driver, frameworks
+from peerlane._runtime import component
 
 _Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., Coroutine[Any, Any, Any]])
@@ -75,7 +75,7 @@ class Caller:
 
 async def in_thread(function: Callable[..., _Result], *arguments: object) -> _Result:
     """Awaits a blocking call that has to see the caller's GPU and streams."""
-    return await _component.in_thread(Caller().call, function, *arguments)
+    return await component.in_thread(Caller().call, function, *arguments)
 
 
 def on_callers_streams(function: _Function) -> _Function:

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane._arguments import extents
-from peerlane._component import in_thread
 from peerlane._devices import pinning, streams
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.cuda import frameworks
@@ -22,8 +21,9 @@ from peerlane._memory import dtypes, exports, handles, imports, views
 from peerlane._memory.handles import BufferHandle
 from peerlane._memory.ledger import until_unclaimed
 from peerlane._memory.users import fences_for
-from peerlane._memory.waiting import block, suspend
 from peerlane._native import BufferExporter, View
+from peerlane._runtime.component import in_thread
+from peerlane._runtime.jobs import block, suspend
 
 if TYPE_CHECKING:
     from peerlane._transfer.transfer import Transfer

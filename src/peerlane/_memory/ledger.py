@@ -7,8 +7,8 @@ from peerlane import _native
 from peerlane._arguments import size_text
 from peerlane._devices.cuda import driver
 from peerlane._errors import TransferCancelledError, TransferError, TransferLostError, os_error
-from peerlane._memory.waiting import Wait, block, until, until_done
 from peerlane._native import Cause, Job, View
+from peerlane._runtime.jobs import Wait, block, until, until_done
 
 _ERRORS = {Cause.CANCELLED: TransferCancelledError, Cause.LOST: TransferLostError}
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from peerlane import _native
 from peerlane._arguments import KIB, MIB, at_least, round_up, size_text
-from peerlane._component import Component, in_thread, live_components
 from peerlane._devices import quarantine, registry
 from peerlane._devices.cuda import frameworks
 from peerlane._devices.device import Device, DeviceCapabilities, Memory
@@ -20,12 +19,13 @@ from peerlane._devices.mapping import Mapping
 from peerlane._devices.quarantine import BRIEFLY
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import OutOfMemoryError
-from peerlane._memory import interrupts
 from peerlane._memory.buffer import P2PBuffer, streaming, view_of
 from peerlane._memory.ledger import finish_transfers
 from peerlane._memory.mapped import map_file
 from peerlane._memory.store import Store
 from peerlane._native import View
+from peerlane._runtime import interrupts
+from peerlane._runtime.component import Component, in_thread, live_components
 
 _BYTE = np.dtype(np.uint8)
 _LEAST_ALIGNMENT = 256

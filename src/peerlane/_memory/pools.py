@@ -2,9 +2,9 @@
 
 import logging
 
-from peerlane._component import Component
 from peerlane._devices.device import Device
 from peerlane._memory.pool import DeviceBufferPool
+from peerlane._runtime.component import Component
 
 
 class Pools(Component):

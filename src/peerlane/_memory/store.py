@@ -10,8 +10,9 @@ from peerlane._devices import system
 from peerlane._devices.device import Arena, Memory
 from peerlane._devices.quarantine import Quarantine
 from peerlane._errors import OutOfMemoryError, naming_limits
-from peerlane._memory import forks, interrupts
+from peerlane._memory import forks
 from peerlane._native import FreeList
+from peerlane._runtime import interrupts
 from peerlane._sharing.blocks import SharedBlock
 
 _FIRST_ARENA = GIB  # address space alone, so it costs nothing

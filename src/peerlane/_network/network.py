@@ -10,9 +10,9 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
-from peerlane._component import Component, at_process_end
 from peerlane._errors import DeviceError
 from peerlane._memory.ledger import finish_transfers
+from peerlane._runtime.component import Component, at_process_end
 from peerlane._sharing import hosts
 
 if TYPE_CHECKING:

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from peerlane._buffers.factory import P2PBufferFactory
-from peerlane._component import Component, in_thread
 from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
@@ -21,6 +20,7 @@ from peerlane._queues import file
 from peerlane._queues.handle import reopen
 from peerlane._queues.options import Destination, P2PMessageQueueOptions, QueueMode, Spec
 from peerlane._queues.queue import P2PMessageQueue
+from peerlane._runtime.component import Component, in_thread
 from peerlane._sharing import hosts, offers
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._topology.graph import Topology

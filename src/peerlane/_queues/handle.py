@@ -18,7 +18,6 @@ from typing import Any, Self, TypeVar
 from peerlane import _tracing
 from peerlane._arguments import size_text
 from peerlane._buffers.factory import P2PBufferFactory
-from peerlane._component import Component, at_process_end
 from peerlane._devices.quarantine import BRIEFLY
 from peerlane._errors import ClosedError, OutOfMemoryError, PeerLostError, ShutDown
 from peerlane._native import Interest, Port, Refusal, Role
@@ -27,6 +26,7 @@ from peerlane._queues.cargo import Cargo
 from peerlane._queues.file import QueueFile
 from peerlane._queues.options import Backpressure, Spec
 from peerlane._queues.segments import FIRST_SEGMENT
+from peerlane._runtime.component import Component, at_process_end
 from peerlane._sharing import hosts, offers
 from peerlane._sharing.rendezvous import Server
 

@@ -8,7 +8,6 @@ from typing import Any
 from numpy import ndarray
 
 from peerlane._arguments import extents
-from peerlane._component import in_thread
 from peerlane._devices import streams
 from peerlane._devices.callers import on_callers_streams
 from peerlane._memory import dtypes, tracking
@@ -19,6 +18,7 @@ from peerlane._queues import packing, records
 from peerlane._queues.cargo import SCHEDULED_FROM, Letter, Loaned
 from peerlane._queues.handle import Handle, Wait
 from peerlane._queues.packing import ARRAY, BYTES, RECORD
+from peerlane._runtime.component import in_thread
 from peerlane._transfer.transfer import cancelling
 
 _ENVELOPE = 64  # bytes, at most

@@ -14,10 +14,10 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from peerlane._memory import waiting as jobs
 from peerlane._native import Role
 from peerlane._queues.attachment import Attachment
 from peerlane._queues.handle import SWEEP_SECONDS, Wait
+from peerlane._runtime import jobs as jobs
 from peerlane._transfer.transfer import Transfer, cancelling
 
 if TYPE_CHECKING:

@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from peerlane._component import Component, in_thread
 from peerlane._devices import links
 from peerlane._devices.device import Device, remote_among
 from peerlane._devices.host import host_near
 from peerlane._devices.links import Pair
 from peerlane._devices.registry import DeviceLike, device
+from peerlane._runtime.component import Component, in_thread
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from numpy import ndarray
 
 from peerlane import _native
 from peerlane._arguments import member
-from peerlane._component import Component
 from peerlane._devices import registry, streams
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
@@ -22,9 +21,10 @@ from peerlane._memory.ledger import explain
 from peerlane._memory.pools import Pools
 from peerlane._memory.tracking import Flow
 from peerlane._memory.users import fences_between, users_of
-from peerlane._memory.waiting import Wait, block, suspend, until_done
 from peerlane._native import Cause, Fence, Job, Part, View
 from peerlane._planning.plan import Plan
+from peerlane._runtime.component import Component
+from peerlane._runtime.jobs import Wait, block, suspend, until_done
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import flows, runtime
 from peerlane._transfer.blocks import BlockRequest

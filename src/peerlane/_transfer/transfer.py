@@ -7,11 +7,11 @@ from typing import Any, final
 
 from peerlane._devices import registry, streams
 from peerlane._errors import TransferCancelledError, TransferError
-from peerlane._memory import notifier
 from peerlane._memory.ledger import explain
-from peerlane._memory.waiting import Wait, block, block_once, suspend, until, until_done
 from peerlane._native import Job, Stream, Untracked
 from peerlane._planning.plan import Plan, TransferKind
+from peerlane._runtime import notifier
+from peerlane._runtime.jobs import Wait, block, block_once, suspend, until, until_done
 
 _NOTHING_TO_MOVE = Plan(TransferKind.DIRECT, (), 0.0, 0.0, 0, "there is nothing to move")
 

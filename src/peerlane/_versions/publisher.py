@@ -11,7 +11,6 @@ import numpy as np
 
 from peerlane import _tracing
 from peerlane._arguments import at_least
-from peerlane._component import Component
 from peerlane._devices import registry
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
@@ -19,6 +18,7 @@ from peerlane._devices.host import host_near
 from peerlane._devices.registry import DeviceLike
 from peerlane._native import Parcel, Role
 from peerlane._queues.steps import Steps, Turns, arun, run, waiting
+from peerlane._runtime.component import Component
 from peerlane._transfer.bundles import Bundle, Starts
 from peerlane._transfer.scheduler import P2PTransferScheduler
 from peerlane._transfer.transfer import Transfer, cancelling

@@ -11,7 +11,6 @@ import numpy as np
 from peerlane import _tracing
 from peerlane._arguments import at_least
 from peerlane._buffers.factory import P2PBufferFactory
-from peerlane._component import Component, live_components
 from peerlane._devices import registry
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
@@ -21,6 +20,7 @@ from peerlane._errors import DeviceError, VersionGoneError
 from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._native import from_numpy
 from peerlane._queues.steps import Steps, Turns, arun, run
+from peerlane._runtime.component import Component, live_components
 from peerlane._transfer.bundles import Bundle
 from peerlane._versions.board import Board, PublisherHandle, Version, disclose
 from peerlane._versions.catalog import Catalog

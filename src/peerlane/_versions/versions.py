@@ -5,10 +5,10 @@ import weakref
 from typing import Any, TypeVar
 
 from peerlane._buffers.factory import P2PBufferFactory
-from peerlane._component import Component, in_thread
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.registry import DeviceLike
 from peerlane._queues.steps import Steps, arun, run
+from peerlane._runtime.component import Component, in_thread
 from peerlane._versions.board import PublisherHandle
 from peerlane._versions.publisher import Delta, Publisher
 from peerlane._versions.subscriber import Subscriber

@@ -8,17 +8,17 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, ClassVar, TypeVar
 
-from peerlane._component import Component, in_thread
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import ClosedError, PeerlaneError, PeerLostError, ShutDown, StaleHandleError
 from peerlane._fabric import Fabric
-from peerlane._memory.waiting import _deadline
 from peerlane._native import Role
 from peerlane._network.agent import ip_of
 from peerlane._network.queues import RemoteQueue
 from peerlane._queues.handle import SWEEP_SECONDS
 from peerlane._queues.queue import P2PMessageQueue
+from peerlane._runtime.component import Component, in_thread
+from peerlane._runtime.jobs import _deadline
 from peerlane._versions.board import PublisherHandle
 from peerlane._versions.subscriber import Subscriber
 

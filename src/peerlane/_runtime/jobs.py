@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
-from peerlane._memory import notifier
 from peerlane._native import Job
+from peerlane._runtime import notifier
 
 Wait: TypeAlias = Iterator[tuple[Job, int]]
 
