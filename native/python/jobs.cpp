@@ -156,6 +156,7 @@ void bind_job_and_account(nb::module_& module) {
       .def_prop_ro("size", [](JobHandle& job) { return job->size; })
       .def_prop_ro("nbytes", [](JobHandle& job) { return job->delivered_size; })
       .def_prop_ro("moved", [](JobHandle& job) { return job->moved.load(); })
+      .def_prop_ro("waiting", [](JobHandle& job) { return job->stage == Stage::waiting; })
       .def_prop_ro("done", [](JobHandle& job) { return job->stage >= Stage::done; })
       .def_prop_ro("retired", [](JobHandle& job) { return job->stage == Stage::retired; })
       .def_prop_ro("committed", [](JobHandle& job) { return job->committed.load(); })

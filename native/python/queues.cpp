@@ -1,6 +1,7 @@
 // Queues as Python holds them. Short `bytes` go all the way here; the rest comes by way of Python.
 // The GIL guards what belongs to this process, and is held for as long as any shared lock is.
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cmath>
@@ -272,6 +273,21 @@ Bell& bell(Channel& channel, Role waiter) {
   return waiter == kSends ? books.room : books.messages;
 }
 
+// For the one thread that waits on behalf of all tasks. Its own bell tells it of new ones.
+void bind_watcher(nb::module_& module) {
+  static Bell own;
+  module.def("arm_watcher", [] { return own.arm(); });
+  module.def("ring_watcher", [] { own.ring(); });
+  module.def("sleep_on_all", [](const std::vector<std::tuple<Channel*, Role, uint32_t>>& awaited,
+                                uint32_t own_ticket, double seconds) {
+    std::vector<std::pair<Bell*, uint32_t>> bells;
+    for (auto [channel, role, ticket] : awaited) bells.emplace_back(&bell(*channel, role), ticket);
+    bells.emplace_back(&own, own_ticket);
+    auto most = std::chrono::nanoseconds(static_cast<int64_t>(seconds * 1e9));
+    return without_gil([&] { return Bell::sleep(bells, most); });
+  });
+}
+
 void bind_channel(nb::module_& module) {
   nb::class_<Channel>(module, "Channel", nb::is_weak_referenceable())
       .def(
@@ -420,6 +436,7 @@ void bind_queues(nb::module_& module) {
       .def("fill", &Parcel::fill);
 
   bind_channel(module);
+  bind_watcher(module);
   nb::class_<Port>(module, "Port")
       .def(nb::init<>())
       .def("put", put, "message"_a.none(), "block"_a.none() = true, "timeout"_a = nb::none(),

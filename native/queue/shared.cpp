@@ -6,10 +6,12 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <climits>
 #include <string>
 #include <system_error>
+#include <vector>
 
 #include "threads.hpp"
 
@@ -62,6 +64,32 @@ bool Bell::sleep(uint32_t ticket, std::chrono::nanoseconds most) {
   timespec timeout = to_timespec(most);
   syscall(SYS_futex, &word_, FUTEX_WAIT, ticket, &timeout, nullptr, 0);
   return has_rung(ticket);
+}
+
+bool Bell::sleep(std::span<const std::pair<Bell*, uint32_t>> bells, std::chrono::nanoseconds most) {
+  using Clock = std::chrono::steady_clock;
+  // `futex_waitv` came with Linux 5.16, so older headers lack these.
+  constexpr long kFutexWaitv = 449;
+  constexpr size_t kMostWords = 128;
+  struct Word {
+    uint64_t expected, address;
+    uint32_t flags = 2, reserved = 0;  // it has 32 bits, and is shared
+  };
+  std::vector<Word> words;
+  for (auto [bell, ticket] : bells.first(std::min(bells.size(), kMostWords)))
+    words.push_back({ticket, reinterpret_cast<Address>(&bell->word_)});
+
+  auto has_rung = [](auto& each) { return each.first->has_rung(each.second); };
+  for (auto end = Clock::now() + most; std::ranges::none_of(bells, has_rung);) {
+    auto now = Clock::now();
+    if (now >= end) return false;
+    auto poll = std::min(end, now + 1ms);
+    timespec until = to_timespec((words.size() == bells.size() ? end : poll).time_since_epoch());
+    if (syscall(kFutexWaitv, words.data(), words.size(), 0, &until, CLOCK_MONOTONIC) < 0 &&
+        errno != EAGAIN && errno != ETIMEDOUT && errno != EINTR)
+      bells[0].first->sleep(bells[0].second, (bells.size() == 1 ? end : poll) - now);
+  }
+  return true;
 }
 
 void Bell::wake() { syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0); }

@@ -8,6 +8,7 @@
 #include <bit>
 #include <chrono>
 #include <cstdint>
+#include <span>
 
 #include "layout.hpp"
 
@@ -77,6 +78,9 @@ class alignas(128) Bell {
   bool has_rung(uint32_t ticket) const { return word_ != ticket; }
   // True if it has rung. A process that is killed in `ring` wakes nobody, so keep `most` short.
   bool sleep(uint32_t ticket, std::chrono::nanoseconds most);
+  // The same for several, each with its ticket. Those that the kernel cannot wait for are polled.
+  static bool sleep(std::span<const std::pair<Bell*, uint32_t>> bells,
+                    std::chrono::nanoseconds most);
 
  private:
   static constexpr uint32_t kArmed = 1;

@@ -296,6 +296,8 @@ class Job:
     """Bytes to move, those into scratch memory included."""
     nbytes: int
     moved: int
+    waiting: bool
+    """It has not begun, because of other jobs, futures or streams."""
     done: bool
     retired: bool
     failed_ways: int
@@ -453,6 +455,13 @@ class Parcel(mmap):  # it is no subclass, but NumPy's stubs know no other way to
         """Whether no other parcel holds its block, and no message either."""
     def fill(self, source: View, /) -> bool:
         """False, and nothing is copied, for a file or memory that a transfer is writing."""
+
+def arm_watcher() -> int: ...
+def ring_watcher() -> None: ...
+def sleep_on_all(
+    awaited: Sequence[tuple[Channel, Role, int]], ticket: int, seconds: float, /
+) -> bool:
+    """Sleeps on these bells, and on the watcher's own with `ticket`. True if any has rung."""
 
 def keep_parcels_with(keep: Callable[[int, object], None], /) -> None:
     """`keep` gets the serial number and the hold of each dropped parcel that was live at a fork."""

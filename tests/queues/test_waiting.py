@@ -9,14 +9,13 @@ import pytest
 from helpers import LIMIT, MIB, pattern, same
 
 import peerlane as pl
-from peerlane._queues import handle, watcher
+from peerlane._queues import watcher
 
 
 @pytest.fixture(autouse=True)
 def no_second_chance(monkeypatch):
     """Waits wake up now and then to look for deaths, which would hide a lost wake-up."""
-    monkeypatch.setattr(handle, "SWEEP_SECONDS", 2 * LIMIT)
-    monkeypatch.setattr(watcher, "_SWEEP_SECONDS", 2 * LIMIT)
+    monkeypatch.setattr(watcher, "SWEEP_SECONDS", 2 * LIMIT)
 
 
 def in_threads(*calls):
@@ -117,14 +116,18 @@ def test_a_cancelled_aget_loses_no_message(make):
     run(main())
 
 
-def test_many_tasks_wait_on_one_thread(make):
+@pytest.mark.parametrize("queues", [1, 10, 200])  # the kernel waits for 128 at once
+def test_many_tasks_wait_on_one_thread(make, queues):
     async def main():
-        channel, before = make(), threading.active_count()
-        tasks = [asyncio.ensure_future(channel.aget()) for _ in range(100)]
-        await asyncio.sleep(0)
+        channels, before = [make() for _ in range(queues)], threading.active_count()
+        tasks = [asyncio.ensure_future(channels[each % queues].aget()) for each in range(200)]
+        for _ in range(2):
+            await asyncio.sleep(0)
         assert threading.active_count() <= before + 1
-        await asyncio.to_thread(channel.put_many, range(100))
-        assert sorted(await asyncio.gather(*tasks)) == list(range(100))
+        for number in reversed(range(200)):
+            channels[number % queues].put(number)
+            await asyncio.wait(tasks[number % queues :: queues], return_when="FIRST_COMPLETED")
+        assert sorted(await asyncio.gather(*tasks)) == list(range(200))
 
     run(main())
 
@@ -134,7 +137,7 @@ def test_ctrl_c_interrupts_every_wait(run_program, wait):
     code = f"""
         signal.signal(signal.SIGINT, signal.default_int_handler)
         def interrupt_once_waiting(main=threading.get_ident()):
-            while sys._current_frames()[main].f_code.co_name != "_block":
+            while sys._current_frames()[main].f_code.co_name != "block":
                 os.sched_yield()
             os.kill(os.getpid(), signal.SIGINT)
         empty, full = pl.Queue(), pl.Queue(1)
@@ -200,3 +203,19 @@ def test_a_coroutine_sends_while_another_thread_is_importing_pytorch(run_program
             print(len(channel.get_many(2)))
     """
     assert run_program(code) == "2"
+
+
+@pytest.mark.parametrize("put", ["put", "aput", "put_nowait"])
+def test_put_gives_up_on_an_array_that_waits_for_a_future(fabric, make, gate, put):
+    channel, buffer = make(), fabric.buffers.create_empty("cpu:0", 1 << 20)
+    fabric.scheduler.schedule(np.ones(1 << 20, "u1"), buffer, after=gate)
+    calls = {
+        "put": lambda: channel.put(buffer, timeout=0.01),
+        "aput": lambda: run(channel.aput(buffer, timeout=0.01)),
+        "put_nowait": lambda: channel.put_nowait(buffer),
+    }
+    with pytest.raises(queue.Full, match="still waiting for a transfer, a future"):
+        calls[put]()
+    gate.set_result(None)
+    calls[put]()
+    assert [message.numpy().min() for message in channel.get_many(2)] == [1]

@@ -13,9 +13,9 @@ import pytest
 from helpers import LIMIT, same
 
 import peerlane as pl
-from peerlane._queues import steps
+from peerlane._runtime import waiting
 
-FILES = ("steps.py", "publisher.py", "board.py", "lane.py", "stream_in.py", "stream_out.py")
+FILES = ("waiting.py", "publisher.py", "board.py", "lane.py", "stream_in.py", "stream_out.py")
 
 
 def interruptions(call):
@@ -130,10 +130,10 @@ def test_dropping_an_array_of_a_stream_runs_no_code_that_would_swallow_ctrl_c(fa
     assert calls == []
 
 
-@pytest.mark.parametrize("drive", [steps.run, lambda each: asyncio.run(steps.arun(each))])
+@pytest.mark.parametrize("drive", [waiting.block, lambda each: asyncio.run(waiting.suspend(each))])
 def test_a_future_is_awaited_until_its_deadline(drive):
     def wait(future, seconds):
-        return drive(steps.result_of(future, "a reply", time.monotonic() + seconds))
+        return drive(waiting.result_of(future, "a reply", time.monotonic() + seconds))
 
     answered, failed, dropped, silent = (Future() for _ in range(4))
     threading.Timer(0.01, answered.set_result, [7]).start()
@@ -153,7 +153,22 @@ def test_ctrl_c_and_a_cancelled_task_cancel_the_future_that_they_wait_for():
     blocking, awaited = Future(), Future()
     threading.Timer(0.05, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
-        steps.run(steps.result_of(blocking, "a reply", time.monotonic() + LIMIT))
+        waiting.block(waiting.result_of(blocking, "a reply", time.monotonic() + LIMIT))
     with pytest.raises(TimeoutError):
-        asyncio.run(asyncio.wait_for(steps.arun(steps.result_of(awaited, "a reply")), 0.01))
+        asyncio.run(asyncio.wait_for(waiting.suspend(waiting.result_of(awaited, "a reply")), 0.01))
     assert (blocking.cancelled(), awaited.cancelled()) == (True, True)
+
+
+@pytest.mark.parametrize("delta", [False, True])
+def test_a_pull_gives_up_on_arrays_that_wait_for_a_future(fabric, gate, delta):
+    live, into = np.zeros(1 << 20, "u1"), np.zeros(1 << 20, "u1")
+    publisher = fabric.coherence.publish(live, delta=delta)
+    subscriber = fabric.coherence.subscribe(publisher.handle, into)
+    subscriber.pull(LIMIT)
+    live[5] = 7
+    publisher.update()
+    reading = fabric.scheduler.schedule(into, seen := np.ones_like(into), after=gate)
+    with pytest.raises(TimeoutError, match="still waiting"):
+        subscriber.pull(0.01)
+    gate.set_result(None), reading.result(LIMIT)
+    assert (seen.any(), subscriber.pull(LIMIT), same(into, live)) == (False, 2, True)

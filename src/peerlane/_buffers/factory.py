@@ -22,7 +22,8 @@ from peerlane._memory.pools import Pools
 from peerlane._memory.users import users_of
 from peerlane._native import View
 from peerlane._runtime.component import Component, in_thread
-from peerlane._runtime.jobs import Wait, block, suspend, until_done
+from peerlane._runtime.jobs import until_done
+from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer.checks import checked_range
 from peerlane._transfer.scheduler import P2PTransferScheduler
@@ -269,7 +270,7 @@ class P2PBufferFactory(Component):
     @contextlib.contextmanager
     def _filling(
         self, buffer: P2PBuffer, source: Any, view: View, start: int, options: P2PBufferOptions
-    ) -> Iterator[Wait]:
+    ) -> Iterator[Steps[None]]:
         """Starts the copy, and gives what the caller has to wait for. An error cancels it."""
         strategy = None if options.direct else "host_staged"
         transfer = self._scheduler._fill(P2PBuffer(view), buffer, start, buffer.size, strategy)
@@ -281,7 +282,7 @@ class P2PBufferFactory(Component):
             raise
 
 
-def _until_safe(transfer: Transfer, source: View, exposed: bool, asynchronous: bool) -> Wait:
+def _until_safe(transfer: Transfer, source: View, exposed: bool, asynchronous: bool) -> Steps[None]:
     """Until other code may change the source."""
     if asynchronous and not exposed:
         return

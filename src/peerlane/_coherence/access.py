@@ -17,7 +17,8 @@ from peerlane._memory import views
 from peerlane._memory.ledger import explain, until_unclaimed
 from peerlane._memory.tracking import Elements, Flow, Start
 from peerlane._native import View
-from peerlane._runtime.jobs import Wait, block, until_done
+from peerlane._runtime.jobs import until_done
+from peerlane._runtime.waiting import Steps, block
 from peerlane._transfer.strategy import Priority
 from peerlane._transfer.transfer import Transfer
 
@@ -27,7 +28,9 @@ Finder: TypeAlias = Callable[[], list[Piece]]
 """Called under the lock, and again after each wait."""
 
 
-def until_agreed(find: Finder, then: Callable[[list[Piece]], None], policy: Policy | None) -> Wait:
+def until_agreed(
+    find: Finder, then: Callable[[list[Piece]], None], policy: Policy | None
+) -> Steps[None]:
     """Ends the conflicts in some pieces, and calls `then` before another can arise."""
     while True:
         with lock:
@@ -40,7 +43,7 @@ def until_agreed(find: Finder, then: Callable[[list[Piece]], None], policy: Poli
 
 def until_current(
     find: Finder, start: Callable[[list[Piece]], list[Change]], policy: Policy | None = None
-) -> Wait:
+) -> Steps[None]:
     """Waits for the changes that `start` names. If one fails, it is taken back for another try."""
     changes: list[Change] = []
 
@@ -56,7 +59,7 @@ def until_current(
     raise TransferError(f"a copy cannot be brought up to date: {explain(failed[-1])}")
 
 
-def until_landed(find: Finder, view: View, *, readers: bool) -> Wait:
+def until_landed(find: Finder, view: View, *, readers: bool) -> Steps[None]:
     """For the transfers that coherence does not count on, such as those from before `track`."""
     try:
         yield from until_unclaimed(view, readers=readers)
@@ -90,7 +93,7 @@ def hasten(changes: list[Change]) -> list[Change]:
     return changes
 
 
-def until_read(find: Finder, region: Elements) -> Wait:
+def until_read(find: Finder, region: Elements) -> Steps[None]:
     """For a user who says so before reading, and after writing."""
     noted: list[Piece] = []
 
@@ -110,7 +113,7 @@ def until_read(find: Finder, region: Elements) -> Wait:
     yield from until_landed(find, view, readers=False)
 
 
-def until_written(find: Finder, *, reads: bool) -> Wait:
+def until_written(find: Finder, *, reads: bool) -> Steps[None]:
     with lock:
         pieces = find()
         for copy, spans in pieces:
@@ -121,7 +124,7 @@ def until_written(find: Finder, *, reads: bool) -> Wait:
     yield from until_pushed(pieces)
 
 
-def until_pushed(pieces: list[Piece]) -> Wait:
+def until_pushed(pieces: list[Piece]) -> Steps[None]:
     """Sends a write on to its followers. A conflict that has to be raised waits for a reader."""
     with lock:
         pieces = [piece for piece in pieces if piece[0].group.followers(piece[0])]

@@ -16,7 +16,8 @@ from peerlane._coherence.options import ConflictPolicy, Merge, Policy
 from peerlane._coherence.validity import Validity, Versions
 from peerlane._errors import ConflictError
 from peerlane._memory.buffer import view_of
-from peerlane._runtime.jobs import Wait, until_done
+from peerlane._runtime.jobs import until_done
+from peerlane._runtime.waiting import Steps
 from peerlane._transfer.parts import Ranges
 from peerlane._transfer.strategy import Priority
 from peerlane._transfer.transfer import Transfer
@@ -29,7 +30,7 @@ class Conflict(NamedTuple):
     versions: Versions
 
 
-def resolve(pieces: Iterable[Piece], policy: Policy | None = None) -> list[Wait]:
+def resolve(pieces: Iterable[Piece], policy: Policy | None = None) -> list[Steps[None]]:
     """Under the lock. Returns the merges, for the caller to run outside it, and to look again."""
     merges = []
     for conflict in _conflicts(pieces):
@@ -70,7 +71,7 @@ def _error(conflict: Conflict) -> ConflictError:
     )
 
 
-def _until_merged(conflict: Conflict, merge: Merge) -> Wait:
+def _until_merged(conflict: Conflict, merge: Merge) -> Steps[None]:
     """Does nothing if the conflict changes meanwhile."""
     reader, start, end, versions = conflict
     group = reader.group

@@ -23,7 +23,8 @@ from peerlane._memory.buffer import Family, P2PBuffer, family_of
 from peerlane._memory.tracking import Observer, Region
 from peerlane._native import View
 from peerlane._runtime import interrupts
-from peerlane._runtime.jobs import Wait, block, until_done
+from peerlane._runtime.jobs import until_done
+from peerlane._runtime.waiting import Steps, block
 from peerlane._transfer.transfer import Transfer
 
 _Chore: TypeAlias = Callable[[], list[Transfer]]
@@ -233,7 +234,7 @@ def push(moves: list[Move]) -> list[Transfer]:
     return [transfer] if any(move.target.is_exposed for move in moves) else []
 
 
-def until_ended(transfers: Iterable[Transfer]) -> Wait:
+def until_ended(transfers: Iterable[Transfer]) -> Steps[None]:
     """Not for those behind a future, which this very thread may be the one to resolve."""
     if serials := {each._job.serial for each in transfers if not each._job.done}:
         yield from until_done(job for job in _native.pending(gated=False) if job.serial in serials)

@@ -24,7 +24,7 @@ from peerlane._coherence.validity import Validity
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._runtime.component import Component
-from peerlane._runtime.jobs import Wait, block, suspend
+from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._topology.detector import P2PConnectionCapability
 from peerlane._transfer.parts import Ranges
 from peerlane._transfer.scheduler import P2PTransferScheduler
@@ -75,12 +75,12 @@ class Domain:
         finally:
             self.counts.seconds += time.perf_counter() - began
 
-    def run(self, wait: Wait, timeout: float | None = None) -> None:
+    def run(self, wait: Steps[None], timeout: float | None = None) -> None:
         with self.timed():
             block(wait, timeout)
 
     @on_callers_streams
-    async def arun(self, wait: Wait, timeout: float | None = None) -> None:
+    async def arun(self, wait: Steps[None], timeout: float | None = None) -> None:
         with self.timed():
             await suspend(wait, timeout)
 

@@ -31,7 +31,7 @@ from peerlane._memory.buffer import P2PBuffer, family_of, view_of, wrap
 from peerlane._memory.ledger import until_unclaimed
 from peerlane._memory.tracking import Elements, whole
 from peerlane._runtime.component import in_thread
-from peerlane._runtime.jobs import Wait, block
+from peerlane._runtime.waiting import Steps, block
 from peerlane._topology.detector import P2PCapabilityDetector, P2PConnectionCapability
 from peerlane._transfer import checks
 from peerlane._transfer.strategy import Priority
@@ -330,12 +330,12 @@ class P2PMemoryCoherenceManager(Versions):
 
     def _until_tracked(
         self, buffer: Any, source: Any, offset: int, count: int | None, link: object, sync: object
-    ) -> Wait:
+    ) -> Steps[None]:
         self._check_open()
         self._first_tracked = min(self._first_tracked, time.perf_counter())
         yield from membership.until_tracked(self._domain, buffer, source, offset, count, link, sync)
 
-    def _until_untracked(self, buffer: Any) -> Wait:
+    def _until_untracked(self, buffer: Any) -> Steps[None]:
         with lock:
             view = view_of(buffer)
             started = [each for copy in self._copies_of(buffer) for each in directory.leave(copy)]
@@ -352,7 +352,9 @@ class P2PMemoryCoherenceManager(Versions):
                 return moved
             raise
 
-    def _until_recorded(self, buffer: Any, kind: object, offset: int, count: int | None) -> Wait:
+    def _until_recorded(
+        self, buffer: Any, kind: object, offset: int, count: int | None
+    ) -> Steps[None]:
         kind, region = member(AccessKind, "access", kind), _region("buffer", buffer, offset, count)
         find = functools.partial(self._pieces, region)
         if kind is AccessKind.READ:
@@ -371,7 +373,7 @@ class P2PMemoryCoherenceManager(Versions):
         ends = self._domain, self._buffers, wrap(buffer)
         return OpenRange(*ends, region, find, writes=writes, timeout=timeout)
 
-    def _until_synchronized(self, buffer: Any, on_conflict: Policy | str | None) -> Wait:
+    def _until_synchronized(self, buffer: Any, on_conflict: Policy | str | None) -> Steps[None]:
         def start(pieces: list[Piece]) -> list[Change]:
             copies = {each: None for copy, _ in pieces for each in copy.group.copies}
             return access.hasten(access.fetch([(c, [c.span]) for c in copies], counted=False))

@@ -12,7 +12,7 @@ from peerlane._coherence.options import SyncMode
 from peerlane._memory.buffer import view_of
 from peerlane._memory.tracking import whole
 from peerlane._native import View
-from peerlane._runtime.jobs import Wait
+from peerlane._runtime.waiting import Steps
 from peerlane._topology.detector import P2PConnectionCapability
 from peerlane._transfer import checks
 from peerlane._transfer.transfer import Transfer
@@ -26,7 +26,7 @@ def until_tracked(
     count: int | None,
     capability: object,
     sync: object,
-) -> Wait:
+) -> Steps[None]:
     view, mode = view_of(buffer), member(SyncMode, "sync", sync)
     if capability is not None and not isinstance(capability, P2PConnectionCapability):
         raise TypeError(f"capability must be a P2PConnectionCapability, not {capability!r}")
@@ -59,7 +59,7 @@ def until_tracked(
     yield from directory.until_ended(started)
 
 
-def until_written_back(group: Group) -> Wait:
+def until_written_back(group: Group) -> Steps[None]:
     """Brings the copies that are nobody's replica up to date, conflicts last."""
 
     def find() -> list[Piece]:

@@ -14,7 +14,8 @@ from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._memory.tracking import Elements
 from peerlane._native import View
 from peerlane._runtime.interrupts import InsistentExit
-from peerlane._runtime.jobs import Wait, until_done
+from peerlane._runtime.jobs import until_done
+from peerlane._runtime.waiting import Steps
 from peerlane._transfer.parts import Ranges
 from peerlane._transfer.strategy import Priority
 
@@ -74,7 +75,7 @@ class OpenRange:
         """For a write that is yet to be recorded."""
         return self._pieces is not None
 
-    def _until_open(self) -> Wait:
+    def _until_open(self) -> Steps[None]:
         self._is_noted = False
         yield from access.until_current(self._find, self._start)
         view, offset, size = self._region
@@ -102,7 +103,7 @@ class OpenRange:
         self._is_noted = True
         return changes
 
-    def _until_recorded(self) -> Wait:
+    def _until_recorded(self) -> Steps[None]:
         """Also after an exception, since the block may have written before it raised."""
         if not self._writes:
             self._note_streams()
@@ -149,7 +150,7 @@ class OpenRange:
                 if copy.departed:
                     lock.defer(functools.partial(directory.tidy, copy.group))
 
-    def _until_exchanged(self, gathered: View, *, outward: bool) -> Wait:
+    def _until_exchanged(self, gathered: View, *, outward: bool) -> Steps[None]:
         view, offset, size = self._region
         array, part = as_bytes(view), as_bytes(gathered)
         start, nbytes = offset * view.dtype.itemsize, size * view.dtype.itemsize

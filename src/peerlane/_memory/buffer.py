@@ -23,7 +23,7 @@ from peerlane._memory.ledger import until_unclaimed
 from peerlane._memory.users import fences_for
 from peerlane._native import BufferExporter, View
 from peerlane._runtime.component import in_thread
-from peerlane._runtime.jobs import block, suspend
+from peerlane._runtime.waiting import block, suspend
 
 if TYPE_CHECKING:
     from peerlane._transfer.transfer import Transfer

@@ -8,12 +8,13 @@ from peerlane._arguments import size_text
 from peerlane._devices.cuda import driver
 from peerlane._errors import TransferCancelledError, TransferError, TransferLostError, os_error
 from peerlane._native import Cause, Job, View
-from peerlane._runtime.jobs import Wait, block, until, until_done
+from peerlane._runtime.jobs import until, until_done
+from peerlane._runtime.waiting import Steps, block
 
 _ERRORS = {Cause.CANCELLED: TransferCancelledError, Cause.LOST: TransferLostError}
 
 
-def until_unclaimed(view: View, *, readers: bool = True) -> Wait:
+def until_unclaimed(view: View, *, readers: bool = True) -> Steps[None]:
     """Waits for the transfers, scheduled so far, that write these bytes, and their `readers`."""
     for job, writes in _native.blockers(view):
         if writes or readers:
@@ -27,7 +28,7 @@ def finish_transfers(device: str | None = None) -> None:
     _native.reap()
 
 
-def _until_finished_with(view: View, job: Job, writes: bool) -> Wait:
+def _until_finished_with(view: View, job: Job, writes: bool) -> Steps[None]:
     yield from until(job, lambda: job.retired or (writes and job.has_landed(view)))
     if writes and job.spoiled and not job.has_landed(view):
         error = explain(job)

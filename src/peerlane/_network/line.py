@@ -10,7 +10,7 @@ from peerlane._errors import ClosedError
 from peerlane._network import network
 from peerlane._network.guest import Service
 from peerlane._network.peer import Claim
-from peerlane._queues.steps import Steps, Turns, result_of
+from peerlane._runtime.waiting import Steps, Turns, result_of
 from peerlane._sharing import rendezvous
 from peerlane._sharing.offers import Ticket
 
@@ -73,8 +73,3 @@ class Line:
             self.check_open()
             self._claim = claim
         return claim
-
-
-def seconds_until(deadline: float) -> float | None:
-    """Clocks differ between hosts."""
-    return None if deadline == math.inf else max(0.0, deadline - time.monotonic())

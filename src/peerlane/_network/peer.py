@@ -17,7 +17,7 @@ from peerlane._network.agent import Region
 from peerlane._network.guest import Service
 from peerlane._network.memory import RemoteMemory
 from peerlane._network.messages import Kind, Message
-from peerlane._queues.steps import result_of, run
+from peerlane._runtime.waiting import block, result_of
 from peerlane._sharing.hosts import Address
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Claim:
 
     def ask(self, service: Service, *arguments: Any) -> Any:
         """Calls, and blocks for the answer."""
-        return run(result_of(self.call(service, *arguments), "another host"))
+        return block(result_of(self.call(service, *arguments), "another host"))
 
     def view(self, region: Region, device: str) -> View:
         """Of memory that a service has lent. It keeps the claim."""

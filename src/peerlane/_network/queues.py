@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
-from queue import Empty
+from queue import Empty, Full
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -25,15 +25,17 @@ from peerlane._native import View
 from peerlane._network import crates
 from peerlane._network import queue_services as home
 from peerlane._network.crates import Manifest, Pieces, bytes_view
-from peerlane._network.line import Line, seconds_until
+from peerlane._network.line import Line
 from peerlane._network.peer import Claim
 from peerlane._queues import file, packing, records
-from peerlane._queues.handle import Handle, deadline_of, reopen
+from peerlane._queues.handle import Handle, reopen
 from peerlane._queues.options import P2PMessageQueueOptions, QueueMode, Spec
 from peerlane._queues.queue import QueueStatistics
-from peerlane._queues.steps import Steps, Turns, arun, run
+from peerlane._runtime import waiting
+from peerlane._runtime.waiting import Steps, Turns, deadline_of, seconds_until
 from peerlane._sharing import hosts
 from peerlane._sharing.offers import Ticket
+from peerlane._transfer.transfer import until_begun, until_copied
 
 _SMALLEST_SCRATCH, _LARGEST_KEPT_SCRATCH = MIB, 256 * MIB
 
@@ -44,7 +46,7 @@ def reopen_anywhere(kind: type[Handle], ticket: Ticket, spec: Spec, reader: int 
         return reopen(kind, file.redeem(ticket), spec, reader)
     queue = RemoteQueue(kind, ticket, spec, reader)
     if hosts.network:  # Ray unpickles an actor's arguments before it can turn that on
-        run(queue._line.claim())
+        waiting.block(queue._line.claim())
     return queue
 
 
@@ -102,34 +104,34 @@ class RemoteQueue:
     def reader(self, number: int) -> "RemoteQueue":
         self._line.check_open()
         reader = RemoteQueue(self._kind, self._ticket, self._spec, self._spec.reader(number))
-        run(reader._line.claim())
+        waiting.block(reader._line.claim())
         return reader
 
     # Sending
 
     def put(self, message: Any, block: bool = True, timeout: float | None = None) -> None:
-        run(self._put(self._pack(message), deadline_of(block, timeout)))
+        waiting.block(self._put(self._pack(message), deadline_of(block, timeout)))
 
     def put_nowait(self, message: Any) -> None:
         self.put(message, False)
 
     def put_many(self, messages: Any, block: bool = True, timeout: float | None = None) -> None:
-        run(self._put_many(messages, deadline_of(block, timeout)))
+        waiting.block(self._put_many(messages, deadline_of(block, timeout)))
 
     @on_callers_streams
     async def aput(self, message: Any, timeout: float | None = None) -> None:
-        await arun(self._put(self._pack(message), deadline_of(True, timeout)))
+        await waiting.suspend(self._put(self._pack(message), deadline_of(True, timeout)))
 
     @on_callers_streams
     async def aput_many(self, messages: Any, timeout: float | None = None) -> None:
-        await arun(self._put_many(messages, deadline_of(True, timeout)))
+        await waiting.suspend(self._put_many(messages, deadline_of(True, timeout)))
 
     @contextlib.contextmanager
     def loan(
         self, shape: Any, dtype: Any = "uint8", meta: Any = None, *, timeout: float | None = None
     ) -> Iterator[P2PBuffer]:
         """Between hosts it saves no copy."""
-        with run(self._buffers()).create_empty(self.source, shape, dtype) as buffer:
+        with waiting.block(self._buffers()).create_empty(self.source, shape, dtype) as buffer:
             yield buffer
             self.put(buffer if meta is None else (buffer, meta), True, timeout)
 
@@ -137,33 +139,37 @@ class RemoteQueue:
     async def aloan(
         self, shape: Any, dtype: Any = "uint8", meta: Any = None, *, timeout: float | None = None
     ) -> AsyncIterator[P2PBuffer]:
-        with (await arun(self._buffers())).create_empty(self.source, shape, dtype) as buffer:
+        with (await waiting.suspend(self._buffers())).create_empty(
+            self.source, shape, dtype
+        ) as buffer:
             yield buffer
             await self.aput(buffer if meta is None else (buffer, meta), timeout)
 
     # Receiving
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        return run(self._get(1, deadline_of(block, timeout)))[0]
+        return waiting.block(self._get(1, deadline_of(block, timeout)))[0]
 
     def get_nowait(self) -> Any:
         return self.get(False)
 
     def get_many(self, max_count: int, timeout: float | None = None) -> Any:
-        return run(self._get(at_least(1, "max_count", max_count), deadline_of(True, timeout)))
+        return waiting.block(
+            self._get(at_least(1, "max_count", max_count), deadline_of(True, timeout))
+        )
 
     def peek(self, block: bool = True, timeout: float | None = None) -> Any:
-        return run(self._get(0, deadline_of(block, timeout)))[0]
+        return waiting.block(self._get(0, deadline_of(block, timeout)))[0]
 
     async def aget(self, timeout: float | None = None) -> Any:
-        return (await arun(self._get(1, deadline_of(True, timeout))))[0]
+        return (await waiting.suspend(self._get(1, deadline_of(True, timeout))))[0]
 
     async def aget_many(self, max_count: int, timeout: float | None = None) -> Any:
         most = at_least(1, "max_count", max_count)
-        return await arun(self._get(most, deadline_of(True, timeout)))
+        return await waiting.suspend(self._get(most, deadline_of(True, timeout)))
 
     async def apeek(self, timeout: float | None = None) -> Any:
-        return (await arun(self._get(0, deadline_of(True, timeout))))[0]
+        return (await waiting.suspend(self._get(0, deadline_of(True, timeout))))[0]
 
     def __iter__(self) -> Iterator[Any]:
         with contextlib.suppress(ShutDown):
@@ -231,7 +237,9 @@ class RemoteQueue:
     # Calls
 
     def _ask(self, *question: Any) -> Any:
-        return run(self._line.call(run(self._line.claim()), home.ask, *question))
+        return waiting.block(
+            self._line.call(waiting.block(self._line.claim()), home.ask, *question)
+        )
 
     def _buffers(self) -> Steps[P2PBufferFactory]:
         return (yield from self._line.claim()).peer.node.buffers
@@ -289,7 +297,12 @@ class RemoteQueue:
             return
         scratch = yield from self._scratch(claim, crates.bulk_size(manifest))
         scheduler = claim.peer.node.buffers._scheduler
-        yield scheduler.schedule_many(map(P2PBuffer, bulk), crates.berths(bulk, scratch.view))
+        upload = scheduler.schedule_many(map(P2PBuffer, bulk), crates.berths(bulk, scratch.view))
+        try:
+            yield from until_begun(upload, deadline=deadline)
+        except TimeoutError as error:
+            raise Full(f"nothing was sent: {error}") from None
+        yield from until_copied(upload)
         yield from self._line.call(
             claim, home.put, manifest, scratch.claim.number, seconds_until(deadline)
         )
@@ -352,7 +365,9 @@ class RemoteQueue:
         buffers = claim.peer.node.buffers
         memory, scratch = buffers.create_empty("cpu", size), (yield from self._scratch(claim, size))
         yield from self._line.call(claim, home.unload, scratch.claim.number)
-        yield buffers._scheduler.schedule(P2PBuffer(scratch.view), memory, 0, 0, size)
+        yield from until_copied(
+            buffers._scheduler.schedule(P2PBuffer(scratch.view), memory, 0, 0, size)
+        )
         self._keep(scratch)
         return view_of(memory)
 

@@ -8,9 +8,8 @@ from peerlane._network.agent import Region
 from peerlane._network.crates import bytes_view
 from peerlane._network.guest import Holding
 from peerlane._queues.file import QueueFile
-from peerlane._queues.handle import deadline_of
 from peerlane._queues.options import Spec
-from peerlane._queues.steps import arun, run
+from peerlane._runtime.waiting import block, deadline_of, suspend
 from peerlane._sharing import offers
 from peerlane._versions.board import Board, Notice, disclose
 from peerlane._versions.catalog import Catalog
@@ -35,14 +34,14 @@ class _Follower:
         self.board, self.catalog, self.version = board, catalog, 0
 
     def is_behind(self) -> bool:
-        return self.version < run(self.board.latest_number())
+        return self.version < block(self.board.latest_number())
 
 
 async def attach(holding: Holding, key: str, spec: Spec) -> Catalog:
     if not isinstance(memory := offers.own(key), QueueFile):
         raise StaleHandleError("the handle of a publisher is stale: that publisher has closed")
     board = holding.cleanup.enter_context(Board(memory, spec))
-    catalog = await arun(board.catalog())
+    catalog = await suspend(board.catalog())
     holding.thing = follower = _Follower(board, catalog)
     holding.is_busy = lambda: holding.is_in_use and follower.is_behind()
     return catalog
@@ -51,7 +50,7 @@ async def attach(holding: Holding, key: str, spec: Spec) -> Catalog:
 async def wait(holding: Holding, least: int, seconds: float | None) -> int:
     """For the latest version's number, once that is at least this."""
     follower: _Follower = holding.thing
-    found = await arun(follower.board.latest(least, deadline_of(True, seconds)))
+    found = await suspend(follower.board.latest(least, deadline_of(True, seconds)))
     return found.notice.version
 
 
@@ -68,7 +67,7 @@ async def lend(holding: Holding, follower_claim: int, version_there: int) -> Loa
 
     follower: _Follower = holding.other(follower_claim).thing
     board, catalog = follower.board, follower.catalog
-    holding.thing = found = await arun(board.latest(1))
+    holding.thing = found = await suspend(board.latest(1))
     holding.is_busy = lambda: True
     changes = codes = None
     if found.changes and found.notice.base == version_there:

@@ -18,16 +18,17 @@ from peerlane._errors import PeerLostError, ShutDown, StaleHandleError, Transfer
 from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._native import Lease, Parcel, Refusal, Role
 from peerlane._network import version_services as home
-from peerlane._network.line import Line, seconds_until
+from peerlane._network.line import Line
 from peerlane._network.peer import CLOSED_THERE, Claim
 from peerlane._queues import file
-from peerlane._queues.handle import SWEEP_SECONDS
 from peerlane._queues.lane import add_lease
 from peerlane._queues.options import Destination, QueueMode
-from peerlane._queues.steps import Sleep, Steps, waiting
+from peerlane._queues.watcher import SWEEP_SECONDS, Notification
+from peerlane._runtime.waiting import Steps, seconds_until
 from peerlane._sharing import offers
 from peerlane._sharing.rendezvous import Server
 from peerlane._transfer.bundles import Bundle, Numbers, Starts
+from peerlane._transfer.transfer import until_copied
 from peerlane._versions import deltas
 from peerlane._versions.board import Board, PublisherHandle, Version
 from peerlane._versions.catalog import Catalog
@@ -123,13 +124,13 @@ class RemoteBoard(Board):
             return found
         try:
             if add_lease(leases, self._open_file().fd, _FETCHING, only=True):
-                yield from waiting(Role.SENDS, self.settle())
+                yield from self.settle()
                 return self._held(least) or (yield from self._fetch())
         finally:
             leases.clear()
         if (left := deadline - time.monotonic()) <= 0:
             raise TimeoutError(f"another subscriber on this host is still fetching version {least}")
-        yield Sleep(channel, Role.RECEIVES, ticket, min(left, SWEEP_SECONDS))
+        yield Notification(channel, Role.RECEIVES, ticket, min(left, SWEEP_SECONDS))
         return None
 
     def _fetch(self) -> Steps[Version]:
@@ -145,7 +146,7 @@ class RemoteBoard(Board):
             blocks, changes = (yield from self._fetch_whole(far, buffers)), None
         notice = loan.notice._replace(base=loan.notice.base if changes else 0, is_last=False)
         version = Version(notice, last.catalog if last else self.enclose(None), blocks, changes)
-        yield from waiting(Role.SENDS, self.pin_up(version))
+        yield from self.pin_up(version)
         return version
 
     def _fetch_whole(self, far: Bundle, buffers: P2PBufferFactory) -> Steps[list[Parcel]]:
@@ -174,10 +175,10 @@ class RemoteBoard(Board):
         )
         copy = buffers._scheduler._copy_runs
         if far_codes:
-            yield buffers._scheduler.schedule(far_codes, codes)
+            yield from until_copied(buffers._scheduler.schedule(far_codes, codes))
         if runs.nbytes:
             self._check_blocks(far)
-            yield copy(catalog.starts(far, *copied[:2]), fetched, copied.sizes)
+            yield from until_copied(copy(catalog.starts(far, *copied[:2]), fetched, copied.sizes))
         self.bytes_fetched += codes.nbytes + runs.nbytes
 
         blocks = last.blocks
@@ -187,7 +188,7 @@ class RemoteBoard(Board):
             blocks = self._new_blocks()
             yield from self._copy_all(self._snapshot(last.blocks), self._snapshot(blocks), buffers)
         snapshot = self._snapshot(blocks)
-        yield copy(fetched, catalog.starts(snapshot, *copied[:2]), copied.sizes)
+        yield from until_copied(copy(fetched, catalog.starts(snapshot, *copied[:2]), copied.sizes))
         targets = catalog.starts(snapshot, *coded[:2]).addresses()
         places = view_of(codes).address + _starts(lengths)
         yield from deltas.apply(catalog, coded, places, lengths, targets)
@@ -195,7 +196,9 @@ class RemoteBoard(Board):
 
     def _copy_all(self, source: Bundle, target: Bundle, buffers: P2PBufferFactory) -> Steps[None]:
         sizes = np.array(self._catalog.block_sizes, np.int64)
-        yield buffers._scheduler._copy_runs(Starts.of_each(source), Starts.of_each(target), sizes)
+        yield from until_copied(
+            buffers._scheduler._copy_runs(Starts.of_each(source), Starts.of_each(target), sizes)
+        )
 
     def _new_blocks(self) -> list[Parcel]:
         self.channel.reclaim(now=True)

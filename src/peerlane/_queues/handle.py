@@ -4,14 +4,13 @@ import errno
 import gc
 import itertools
 import math
-import numbers
 import os
 import queue
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any, Self, TypeVar
 
@@ -26,15 +25,13 @@ from peerlane._queues.cargo import Cargo
 from peerlane._queues.file import QueueFile
 from peerlane._queues.options import Backpressure, Spec
 from peerlane._queues.segments import FIRST_SEGMENT
+from peerlane._queues.watcher import Notification
 from peerlane._runtime.component import Component, at_process_end
+from peerlane._runtime.waiting import Pause, Steps, deadline_of
 from peerlane._sharing import hosts, offers
 from peerlane._sharing.rendezvous import Server
 
 _Result = TypeVar("_Result")
-Wait = Generator[tuple[Attachment, int, float], None, _Result]
-"""Yields a ticket of the queue's bell, and the time that is left, whenever it cannot go on."""
-
-SWEEP_SECONDS = 0.1  # also the longest that Ctrl-C goes unnoticed
 _YIELD_SECONDS = 1e-3
 _FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 1e-2
 _MOST_SEARCHED = 2048
@@ -197,11 +194,49 @@ class Handle(Port):
         return deadline_of(block, timeout)
 
     def _until(
-        self, role: Role, attempt: Callable[[], _Result | Refusal], deadline: float
-    ) -> Wait[_Result]:
-        """Repeats `attempt` until it gives something other than a refusal."""
-        wait = self._attempts(role, attempt, deadline)
-        return self._traced(role, wait) if _tracing.active else wait
+        self,
+        role: Role,
+        attempt: Callable[[], _Result | Refusal],
+        deadline: float,
+        interval: float = math.inf,
+    ) -> Steps[_Result]:
+        """Repeats `attempt` until it is not refused: at each notification, and each `interval`."""
+        start, ticket, pause, has_slept = time.monotonic(), None, 0.0, False
+        try:
+            while True:
+                channel, _ = self._join(role)
+                channel.sweep(False)
+                channel.segments.refresh()
+                deaths, pid = channel.deaths(OTHER_END[role])  # first: their messages precede them
+                outcome = attempt()
+                if not isinstance(outcome, Refusal):
+                    return outcome
+                if outcome == Refusal.SHUT_DOWN:
+                    raise ShutDown("the queue has been shut down")
+                if outcome == Refusal.QUARANTINE:  # it takes a moment to end even on an idle GPU
+                    deadline = max(deadline, start + BRIEFLY)
+                left = deadline - (now := time.monotonic())
+                if outcome == Refusal.BUSY and (left > 0 or now < start + LOCK_SECONDS):
+                    yield Notification(channel, role, channel.arm(role), 1e-3)
+                    continue
+                if outcome != Refusal.BUSY:
+                    self._report_death(role, deaths, pid)
+                if left <= 0:
+                    raise self._timed_out(role, channel, outcome)
+                if ticket is None:
+                    if pause:
+                        yield Pause(min(left, pause))
+                    ticket = channel.arm(role)  # and look once more, before sleeping on it
+                else:
+                    has_slept = True
+                    yield Notification(channel, role, ticket, min(left, interval))
+                    # Each `get` wakes all senders. One that keeps losing tries less often.
+                    is_crowded = role == Role.SENDS and time.monotonic() < now + _LONGEST_PAUSE
+                    pause = min(2 * pause or _FIRST_PAUSE, _LONGEST_PAUSE) if is_crowded else 0.0
+                    ticket = None
+        finally:
+            if has_slept and _tracing.active:
+                _tracing.note(self._track(), f"waiting for {_AWAITED[role]}", start)
 
     def _awaits_streams(self, channel: Attachment, arrays: int = 1, nbytes: int = 0) -> bool:
         """Whether dropped messages leave no room for one more of so many arrays and bytes.
@@ -217,79 +252,10 @@ class Handle(Port):
             count, held = count + waiting[0], held + waiting[1]
         return count >= options.capacity or held + nbytes > options.max_bytes
 
-    def _traced(self, role: Role, wait: Wait[_Result]) -> Wait[_Result]:
-        start, has_slept = time.monotonic(), False
-        try:
-            while True:
-                sleep, has_slept = next(wait), True
-                yield sleep
-        except StopIteration as end:
-            return end.value  # type: ignore[no-any-return]
-        finally:
-            if has_slept:
-                _tracing.note(self._track(), f"waiting for {_AWAITED[role]}", start)
-
     def _track(self) -> str:
         spec = self._spec
         ends = f"{spec.source} -> {spec.destinations[self._number or 0].device}"
         return f"queue {spec.options.name or f'{ends} #{spec.index}'}"
-
-    def _attempts(
-        self, role: Role, attempt: Callable[[], _Result | Refusal], deadline: float
-    ) -> Wait[_Result]:
-        start, ticket = time.monotonic(), None
-        while True:
-            channel, _ = self._join(role)
-            channel.sweep(False)
-            channel.segments.refresh()
-            deaths, pid = channel.deaths(OTHER_END[role])  # first: their messages come before them
-            outcome = attempt()
-            if not isinstance(outcome, Refusal):
-                return outcome
-            if outcome == Refusal.SHUT_DOWN:
-                raise ShutDown("the queue has been shut down")
-            if outcome == Refusal.QUARANTINE:  # it takes a moment to end even on an idle GPU
-                deadline = max(deadline, start + BRIEFLY)
-            left = deadline - time.monotonic()
-            if outcome == Refusal.BUSY and (left > 0 or time.monotonic() < start + LOCK_SECONDS):
-                yield channel, channel.arm(role), 1e-3
-                continue
-            if outcome != Refusal.BUSY:
-                self._report_death(role, deaths, pid)
-            if left <= 0:
-                raise self._timed_out(role, channel, outcome)
-            if ticket is None:
-                ticket = channel.arm(role)  # and look once more, before sleeping on it
-            else:
-                yield channel, ticket, left
-                ticket = None
-
-    def _block(self, role: Role, wait: Wait[_Result]) -> _Result:
-        pause = 0.0
-        try:
-            while True:
-                channel, ticket, seconds = next(wait)
-                if pause:  # then it looks again, and sleeps on the bell with the same chance as all
-                    time.sleep(min(seconds, pause))
-                    channel, ticket, seconds = next(wait)
-                start = time.monotonic()
-                channel.sleep(role, ticket, min(seconds, SWEEP_SECONDS))
-                # Each `get` wakes all senders. One that keeps losing to others tries less often.
-                is_crowded = role == Role.SENDS and time.monotonic() < start + _LONGEST_PAUSE
-                pause = min(2 * pause or _FIRST_PAUSE, _LONGEST_PAUSE) if is_crowded else 0.0
-        except StopIteration as end:
-            return end.value  # type: ignore[no-any-return]
-
-    async def _suspend(self, role: Role, wait: Wait[_Result]) -> _Result:
-        from peerlane._queues import watcher  # too slow for `import peerlane`
-
-        await self._share_the_loop()
-        try:
-            while True:
-                channel, ticket, seconds = next(wait)
-                await watcher.until_rung(channel, role, ticket, seconds)
-        except StopIteration as end:
-            return end.value  # type: ignore[no-any-return]
 
     async def _share_the_loop(self) -> None:
         """A busy queue never waits, and would starve other tasks."""
@@ -342,18 +308,6 @@ def _held_up_by_streams(spec: Spec) -> Role | None:
     if policy is Backpressure.GROW or all(each.on_host for each in spec.destinations):
         return None
     return Role.SENDS if policy is Backpressure.BLOCK else Role.RECEIVES
-
-
-def deadline_of(block: object, timeout: Any) -> float:
-    if not block:
-        return 0.0
-    if timeout is None:
-        return math.inf
-    if not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
-    if not (seconds := float(timeout)) >= 0:
-        raise ValueError(f"timeout must be a number of seconds from 0 up, not {timeout}")
-    return time.monotonic() + seconds if seconds else 0.0
 
 
 _Handle = TypeVar("_Handle", bound=Handle)

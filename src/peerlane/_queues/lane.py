@@ -16,7 +16,8 @@ from peerlane._errors import OutOfMemoryError
 from peerlane._native import Channel, Lease, Refusal, Role
 from peerlane._queues import packing
 from peerlane._queues.handle import OTHER_END
-from peerlane._queues.steps import Sleep, Steps, waiting
+from peerlane._queues.watcher import SWEEP_SECONDS, Notification
+from peerlane._runtime.waiting import Steps
 
 if TYPE_CHECKING:
     from peerlane._queues.queue import P2PMessageQueue
@@ -63,10 +64,10 @@ class Lane:
         return self.queue._deadline(True, self._timeout)
 
     def until(self, attempt: Callable[[], _Result | Refusal], awaited: str) -> Steps[_Result]:
-        """Repeats `attempt` until it is not refused."""
-        wait = self.pieces._until(self._role, attempt, self.deadline())
+        """Repeats `attempt` until it is not refused. It polls too: a lease notifies nobody."""
+        deadline = self.deadline()
         try:
-            return (yield from waiting(self._role, wait))
+            return (yield from self.pieces._until(self._role, attempt, deadline, SWEEP_SECONDS))
         except (Empty, Full) as error:
             raise type(error)(f"a stream timed out waiting for {awaited} ({error})") from None
 
@@ -94,7 +95,7 @@ class Lane:
     def report_death_of_leaver(self) -> Steps[None]:
         """A dying process gives up its leases one by one, so its membership may take a moment."""
         self.report_death(now=True)
-        yield Sleep(self.channel, self._role, self.channel.arm(self._role), _DYING_SECONDS)
+        yield Notification(self.channel, self._role, self.channel.arm(self._role), _DYING_SECONDS)
         self.report_death(now=True)
 
     def _byte(self, party: int, stream: int | None) -> int:

@@ -15,9 +15,9 @@ from peerlane._native import Parcel, Refusal, Role
 from peerlane._queues import packing
 from peerlane._queues.attachment import Attachment
 from peerlane._queues.cargo import Cargo, check
-from peerlane._queues.handle import Wait
 from peerlane._queues.packing import ARRAY, PICKLE, RECORD
 from peerlane._queues.sending import SendingHandle
+from peerlane._runtime.waiting import Steps, block, suspend
 
 Taken = tuple[int, bytes, list[Parcel], int, Attachment]  # with its kind first, and its checksum
 
@@ -75,14 +75,13 @@ class TwoWayHandle(SendingHandle):  # a native class can have only one line of d
         taken = self._attempt(most, spin)
         if not isinstance(taken, Refusal):
             return taken
-        return self._block(_RECEIVES, self._until_taken(most, deadline))
+        return block(self._until_taken(most, deadline))
 
     async def _atake(self, most: int, deadline: float) -> Any:
-        return self._deferred_message(most) or await self._suspend(
-            _RECEIVES, self._until_taken(most, deadline)
-        )
+        await self._share_the_loop()
+        return self._deferred_message(most) or await suspend(self._until_taken(most, deadline))
 
-    def _until_taken(self, most: int, deadline: float) -> Wait[Any]:
+    def _until_taken(self, most: int, deadline: float) -> Steps[Any]:
         return self._until(_RECEIVES, lambda: self._attempt(most, False), deadline)
 
     def _attempt(self, most: int, spin: bool) -> Taken | bytearray | Refusal:

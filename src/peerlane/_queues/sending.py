@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import queue
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
@@ -16,10 +17,11 @@ from peerlane._memory.users import fences_for
 from peerlane._native import Parcel, Refusal, Role
 from peerlane._queues import packing, records
 from peerlane._queues.cargo import SCHEDULED_FROM, Letter, Loaned
-from peerlane._queues.handle import Handle, Wait
+from peerlane._queues.handle import Handle
 from peerlane._queues.packing import ARRAY, BYTES, RECORD
 from peerlane._runtime.component import in_thread
-from peerlane._transfer.transfer import cancelling
+from peerlane._runtime.waiting import Steps, block, suspend
+from peerlane._transfer.transfer import until_begun, until_copied
 
 _ENVELOPE = 64  # bytes, at most
 _SENDS = Role.SENDS
@@ -165,21 +167,19 @@ class SendingHandle(Handle):
 
     def _post(self, letter: Letter) -> None:
         if letter.transfers:
-            with cancelling(letter.transfers):
-                for transfer in letter.transfers:
-                    transfer.result()
+            block(_until_filled(letter))
         self._join(_SENDS)[1].seal(letter)
         if self._offer(letter, letter.deadline > 0) is not None:
-            self._block(_SENDS, self._until_sent(letter))
+            block(self._until_sent(letter))
 
     async def _apost(self, letter: Letter) -> None:
-        with cancelling(letter.transfers):
-            for transfer in letter.transfers:
-                await transfer
+        if letter.transfers:
+            await suspend(_until_filled(letter))
         self._join(_SENDS)[1].seal(letter)
-        await self._suspend(_SENDS, self._until_sent(letter))
+        await self._share_the_loop()
+        await suspend(self._until_sent(letter))
 
-    def _until_sent(self, letter: Letter) -> Wait[None]:
+    def _until_sent(self, letter: Letter) -> Steps[None]:
         return self._until(_SENDS, lambda: self._offer(letter, False), letter.deadline)
 
     def _is_shut_down(self) -> bool:
@@ -213,3 +213,12 @@ class SendingHandle(Handle):
                 self._join(_SENDS)[0].fit_ring(room, letter.deadline)
             elif not sent:
                 return refusal
+
+
+def _until_filled(letter: Letter) -> Steps[None]:
+    try:
+        if letter.deadline < math.inf:
+            yield from until_begun(*letter.transfers, deadline=letter.deadline)
+    except TimeoutError as error:
+        raise queue.Full(f"nothing was sent: {error}") from None
+    yield from until_copied(*letter.transfers)

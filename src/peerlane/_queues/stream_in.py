@@ -22,7 +22,8 @@ from peerlane._memory.dtypes import DType
 from peerlane._native import Lease, Refusal, Role, View
 from peerlane._queues.attachment import Attachment
 from peerlane._queues.lane import OPENING, SENDER, Index, Lane
-from peerlane._queues.steps import Step, Steps, block, suspend
+from peerlane._runtime.waiting import Steps, block, suspend
+from peerlane._transfer.transfer import until_copied
 
 if TYPE_CHECKING:
     from peerlane._queues.queue import P2PMessageQueue
@@ -128,14 +129,16 @@ class _Receiver:
         self._pid = 0
         self._sweeper = _Sweeper(lane.channel)
 
-    def events(self) -> Generator[Step | Pair, None, None]:
-        """The arrays, and between them whatever has to be waited for."""
+    def events(self) -> Generator[Steps[None] | Pair, None, None]:
+        """Yields the arrays, and between them the steps that the caller has to run first."""
         lane, number = self.lane, 0
         whole: P2PBuffer | None = None
+        arrived: list[tuple[P2PBuffer | None, Index]] = []
         try:
-            yield from lane.until(self._open, "its sender, or another receiver's to end")
+            yield lane.until(self._open, "its sender, or another receiver's to end")
             while True:
-                memory, index = yield from self._next_piece(number)
+                yield self._fetch_piece(number, arrived)
+                memory, index = arrived.pop()
                 landing = None if memory is None else self._landing(memory)
                 for name, (land, details), offset, nbytes, before, total in index.entries:
                     if nbytes == total:
@@ -146,7 +149,9 @@ class _Receiver:
                     buffers = lane.cargo.buffers()
                     if whole is None:
                         whole = lane.cargo.counted(buffers.create_empty(lane.cargo.device(), total))
-                    yield buffers._scheduler.schedule(memory, whole, offset, before, nbytes)
+                    yield until_copied(
+                        buffers._scheduler.schedule(memory, whole, offset, before, nbytes)
+                    )
                     if before + nbytes == total:
                         yield name, land(self._landing(whole), *details)
                         whole = None
@@ -159,6 +164,7 @@ class _Receiver:
                 number += 1
         finally:
             memory = landing = whole = None  # a traceback must not keep them
+            arrived.clear()
             try:
                 self._leave()
             finally:
@@ -204,7 +210,9 @@ class _Receiver:
             turns[self._reader] = asker, self._leases
         return bool(self._leases)
 
-    def _next_piece(self, number: int) -> Steps[tuple[P2PBuffer | None, Index]]:
+    def _fetch_piece(
+        self, number: int, arrived: list[tuple[P2PBuffer | None, Index]]
+    ) -> Steps[None]:
         lane = self.lane
         lane.channel.segments.recall()
         if (taken := (yield from lane.until(self._take, "its next piece"))) is None:
@@ -222,8 +230,8 @@ class _Receiver:
         if index.last:
             lane.leave(self._leases)
         if memory is not None and memory.transfer is not None:  # an upload
-            yield memory.transfer
-        return memory, index
+            yield from until_copied(memory.transfer)
+        arrived.append((memory, index))
 
     def _take(self) -> Taken | Refusal | None:
         """None if no more of the stream will come."""

@@ -24,8 +24,8 @@ from peerlane._queues import packing
 from peerlane._queues.attachment import ReaderState
 from peerlane._queues.cargo import Letter, Loaned
 from peerlane._queues.lane import OPENING, SENDER, Entry, Index, Lane
-from peerlane._queues.steps import Step, Steps, block, suspend
-from peerlane._transfer.transfer import Transfer
+from peerlane._runtime.waiting import Steps, block, suspend
+from peerlane._transfer.transfer import Transfer, until_cancelled, until_copied
 
 if TYPE_CHECKING:
     from peerlane._queues.queue import P2PMessageQueue
@@ -44,11 +44,10 @@ def put_stream(channel: P2PMessageQueue, named: Any, bucket_bytes: Any, timeout:
     try:
         with sender:
             for pair in pairs:
-                for step in sender.add(pair):
-                    block(step)
+                if rest := sender.add(pair):
+                    block(rest)
                 del pair  # or the generator makes the next array beside this one
-            for step in sender.finish():
-                block(step)
+            block(sender.finish())
     finally:
         sender.leases.clear()  # Ctrl-C can cut `__exit__` short, but not this
 
@@ -62,11 +61,10 @@ async def aput_stream(
         with sender:
             async for pair in pairs if isinstance(pairs, AsyncIterable) else _one_by_one(pairs):
                 await channel._share_the_loop()
-                for step in sender.add(pair):
-                    await suspend(step)
+                if rest := sender.add(pair):
+                    await suspend(rest)
                 del pair
-            for step in sender.finish():
-                await suspend(step)
+            await suspend(sender.finish())
     finally:
         sender.leases.clear()
 
@@ -135,8 +133,8 @@ class _Sender:
             self._lane.channel.reclaim(now=True)
             self._lane.channel.trim()
 
-    def add(self, pair: Any) -> Iterable[Step]:
-        """A small array in host memory is copied at once, since every call counts."""
+    def add(self, pair: Any) -> Steps[None] | None:
+        """Copies a small array in host memory at once. For any other, returns the steps to run."""
         self._has_had_input = True
         name, view, form = _checked(pair)
         nbytes = view.nbytes
@@ -144,7 +142,7 @@ class _Sender:
             place = self._place(view.dtype, view.size)
             if self._shortcuts.copy(view, place, 0, 0, None):
                 self._enter((name, form, self._used, nbytes, 0, nbytes), nbytes)
-                return ()
+                return None
         return self._schedule(name, view, form)
 
     def finish(self) -> Steps[None]:
@@ -255,7 +253,7 @@ class _Sender:
         return bool(leavers)
 
     def _until_filled(self) -> Steps[None]:
-        yield from self._transfers
+        yield from until_copied(*self._transfers)
         self._transfers.clear()
 
     def _send(self, *, last: bool, failure: str | None = None) -> Steps[None]:
@@ -278,13 +276,11 @@ class _Sender:
         """Tells the readers why, after the arrays that are complete."""
         lane = self._lane
         if self._transfers:
-            for transfer in self._transfers:
-                transfer.cancel()
+            block(until_cancelled(self._transfers))
             self._transfers, self._piece, self._entries = [], None, []
         if self._stream is None and (self._has_had_input or self._open() is not None):
             return  # it was refused, and never began
-        for step in self._send(last=True, failure=f"{type(error).__name__}: {error}"):
-            block(step)
+        block(self._send(last=True, failure=f"{type(error).__name__}: {error}"))
         if self._is_waiting:  # a stream that nobody came for is taken back, to spare the next
             for number, reader in enumerate(lane.channel.state().readers):
                 if reader.taken == self._stream:

@@ -1,73 +1,94 @@
-"""Brings a queue's bell to asyncio. A thread sleeps on it, for as long as any task waits."""
+"""Waits for a queue's notifications. One thread does so for all the tasks of a process."""
 
-import asyncio
 import contextlib
-import math
 import os
 import threading
+import time
+from dataclasses import dataclass
 
+from peerlane import _native
 from peerlane._errors import starting_threads
 from peerlane._native import Channel, Role
+from peerlane._runtime.waiting import Wake
 
-_SWEEP_SECONDS = 0.1
-_LINGER_SECONDS = 0.05  # a task that has just been served tends to come back
+SWEEP_SECONDS = 0.1
+"""How often those who wait look for processes that have died."""
 
-_Key = tuple[Channel, Role]
-_Waiters = dict["asyncio.Future[None]", int]  # each with its ticket, oldest first
-
-_changed = threading.Condition()
-_waiters: dict[_Key, _Waiters] = {}
-
-
-async def until_rung(channel: Channel, role: Role, ticket: int, seconds: float) -> None:
-    loop = asyncio.get_running_loop()
-    rung = loop.create_future()
-    with _changed:
-        if (channel, role) not in _waiters:
-            with starting_threads():
-                threading.Thread(
-                    target=_watch, args=[channel, role], name="peerlane-queue", daemon=True
-                ).start()
-        waiters = _waiters.setdefault((channel, role), {})
-        waiters[rung] = ticket
-        _changed.notify_all()
-    timer = loop.call_later(seconds, _wake, rung) if seconds < math.inf else None
-    try:
-        if not channel.has_rung(role, ticket):  # the thread may be asleep on a later ticket
-            await rung
-    finally:
-        with _changed:
-            waiters.pop(rung, None)
-        if timer:
-            timer.cancel()
+_lock = threading.RLock()
+_waiters: dict[tuple[Channel, Role], dict[Wake, int]] = {}  # each with its ticket, oldest first
+_is_watching = False
 
 
-def _watch(channel: Channel, role: Role) -> None:
+@dataclass(slots=True)
+class Notification:
+    """The next change of a queue that concerns `role`, after `ticket` was taken."""
+
+    channel: Channel
+    role: Role
+    ticket: int
+    seconds: float
+
+    def block(self, seconds: float) -> None:
+        self.channel.sleep(self.role, self.ticket, min(seconds, SWEEP_SECONDS))
+
+    def watch(self, wake: Wake) -> bool:
+        global _is_watching
+        with _lock:
+            if not _is_watching:
+                with starting_threads():
+                    threading.Thread(target=_watch, name="peerlane-queues", daemon=True).start()
+                _is_watching = True
+            _waiters.setdefault((self.channel, self.role), {})[wake] = self.ticket
+        _native.ring_watcher()
+        return True
+
+    def unwatch(self, wake: Wake) -> None:
+        with _lock:
+            _waiters.get((self.channel, self.role), {}).pop(wake, None)
+
+
+def _watch() -> None:
+    """Runs until no task has waited for a while. One that has been served tends to come back."""
+    global _is_watching
+    swept_at = time.monotonic()
     while True:
-        with _changed:
-            waiters = _waiters[channel, role]
-            for rung, ticket in list(waiters.items()):
+        ticket = _native.arm_watcher()
+        awaited = _wake_notified()
+        if not _native.sleep_on_all(awaited, ticket, SWEEP_SECONDS):
+            with _lock:
+                if not _waiters:
+                    _is_watching = False
+                    return
+        if time.monotonic() >= swept_at + SWEEP_SECONDS:
+            _sweep(awaited)
+            swept_at = time.monotonic()
+
+
+def _wake_notified() -> list[tuple[Channel, Role, int]]:
+    """Returns what the others are still waiting for."""
+    awaited = []
+    with _lock:
+        for (channel, role), waiters in list(_waiters.items()):
+            for wake, ticket in list(waiters.items()):
                 if channel.has_rung(role, ticket):
-                    del waiters[rung]
-                    with contextlib.suppress(RuntimeError):  # the loop has closed
-                        rung.get_loop().call_soon_threadsafe(_wake, rung)
-            if not _changed.wait_for(waiters.__len__, _LINGER_SECONDS):
+                    del waiters[wake]
+                    wake()
+            if waiters:
+                awaited.append((channel, role, next(iter(waiters.values()))))
+            else:
                 del _waiters[channel, role]
-                return
-            ticket = next(iter(waiters.values()))
-        if not channel.sleep(role, ticket, _SWEEP_SECONDS):
-            with contextlib.suppress(OSError):  # it is tried again
-                channel.sweep(False)  # which rings if a member has gone
+    return awaited
 
 
-def _wake(rung: "asyncio.Future[None]") -> None:
-    if not rung.done():
-        rung.set_result(None)
+def _sweep(awaited: list[tuple[Channel, Role, int]]) -> None:
+    for channel, _, _ in awaited:
+        with contextlib.suppress(OSError):  # it is tried again
+            channel.sweep(False)  # which notifies if a member has gone
 
 
 def _start_afresh() -> None:
-    global _changed
-    _changed = threading.Condition()
+    global _lock, _is_watching
+    _lock, _is_watching = threading.RLock(), False
     _waiters.clear()
 
 

@@ -1,92 +1,100 @@
-"""Waiting for native jobs, from threads and from asyncio.
+"""Waits for the engine's jobs, and runs the thread that tells Python of their progress."""
 
-A wait is written once, as a generator that yields a job and its change count whenever it cannot go
-on. `block` runs it in a thread, and `suspend` in a task.
-"""
-
-import contextlib
+import logging
 import math
-import numbers
-import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeAlias
+import os
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
+from peerlane import _native
 from peerlane._native import Job
-from peerlane._runtime import notifier
+from peerlane._runtime.waiting import SIGNAL_SECONDS, Steps, Wake
 
-Wait: TypeAlias = Iterator[tuple[Job, int]]
-
-# A signal normally ends a sleep at once. This bounds the delay when it lands on another thread,
-# or just before the sleep.
-_SIGNAL_SECONDS = 0.1
 _HELPING_SECONDS = 1.0
 
+_lock = threading.RLock()
+_callbacks: dict[int, list[Wake]] = {}
 
-def until(job: Job, ready: Callable[[], bool]) -> Wait:
+
+@dataclass(slots=True)
+class JobChange:
+    """The next change of a job, after the count of changes that has been `seen`."""
+
+    job: Job
+    seen: int
+    seconds: float = math.inf
+
+    def block(self, seconds: float) -> None:
+        # A thread that is short of time does not help with the copying, lest it overrun.
+        self.job.wait(self.seen, min(seconds, SIGNAL_SECONDS), seconds > _HELPING_SECONDS)
+
+    def watch(self, wake: Wake) -> bool:
+        with _lock:
+            if armed := self.job.watch(self.seen):
+                _callbacks.setdefault(self.job.serial, []).append(wake)
+            return armed
+
+    def unwatch(self, wake: Wake) -> None:
+        with _lock:
+            if wake in (callbacks := _callbacks.get(self.job.serial, [])):
+                callbacks.remove(wake)
+
+
+def until(job: Job, ready: Callable[[], bool]) -> Steps[None]:
     while True:
         seen = job.changes  # read first, so that no change after `ready` is missed
         if ready():
             return
-        yield job, seen
+        yield JobChange(job, seen)
 
 
-def until_done(jobs: Iterable[Job]) -> Wait:
+def until_done(jobs: Iterable[Job]) -> Steps[None]:
     # The newest tends to end last, so most of the others cost no sleep.
     for job in reversed(list(jobs)):
         yield from until(job, lambda: job.done)  # noqa: B023
 
 
-def block(wait: Wait, timeout: float | None = None) -> None:
-    deadline = _deadline(timeout)
-    for job, seen in wait:
-        seconds = _time_left(deadline, timeout)
-        # A thread that is short of time does not help with the copying, lest it overrun.
-        job.wait(seen, min(seconds, _SIGNAL_SECONDS), seconds > _HELPING_SECONDS)
-
-
 def block_once(job: Job) -> None:
-    """The first turn of waiting for a job's end, which is all that a short one needs."""
+    """Does the first turn of waiting for a job's end, which is all that a short one needs."""
     seen = job.changes
     if not job.done:
-        job.wait(seen, _SIGNAL_SECONDS, True)
+        job.wait(seen, SIGNAL_SECONDS, True)
 
 
-async def suspend(wait: Wait, timeout: float | None = None) -> None:
-    import asyncio  # too slow for `import peerlane`
+class Notifier(threading.Thread):
+    """Runs callbacks, and drops the arrays of finished transfers that nobody waits for."""
 
-    deadline = _deadline(timeout)
-    loop, changed = asyncio.get_running_loop(), asyncio.Event()
+    def __init__(self) -> None:
+        super().__init__(name="peerlane-notifier", daemon=True)
+        self._turn = _native.next_listener()
 
-    def wake() -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(changed.set)
+    def run(self) -> None:
+        listening = True
+        while listening:
+            listening = self._deliver()
 
-    for job, seen in wait:
-        seconds = _time_left(deadline, timeout)
-        changed.clear()
-        if not notifier.watch(job, seen, wake):
-            continue
-        timer = loop.call_later(seconds, changed.set) if seconds < math.inf else None
-        try:
-            await changed.wait()
-        finally:
-            notifier.unwatch(job, wake)
-            if timer:
-                timer.cancel()
+    def dismiss(self) -> None:
+        """The thread ends once it has delivered the news so far."""
+        _native.next_listener()
 
-
-def _deadline(timeout: float | None) -> float:
-    if timeout is None:
-        return math.inf
-    if not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
-    if math.isnan(timeout):
-        raise ValueError("timeout must be a number of seconds or None, not nan")
-    return time.monotonic() + timeout
+    def _deliver(self) -> bool:
+        jobs, listening = _native.wait_for_news(self._turn)
+        for job in jobs:
+            with _lock:
+                callbacks = _callbacks.pop(job.serial, [])
+            for callback in callbacks:
+                try:
+                    callback()
+                except BaseException:  # even SystemExit must not end this thread
+                    logging.getLogger("peerlane.transfer").exception("a callback raised")
+        return listening
 
 
-def _time_left(deadline: float, timeout: float | None) -> float:
-    seconds = deadline - time.monotonic()
-    if seconds <= 0:
-        raise TimeoutError(f"a transfer is still pending after {timeout} s; it carries on")
-    return seconds
+def _forget_parents_callbacks() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _callbacks.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parents_callbacks)

@@ -11,7 +11,7 @@ from peerlane._devices.host import copy_threads
 from peerlane._errors import starting_threads
 from peerlane._memory.ledger import finish_transfers
 from peerlane._runtime.component import at_process_end
-from peerlane._runtime.notifier import Notifier
+from peerlane._runtime.jobs import Notifier
 
 _CALLBACK_SECONDS = 2  # a user's callback may wait for the very thread that waits for it
 

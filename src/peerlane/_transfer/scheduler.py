@@ -24,7 +24,8 @@ from peerlane._memory.users import fences_between, users_of
 from peerlane._native import Cause, Fence, Job, Part, View
 from peerlane._planning.plan import Plan
 from peerlane._runtime.component import Component
-from peerlane._runtime.jobs import Wait, block, suspend, until_done
+from peerlane._runtime.jobs import until_done
+from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import flows, runtime
 from peerlane._transfer.blocks import BlockRequest
@@ -338,7 +339,7 @@ class P2PTransferScheduler(Component):
             future.add_done_callback(functools.partial(_end_gate, gate))
         return gate
 
-    def _until_idle(self, device: DeviceLike) -> Wait:
+    def _until_idle(self, device: DeviceLike) -> Steps[None]:
         yield from until_done(_native.pending(device=registry.device(device).id))
         _native.reap()
 

@@ -2,18 +2,21 @@
 
 import dataclasses
 import logging
+import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, final
 
+from peerlane import _native
 from peerlane._devices import registry, streams
 from peerlane._errors import TransferCancelledError, TransferError
 from peerlane._memory.ledger import explain
 from peerlane._native import Job, Stream, Untracked
 from peerlane._planning.plan import Plan, TransferKind
-from peerlane._runtime import notifier
-from peerlane._runtime.jobs import Wait, block, block_once, suspend, until, until_done
+from peerlane._runtime.jobs import JobChange, block_once, until, until_done
+from peerlane._runtime.waiting import Steps, block, suspend
 
 _NOTHING_TO_MOVE = Plan(TransferKind.DIRECT, (), 0.0, 0.0, 0, "there is nothing to move")
+_GRACE_SECONDS, _FUTURE_SECONDS = 0.1, 1.0
 
 
 @final
@@ -97,7 +100,7 @@ class Transfer(Untracked):
         try:
             await suspend(until_done([self._job]), timeout)
         except asyncio.CancelledError:
-            self.cancel()
+            await suspend(until_cancelled([self]))
             raise
         return self.exception()
 
@@ -122,7 +125,7 @@ class Transfer(Untracked):
         ids = {id for id in ids if not registry.is_remote(id)}
         return streams.resolve(stream, map(registry.device, ids)) if ids else []
 
-    def _until_followed(self, followers: Iterable[Stream]) -> Wait:
+    def _until_followed(self, followers: Iterable[Stream]) -> Steps[None]:
         job = self._job
         for stream in followers:
             yield from until(job, lambda: job.done or stream.follow(job))  # noqa: B023
@@ -134,18 +137,15 @@ class Transfer(Untracked):
 
         False if it has succeeded or failed, or if a stream already counts on it.
         """
-        self._job.cancel()
-        if not self._job.committed:
-            block(until_done([self._job]))
-        self._job.settle()
+        block(until_cancelled([self]))
         return self.cancelled()
 
     def add_done_callback(self, callback: Callable[["Transfer"], object]) -> None:
         """Calls `callback(transfer)` when it is done: now, or else on the notifier thread."""
         if not callable(callback):
             raise TypeError(f"a callback must be callable, not {callback!r}")
-        for job, seen in until_done([self._job]):
-            if notifier.watch(job, seen, lambda: self.add_done_callback(callback)):
+        for change in until_done([self._job]):
+            if change.watch(lambda: self.add_done_callback(callback)):
                 return
         try:
             callback(self)
@@ -166,5 +166,64 @@ class cancelling:  # noqa: N801  (a class costs each message far less than a gen
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
-            for transfer in reversed(self._transfers):
-                transfer.cancel()
+            block(until_cancelled(self._transfers))
+
+
+def until_cancelled(transfers: Sequence[Transfer]) -> Steps[None]:
+    """Cancels the transfers, and waits for their chunks in flight."""
+    jobs = [transfer._job for transfer in transfers]
+    for job in reversed(jobs):
+        job.cancel()
+    yield from until_done(job for job in jobs if not job.committed)
+    _native.reap()
+
+
+def until_copied(*transfers: Transfer) -> Steps[None]:
+    """Waits for transfers whose targets nobody will get otherwise, and cancels them if it fails."""
+    return _cancelling(transfers, _until_succeeded(transfers))
+
+
+def until_begun(*transfers: Transfer, deadline: float, any_cause: bool = True) -> Steps[None]:
+    """Waits until transfers have begun. At the deadline it cancels them, with a `TimeoutError`.
+
+    Without `any_cause`, or any time at all, it gives up only on those that wait for a future. That
+    is the one cause that may never end.
+    """
+    jobs = [transfer._job for transfer in transfers]
+    return _cancelling(transfers, until_released(jobs, deadline, any_cause and deadline > 0))
+
+
+def until_released(jobs: Iterable[Job], deadline: float, any_cause: bool) -> Steps[None]:
+    """Does for jobs what `until_begun` does, and cancels none."""
+    end = max(deadline, time.monotonic() + (_GRACE_SECONDS if deadline else _FUTURE_SECONDS))
+    for job in jobs:
+        while (change := JobChange(job, job.changes, end - time.monotonic())).seconds > 0:
+            if not job.waiting:
+                break
+            yield change
+        if job.waiting and (any_cause or _waits_for_a_future(job)):
+            raise TimeoutError(
+                "an array is still waiting for a transfer, a future or a stream; wait for that "
+                "first, or give a longer timeout"
+            )
+
+
+def _waits_for_a_future(job: Job) -> bool:
+    return any(each.serial == job.serial for each in _native.pending(gated=True))
+
+
+def _until_succeeded(transfers: Sequence[Transfer]) -> Steps[None]:
+    for transfer in transfers:
+        yield from until_done([transfer._job])
+        transfer.result()
+
+
+def _cancelling(transfers: Sequence[Transfer], steps: Steps[None]) -> Steps[None]:
+    try:
+        yield from steps
+    except GeneratorExit:  # which allows no further `yield`
+        block(until_cancelled(transfers))
+        raise
+    except BaseException:
+        yield from until_cancelled(transfers)
+        raise

@@ -21,10 +21,10 @@ from peerlane._memory.users import Borrowed
 from peerlane._native import Lease, Parcel, Refusal, Role, make_view
 from peerlane._queues import file, packing
 from peerlane._queues.attachment import STOPPED_HOLDER, Attachment
-from peerlane._queues.handle import Handle, Wait
+from peerlane._queues.handle import Handle
 from peerlane._queues.lane import add_lease
 from peerlane._queues.options import UNBOUNDED, Destination, P2PMessageQueueOptions, QueueMode, Spec
-from peerlane._queues.steps import Steps, waiting
+from peerlane._runtime.waiting import Steps, block
 from peerlane._sharing import hosts, offers
 from peerlane._sharing.offers import Ticket
 from peerlane._transfer.bundles import Bundle
@@ -108,13 +108,13 @@ class Board(Handle):
 
     def snapshot(self, blocks: list[Parcel], devices: list[Device], sizes: list[int]) -> Bundle:
         views = []
-        for block, device, size in zip(blocks, devices, sizes, strict=True):
-            address, owner = block.address, Borrowed(block, size, None)
-            if block.space:
+        for parcel, device, size in zip(blocks, devices, sizes, strict=True):
+            address, owner = parcel.address, Borrowed(parcel, size, None)
+            if parcel.space:
                 segments = self.channel.segments
                 address, owner = (
-                    segments.address_of(block, device),
-                    segments.owner_of(block, size, device),
+                    segments.address_of(parcel, device),
+                    segments.owner_of(parcel, size, device),
                 )
             views.append(make_view(owner, device, _BYTE, address, [size], [1], True, -1))
         return Bundle(views)
@@ -141,7 +141,7 @@ class Board(Handle):
             memory[start : (start := start + len(piece))] = piece
         return parcel
 
-    def pin_up(self, version: Version) -> Wait[None]:
+    def pin_up(self, version: Version) -> Steps[None]:
         parcels = [version.catalog, *version.blocks, *filter(None, [version.changes])]
         payload = pickle.dumps(tuple(version.notice))
 
@@ -160,7 +160,7 @@ class Board(Handle):
             raise
         self.channel.ring(Role.RECEIVES)
 
-    def settle(self) -> Wait[None]:
+    def settle(self) -> Steps[None]:
         """Before `pin_up`: an interrupted one may have left its version behind the last."""
         return self._insist(self._take_down)
 
@@ -172,7 +172,7 @@ class Board(Handle):
             return number
         return self._shown
 
-    def _insist(self, step: Callable[[], Refusal | None]) -> Wait[None]:
+    def _insist(self, step: Callable[[], Refusal | None]) -> Steps[None]:
         if step() is not None:
             yield from self._until(Role.SENDS, step, math.inf)
 
@@ -191,7 +191,7 @@ class Board(Handle):
                 self._take_down()
                 if isinstance(last := self._peek(), Version) and not last.notice.is_last:
                     final = last._replace(notice=last.notice._replace(is_last=True))
-                    self._block(Role.SENDS, self.pin_up(final))
+                    block(self.pin_up(final))
         self._shown = self.shown
 
     def _leave(self) -> None:
@@ -234,7 +234,7 @@ class Board(Handle):
                 )
             return Refusal.NONE
 
-        return waiting(Role.RECEIVES, self._until(Role.RECEIVES, attempt, deadline))
+        return self._until(Role.RECEIVES, attempt, deadline)
 
     def _peek(self) -> Version | Refusal:
         if isinstance(found := self._receive(False, False), Refusal):

@@ -10,7 +10,7 @@ from peerlane import _native
 from peerlane._arguments import MIB
 from peerlane._devices.host import copy_threads
 from peerlane._errors import TransferError
-from peerlane._queues.steps import Steps
+from peerlane._runtime.waiting import Pause, Steps
 from peerlane._transfer.bundles import Bundle, Numbers
 from peerlane._versions.catalog import Catalog
 from peerlane._versions.changes import Runs, repeated
@@ -48,7 +48,7 @@ def encode(
     for batch in batches:
         _native.encode_deltas(batch, code.ctypes.data, _threads(batch))
         codes.append(code[: batch[:, 4].clip(0).sum()].copy())
-        yield 0
+        yield Pause(0)
     lengths = rows[:, 4]
     return Changes(runs.pick(lengths < 0), runs.pick(lengths > 0), lengths[lengths > 0]), codes
 
@@ -61,7 +61,7 @@ def apply(
     for batch in _batches(rows):
         if not _native.apply_deltas(batch, _threads(batch)):
             raise TransferError("a version's delta is damaged; pull again to get all of it")
-        yield 0
+        yield Pause(0)
 
 
 def _widths(catalog: Catalog, runs: Runs) -> Numbers:

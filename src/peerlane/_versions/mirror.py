@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from peerlane import _native
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._devices.device import Device
 from peerlane._memory import tracking, views
 from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._memory.ledger import until_unclaimed
 from peerlane._native import View
-from peerlane._queues.steps import Steps
+from peerlane._runtime.waiting import Steps
 from peerlane._transfer import checks
 from peerlane._transfer.bundles import LOOSE, Bundle, Numbers, Starts
-from peerlane._transfer.transfer import Transfer
+from peerlane._transfer.transfer import Transfer, until_begun, until_copied, until_released
 from peerlane._versions import deltas
 from peerlane._versions.catalog import Catalog
 from peerlane._versions.changes import Runs, repeated
@@ -79,7 +80,7 @@ class Mirror:
                 )
 
     def fill(
-        self, snapshot: Bundle, changes: Changes, codes: P2PBuffer | None
+        self, snapshot: Bundle, changes: Changes, codes: P2PBuffer | None, deadline: float
     ) -> Steps[tuple[Transfer, int]]:
         """Gives the transfer from the snapshot, and all the bytes that were fetched."""
         self._edits = None
@@ -94,22 +95,25 @@ class Mirror:
             part = runs.pick(chosen := self._layers[into] == layer)
             taken = self._catalog.starts(snapshot, *part[:2])
             placed = Starts(self.nest.bundle, into[chosen], part.offsets)
-            yield (transfer := self._buffers._scheduler._copy_runs(taken, placed, part.sizes))
+            transfer = self._buffers._scheduler._copy_runs(taken, placed, part.sizes)
+            yield from until_begun(transfer, deadline=deadline, any_cause=False)
+            yield from until_copied(transfer)
         fetched = runs.nbytes
         if codes is not None and takes.any():
-            yield from self._apply(changes, coded[takes], coded_into[takes], codes)
+            yield from self._apply(changes, coded[takes], coded_into[takes], codes, deadline)
             fetched += codes.nbytes
         self._edits = self.nest.edits()
         return transfer, fetched
 
     def _apply(
-        self, changes: Changes, which: Numbers, targets: Numbers, codes: P2PBuffer
+        self, changes: Changes, which: Numbers, targets: Numbers, codes: P2PBuffer, deadline: float
     ) -> Steps[None]:
         touched = [self.nest.views[array] for array in np.unique(targets).tolist()]
         if (device := touched[0].device) != codes.device:
             codes = self._buffers.create(codes, device)
         for view in (view_of(codes), *touched):  # the deltas are applied outside the ledger
-            yield until_unclaimed(view)
+            yield from until_released((job for job, _ in _native.blockers(view)), deadline, False)
+            yield from until_unclaimed(view)
         runs, lengths = changes.coded.pick(which), changes.lengths
         starts = view_of(codes).address + (np.cumsum(lengths) - lengths)[which]
         addresses = Starts(self.nest.bundle, targets, runs.offsets).addresses()

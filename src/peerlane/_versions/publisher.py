@@ -16,12 +16,12 @@ from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._devices.host import host_near
 from peerlane._devices.registry import DeviceLike
-from peerlane._native import Parcel, Role
-from peerlane._queues.steps import Steps, Turns, arun, run, waiting
+from peerlane._native import Parcel
 from peerlane._runtime.component import Component
+from peerlane._runtime.waiting import Steps, Turns, block, suspend
 from peerlane._transfer.bundles import Bundle, Starts
 from peerlane._transfer.scheduler import P2PTransferScheduler
-from peerlane._transfer.transfer import Transfer, cancelling
+from peerlane._transfer.transfer import Transfer, cancelling, until_copied
 from peerlane._versions import deltas
 from peerlane._versions.board import Board, Notice, PublisherHandle, Version
 from peerlane._versions.catalog import Catalog
@@ -108,11 +108,11 @@ class Publisher(Component):
         `changed` is a list of keys, or `{key: rows}`, and promises that nothing else has changed.
         The arrays may be written again as soon as this returns.
         """
-        return run(self._update_in_turn(changed, version))
+        return block(self._update_in_turn(changed, version))
 
     @on_callers_streams
     async def aupdate(self, changed: Any = None, *, version: int | None = None) -> int:
-        return await arun(self._update_in_turn(changed, version))
+        return await suspend(self._update_in_turn(changed, version))
 
     def statistics(self) -> PublisherStatistics:
         counts = self._versions, self._catalog.nbytes, self._bytes_moved, len(self._snapshots)
@@ -140,7 +140,7 @@ class Publisher(Component):
 
     def _update(self, changed: Any, version: int | None) -> Steps[int]:
         self._check_open()
-        yield from waiting(Role.SENDS, self._board.settle())
+        yield from self._board.settle()
         catalog, base, start = self._catalog, self._base, time.monotonic()
         least = self.version + 1
         number = least if version is None else at_least(least, "version", version)
@@ -156,10 +156,10 @@ class Publisher(Component):
         with cancelling(catching_up):
             hinted = None if changed is None else self._hints.runs(changed)
             arrays = self._present_arrays()
-        yield from catching_up
+        yield from until_copied(*catching_up)
         hinted = hinted if catching_up else None
         runs = hinted or Runs.whole(catalog, catalog.stored)
-        yield self._copy(Starts(arrays, *runs[:2]), spare, runs)
+        yield from until_copied(self._copy(Starts(arrays, *runs[:2]), spare, runs))
 
         changes = None
         if latest and self._wants_delta():
@@ -173,7 +173,7 @@ class Publisher(Component):
         assert self._enclosed_catalog is not None
         notice = Notice(number, base if changes else 0)
         pinned = Version(notice, self._enclosed_catalog, spare.blocks, changes)
-        yield from waiting(Role.SENDS, self._board.pin_up(pinned))
+        yield from self._board.pin_up(pinned)
         self._base, self._versions = number, self._versions + 1
         self._drop_surplus()
         _tracing.note("versions", f"update to {number}", start, publisher=self.name)

@@ -19,8 +19,8 @@ from peerlane._devices.registry import DeviceLike
 from peerlane._errors import DeviceError, VersionGoneError
 from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._native import from_numpy
-from peerlane._queues.steps import Steps, Turns, arun, run
 from peerlane._runtime.component import Component, live_components
+from peerlane._runtime.waiting import Steps, Turns, block, suspend
 from peerlane._transfer.bundles import Bundle
 from peerlane._versions.board import Board, PublisherHandle, Version, disclose
 from peerlane._versions.catalog import Catalog
@@ -69,7 +69,7 @@ class Subscriber(Component):
         self._arrays = into
         self._shared: Bundle | None = None  # a snapshot that has yet to be made into arrays
         try:
-            self._catalog = run(self._board.catalog())
+            self._catalog = block(self._board.catalog())
             self._places = _places(self._catalog)
             if into is not None:
                 self._mirror = Mirror(self._catalog, into, None, buffers)
@@ -96,7 +96,7 @@ class Subscriber(Component):
 
     @property
     def latest_version(self) -> int:
-        return run(self._board.latest_number())
+        return block(self._board.latest_number())
 
     def pull(
         self, timeout: float | None = None, *, version: int | None = None, whole: bool = False
@@ -107,13 +107,13 @@ class Subscriber(Component):
         `whole` is for arrays that other code has written: it copies all of the newest version, and
         does not wait for a newer one.
         """
-        return run(self._pull(timeout, version, whole))
+        return block(self._pull(timeout, version, whole))
 
     @on_callers_streams
     async def apull(
         self, timeout: float | None = None, *, version: int | None = None, whole: bool = False
     ) -> int:
-        return await arun(self._pull(timeout, version, whole))
+        return await suspend(self._pull(timeout, version, whole))
 
     def statistics(self) -> SubscriberStatistics:
         counts = self._pulls, self._partial_pulls, self._bytes_moved, self._board.bytes_fetched
@@ -134,9 +134,9 @@ class Subscriber(Component):
                 f"version {asked} is gone, or was skipped: the latest is {found.notice.version}; "
                 "pull that, or have the publisher wait for its subscribers"
             )
-        return (yield from self._turns.take(self._adopt(found, whole), deadline))
+        return (yield from self._turns.take(self._adopt(found, whole, deadline), deadline))
 
-    def _adopt(self, found: Version, whole: bool) -> Steps[int]:
+    def _adopt(self, found: Version, whole: bool, deadline: float) -> Steps[int]:
         number, start = found.notice.version, time.monotonic()
         if number < self._version + (not whole):  # another thread has been quicker
             return self._version
@@ -145,13 +145,13 @@ class Subscriber(Component):
             with self._lock:
                 self._arrays, self._shared = None, snapshot
         else:
-            yield from self._copy(found, snapshot, whole)
+            yield from self._copy(found, snapshot, whole, deadline)
         self._board.recall()
         self._version, self._pulls = number, self._pulls + 1
         _tracing.note("versions", f"pull of {number}", start, publisher=self._name)
         return number
 
-    def _copy(self, found: Version, snapshot: Bundle, whole: bool) -> Steps[None]:
+    def _copy(self, found: Version, snapshot: Bundle, whole: bool, deadline: float) -> Steps[None]:
         mirror = self._present_mirror()
         mirror.check_ties(snapshot)
         follows = found.notice.base == self._version and not whole and mirror.is_untouched()
@@ -163,7 +163,7 @@ class Subscriber(Component):
         for each in live_components():  # this one, and any other that follows into these arrays
             if isinstance(each, Subscriber) and each._follows_into(mirror):
                 each._version = 0
-        transfer, fetched = yield from mirror.fill(snapshot, changes, codes)
+        transfer, fetched = yield from mirror.fill(snapshot, changes, codes, deadline)
         self._bytes_moved += fetched
         self._partial_pulls += codes is not None
         could_use_deltas = codes is None and mirror.takes_deltas.any()

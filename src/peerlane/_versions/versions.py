@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.registry import DeviceLike
-from peerlane._queues.steps import Steps, arun, run
 from peerlane._runtime.component import Component, in_thread
+from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._versions.board import PublisherHandle
 from peerlane._versions.publisher import Delta, Publisher
 from peerlane._versions.subscriber import Subscriber
@@ -38,7 +38,7 @@ class Versions(Component):
         Versions are kept on `snapshot_device`, or by default where the arrays are. With `delta`,
         subscribers fetch only the elements that have changed; "auto" does that for slow links.
         """
-        return self._adopt(run(self._publishing(arrays, name, delta, snapshot_device)))
+        return self._adopt(block(self._publishing(arrays, name, delta, snapshot_device)))
 
     @on_callers_streams
     async def apublish(
@@ -49,7 +49,7 @@ class Versions(Component):
         delta: Delta = "auto",
         snapshot_device: DeviceLike | None = None,
     ) -> Publisher:
-        return self._adopt(await arun(self._publishing(arrays, name, delta, snapshot_device)))
+        return self._adopt(await suspend(self._publishing(arrays, name, delta, snapshot_device)))
 
     def subscribe(
         self,

@@ -15,10 +15,9 @@ from peerlane._fabric import Fabric
 from peerlane._native import Role
 from peerlane._network.agent import ip_of
 from peerlane._network.queues import RemoteQueue
-from peerlane._queues.handle import SWEEP_SECONDS
 from peerlane._queues.queue import P2PMessageQueue
 from peerlane._runtime.component import Component, in_thread
-from peerlane._runtime.jobs import _deadline
+from peerlane._runtime.waiting import SIGNAL_SECONDS, deadline_after, seconds_until
 from peerlane._versions.board import PublisherHandle
 from peerlane._versions.subscriber import Subscriber
 
@@ -121,26 +120,26 @@ class _Follower(Component):
         raise NotImplementedError
 
     def _call(self, use: Callable[[Any, float | None], _Result], timeout: float | None) -> _Result:
-        deadline, failure = _deadline(timeout), None
+        deadline, failure = deadline_after(timeout), None
         while True:
             while not self._settle(deadline):
                 pass
             answer = self._untried(failure)
             try:
-                return use(answer, _left(timeout, deadline))
+                return use(answer, seconds_until(deadline))
             except self._LOSSES as error:
                 failure = self._suspect(answer, error)
 
     async def _acall(
         self, use: Callable[[Any, float | None], Awaitable[_Result]], timeout: float | None
     ) -> _Result:
-        deadline, failure = _deadline(timeout), None
+        deadline, failure = deadline_after(timeout), None
         while True:
             while self._doubt and not await in_thread(self._settle, deadline):
                 pass
             answer = self._untried(failure)
             try:
-                return await use(answer, _left(timeout, deadline))
+                return await use(answer, seconds_until(deadline))
             except self._LOSSES as error:
                 failure = self._suspect(answer, error)
 
@@ -169,7 +168,7 @@ class _Follower(Component):
                 self._question = self._method.options(max_task_retries=-1).remote()
             question = self._question
         left = max(0.0, deadline - time.monotonic())
-        if not ray.wait([question], timeout=min(left, SWEEP_SECONDS))[0]:
+        if not ray.wait([question], timeout=min(left, SIGNAL_SECONDS))[0]:
             if left:
                 return False
             raise PeerLostError(
@@ -331,7 +330,3 @@ def _heard(queue: Any) -> Any:
         channel.sweep(False)
         queue._report_death(Role.SENDS, *channel.deaths(Role.RECEIVES))
     return queue
-
-
-def _left(timeout: float | None, deadline: float) -> float | None:
-    return None if timeout is None else max(0.0, deadline - time.monotonic())

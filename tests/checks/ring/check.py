@@ -71,7 +71,7 @@ FAULTS = {
     ),
     "no second look before sleeping": Fault(
         PAIR, "sleeps_with_cause", "/* and look once more */", "; sleep()",
-        (WAIT, r"ticket = channel.arm\(role\).*\n +else:\n +yield"),
+        (WAIT, r"ticket = channel.arm\(role\).*\n +else:\n.*\n +yield"),
     ),
     "a bell's word that does not count up": Fault(
         TWO_SLEEPERS, "sleeps_with_cause", "write(bell, 1);",

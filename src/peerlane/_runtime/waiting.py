@@ -1,0 +1,229 @@
+"""The one way to wait, for threads and for asyncio.
+
+Work that may have to wait is written once, as a generator of `Steps`. Whenever it cannot go on, it
+yields a `Waitable`, and looks again when it is resumed. `block` runs it in a thread, and `suspend`
+in a task. Ctrl-C, cancellation and timeouts are raised inside it, at the `yield`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+import threading
+import time
+import traceback
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+
+if TYPE_CHECKING:
+    import asyncio
+    from concurrent.futures import Future
+
+_Result = TypeVar("_Result")
+
+# A signal normally ends a sleep at once. This bounds the delay when it lands on another thread,
+# or just before the sleep.
+SIGNAL_SECONDS = 0.1
+_TURN_SECONDS = 1e-3
+
+Wake: TypeAlias = Callable[[], None]
+
+
+class Waitable(Protocol):
+    """A change that some work is waiting for. A wait for it may end early."""
+
+    seconds: float
+    """The longest that the work can wait before it has to look again."""
+
+    def block(self, seconds: float) -> None:
+        """Sleeps until the change, for up to `seconds`."""
+
+    def watch(self, wake: Wake) -> bool:
+        """Has any thread call `wake` at the change. Returns False if that has come already."""
+
+    def unwatch(self, wake: Wake) -> None:
+        """Undoes `watch`."""
+
+
+Steps: TypeAlias = Generator[Waitable, None, _Result]
+
+
+def block(steps: Steps[_Result], timeout: float | None = None) -> _Result:
+    """Runs `steps` in this thread. `timeout` is for waits on transfers, which have no other."""
+    deadline = math.inf if timeout is None else deadline_after(timeout)
+    try:
+        awaited = next(steps)
+        while True:
+            try:
+                awaited.block(min(awaited.seconds, _time_left(deadline, timeout)))
+            except BaseException as error:
+                deadline, awaited = math.inf, steps.throw(error)
+            else:
+                awaited = next(steps)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    except BaseException as error:
+        _abandon(steps, error)
+        raise
+
+
+async def suspend(steps: Steps[_Result], timeout: float | None = None) -> _Result:
+    """Runs `steps` in this task, as `block` does in a thread."""
+    deadline = deadline_after(timeout)
+    try:
+        awaited = next(steps)
+        while True:
+            try:
+                await _until_woken(awaited, min(awaited.seconds, _time_left(deadline, timeout)))
+            except GeneratorExit:  # the task is being destroyed, and cannot wait again
+                raise
+            except BaseException as error:
+                deadline, awaited = math.inf, steps.throw(error)
+            else:
+                awaited = next(steps)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    except BaseException as error:
+        _abandon(steps, error)
+        raise
+
+
+def deadline_after(timeout: Any) -> float:
+    """Returns the `time.monotonic` at which a timeout ends. One of None never does."""
+    if timeout is None:
+        return math.inf
+    if not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
+    if math.isnan(timeout):
+        raise ValueError("timeout must be a number of seconds or None, not nan")
+    return time.monotonic() + float(timeout)
+
+
+def deadline_of(block: object, timeout: Any) -> float:
+    """Returns the deadline of a call such as `queue.Queue.get`: 0 if it must not wait."""
+    if not block:
+        return 0.0
+    if isinstance(timeout, numbers.Real) and not float(timeout) > 0:
+        if timeout == 0:
+            return 0.0
+        raise ValueError(f"timeout must be a number of seconds from 0 up, not {timeout}")
+    return deadline_after(timeout)
+
+
+def seconds_until(deadline: float) -> float | None:
+    """Returns a deadline as a timeout again, for another call or for another host's clock."""
+    return None if deadline == math.inf else max(0.0, deadline - time.monotonic())
+
+
+@dataclass(slots=True)
+class Pause:
+    """A wait for nothing but time. One of 0 seconds gives other tasks a turn."""
+
+    seconds: float
+
+    def block(self, seconds: float) -> None:
+        if seconds:
+            time.sleep(seconds)
+
+    def watch(self, wake: Wake) -> bool:
+        return True
+
+    def unwatch(self, wake: Wake) -> None:
+        pass
+
+
+def result_of(future: Future[_Result], awaited: str, deadline: float = math.inf) -> Steps[_Result]:
+    """Waits for a future. A wait that ends early, in any way, cancels it."""
+    try:
+        if not future.done():
+            yield _FutureDone(future, deadline - time.monotonic())
+        if not future.done():
+            raise TimeoutError(f"timed out waiting for {awaited}")
+        return future.result()
+    finally:
+        future.cancel()
+
+
+class Turns:
+    """A fair lock for threads and tasks alike, which blocks no event loop."""
+
+    def __init__(self) -> None:
+        self._waiting: list[object] = []
+
+    def take(self, steps: Steps[_Result], deadline: float = math.inf) -> Steps[_Result]:
+        """Runs `steps` under the lock."""
+        try:  # joining and leaving are one native call each, which Ctrl-C cannot split
+            self._waiting.append(steps)
+            while self._waiting[0] is not steps:
+                if time.monotonic() >= deadline:
+                    raise TimeoutError("timed out waiting for another thread's or task's pull")
+                yield Pause(_TURN_SECONDS)
+            return (yield from steps)
+        finally:
+            self._waiting.remove(steps)
+
+
+@dataclass(slots=True)
+class _FutureDone:
+    """The end of a future. A wait for it never ends early, since callbacks cannot be removed."""
+
+    future: Future[Any]
+    seconds: float
+
+    def block(self, seconds: float) -> None:
+        (done := threading.Lock()).acquire()
+        self.watch(done.release)
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            if done.acquire(timeout=min(left, SIGNAL_SECONDS)):
+                return
+
+    def watch(self, wake: Wake) -> bool:
+        self.future.add_done_callback(lambda _: wake())
+        return True
+
+    def unwatch(self, wake: Wake) -> None:
+        pass
+
+
+async def _until_woken(awaited: Waitable, seconds: float) -> None:
+    import asyncio  # too slow for `import peerlane`
+
+    loop = asyncio.get_running_loop()
+    woken = loop.create_future()
+
+    def wake() -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(_resolve, woken)
+
+    timer = loop.call_later(seconds, _resolve, woken) if seconds < math.inf else None
+    try:
+        if awaited.watch(wake):
+            await woken
+    finally:
+        awaited.unwatch(wake)
+        if timer:
+            timer.cancel()
+
+
+def _resolve(woken: asyncio.Future[None]) -> None:
+    if not woken.done():
+        woken.set_result(None)
+
+
+def _time_left(deadline: float, timeout: float | None) -> float:
+    seconds = deadline - time.monotonic()
+    if seconds <= 0:
+        raise TimeoutError(f"a transfer is still pending after {timeout} s; it carries on")
+    return seconds
+
+
+def _abandon(steps: Steps[Any], error: BaseException) -> None:
+    """Ends the work. An error that is kept must not keep its memory, through the traceback."""
+    steps.close()
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if str(frame.f_globals.get("__package__")).startswith("peerlane."):
+            with contextlib.suppress(RuntimeError):  # it is still running
+                frame.clear()
