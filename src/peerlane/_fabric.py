@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterable
 from typing import Self
 
+from peerlane._arrays.buffer import P2PBuffer, open_shared, share
+from peerlane._arrays.handles import BufferHandle
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._coherence.manager import P2PMemoryCoherenceManager
 from peerlane._devices import quarantine, registry
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
-from peerlane._memory.buffer import P2PBuffer, open_shared, share
-from peerlane._memory.handles import BufferHandle
 from peerlane._memory.pool import DeviceBufferPool
 from peerlane._network.network import Network
 from peerlane._queues.factory import P2PMessageQueueFactory

@@ -1,7 +1,10 @@
 """The public names, which `peerlane` loads on first use."""
 
+from peerlane._arrays.buffer import Chunks, P2PBuffer, wrap
+from peerlane._arrays.handles import BufferHandle
 from peerlane._buffers.factory import ConnectionStatistics, P2PBufferFactory, P2PConnection
 from peerlane._buffers.options import P2PBufferOptions
+from peerlane._channels.options import Backpressure, P2PMessageQueueOptions, QueueMode
 from peerlane._coherence.history import AccessPattern
 from peerlane._coherence.manager import P2PMemoryCoherenceManager
 from peerlane._coherence.options import AccessKind, ConflictPolicy, SyncMode
@@ -25,17 +28,14 @@ from peerlane._errors import (
     VersionGoneError,
 )
 from peerlane._fabric import Fabric
-from peerlane._memory.buffer import Chunks, P2PBuffer, wrap
-from peerlane._memory.handles import BufferHandle
 from peerlane._memory.pool import DeviceBufferPool, PoolStatistics
 from peerlane._network.network import Network
 from peerlane._planning.plan import Plan, Route, TransferKind
 from peerlane._planning.planner import plan_broadcast, plan_transfer
 from peerlane._queues.drop_in import Queue, get_context
 from peerlane._queues.factory import P2PMessageQueueFactory, QueueConnectionInfo, open_queue
-from peerlane._queues.options import Backpressure, P2PMessageQueueOptions, QueueMode
 from peerlane._queues.queue import P2PMessageQueue, QueueStatistics
-from peerlane._queues.stream_in import ArrayStream
+from peerlane._queues.streams.receiver import ArrayStream
 from peerlane._topology.detector import P2PCapabilityDetector, P2PConnectionCapability
 from peerlane._topology.graph import Link, Topology
 from peerlane._tracing import Trace
@@ -43,8 +43,8 @@ from peerlane._transfer.scheduler import P2PTransferScheduler
 from peerlane._transfer.statistics import LinkStatistics, PairStatistics, TransferStatistics
 from peerlane._transfer.strategy import Priority, TransferStrategy
 from peerlane._transfer.transfer import Transfer
-from peerlane._versions.board import PublisherHandle
 from peerlane._versions.publisher import Publisher, PublisherStatistics
+from peerlane._versions.slot import PublisherHandle
 from peerlane._versions.subscriber import Subscriber, SubscriberStatistics
 
 __all__ = [

@@ -144,7 +144,7 @@ def test_positions_from_another_host_are_checked(lasting, damage):
     before = worker.run("digest(weights.arrays)")
     trainer.run(f"""
         from unittest import mock
-        from peerlane._network import version_services as services
+        from peerlane._network.remote import version_services as services
 
         def damaged(notice, changes, *more, make=services.Loan._make):
             {damage}

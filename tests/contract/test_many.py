@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import peerlane as pl
-from peerlane._memory.buffer import view_of
+from peerlane._arrays.buffer import view_of
 from peerlane._transfer import checks
 
 

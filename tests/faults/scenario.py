@@ -17,7 +17,7 @@ from helpers import KIB, LIMIT, MIB, pattern, same
 import peerlane as pl
 
 # Those that are loaded on first use: an import that fails is Python's affair.
-for module in ("tempfile", "numpy.ma", "peerlane._public", "peerlane._queues.watcher"):
+for module in ("tempfile", "numpy.ma", "peerlane._public", "peerlane._channels.watcher"):
     importlib.import_module(module)
 
 SMALL, LARGE = pattern((64, KIB), seed=1), pattern((2 * KIB, KIB), seed=2)

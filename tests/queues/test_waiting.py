@@ -9,7 +9,7 @@ import pytest
 from helpers import LIMIT, MIB, pattern, same
 
 import peerlane as pl
-from peerlane._queues import watcher
+from peerlane._channels import watcher
 
 
 @pytest.fixture(autouse=True)

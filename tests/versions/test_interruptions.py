@@ -15,7 +15,7 @@ from helpers import LIMIT, same
 import peerlane as pl
 from peerlane._runtime import waiting
 
-FILES = ("waiting.py", "publisher.py", "board.py", "lane.py", "stream_in.py", "stream_out.py")
+FILES = ("waiting.py", "publisher.py", "slot.py", "streams/channel.py", "receiver.py", "sender.py")
 
 
 def interruptions(call):

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from peerlane._arguments import at_least, extents, integer
+from peerlane._arrays import dtypes, views
+from peerlane._arrays.buffer import P2PBuffer, is_exposed, streaming, view_of
+from peerlane._arrays.foreign import users_of
 from peerlane._buffers.options import P2PBufferOptions
 from peerlane._devices import registry
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._devices.links import is_trusted
 from peerlane._devices.registry import DeviceLike
-from peerlane._memory import dtypes, views
-from peerlane._memory.buffer import P2PBuffer, is_exposed, streaming, view_of
 from peerlane._memory.pool import DeviceBufferPool, PoolStatistics
 from peerlane._memory.pools import Pools
-from peerlane._memory.users import users_of
 from peerlane._native import View
 from peerlane._runtime.component import Component, in_thread
 from peerlane._runtime.jobs import until_done

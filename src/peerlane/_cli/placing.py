@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from peerlane._arrays.buffer import P2PBuffer
 from peerlane._devices.device import Device
 from peerlane._fabric import Fabric
-from peerlane._memory.buffer import P2PBuffer
 
 
 @functools.cache

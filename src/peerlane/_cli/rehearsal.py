@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from peerlane._arguments import MIB
+from peerlane._arrays.buffer import P2PBuffer
 from peerlane._fabric import Fabric
-from peerlane._memory.buffer import P2PBuffer
 from peerlane._planning.planner import plan_broadcast, plan_transfer
 from peerlane._topology.graph import Topology
 from peerlane._transfer.transfer import Transfer

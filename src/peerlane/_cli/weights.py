@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from peerlane._memory import dtypes, tensor_files
-from peerlane._memory.tensor_files import BadFileError as BadFileError
+from peerlane._arrays import dtypes, tensor_files
+from peerlane._arrays.tensor_files import BadFileError as BadFileError
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,9 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
+from peerlane._arrays import views
+from peerlane._arrays.hazards import explain, until_unclaimed
+from peerlane._arrays.tracking import Elements, Flow, Start
 from peerlane._coherence import conflicts, directory
 from peerlane._coherence.copies import Copy, Piece, fences_of
 from peerlane._coherence.directory import lock, push, until_ended
@@ -13,9 +16,6 @@ from peerlane._coherence.journal import Change
 from peerlane._coherence.options import ConflictPolicy, Policy
 from peerlane._coherence.ranges import Spans, union
 from peerlane._errors import PeerlaneError, TransferError
-from peerlane._memory import views
-from peerlane._memory.ledger import explain, until_unclaimed
-from peerlane._memory.tracking import Elements, Flow, Start
 from peerlane._native import View
 from peerlane._runtime.jobs import until_done
 from peerlane._runtime.waiting import Steps, block

@@ -6,8 +6,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from peerlane._arrays.tracking import BlocksOf, Elements, Region, whole
 from peerlane._coherence.ranges import Spans
-from peerlane._memory.tracking import BlocksOf, Elements, Region, whole
 from peerlane._native import View
 
 _Numbers: TypeAlias = NDArray[np.int64]

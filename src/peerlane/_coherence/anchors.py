@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from peerlane._memory.buffer import view_of
-from peerlane._memory.imports import watch_storage
-from peerlane._memory.users import Foreign
+from peerlane._arrays.buffer import view_of
+from peerlane._arrays.foreign import Foreign
+from peerlane._arrays.imports import watch_storage
 from peerlane._native import View
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from peerlane._arrays.buffer import view_of
 from peerlane._coherence.addresses import as_bytes
 from peerlane._coherence.copies import Copy, Piece
 from peerlane._coherence.directory import lock
@@ -15,7 +16,6 @@ from peerlane._coherence.journal import Change
 from peerlane._coherence.options import ConflictPolicy, Merge, Policy
 from peerlane._coherence.validity import Validity, Versions
 from peerlane._errors import ConflictError
-from peerlane._memory.buffer import view_of
 from peerlane._runtime.jobs import until_done
 from peerlane._runtime.waiting import Steps
 from peerlane._transfer.parts import Ranges

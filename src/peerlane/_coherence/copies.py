@@ -7,15 +7,15 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from peerlane._arrays.buffer import Family, P2PBuffer, family_of, view_of, wrap
+from peerlane._arrays.foreign import users_of
+from peerlane._arrays.imports import watch_storage
 from peerlane._coherence.addresses import Footprint
 from peerlane._coherence.anchors import Anchor
 from peerlane._coherence.options import SyncMode
 from peerlane._coherence.ranges import Spans
 from peerlane._coherence.stream_work import StreamWork
 from peerlane._devices import streams
-from peerlane._memory.buffer import Family, P2PBuffer, family_of, view_of, wrap
-from peerlane._memory.imports import watch_storage
-from peerlane._memory.users import users_of
 from peerlane._native import Fence, View
 from peerlane._topology.detector import P2PConnectionCapability
 

@@ -14,13 +14,13 @@ from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from peerlane import _native
+from peerlane._arrays import tracking
+from peerlane._arrays.buffer import Family, P2PBuffer, family_of
+from peerlane._arrays.tracking import Observer, Region
 from peerlane._coherence.copies import Copy, Piece
 from peerlane._coherence.group import Group, Move
 from peerlane._coherence.ranges import RangeMap, Span
 from peerlane._errors import PeerlaneError
-from peerlane._memory import tracking
-from peerlane._memory.buffer import Family, P2PBuffer, family_of
-from peerlane._memory.tracking import Observer, Region
 from peerlane._native import View
 from peerlane._runtime import interrupts
 from peerlane._runtime.jobs import until_done

@@ -10,6 +10,10 @@ from typing import Any, TypeAlias
 
 from peerlane import _tracing
 from peerlane._arguments import member
+from peerlane._arrays import views
+from peerlane._arrays.buffer import P2PBuffer, family_of, view_of, wrap
+from peerlane._arrays.hazards import until_unclaimed
+from peerlane._arrays.tracking import Elements, whole
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._coherence import access, directory, membership
 from peerlane._coherence.copies import Copy, Piece
@@ -26,10 +30,6 @@ from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import PeerlaneError
-from peerlane._memory import views
-from peerlane._memory.buffer import P2PBuffer, family_of, view_of, wrap
-from peerlane._memory.ledger import until_unclaimed
-from peerlane._memory.tracking import Elements, whole
 from peerlane._runtime.component import in_thread
 from peerlane._runtime.waiting import Steps, block
 from peerlane._topology.detector import P2PCapabilityDetector, P2PConnectionCapability

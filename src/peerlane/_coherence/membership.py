@@ -3,14 +3,14 @@
 from typing import Any
 
 from peerlane._arguments import member
+from peerlane._arrays.buffer import view_of
+from peerlane._arrays.tracking import whole
 from peerlane._coherence import directory
 from peerlane._coherence.access import observer, until_agreed
 from peerlane._coherence.copies import Copy, Piece
 from peerlane._coherence.directory import lock
 from peerlane._coherence.group import Domain, Group
 from peerlane._coherence.options import SyncMode
-from peerlane._memory.buffer import view_of
-from peerlane._memory.tracking import whole
 from peerlane._native import View
 from peerlane._runtime.waiting import Steps
 from peerlane._topology.detector import P2PConnectionCapability

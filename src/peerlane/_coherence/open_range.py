@@ -2,6 +2,8 @@
 
 import functools
 
+from peerlane._arrays.buffer import P2PBuffer, view_of
+from peerlane._arrays.tracking import Elements
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._coherence import access, directory
 from peerlane._coherence.addresses import as_bytes
@@ -10,8 +12,6 @@ from peerlane._coherence.directory import lock
 from peerlane._coherence.group import Domain
 from peerlane._coherence.journal import Change
 from peerlane._errors import ClosedError
-from peerlane._memory.buffer import P2PBuffer, view_of
-from peerlane._memory.tracking import Elements
 from peerlane._native import View
 from peerlane._runtime.interrupts import InsistentExit
 from peerlane._runtime.jobs import until_done

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from peerlane._arguments import size_text
+from peerlane._arrays.buffer import P2PBuffer
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._coherence import directory, membership
 from peerlane._coherence.copies import Copy
@@ -14,7 +15,6 @@ from peerlane._coherence.history import Usage
 from peerlane._coherence.ranges import Span
 from peerlane._devices.device import Device
 from peerlane._errors import OutOfMemoryError
-from peerlane._memory.buffer import P2PBuffer
 from peerlane._transfer.strategy import Priority
 
 Action: TypeAlias = Literal["replicate", "migrate", "partition", "evict"]

@@ -1,1 +1,1 @@
-"""Buffers, pools, array interchange, and waiting on the ledger."""
+"""Allocation: the pools, the memory behind them, and memory-mapped files."""

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from peerlane import _native
 from peerlane._arguments import size_text
+from peerlane._arrays.hazards import finish_transfers
 from peerlane._devices.mapping import Mapping
 from peerlane._errors import OutOfMemoryError, naming_limits
-from peerlane._memory.ledger import finish_transfers
 
 _LOOKS = 200  # for a shorter mapping to go, a millisecond apart
 

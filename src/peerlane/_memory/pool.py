@@ -11,6 +11,8 @@ import numpy as np
 
 from peerlane import _native
 from peerlane._arguments import KIB, MIB, at_least, round_up, size_text
+from peerlane._arrays.buffer import P2PBuffer, streaming, view_of
+from peerlane._arrays.hazards import finish_transfers
 from peerlane._devices import quarantine, registry
 from peerlane._devices.cuda import frameworks
 from peerlane._devices.device import Device, DeviceCapabilities, Memory
@@ -19,8 +21,6 @@ from peerlane._devices.mapping import Mapping
 from peerlane._devices.quarantine import BRIEFLY
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import OutOfMemoryError
-from peerlane._memory.buffer import P2PBuffer, streaming, view_of
-from peerlane._memory.ledger import finish_transfers
 from peerlane._memory.mapped import map_file
 from peerlane._memory.store import Store
 from peerlane._native import View

@@ -18,15 +18,15 @@ from numpy.typing import NDArray
 
 from peerlane import _native
 from peerlane._arguments import MIB
+from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._devices.device import Device, DeviceCapabilities
 from peerlane._devices.host import host_device
 from peerlane._errors import DeviceError, TransferError
-from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._native import Courier, Staging, Stream, View
 from peerlane._network.agent import DisconnectedError, Region
 
 if TYPE_CHECKING:
-    from peerlane._network.peer import Claim, Peer
+    from peerlane._network.client import Claim, Peer
 
 SLOT_SIZE = 4 * MIB
 _WINDOW = 3  # chunks on the network; also the most that can be in quarantine

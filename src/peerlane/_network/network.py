@@ -10,14 +10,14 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
+from peerlane._arrays.hazards import finish_transfers
 from peerlane._errors import DeviceError
-from peerlane._memory.ledger import finish_transfers
 from peerlane._runtime.component import Component, at_process_end
 from peerlane._sharing import hosts
 
 if TYPE_CHECKING:
+    from peerlane._network.client import Claim
     from peerlane._network.node import Node
-    from peerlane._network.peer import Claim
 
 _lock = threading.RLock()
 _node: Node | None = None

@@ -16,15 +16,15 @@ from typing import Any
 
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._native import View
-from peerlane._network import buffers, queues, versions
 from peerlane._network.agent import Agent, DisconnectedError, Region
-from peerlane._network.guest import Guest
+from peerlane._network.client import CLOSED_HERE, CLOSED_THERE, Claim, Peer
 from peerlane._network.messages import Kind, Message
-from peerlane._network.peer import CLOSED_HERE, CLOSED_THERE, Claim, Peer
+from peerlane._network.remote import buffers, queues, versions
+from peerlane._network.server import Guest
 from peerlane._sharing.blocks import OpenedBlock
 from peerlane._sharing.hosts import Address
 from peerlane._sharing.offers import Ticket
-from peerlane._versions.board import PublisherHandle
+from peerlane._versions.slot import PublisherHandle
 
 # NIXL has nothing to wait on, so the thread polls: without a pause at first, then ever more slowly.
 _EAGER_SECONDS, _SHORTEST_PAUSE, _LONGEST_PAUSE = 3e-4, 1e-3, 0.05

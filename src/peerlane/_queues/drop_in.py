@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane._arguments import integer
-from peerlane._native import Parcel, Role, View
-from peerlane._queues import file
-from peerlane._queues.options import (
+from peerlane._channels import file
+from peerlane._channels.options import (
     UNBOUNDED,
     Destination,
     P2PMessageQueueOptions,
     QueueMode,
     Spec,
 )
+from peerlane._native import Parcel, Role, View
 from peerlane._queues.queue import P2PMessageQueue
 
 if TYPE_CHECKING:

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._channels import file
+from peerlane._channels.endpoint import reopen
+from peerlane._channels.options import Destination, P2PMessageQueueOptions, QueueMode, Spec
 from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
 from peerlane._native import Channel
-from peerlane._queues import file
-from peerlane._queues.handle import reopen
-from peerlane._queues.options import Destination, P2PMessageQueueOptions, QueueMode, Spec
 from peerlane._queues.queue import P2PMessageQueue
 from peerlane._runtime.component import Component, in_thread
 from peerlane._sharing import hosts, offers

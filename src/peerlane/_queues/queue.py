@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from peerlane._arguments import MIB
+from peerlane._channels.channel import Attachment
+from peerlane._channels.options import Backpressure, P2PMessageQueueOptions, QueueMode
 from peerlane._devices import registry
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._devices.quarantine import BRIEFLY
-from peerlane._queues import stream_out
-from peerlane._queues.attachment import Attachment
-from peerlane._queues.options import Backpressure, P2PMessageQueueOptions, QueueMode
 from peerlane._queues.receiving import TwoWayHandle
-from peerlane._queues.stream_in import ArrayStream
+from peerlane._queues.streams import sender
+from peerlane._queues.streams.receiver import ArrayStream
 
 
 @dataclass(frozen=True)
@@ -94,14 +94,14 @@ class P2PMessageQueue(TwoWayHandle):
 
         Each array has been read when the next is asked for. `timeout` is for each wait for room.
         """
-        stream_out.put_stream(self, named_arrays, bucket_bytes, timeout)
+        sender.put_stream(self, named_arrays, bucket_bytes, timeout)
 
     @on_callers_streams
     async def aput_stream(
         self, named_arrays: Any, bucket_bytes: int = 256 * MIB, *, timeout: float | None = None
     ) -> None:
         """It takes an asynchronous iterable too."""
-        await stream_out.aput_stream(self, named_arrays, bucket_bytes, timeout)
+        await sender.aput_stream(self, named_arrays, bucket_bytes, timeout)
 
     def get_stream(self, timeout: float | None = None) -> ArrayStream:
         """Iterates over the next stream. One that breaks off raises; it never just ends.

@@ -10,12 +10,12 @@ import numpy as np
 from numpy import ndarray
 
 from peerlane._arguments import at_least
+from peerlane._channels import packing
+from peerlane._channels.channel import Attachment
+from peerlane._channels.codec import Cargo, check
+from peerlane._channels.packing import ARRAY, PICKLE, RECORD
 from peerlane._errors import OutOfMemoryError, ShutDown
 from peerlane._native import Parcel, Refusal, Role
-from peerlane._queues import packing
-from peerlane._queues.attachment import Attachment
-from peerlane._queues.cargo import Cargo, check
-from peerlane._queues.packing import ARRAY, PICKLE, RECORD
 from peerlane._queues.sending import SendingHandle
 from peerlane._runtime.waiting import Steps, block, suspend
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from peerlane._memory.dtypes import DType
+from peerlane._arrays.dtypes import DType
 
 _NUMBERS = "buifc"  # each kind holds the values of those before it, but for signs
 

@@ -9,16 +9,17 @@ from typing import Any
 from numpy import ndarray
 
 from peerlane._arguments import extents
+from peerlane._arrays import dtypes, tracking
+from peerlane._arrays.buffer import P2PBuffer
+from peerlane._arrays.foreign import fences_for
+from peerlane._channels import packing
+from peerlane._channels.codec import SCHEDULED_FROM, Letter, Loaned
+from peerlane._channels.endpoint import Handle
+from peerlane._channels.packing import ARRAY, BYTES, RECORD
 from peerlane._devices import streams
 from peerlane._devices.callers import on_callers_streams
-from peerlane._memory import dtypes, tracking
-from peerlane._memory.buffer import P2PBuffer
-from peerlane._memory.users import fences_for
 from peerlane._native import Parcel, Refusal, Role
-from peerlane._queues import packing, records
-from peerlane._queues.cargo import SCHEDULED_FROM, Letter, Loaned
-from peerlane._queues.handle import Handle
-from peerlane._queues.packing import ARRAY, BYTES, RECORD
+from peerlane._queues import records
 from peerlane._runtime.component import in_thread
 from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._transfer.transfer import until_begun, until_copied

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane._arguments import integer
+from peerlane._arrays.buffer import view_of, wrap
 from peerlane._devices import streams
-from peerlane._memory.buffer import view_of, wrap
 from peerlane._native import View
 from peerlane._transfer import checks
 

@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from peerlane._arrays.foreign import Foreign, Several
 from peerlane._devices import pinning
 from peerlane._devices.cuda import gpus
-from peerlane._memory.users import Foreign, Several
 from peerlane._native import View
 
 Numbers: TypeAlias = NDArray[np.int64]

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Sequence
 
 from peerlane._arguments import KIB, MIB
+from peerlane._arrays.buffer import P2PBuffer
 from peerlane._devices import links
 from peerlane._devices.device import Device
 from peerlane._devices.host import host_near
-from peerlane._memory.buffer import P2PBuffer
 from peerlane._memory.pool import DeviceBufferPool
 from peerlane._transfer.machine import Link, Machine
 from peerlane._transfer.transfer import Transfer

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from peerlane._arguments import at_least
-from peerlane._memory.exports import described
+from peerlane._arrays.exports import described
 from peerlane._native import View
 
 _Span = tuple[int, int, int]

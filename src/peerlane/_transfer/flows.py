@@ -6,8 +6,8 @@ These are generators, which do no work while nothing is tracked. The requests ha
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from peerlane._memory.buffer import view_of
-from peerlane._memory.tracking import BlocksOf, Elements, Flow, whole
+from peerlane._arrays.buffer import view_of
+from peerlane._arrays.tracking import BlocksOf, Elements, Flow, whole
 from peerlane._transfer.blocks import BlockRequest
 from peerlane._transfer.bundles import Numbers, Starts
 from peerlane._transfer.checks import checked_range

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from peerlane._arguments import MIB
+from peerlane._arrays import views
+from peerlane._arrays.buffer import is_streaming, view_of
 from peerlane._devices.host import host_device
-from peerlane._memory import views
-from peerlane._memory.buffer import is_streaming, view_of
 from peerlane._memory.pools import Pools
 from peerlane._native import Blocks, Part, View, block_part, range_part, runs_part
 from peerlane._transfer import checks

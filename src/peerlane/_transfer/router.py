@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence, Set
 
 from peerlane import _native
 from peerlane._arguments import KIB, MIB
+from peerlane._arrays.foreign import Foreign
 from peerlane._devices import pinning
 from peerlane._devices.device import Device
 from peerlane._errors import ClosedError, DeviceError, OutOfMemoryError
 from peerlane._memory.pools import Pools
-from peerlane._memory.users import Foreign
 from peerlane._native import View
 from peerlane._planning.plan import Plan, TransferKind
 from peerlane._topology.detector import P2PCapabilityDetector

@@ -7,9 +7,9 @@ import threading
 import weakref
 
 from peerlane import _native
+from peerlane._arrays.hazards import finish_transfers
 from peerlane._devices.host import copy_threads
 from peerlane._errors import starting_threads
-from peerlane._memory.ledger import finish_transfers
 from peerlane._runtime.component import at_process_end
 from peerlane._runtime.jobs import Notifier
 

@@ -12,15 +12,15 @@ from numpy import ndarray
 
 from peerlane import _native
 from peerlane._arguments import member
+from peerlane._arrays import tracking
+from peerlane._arrays.buffer import P2PBuffer, family_of, note_transfer, view_of
+from peerlane._arrays.foreign import fences_between, users_of
+from peerlane._arrays.hazards import explain
+from peerlane._arrays.tracking import Flow
 from peerlane._devices import registry, streams
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
-from peerlane._memory import tracking
-from peerlane._memory.buffer import P2PBuffer, family_of, note_transfer, view_of
-from peerlane._memory.ledger import explain
 from peerlane._memory.pools import Pools
-from peerlane._memory.tracking import Flow
-from peerlane._memory.users import fences_between, users_of
 from peerlane._native import Cause, Fence, Job, Part, View
 from peerlane._planning.plan import Plan
 from peerlane._runtime.component import Component

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from peerlane import _native
 from peerlane._arguments import KIB, MIB, size_text
+from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._devices.device import Device, RemoteBackend, remote_among
 from peerlane._devices.host import host_device, host_near
 from peerlane._errors import OutOfMemoryError
-from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._memory.pools import Pools
 
 HOST_CHUNK_SIZE = 512 * KIB

@@ -7,9 +7,9 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, final
 
 from peerlane import _native
+from peerlane._arrays.hazards import explain
 from peerlane._devices import registry, streams
 from peerlane._errors import TransferCancelledError, TransferError
-from peerlane._memory.ledger import explain
 from peerlane._native import Job, Stream, Untracked
 from peerlane._planning.plan import Plan, TransferKind
 from peerlane._runtime.jobs import JobChange, block_once, until, until_done

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from peerlane._transfer.bundles import Numbers
-from peerlane._versions.catalog import Catalog
+from peerlane._versions.manifest import Catalog
 from peerlane._versions.nest import is_tensor, name
 
 

@@ -12,8 +12,8 @@ from peerlane._devices.host import copy_threads
 from peerlane._errors import TransferError
 from peerlane._runtime.waiting import Pause, Steps
 from peerlane._transfer.bundles import Bundle, Numbers
-from peerlane._versions.catalog import Catalog
 from peerlane._versions.changes import Runs, repeated
+from peerlane._versions.manifest import Catalog
 
 _STRETCH = 4 * MIB  # gets a code of its own, or goes whole if too much of it has changed
 _BATCH = 64 * MIB  # between two chances for Ctrl-C and for other tasks

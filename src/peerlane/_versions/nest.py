@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from peerlane._arrays import nests, views
+from peerlane._arrays.buffer import view_of
+from peerlane._arrays.nests import Path
 from peerlane._devices.cuda import frameworks
 from peerlane._devices.device import Device
-from peerlane._memory import nests, views
-from peerlane._memory.buffer import view_of
-from peerlane._memory.nests import Path
 from peerlane._native import View
 from peerlane._transfer import checks
 from peerlane._transfer.bundles import Bundle, Numbers

@@ -23,11 +23,11 @@ from peerlane._transfer.bundles import Bundle, Starts
 from peerlane._transfer.scheduler import P2PTransferScheduler
 from peerlane._transfer.transfer import Transfer, cancelling, until_copied
 from peerlane._versions import deltas
-from peerlane._versions.board import Board, Notice, PublisherHandle, Version
-from peerlane._versions.catalog import Catalog
 from peerlane._versions.changes import Hints, Runs
 from peerlane._versions.deltas import Changes
+from peerlane._versions.manifest import Catalog
 from peerlane._versions.nest import Nest, name
+from peerlane._versions.slot import Board, Notice, PublisherHandle, Version
 
 Delta = bool | Literal["auto"]
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from peerlane import _tracing
 from peerlane._arguments import at_least
+from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._devices import registry
 from peerlane._devices.callers import on_callers_streams
@@ -17,17 +18,16 @@ from peerlane._devices.device import Device
 from peerlane._devices.quarantine import BRIEFLY
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import DeviceError, VersionGoneError
-from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._native import from_numpy
 from peerlane._runtime.component import Component, live_components
 from peerlane._runtime.waiting import Steps, Turns, block, suspend
 from peerlane._transfer.bundles import Bundle
-from peerlane._versions.board import Board, PublisherHandle, Version, disclose
-from peerlane._versions.catalog import Catalog
 from peerlane._versions.changes import Runs
 from peerlane._versions.deltas import Changes
-from peerlane._versions.mirror import Mirror
+from peerlane._versions.manifest import Catalog
 from peerlane._versions.nest import name
+from peerlane._versions.slot import Board, PublisherHandle, Version, disclose
+from peerlane._versions.target import Mirror
 
 # Finding and applying a delta takes about as long as sending everything at twice this rate.
 _DELTAS_BELOW_GB_PER_S = 1.0

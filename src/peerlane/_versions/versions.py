@@ -9,8 +9,8 @@ from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.registry import DeviceLike
 from peerlane._runtime.component import Component, in_thread
 from peerlane._runtime.waiting import Steps, block, suspend
-from peerlane._versions.board import PublisherHandle
 from peerlane._versions.publisher import Delta, Publisher
+from peerlane._versions.slot import PublisherHandle
 from peerlane._versions.subscriber import Subscriber
 
 _End = TypeVar("_End", Publisher, Subscriber)

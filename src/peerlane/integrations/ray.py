@@ -14,11 +14,11 @@ from peerlane._errors import ClosedError, PeerlaneError, PeerLostError, ShutDown
 from peerlane._fabric import Fabric
 from peerlane._native import Role
 from peerlane._network.agent import ip_of
-from peerlane._network.queues import RemoteQueue
+from peerlane._network.remote.queues import RemoteQueue
 from peerlane._queues.queue import P2PMessageQueue
 from peerlane._runtime.component import Component, in_thread
 from peerlane._runtime.waiting import SIGNAL_SECONDS, deadline_after, seconds_until
-from peerlane._versions.board import PublisherHandle
+from peerlane._versions.slot import PublisherHandle
 from peerlane._versions.subscriber import Subscriber
 
 try:

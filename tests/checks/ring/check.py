@@ -13,7 +13,7 @@ from typing import NamedTuple
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
 RING, BELL = "native/queue/ring.cpp", "native/queue/shared.hpp"
-WAIT = "src/peerlane/_queues/handle.py"
+WAIT = "src/peerlane/_channels/endpoint.py"
 
 
 class Scenario(NamedTuple):

@@ -1,6 +1,6 @@
 """PyTorch: batches from a `DataLoader`, and nests and files of tensors onto devices."""
 
-from peerlane._memory.tensor_files import BadFileError
+from peerlane._arrays.tensor_files import BadFileError
 from peerlane.integrations.torch._collating import collate
 from peerlane.integrations.torch._exchanging import aexchange, exchange
 from peerlane.integrations.torch._loading import aload, load

@@ -11,15 +11,15 @@ import torch
 
 from peerlane import _native
 from peerlane._arguments import MIB, extents
+from peerlane._arrays import dtypes, tensor_files, views
+from peerlane._arrays.buffer import P2PBuffer
+from peerlane._arrays.tensor_files import BadFileError, Entry
 from peerlane._devices import mapping, registry
 from peerlane._devices.callers import in_thread, on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._devices.host import host_device
 from peerlane._errors import TransferError
 from peerlane._fabric import Fabric
-from peerlane._memory import dtypes, tensor_files, views
-from peerlane._memory.buffer import P2PBuffer
-from peerlane._memory.tensor_files import BadFileError, Entry
 from peerlane._native import View
 from peerlane._transfer.transfer import Transfer, cancelling
 from peerlane.integrations.torch._tensors import Allocator, DeviceLike, as_tensor, device_of

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from peerlane._arguments import member
+from peerlane._arrays import dtypes, nests, views
+from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._devices.callers import Caller, in_thread, on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._fabric import Fabric
-from peerlane._memory import dtypes, nests, views
-from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._native import View
 from peerlane._transfer.strategy import Priority
 from peerlane._transfer.transfer import cancelling

@@ -10,15 +10,15 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from peerlane._arguments import size_text
+from peerlane._arrays import views
+from peerlane._arrays.buffer import P2PBuffer, view_of
+from peerlane._arrays.foreign import Foreign, Users
 from peerlane._devices import registry, streams
 from peerlane._devices.cuda import frameworks
 from peerlane._devices.device import Device
 from peerlane._errors import OutOfMemoryError
 from peerlane._fabric import Fabric
-from peerlane._memory import views
-from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._memory.pool import empty_caches
-from peerlane._memory.users import Foreign, Users
 from peerlane._native import View
 
 DeviceLike: TypeAlias = registry.DeviceLike | int

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from peerlane._arguments import GIB, at_least, integer, member
-from peerlane._memory import dtypes
+from peerlane._arrays import dtypes
 
 UNBOUNDED = 1 << 62
 

@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane._arguments import extents
+from peerlane._arrays import dtypes, exports, handles, imports, views
+from peerlane._arrays.foreign import fences_for
+from peerlane._arrays.handles import BufferHandle
+from peerlane._arrays.hazards import until_unclaimed
 from peerlane._devices import pinning, streams
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.cuda import frameworks
 from peerlane._devices.device import Device
 from peerlane._errors import ClosedError, PeerlaneError
-from peerlane._memory import dtypes, exports, handles, imports, views
-from peerlane._memory.handles import BufferHandle
-from peerlane._memory.ledger import until_unclaimed
-from peerlane._memory.users import fences_for
 from peerlane._native import BufferExporter, View
 from peerlane._runtime.component import in_thread
 from peerlane._runtime.waiting import block, suspend

@@ -20,6 +20,8 @@ from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any
 
 from peerlane._arguments import MIB, round_up, size_text
+from peerlane._arrays.foreign import Borrowed
+from peerlane._channels.descriptors import Mailbox, Segment
 from peerlane._devices import quarantine
 from peerlane._devices.cuda import gpus
 from peerlane._devices.device import Arena, Device
@@ -27,12 +29,10 @@ from peerlane._devices.polling import poll
 from peerlane._devices.quarantine import Quarantine
 from peerlane._errors import DeviceError, OutOfMemoryError, starting_threads
 from peerlane._memory.pool import empty_caches
-from peerlane._memory.users import Borrowed
 from peerlane._native import Parcel, Role
-from peerlane._queues.mailbox import Mailbox, Segment
 
 if TYPE_CHECKING:
-    from peerlane._queues.attachment import Attachment
+    from peerlane._channels.channel import Attachment
 
 FIRST_SEGMENT = 16 * MIB
 _RECALL_SECONDS = 0.01  # spent on dropped arrays before a queue grows

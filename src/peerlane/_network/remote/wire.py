@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from peerlane._arguments import KIB, round_up
+from peerlane._arrays import tracking, views
+from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._errors import TransferError
-from peerlane._memory import tracking, views
-from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._native import View
 
 _LONGEST_INLINE, _MOST_INLINE = 64 * KIB, 256 * KIB

@@ -17,15 +17,15 @@ from typing import Any, Self, TypeVar
 from peerlane import _tracing
 from peerlane._arguments import size_text
 from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._channels.channel import LOCK_SECONDS, STOPPED_HOLDER, Attachment
+from peerlane._channels.codec import Cargo
+from peerlane._channels.file import QueueFile
+from peerlane._channels.options import Backpressure, Spec
+from peerlane._channels.segments import FIRST_SEGMENT
+from peerlane._channels.watcher import Notification
 from peerlane._devices.quarantine import BRIEFLY
 from peerlane._errors import ClosedError, OutOfMemoryError, PeerLostError, ShutDown
 from peerlane._native import Interest, Port, Refusal, Role
-from peerlane._queues.attachment import LOCK_SECONDS, STOPPED_HOLDER, Attachment
-from peerlane._queues.cargo import Cargo
-from peerlane._queues.file import QueueFile
-from peerlane._queues.options import Backpressure, Spec
-from peerlane._queues.segments import FIRST_SEGMENT
-from peerlane._queues.watcher import Notification
 from peerlane._runtime.component import Component, at_process_end
 from peerlane._runtime.waiting import Pause, Steps, deadline_of
 from peerlane._sharing import hosts, offers

@@ -8,11 +8,11 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from peerlane._channels.channel import Attachment
+from peerlane._channels.descriptors import Mailbox
+from peerlane._channels.options import Spec
 from peerlane._errors import OutOfMemoryError
 from peerlane._native import Channel
-from peerlane._queues.attachment import Attachment
-from peerlane._queues.mailbox import Mailbox
-from peerlane._queues.options import Spec
 from peerlane._sharing import rendezvous
 from peerlane._sharing.offers import Offer, Ticket, process_being_started
 

@@ -3,8 +3,8 @@
 import math
 
 from peerlane._arguments import integer
+from peerlane._arrays.dtypes import DType
 from peerlane._devices.device import Device
-from peerlane._memory.dtypes import DType
 from peerlane._native import View, make_view
 
 

@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from peerlane import _native
 from peerlane._arguments import MIB
+from peerlane._arrays import dtypes
+from peerlane._arrays.foreign import Loan, fences_for, lend
 from peerlane._devices import streams
 from peerlane._devices.cuda import gpus
 from peerlane._devices.device import remote_among
-from peerlane._memory import dtypes
-from peerlane._memory.users import Loan, fences_for, lend
 from peerlane._native import View
 
 NO_ORDERING = -1  # as a DLPack stream

@@ -9,12 +9,12 @@ from numpy.lib.format import descr_to_dtype
 
 from peerlane import _native
 from peerlane._arguments import extents
+from peerlane._arrays import dtypes, views
+from peerlane._arrays.foreign import Foreign, Users
 from peerlane._devices import registry, streams
 from peerlane._devices.cuda import frameworks
 from peerlane._devices.device import Device
 from peerlane._devices.host import host_device
-from peerlane._memory import dtypes, views
-from peerlane._memory.users import Foreign, Users
 from peerlane._native import Fence, View
 
 

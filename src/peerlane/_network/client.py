@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 from peerlane._errors import PeerLostError
 from peerlane._native import View
 from peerlane._network.agent import Region
-from peerlane._network.guest import Service
 from peerlane._network.memory import RemoteMemory
 from peerlane._network.messages import Kind, Message
+from peerlane._network.server import Service
 from peerlane._runtime.waiting import block, result_of
 from peerlane._sharing.hosts import Address
 

@@ -13,27 +13,27 @@ from typing import Any
 
 import numpy as np
 
+from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._channels import file
+from peerlane._channels.options import Destination, QueueMode
+from peerlane._channels.watcher import SWEEP_SECONDS, Notification
 from peerlane._errors import PeerLostError, ShutDown, StaleHandleError, TransferError
-from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._native import Lease, Parcel, Refusal, Role
-from peerlane._network import version_services as home
-from peerlane._network.line import Line
-from peerlane._network.peer import CLOSED_THERE, Claim
-from peerlane._queues import file
-from peerlane._queues.lane import add_lease
-from peerlane._queues.options import Destination, QueueMode
-from peerlane._queues.watcher import SWEEP_SECONDS, Notification
+from peerlane._network.client import CLOSED_THERE, Claim
+from peerlane._network.connection import Line
+from peerlane._network.remote import version_services as home
+from peerlane._queues.streams.channel import add_lease
 from peerlane._runtime.waiting import Steps, seconds_until
 from peerlane._sharing import offers
 from peerlane._sharing.rendezvous import Server
 from peerlane._transfer.bundles import Bundle, Numbers, Starts
 from peerlane._transfer.transfer import until_copied
 from peerlane._versions import deltas
-from peerlane._versions.board import Board, PublisherHandle, Version
-from peerlane._versions.catalog import Catalog
 from peerlane._versions.changes import Runs
 from peerlane._versions.deltas import Changes
+from peerlane._versions.manifest import Catalog
+from peerlane._versions.slot import Board, PublisherHandle, Version
 
 _KIND = "remote publisher"
 _FETCHING = (1 << 29) + 1  # a byte of the file, on which the one that fetches has the only lease

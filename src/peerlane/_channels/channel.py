@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from peerlane import _native
 from peerlane._arguments import KIB, MIB, round_up, size_text
+from peerlane._channels.options import Spec
+from peerlane._channels.segments import Segments
 from peerlane._devices.device import Device
 from peerlane._devices.host import HostMemory, host_device
 from peerlane._devices.mapping import HUGE_PAGE
 from peerlane._errors import OutOfMemoryError
 from peerlane._memory import forks
 from peerlane._native import Channel, Parcel, Policy
-from peerlane._queues.options import Spec
-from peerlane._queues.segments import Segments
 
 if TYPE_CHECKING:
-    from peerlane._queues.file import QueueFile
-    from peerlane._queues.handle import Handle
+    from peerlane._channels.endpoint import Handle
+    from peerlane._channels.file import QueueFile
 
 _CHECK_EVERY = 4 * MIB  # reading the system's free memory takes as long as filling a megabyte
 _COMMIT_FROM, _COMMIT_STEP = 64 * KIB, 128 * MIB

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane import _native
+from peerlane._arrays import dtypes, exports, views
+from peerlane._arrays.buffer import P2PBuffer, view_of
+from peerlane._arrays.dtypes import DType
 from peerlane._devices.cuda import frameworks, gpus
 from peerlane._devices.device import Device
 from peerlane._devices.host import host_device
-from peerlane._memory import dtypes, exports, views
-from peerlane._memory.buffer import P2PBuffer, view_of
-from peerlane._memory.dtypes import DType
 from peerlane._native import View
 
 BYTES, RECORD, ARRAY, PICKLE = range(4)

@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from peerlane import _native
+from peerlane._arrays import exports, views
+from peerlane._arrays.buffer import P2PBuffer, view_of
+from peerlane._arrays.dtypes import DType
+from peerlane._channels.channel import Attachment
 from peerlane._errors import ClosedError, PeerLostError, TransferError
-from peerlane._memory import exports, views
-from peerlane._memory.buffer import P2PBuffer, view_of
-from peerlane._memory.dtypes import DType
 from peerlane._native import Lease, Refusal, Role, View
-from peerlane._queues.attachment import Attachment
-from peerlane._queues.lane import OPENING, SENDER, Index, Lane
+from peerlane._queues.streams.channel import OPENING, SENDER, Index, Lane
 from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._transfer.transfer import until_copied
 

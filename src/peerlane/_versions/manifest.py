@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from peerlane._arguments import round_up
+from peerlane._arrays import nests, views
+from peerlane._arrays.buffer import P2PBuffer
 from peerlane._devices import registry
 from peerlane._devices.device import Device
-from peerlane._memory import nests, views
-from peerlane._memory.buffer import P2PBuffer
 from peerlane._native import View, make_view
 from peerlane._transfer.bundles import Bundle, Numbers, Starts
 from peerlane._versions.nest import Nest, is_tensor, name

@@ -8,8 +8,8 @@ import numpy as np
 
 from peerlane._native import make_view
 from peerlane._network.agent import Region
-from peerlane._network.guest import Holding
-from peerlane._network.peer import Claim
+from peerlane._network.client import Claim
+from peerlane._network.server import Holding
 from peerlane._runtime.component import in_thread
 from peerlane._sharing import blocks
 from peerlane._sharing.blocks import OpenedBlock

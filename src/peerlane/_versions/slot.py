@@ -15,20 +15,26 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from peerlane._arrays.foreign import Borrowed
+from peerlane._channels import file, packing
+from peerlane._channels.channel import STOPPED_HOLDER, Attachment
+from peerlane._channels.endpoint import Handle
+from peerlane._channels.options import (
+    UNBOUNDED,
+    Destination,
+    P2PMessageQueueOptions,
+    QueueMode,
+    Spec,
+)
 from peerlane._devices.device import Device
 from peerlane._errors import ClosedError, PeerLostError, ShutDown
-from peerlane._memory.users import Borrowed
 from peerlane._native import Lease, Parcel, Refusal, Role, make_view
-from peerlane._queues import file, packing
-from peerlane._queues.attachment import STOPPED_HOLDER, Attachment
-from peerlane._queues.handle import Handle
-from peerlane._queues.lane import add_lease
-from peerlane._queues.options import UNBOUNDED, Destination, P2PMessageQueueOptions, QueueMode, Spec
+from peerlane._queues.streams.channel import add_lease
 from peerlane._runtime.waiting import Steps, block
 from peerlane._sharing import hosts, offers
 from peerlane._sharing.offers import Ticket
 from peerlane._transfer.bundles import Bundle
-from peerlane._versions.catalog import Catalog
+from peerlane._versions.manifest import Catalog
 
 _WANTS_DELTAS = 1 << 29  # a byte of the file, which subscribers on slow links lease
 _BYTE = np.dtype(np.uint8)

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from peerlane._arrays.buffer import P2PBuffer, view_of
+from peerlane._channels.codec import check
+from peerlane._channels.endpoint import reopen
+from peerlane._channels.file import QueueFile
+from peerlane._channels.options import Spec
+from peerlane._channels.packing import RECORD
 from peerlane._errors import ClosedError, PeerLostError, ShutDown, StaleHandleError
-from peerlane._memory.buffer import P2PBuffer, view_of
 from peerlane._native import Refusal, Role
-from peerlane._network import crates
 from peerlane._network.agent import Region
-from peerlane._network.crates import Manifest, Pieces, bytes_view
-from peerlane._network.guest import Holding
-from peerlane._queues.cargo import check
-from peerlane._queues.file import QueueFile
-from peerlane._queues.handle import reopen
-from peerlane._queues.options import Spec
-from peerlane._queues.packing import RECORD
+from peerlane._network.remote import wire
+from peerlane._network.remote.wire import Manifest, Pieces, bytes_view
+from peerlane._network.server import Holding
 from peerlane._queues.queue import P2PMessageQueue
 from peerlane._sharing import offers
 
@@ -106,7 +106,7 @@ async def lend_scratch(holding: Holding, size: int) -> Region:
 
 
 async def put(holding: Holding, manifest: Manifest, scratch: int, seconds: float | None) -> None:
-    messages = crates.unstow(manifest, holding.other(scratch).thing if scratch else None)
+    messages = wire.unstow(manifest, holding.other(scratch).thing if scratch else None)
     with holding.thing.acting(Role.SENDS) as queue:
         deadline, cargo = queue._deadline(True, seconds), queue._join(Role.SENDS)[1]
         for sent, (kind, (payload, *arrays)) in enumerate(messages):
@@ -131,13 +131,13 @@ async def take(
         if proxy.delivery is None or not proxy.delivery.number:
             messages = await _take(queue, most, seconds)
             proxy.delivery = _Delivery(received + 1 if most else 0, messages)
-    return proxy.delivery.number, crates.stow(proxy.delivery.messages)[0]
+    return proxy.delivery.number, wire.stow(proxy.delivery.messages)[0]
 
 
 async def unload(holding: Holding, scratch: int) -> None:
     """Copies the bulk of the delivery to where the other host can read it."""
-    _, bulk = crates.stow(holding.thing.delivery.messages)
-    berths = crates.berths(bulk, holding.other(scratch).thing)
+    _, bulk = wire.stow(holding.thing.delivery.messages)
+    berths = wire.berths(bulk, holding.other(scratch).thing)
     await holding.buffers._scheduler.schedule_many(map(P2PBuffer, bulk), berths)
 
 

@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from peerlane._arguments import KIB, MIB, at_least, round_up
+from peerlane._arrays import tracking, views
+from peerlane._arrays.buffer import P2PBuffer
+from peerlane._arrays.dtypes import DType
+from peerlane._channels import packing
+from peerlane._channels.channel import ReaderState
+from peerlane._channels.codec import Letter, Loaned
 from peerlane._errors import PeerlaneError, TransferError
-from peerlane._memory import tracking, views
-from peerlane._memory.buffer import P2PBuffer
-from peerlane._memory.dtypes import DType
 from peerlane._native import Lease, Refusal, Role, View
-from peerlane._queues import packing
-from peerlane._queues.attachment import ReaderState
-from peerlane._queues.cargo import Letter, Loaned
-from peerlane._queues.lane import OPENING, SENDER, Entry, Index, Lane
+from peerlane._queues.streams.channel import OPENING, SENDER, Entry, Index, Lane
 from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._transfer.transfer import Transfer, until_cancelled, until_copied
 

@@ -13,18 +13,18 @@ import numpy as np
 
 from peerlane import _native
 from peerlane._arguments import MIB
+from peerlane._arrays import tracking, views
+from peerlane._arrays.buffer import P2PBuffer, family_of, view_of
+from peerlane._arrays.dtypes import DType
 from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._channels import packing
+from peerlane._channels.channel import Attachment
+from peerlane._channels.options import QueueMode, Spec
+from peerlane._channels.segments import FIRST_SEGMENT
 from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._errors import DeviceError, TransferError
-from peerlane._memory import tracking, views
-from peerlane._memory.buffer import P2PBuffer, family_of, view_of
-from peerlane._memory.dtypes import DType
 from peerlane._native import Channel, Parcel, View
-from peerlane._queues import packing
-from peerlane._queues.attachment import Attachment
-from peerlane._queues.options import QueueMode, Spec
-from peerlane._queues.segments import FIRST_SEGMENT
 from peerlane._transfer.strategy import TransferStrategy
 from peerlane._transfer.transfer import Transfer, cancelling
 

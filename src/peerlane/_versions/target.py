@@ -9,20 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane import _native
+from peerlane._arrays import tracking, views
+from peerlane._arrays.buffer import P2PBuffer, view_of
+from peerlane._arrays.hazards import until_unclaimed
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._devices.device import Device
-from peerlane._memory import tracking, views
-from peerlane._memory.buffer import P2PBuffer, view_of
-from peerlane._memory.ledger import until_unclaimed
 from peerlane._native import View
 from peerlane._runtime.waiting import Steps
 from peerlane._transfer import checks
 from peerlane._transfer.bundles import LOOSE, Bundle, Numbers, Starts
 from peerlane._transfer.transfer import Transfer, until_begun, until_copied, until_released
 from peerlane._versions import deltas
-from peerlane._versions.catalog import Catalog
 from peerlane._versions.changes import Runs, repeated
 from peerlane._versions.deltas import Changes
+from peerlane._versions.manifest import Catalog
 from peerlane._versions.nest import Nest, name
 
 

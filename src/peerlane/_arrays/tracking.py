@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from peerlane._memory.buffer import view_of
+from peerlane._arrays.buffer import view_of
 from peerlane._native import Fence, View
 
 if TYPE_CHECKING:

@@ -12,11 +12,11 @@ from collections.abc import Callable
 from queue import Empty, Full
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from peerlane._channels import packing
+from peerlane._channels.endpoint import OTHER_END
+from peerlane._channels.watcher import SWEEP_SECONDS, Notification
 from peerlane._errors import OutOfMemoryError
 from peerlane._native import Channel, Lease, Refusal, Role
-from peerlane._queues import packing
-from peerlane._queues.handle import OTHER_END
-from peerlane._queues.watcher import SWEEP_SECONDS, Notification
 from peerlane._runtime.waiting import Steps
 
 if TYPE_CHECKING:

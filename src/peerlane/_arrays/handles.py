@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 
 from peerlane import _native
+from peerlane._arrays.dtypes import DType
+from peerlane._arrays.foreign import Borrowed, fences_for
 from peerlane._devices import streams
 from peerlane._devices.cuda import gpus
 from peerlane._devices.device import Device
 from peerlane._errors import StaleHandleError
-from peerlane._memory.dtypes import DType
-from peerlane._memory.users import Borrowed, fences_for
 from peerlane._native import View
 from peerlane._sharing.blocks import OpenedBlock, open_block
 from peerlane._sharing.offers import Ticket

@@ -13,23 +13,24 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from peerlane._arguments import MIB, at_least
+from peerlane._arrays import views
+from peerlane._arrays.buffer import P2PBuffer, view_of
+from peerlane._arrays.dtypes import DType
 from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._channels import file, packing
+from peerlane._channels.endpoint import Handle, reopen
+from peerlane._channels.options import P2PMessageQueueOptions, QueueMode, Spec
 from peerlane._devices import registry
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._errors import ShutDown, TransferError
-from peerlane._memory import views
-from peerlane._memory.buffer import P2PBuffer, view_of
-from peerlane._memory.dtypes import DType
 from peerlane._native import View
-from peerlane._network import crates
-from peerlane._network import queue_services as home
-from peerlane._network.crates import Manifest, Pieces, bytes_view
-from peerlane._network.line import Line
-from peerlane._network.peer import Claim
-from peerlane._queues import file, packing, records
-from peerlane._queues.handle import Handle, reopen
-from peerlane._queues.options import P2PMessageQueueOptions, QueueMode, Spec
+from peerlane._network.client import Claim
+from peerlane._network.connection import Line
+from peerlane._network.remote import queue_services as home
+from peerlane._network.remote import wire
+from peerlane._network.remote.wire import Manifest, Pieces, bytes_view
+from peerlane._queues import records
 from peerlane._queues.queue import QueueStatistics
 from peerlane._runtime import waiting
 from peerlane._runtime.waiting import Steps, Turns, deadline_of, seconds_until
@@ -289,15 +290,15 @@ class RemoteQueue:
 
     def _put(self, messages: list[Pieces], deadline: float) -> Steps[None]:
         claim = yield from self._line.claim(deadline)
-        manifest, bulk = crates.stow(messages)
+        manifest, bulk = wire.stow(messages)
         if not bulk:
             yield from self._line.call(
                 claim, home.put, manifest, 0, seconds_until(deadline), deadline=deadline
             )
             return
-        scratch = yield from self._scratch(claim, crates.bulk_size(manifest))
+        scratch = yield from self._scratch(claim, wire.bulk_size(manifest))
         scheduler = claim.peer.node.buffers._scheduler
-        upload = scheduler.schedule_many(map(P2PBuffer, bulk), crates.berths(bulk, scratch.view))
+        upload = scheduler.schedule_many(map(P2PBuffer, bulk), wire.berths(bulk, scratch.view))
         try:
             yield from until_begun(upload, deadline=deadline)
         except TimeoutError as error:
@@ -353,14 +354,14 @@ class RemoteQueue:
         except ShutDown:
             self._is_drained = True
             raise
-        messages = crates.unstow(manifest, (yield from self._fetch_bulk(claim, manifest)))
+        messages = wire.unstow(manifest, (yield from self._fetch_bulk(claim, manifest)))
         if number:
             self._arrived, self._received = collections.deque(messages), number
         claim.call(home.acknowledge, self._received)
         return self._arrived if number else collections.deque(messages)
 
     def _fetch_bulk(self, claim: Claim, manifest: Manifest) -> Steps[View | None]:
-        if not (size := crates.bulk_size(manifest)):
+        if not (size := wire.bulk_size(manifest)):
             return None
         buffers = claim.peer.node.buffers
         memory, scratch = buffers.create_empty("cpu", size), (yield from self._scratch(claim, size))

@@ -2,18 +2,18 @@
 
 from typing import NamedTuple
 
+from peerlane._channels.file import QueueFile
+from peerlane._channels.options import Spec
 from peerlane._errors import StaleHandleError
 from peerlane._native import View
 from peerlane._network.agent import Region
-from peerlane._network.crates import bytes_view
-from peerlane._network.guest import Holding
-from peerlane._queues.file import QueueFile
-from peerlane._queues.options import Spec
+from peerlane._network.remote.wire import bytes_view
+from peerlane._network.server import Holding
 from peerlane._runtime.waiting import block, deadline_of, suspend
 from peerlane._sharing import offers
-from peerlane._versions.board import Board, Notice, disclose
-from peerlane._versions.catalog import Catalog
 from peerlane._versions.deltas import Changes
+from peerlane._versions.manifest import Catalog
+from peerlane._versions.slot import Board, Notice, disclose
 
 Lent = tuple[Region, str]  # with its device
 

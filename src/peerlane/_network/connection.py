@@ -8,8 +8,8 @@ from typing import Any
 
 from peerlane._errors import ClosedError
 from peerlane._network import network
-from peerlane._network.guest import Service
-from peerlane._network.peer import Claim
+from peerlane._network.client import Claim
+from peerlane._network.server import Service
 from peerlane._runtime.waiting import Steps, Turns, result_of
 from peerlane._sharing import rendezvous
 from peerlane._sharing.offers import Ticket

@@ -1,0 +1,1 @@
+"""`P2PBuffer`, and how arrays pass between Peerlane and other libraries."""

@@ -1,0 +1,1 @@
+"""Channels in shared memory, on which queues, streams and versions all stand."""

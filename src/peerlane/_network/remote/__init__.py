@@ -1,0 +1,1 @@
+"""Buffers, queues and versions across hosts. Each has a client, and services at its owner."""
