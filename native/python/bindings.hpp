@@ -90,5 +90,6 @@ void bind_queues(nb::module_& module);
 void bind_shortcuts(nb::module_& module);
 void bind_couriers(nb::module_& module);
 void bind_deltas(nb::module_& module);
+void bind_signals(nb::module_& module);
 
 }  // namespace peerlane

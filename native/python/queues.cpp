@@ -106,7 +106,7 @@ nb::list parcels(nb::handle channel, const std::vector<Grip>& grips) {
   return list;
 }
 
-// The base class of a queue's handles.
+// One reader's and sender's use of a channel. `put` and `get` are for a subclass in Python.
 struct Port {
   nb::object channel;
   uint32_t reader = 0;
@@ -117,7 +117,11 @@ struct Port {
   Delivery spare;
 
   Channel& attached() {
-    if (!channel) throw nb::value_error("the queue is closed");
+    if (!channel) {
+      nb::object kind = nb::module_::import_("peerlane._errors").attr("ClosedError");
+      PyErr_SetString(kind.ptr(), "the queue is closed");
+      throw nb::python_error();
+    }
     return *nb::inst_ptr<Channel>(channel);
   }
 
@@ -166,10 +170,6 @@ nb::object letter(nb::handle channel, const Delivery& taken) {
   nb::list held = parcels(channel, taken.grips);
   return nb::make_tuple(taken.envelopes[0].kind, nb::bytes(taken.bytes.data(), taken.bytes.size()),
                         held, taken.envelopes[0].checksum, channel);
-}
-
-void check_open(Pinned<Port> self) {
-  if (!self.p->channel) self.h.attr("_open_file")();  // which raises
 }
 
 // True for the arguments of a call that blocks, and None for those that Python has to check.
@@ -221,7 +221,7 @@ void put(Pinned<Port> self, nb::handle message, nb::handle block, nb::handle tim
   if (PyBytes_CheckExact(message.ptr()) && !self.p->of_records &&
       send_short(*self.p, kBytes, nb::borrow<nb::bytes>(message), 1, block, timeout))
     return;
-  surviving_shutdown([&] { self.h.attr("_put")(message, block, timeout); });
+  surviving_shutdown([&] { self.h.attr("put_any")(message, block, timeout); });
 }
 
 nb::object get(Pinned<Port> self, nb::handle block, nb::handle timeout) {
@@ -237,15 +237,15 @@ nb::object get(Pinned<Port> self, nb::handle block, nb::handle timeout) {
       return letter(channel, taken);
     });
   if (!is_plain)
-    surviving_shutdown(
-        [&] { found = found ? self.h.attr("_open")(found) : self.h.attr("_get")(block, timeout); });
+    surviving_shutdown([&] {
+      found = found ? self.h.attr("decode")(found) : self.h.attr("get_any")(block, timeout);
+    });
   return found;
 }
 
 std::pair<size_t, Refusal> send(Pinned<Port> self, uint8_t kind, nb::bytes bytes, size_t first,
                                 size_t count, nb::list held, uint64_t weight, uint32_t checksum,
                                 bool staged, bool spin) {
-  check_open(self);
   std::vector<uint32_t> blocks;
   for (nb::handle parcel : held) blocks.push_back(nb::cast<Parcel&>(parcel).grip.block);
   auto size = static_cast<uint32_t>(bytes.size() / count);
@@ -254,7 +254,6 @@ std::pair<size_t, Refusal> send(Pinned<Port> self, uint8_t kind, nb::bytes bytes
 }
 
 nb::object receive(Pinned<Port> self, bool takes, bool spin) {
-  check_open(self);
   return self.p->receive(takes, spin, [](nb::handle channel, Delivery& taken, Refusal refusal) {
     return taken.envelopes.empty() ? nb::cast(refusal) : letter(channel, taken);
   });
@@ -444,22 +443,22 @@ void bind_queues(nb::module_& module) {
       .def("put", put, "obj"_a.none(), "block"_a.none() = true, "timeout"_a = nb::none())
       .def("get", get, "block"_a.none() = true, "timeout"_a = nb::none(),
            "Takes the next message. Raises `queue.Empty` if none comes in time.")
-      .def("_send", send)
-      .def("_send_short", send_short, "kind"_a, "payload"_a, "count"_a, "block"_a.none(),
+      .def("send", send)
+      .def("send_short", send_short, "kind"_a, "payload"_a, "count"_a, "block"_a.none(),
            "timeout"_a.none())
-      .def("_send_array", send_array, "kind"_a, "label"_a, "array"_a, "block"_a.none(),
+      .def("send_array", send_array, "kind"_a, "label"_a, "array"_a, "block"_a.none(),
            "timeout"_a.none())
-      .def("_receive", receive)
-      .def("_receive_joined", receive_joined)
+      .def("receive", receive)
+      .def("receive_joined", receive_joined)
       .def(
-          "_plug",
+          "plug",
           [](Port& port, nb::handle channel, uint32_t reader, bool staged, bool of_records) {
             port.puts_in = port.gets_in = 0;
             port.reader = reader, port.staged = staged, port.of_records = of_records;
             port.channel = channel.is_none() ? nb::object() : nb::borrow(channel);
           },
           "channel"_a.none(), "reader"_a, "staged"_a, "of_records"_a)
-      .def("_allow", [](Port& port, Role role, bool allowed) {
+      .def("allow", [](Port& port, Role role, bool allowed) {
         bool goes = allowed && port.channel;
         (role == kSends ? port.puts_in : port.gets_in) = goes ? Channel::generation : 0;
       });

@@ -3,7 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from peerlane._runtime import moved as _moved
+
 __version__ = "0.1.0"
+
+_moved.install()
 
 if TYPE_CHECKING:
     from peerlane._public import *  # noqa: F403

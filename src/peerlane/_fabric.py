@@ -3,17 +3,18 @@
 import logging
 import os
 from collections.abc import Iterable
-from typing import Self
+from typing import Literal, Self
 
 from peerlane._arrays.buffer import P2PBuffer, open_shared, share
 from peerlane._arrays.handles import BufferHandle
+from peerlane._buffers import context
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._coherence.manager import P2PMemoryCoherenceManager
 from peerlane._devices import quarantine, registry
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
 from peerlane._memory.pool import DeviceBufferPool
-from peerlane._network.network import Network
+from peerlane._network.network import Network, work_in
 from peerlane._queues.factory import P2PMessageQueueFactory
 from peerlane._runtime.component import Component, in_thread
 from peerlane._topology.detector import P2PCapabilityDetector
@@ -21,7 +22,7 @@ from peerlane._topology.graph import Topology
 from peerlane._tracing import Trace
 from peerlane._transfer import calibration
 from peerlane._transfer.machine import Machine, Rehearsal, Relays
-from peerlane._transfer.scheduler import P2PTransferScheduler
+from peerlane._transfer.scheduler import P2PTransferScheduler, finish
 from peerlane._transfer.transfer import Transfer
 
 
@@ -57,14 +58,14 @@ class Fabric(Component):
         logger: logging.Logger | None = None,
     ) -> None:
         machine = Machine(P2PCapabilityDetector(logger=logger), relays)
-        chosen = registry.select(devices)
-        end = None if network is None else Network(network, network_timeout, logger=logger)
-        try:
-            self._assemble(chosen, machine, memory_limit, logger, end)
-        except BaseException:
-            if end:
-                end.close()
-            raise
+        self._assemble(registry.select(devices), machine, memory_limit, logger)
+        if network is not None:
+            try:
+                self._connect(network, network_timeout)
+            except BaseException:
+                self.close()
+                raise
+        context.offer(self.buffers)
 
     @classmethod
     def rehearse(
@@ -88,10 +89,9 @@ class Fabric(Component):
         machine: Machine,
         memory_limit: int | None,
         logger: logging.Logger | None,
-        network: Network | None = None,
     ) -> None:
         super().__init__(logger, "fabric")
-        self.network = network and self._own(network)  # first, so that it closes last
+        self.network = None
         self.devices, self._machine = devices, machine
         self.detector = self._own(machine.detector)
         self.scheduler = self._own(
@@ -108,6 +108,12 @@ class Fabric(Component):
         )
         for device in self.devices:
             self.pool(device)
+
+    def _connect(self, interface: str, timeout: float) -> None:
+        self.network = Network(interface, timeout, logger=self._given_logger)
+        # It closes after the queues and versions that it serves, and before the pools that it uses.
+        self._parts.insert(self._parts.index(self.coherence), self.network)
+        work_in(self.network, context.Context.of(self.buffers))
 
     def __repr__(self) -> str:
         state = ", closed" if self._closed else ""
@@ -161,4 +167,46 @@ class Fabric(Component):
         return await in_thread(self.open, handle)
 
     def _release(self) -> None:
+        context.withdraw(self.buffers)
+        if self.network:
+            finish(self.scheduler)  # while its transfers can still reach other hosts
         quarantine.recall_all(seconds=quarantine.BRIEFLY)
+
+
+class _Default(Component):
+    """The process's default fabric, and the interface that it has been told to use."""
+
+    fabric: Fabric | None = None
+    interface: str | None = None
+
+    def get(self, network: str | Literal[False] | None, timeout: float) -> Fabric:
+        with self._lock:
+            if self.fabric is None or self.fabric.closed:
+                self.fabric = Fabric()
+            wanted = self.interface if network is None else network or None
+            if self.fabric.network is None and wanted:
+                self.fabric._connect(wanted, timeout)
+            elif self.fabric.network and wanted != self.interface:
+                raise ValueError(
+                    f"the network is on already, on {self.interface}; "
+                    f"say network={network!r} in the first call, or close the fabric"
+                )
+            self.interface = wanted
+            return self.fabric
+
+
+_default = _Default(None, "fabric")
+
+
+def default_fabric(
+    network: str | Literal[False] | None = None, network_timeout: float = 10.0
+) -> Fabric:
+    """Returns this process's one fabric, or a new one if that has been closed.
+
+    `network` is an interface, or False for none. None is what an earlier call has said, and else
+    False. Trusted networks only: NIXL has no authentication, so whoever reaches its port can read
+    and write the whole process.
+    """
+    if not (network is False or isinstance(network, str | None)):
+        raise TypeError(f"network must be an interface's name, False or None, not {network!r}")
+    return _default.get(network, network_timeout)

@@ -456,6 +456,9 @@ class Parcel(mmap):  # it is no subclass, but NumPy's stubs know no other way to
     def fill(self, source: View, /) -> bool:
         """False, and nothing is copied, for a file or memory that a transfer is writing."""
 
+def keeping_sigint_action(set_handler: Callable[..., object], handler: object, /) -> None:
+    """Calls `set_handler(SIGINT, handler)`, and then restores the `sigaction` that there was."""
+
 def arm_watcher() -> int: ...
 def ring_watcher() -> None: ...
 def sleep_on_all(
@@ -507,23 +510,27 @@ class Channel:
     def counters(self) -> tuple[Any, ...]: ...
 
 class Port:
-    """Moves short `bytes` by itself where it is allowed to. All else goes to the subclass."""
+    """Sends and receives on a channel.
+
+    Where they are allowed to, `put` and `get` move short `bytes` by themselves. For all else they
+    call the subclass's `put_any`, `get_any` and `decode`.
+    """
 
     def put(self, message: Any, block: bool = True, timeout: float | None = None) -> None: ...
     def get(self, block: bool = True, timeout: float | None = None) -> Any: ...
-    def _plug(
+    def plug(
         self, channel: Channel | None, reader: int, staged: bool, of_records: bool
     ) -> None: ...
-    def _send_short(
+    def send_short(
         self, kind: int, payload: bytes, count: int, block: object, timeout: object
     ) -> int:
         """How many have gone."""
-    def _send_array(
+    def send_array(
         self, kind: int, label: bytes, array: NDArray[Any], block: object, timeout: object
     ) -> Literal[True] | Parcel | None:
         """None if nothing has happened. If the queue had no room, the parcel that it has filled."""
-    def _allow(self, role: Role, allowed: bool, /) -> None: ...
-    def _send(
+    def allow(self, role: Role, allowed: bool, /) -> None: ...
+    def send(
         self,
         kind: int,
         payload: bytes,
@@ -536,7 +543,7 @@ class Port:
         spin: bool,
         /,
     ) -> tuple[int, Refusal]: ...
-    def _receive(
+    def receive(
         self, takes: bool, spin: bool, /
     ) -> tuple[int, bytes, list[Parcel], int, Any] | Refusal: ...
-    def _receive_joined(self, most: int, spin: bool, /) -> bytearray | Refusal: ...
+    def receive_joined(self, most: int, spin: bool, /) -> bytearray | Refusal: ...

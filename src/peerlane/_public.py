@@ -27,7 +27,7 @@ from peerlane._errors import (
     UnknownDeviceError,
     VersionGoneError,
 )
-from peerlane._fabric import Fabric
+from peerlane._fabric import Fabric, default_fabric
 from peerlane._memory.pool import DeviceBufferPool, PoolStatistics
 from peerlane._network.network import Network
 from peerlane._planning.plan import Plan, Route, TransferKind
@@ -110,6 +110,7 @@ __all__ = [
     "TransferStrategy",
     "UnknownDeviceError",
     "VersionGoneError",
+    "default_fabric",
     "device",
     "devices",
     "get_context",

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from peerlane._errors import ClosedError
 from peerlane._fabric import Fabric
+from peerlane._queues.factory import queues_of
 from peerlane._queues.queue import P2PMessageQueue
 
 try:
@@ -157,7 +158,7 @@ class FabricCollector(Collector):
         yield from self._families(_PATTERN, [([name], {"count": n}) for name, n in patterns])
 
     def _queues(self) -> Iterator[_Row]:
-        for queue in list(self._fabric.queues._queues):
+        for queue in queues_of(self._fabric.queues):
             with contextlib.suppress(ClosedError):
                 fields = {"waiting": queue.qsize(), "capacity": queue.capacity}
                 labels = [queue.name or "", self._number(queue), queue.source, queue.destination]

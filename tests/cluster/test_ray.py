@@ -5,6 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import queue_contract
 import ray_nodes
 from helpers import MIB
 from hosts import TESTS, Network
@@ -116,6 +117,19 @@ def test_buffers_and_queues_pass_between_actors_on_two_nodes(cluster, driver):
     assert cluster.b.received - before > MIB
     driver.run("ask(other, 'x.put(pattern(99))', x=trainer.messages.remote()); ray.kill(other)")
     assert driver.run("ask(trainer, 'same(self.queue.get(timeout=LIMIT), pattern(99))')")
+
+
+def test_the_contract_of_all_queues_holds(driver):
+    driver.run("import queue_contract; trainer = start('a')")
+    for name, options in queue_contract.CHECKS.items():
+        make = f"setattr(self, 'queue', self.fabric.queues.create_queue('cpu', 'cpu', **{options}))"
+        driver.run(
+            f"ask(trainer, make); queue_contract.{name}(ActorQueue(trainer.messages))", make=make
+        )
+
+
+def test_the_default_fabric_is_the_packages(driver):
+    assert driver.run("trainer = start('a'); default_fabric() is pl.default_fabric()")
 
 
 @pytest.mark.parametrize("node", ["a", "b"], ids=["same node", "other node"])

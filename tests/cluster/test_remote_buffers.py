@@ -283,3 +283,26 @@ def test_an_owner_that_exits_says_so(frail):
     assert owner.exit() == 0
     with pytest.raises(pl.PeerLostError):
         reader.run("remote.numpy()")
+
+
+def test_cancelling_an_awaited_transfer_on_a_cut_link_leaves_the_loop_running(a, b):
+    owner, reader = a.member(timeout=3), b.member(timeout=3)
+    owner.run("x = fabric.buffers.create(pattern(32 * MIB), 'cpu')")
+    reader.run(
+        "mine = np.zeros(32 * MIB, 'u1'); fabric.scheduler.schedule(x, mine).result()",
+        x=owner.pickled("x"),
+    )
+    a.cut()
+    assert reader.run("""
+        async def main():
+            transfer = fabric.scheduler.schedule(x, mine)
+            task = asyncio.ensure_future(transfer.aresult())
+            await asyncio.sleep(0.2)
+            task.cancel()
+            for _ in range(10):
+                await asyncio.sleep(0)
+            ran_meanwhile = not transfer.done()
+            await asyncio.wait([task])
+            return ran_meanwhile, task.cancelled(), transfer.done()
+        asyncio.run(main())
+    """) == (True, True, True)

@@ -1,6 +1,9 @@
 """Between a simulated GPU here and another host's memory."""
 
+import pytest
 import stand_in
+
+import peerlane as pl
 
 # The stand-in lacks much that UCX would ask of a driver.
 SIMULATED = {"launcher": [stand_in.RUN], "UCX_MODULES": "none"}
@@ -33,3 +36,15 @@ def test_buffers_versions_and_queues_reach_a_gpu(a, b):
         q.put(other)
     """)
     assert home.run("all(same(each.numpy(), pattern(9 * MIB, seed=1)) for each in (x, q.get()))")
+
+
+def test_a_message_that_finds_no_room_on_the_gpu_is_kept(a, b):
+    home = a.member(**SIMULATED, CUDA_VISIBLE_DEVICES="0")
+    away = b.member(**SIMULATED, CUDA_VISIBLE_DEVICES="0", STAND_IN_MEMORY=str(64 << 20))
+    home.run(
+        "q = fabric.queues.create_queue('cpu', 'cuda:0', mode='rdma'); q.put(pattern(40 * MIB))"
+    )
+    away.run("held = fabric.buffers.create_empty('cuda:0', 40 * MIB)", q=home.pickled("q"))
+    with pytest.raises(pl.OutOfMemoryError):
+        away.run("q.get()")
+    assert away.run("held.close(); same(q.get(timeout=LIMIT).numpy(), pattern(40 * MIB))")

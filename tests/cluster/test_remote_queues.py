@@ -2,6 +2,7 @@ import queue
 import signal
 
 import pytest
+import queue_contract
 from helpers import MIB
 from hosts import Network
 
@@ -65,6 +66,50 @@ def test_messages_of_every_kind_arrive_whole_and_in_order(lasting, pair, ends):
     assert receiver.run("got, meta = q.get(); got.numpy().tolist(), meta") == ([*range(5)], "note")
     assert sum(host.received for host in lasting[0]) - before > 25 * MIB
     assert pair[1].run("q.statistics().received, q.empty()") == (14, True)
+
+
+@pytest.mark.parametrize("name", queue_contract.CHECKS)
+def test_the_contract_of_all_queues_holds(pair, name):
+    connect(*pair, f"**{queue_contract.CHECKS[name]}")
+    pair[1].run(f"import queue_contract; queue_contract.{name}(q)")
+
+
+def test_the_drop_in_queue_stays_one_on_another_host(pair):
+    home, away = pair
+    home.run("q = pl.Queue()")
+    away.run(
+        """
+        from fractions import Fraction
+        from multiprocessing.reduction import ForkingPickler
+        ForkingPickler.register(Fraction, lambda number: (float, (str(float(number)),)))
+        q.put(obj=Fraction(1, 2), timeout=-1), q.cancel_join_thread(), q.join_thread()
+        """,
+        q=home.pickled("q"),
+    )
+    assert (away.run("type(q) is pl.Queue"), home.run("repr(q.get())")) == (True, "0.5")
+
+
+def test_a_message_beyond_the_fabrics_limit_is_refused_and_kept(a, b):
+    home, away = a.member(), b.python()
+    away.run("fabric = pl.Fabric(network='eth0', memory_limit=16 * MIB)")
+    connect(home, away)
+    home.run("q.put(pattern(10 * MIB))")
+    with pytest.raises(pl.OutOfMemoryError, match="limit"):
+        away.run("held = fabric.buffers.create_empty('cpu', 10 * MIB); q.get()")
+    assert away.run("held.close(); same(q.get(), pattern(10 * MIB))")
+    assert away.run("fabric.scheduler.statistics().bytes") == 10 * MIB
+
+
+def test_a_home_that_is_slow_to_find_memory_does_not_look_dead(frail):
+    home, away = frail
+    home.run("""
+        from peerlane._devices.host import HostMemory
+        def slowly(self, address, size, commit=HostMemory.commit):
+            time.sleep(1.5 * (size >= 32 * MIB)), commit(self, address, size)
+        HostMemory.commit = slowly
+    """)
+    away.run("q.put(pattern(40 * MIB))")
+    assert home.run("same(q.get(), pattern(40 * MIB))")
 
 
 def test_records_travel_in_batches(pair, ends):

@@ -532,3 +532,18 @@ def test_a_forked_child_leaves_its_parents_copies_alone(run_program):
         print(source.numpy().sum())
     """
     assert run_program(code).split() == ["7", "0.0", "8.0"]
+
+
+def test_a_full_pool_gets_the_memory_of_a_closed_replica_ahead_of_the_notifier(gate):
+    with pl.Fabric(["cpu:0"], memory_limit=8 * MIB) as fabric:
+        source, resume = fabric.buffers.create(np.zeros(8 * MIB, "u1"), "cpu:0"), threading.Event()
+        stalling = fabric.scheduler.schedule(pattern(8), np.zeros(8, "u1"), after=gate)
+        stalling.add_done_callback(lambda _: resume.wait(LIMIT))
+        gate.set_result(None)
+        try:
+            with fabric.coherence.replicate(source, "cpu:1") as replica:
+                fabric.scheduler.schedule(pattern(8 * MIB), replica).result(LIMIT)
+            assert fabric.pool("cpu:1").allocate(8 * MIB).nbytes == 8 * MIB
+        finally:
+            resume.set()
+        assert same(source, pattern(8 * MIB))

@@ -72,7 +72,7 @@ INTERPOSE(pthread_create, kThread, EAGAIN, EAGAIN, true)
 // Descriptors that find no room are dropped, and the message says so.
 extern "C" ssize_t recvmsg(int line, msghdr* message, int flags) {
   static auto real = reinterpret_cast<decltype(&recvmsg)>(dlsym(RTLD_NEXT, "recvmsg"));
-  if (message->msg_controllen > 0 && refuses(kDescriptor, "recvmsg", 0))
+  if (message->msg_controllen > CMSG_SPACE(sizeof(ucred)) && refuses(kDescriptor, "recvmsg", 0))
     message->msg_controllen = 0;
   return real(line, message, flags);
 }

@@ -85,3 +85,15 @@ def test_a_large_allocation_can_be_interrupted_between_its_steps(monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             pool.allocate(512 * MIB)
         assert (len(steps), pool.statistics().reserved_bytes) == (1, 0)
+
+
+def test_another_librarys_handler_stays_installed(run_program):
+    code = """
+        import faulthandler, tempfile
+        with tempfile.TemporaryFile() as log, pl.Fabric(["cpu:0"]) as fabric:
+            faulthandler.register(signal.SIGINT, file=log)
+            fabric.coherence.replicate(np.ones(8 * MIB), "cpu:0")
+            signal.raise_signal(signal.SIGINT)
+            print(log.seek(0, os.SEEK_END) > 0)
+    """
+    assert run_program(code) == "True"

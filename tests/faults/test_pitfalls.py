@@ -26,7 +26,9 @@ def test_killing_every_process_leaves_nothing_and_frees_the_names(run_program, t
             os.write(report, b"."), signal.pause()
 
         def sockets_of(pid):
-            return {str(fd.readlink())[8:-1] for fd in pathlib.Path(f"/proc/{pid}/fd").iterdir()}
+            fds = pathlib.Path(f"/proc/{pid}/fd").iterdir()
+            # Unlike `readlink`, this bears with one that the server is just closing.
+            return {os.path.realpath(fd).partition("socket:[")[2][:-1] for fd in fds}
 
         for _ in range(50):
             ready, report = os.pipe()

@@ -168,3 +168,27 @@ def test_a_piece_is_not_reused_while_a_stream_reads_it(fabric, gpu, tools, strea
     channel.put_stream({"zeros": np.zeros(MIB, "u1")})
     stream.finish()
     assert set(seen) == {7}
+
+
+class Meeting:
+    """Unpickling one waits at the next of the barriers, if there is any."""
+
+    barriers = ()
+
+    def __reduce__(self):
+        return Meeting.attend, ()
+
+    @staticmethod
+    def attend():
+        return Meeting.barriers and Meeting.barriers.pop().wait(LIMIT)
+
+
+def test_threads_that_find_no_room_on_the_gpu_lose_no_message(gpu):
+    with pl.Fabric([gpu], memory_limit=4 * MIB) as fabric:
+        channel = fabric.queues.create_queue("cpu:0", gpu)
+        channel.put_many([(Meeting(), np.full(MIB, number, "u1")) for number in range(2)])
+        Meeting.barriers = [threading.Barrier(2)] * 2
+        with fabric.pool(gpu).allocate(4 * MIB), ThreadPoolExecutor(2) as threads:
+            errors = [each.exception(LIMIT) for each in [threads.submit(channel.get) for _ in "ab"]]
+        assert list(map(type, errors)) == [pl.OutOfMemoryError] * 2
+        assert sorted(channel.get_nowait()[1].numpy()[0] for _ in errors) == [0, 1]

@@ -39,18 +39,21 @@ EVERY_CALL_IN_TURN = """
     attempt(0)
     baseline, hit = stand_in.live(), set()
     gc.freeze()
-    for call in itertools.chain(range(1, 40), itertools.count(40, {step})):
-        attempt(call)
-        gc.collect()
-        try:
-            wait_until(lambda: stand_in.live() == baseline, 5)
-        except AssertionError:
-            sys.exit(f"{{stand_in.failed_call()}}, call {{call}}, leaked: {{stand_in.live()}}")
-        if not stand_in.failed_call():
+    for _ in range(4):  # the order of calls varies, so a lone one may not be the Nth this time
+        for call in itertools.chain(range(1, 40), itertools.count(40, {step})):
+            attempt(call)
+            gc.collect()
+            try:
+                wait_until(lambda: stand_in.live() == baseline, 5)
+            except AssertionError:
+                sys.exit(f"{{stand_in.failed_call()}}, call {{call}}, leaked {{stand_in.live()}}")
+            if not stand_in.failed_call():
+                break
+            hit.add(stand_in.failed_call())
+            stand_in.fail_call(0)
+            assert not int(cu("CtxGetCurrent"))
+        if hit >= set({expected!r}.split()):
             break
-        hit.add(stand_in.failed_call())
-        stand_in.fail_call(0)
-        assert not int(cu("CtxGetCurrent"))
     stand_in.fail_call(0)
     tools.close()
     print(*hit)
@@ -71,8 +74,7 @@ SCENARIOS = {
         target = fabric.buffers.create_empty(gpus[1], (128, 1024))[::2]
         scheduler.schedule(there[::-1], target).order_before(stream)
         scheduler.schedule(target, there, strategy=pl.TransferStrategy(verify=True))
-        for _ in range(2):  # the order of calls varies, so a lone one may never be the Nth
-            scheduler.schedule(target, there).result()
+        scheduler.schedule(target, there).result()
         return there""",
         "cuMemcpyBatchAsync cuMemcpy3DPeerAsync cuStreamQuery cuCtxRecordEvent cuStreamGetCtx "
         "cuCtxEnablePeerAccess cuStreamSynchronize",
@@ -86,7 +88,9 @@ def test_each_driver_call_may_fail(request, simulate, name):
     scenario, expected = SCENARIOS[name]
     # Once it has its memory, a probe repeats the calls of one copy, so a sample meets them all.
     step = 7 if name == "probe" and not request.config.getoption("--every-fault") else 1
-    code = EVERY_CALL_IN_TURN.format(scenario=scenario, scouted=name != "probe", step=step)
+    code = EVERY_CALL_IN_TURN.format(
+        scenario=scenario, scouted=name != "probe", step=step, expected=expected
+    )
     (failed,) = simulate(code, seconds=280)
     assert set(expected.split()) <= set(failed.split())
 

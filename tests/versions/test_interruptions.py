@@ -15,7 +15,15 @@ from helpers import LIMIT, same
 import peerlane as pl
 from peerlane._runtime import waiting
 
-FILES = ("waiting.py", "publisher.py", "slot.py", "streams/channel.py", "receiver.py", "sender.py")
+FILES = (
+    "waiting.py",
+    "publisher.py",
+    "slot.py",
+    "endpoint.py",
+    "streams/channel.py",
+    "receiver.py",
+    "sender.py",
+)
 
 
 def interruptions(call):

@@ -26,8 +26,8 @@ from peerlane._runtime.jobs import until_done
 from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer.checks import checked_range
-from peerlane._transfer.scheduler import P2PTransferScheduler
-from peerlane._transfer.transfer import Transfer
+from peerlane._transfer.scheduler import P2PTransferScheduler, fill
+from peerlane._transfer.transfer import Transfer, job_of, until_followed
 
 _DEFAULTS = P2PBufferOptions()
 
@@ -273,7 +273,7 @@ class P2PBufferFactory(Component):
     ) -> Iterator[Steps[None]]:
         """Starts the copy, and gives what the caller has to wait for. An error cancels it."""
         strategy = None if options.direct else "host_staged"
-        transfer = self._scheduler._fill(P2PBuffer(view), buffer, start, buffer.size, strategy)
+        transfer = fill(self._scheduler, P2PBuffer(view), buffer, start, buffer.size, strategy)
         try:
             yield _until_safe(transfer, view, is_exposed(source), options.asynchronous)
         except BaseException:
@@ -289,7 +289,7 @@ def _until_safe(transfer: Transfer, source: View, exposed: bool, asynchronous: b
     if asynchronous and not source.device.capabilities.host_accessible:
         users = users_of([(source.device, source.owner)])
         if users.streams and not users.unnamed:
-            yield from transfer._until_followed(users.streams)
+            yield from until_followed(transfer, users.streams)
             return
-    yield from until_done([transfer._job])
+    yield from until_done([job_of(transfer)])
     transfer.result()

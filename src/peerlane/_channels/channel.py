@@ -21,7 +21,7 @@ from peerlane._memory import forks
 from peerlane._native import Channel, Parcel, Policy
 
 if TYPE_CHECKING:
-    from peerlane._channels.endpoint import Handle
+    from peerlane._channels.endpoint import Endpoint
     from peerlane._channels.file import QueueFile
 
 _CHECK_EVERY = 4 * MIB  # reading the system's free memory takes as long as filling a megabyte
@@ -68,7 +68,7 @@ class Attachment(Channel):
         policy = Policy[options.backpressure.upper()]
         limits = options.capacity, options.max_bytes, policy, len(spec.destinations), spec.broadcast
         super().__init__(file, spec.stretch, *limits)
-        self.handles: weakref.WeakSet[Handle] = weakref.WeakSet()
+        self.endpoints: weakref.WeakSet[Endpoint] = weakref.WeakSet()
         self.host = host_device(int(first.device[len("cpu:") :]) if first.on_host else 0)
         self.segments = Segments(self, spec.stretch, file.mailbox)
         self._unchecked = 0

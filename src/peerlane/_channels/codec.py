@@ -3,7 +3,6 @@
 import functools
 import logging
 import pickle
-import weakref
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from peerlane._arguments import MIB
 from peerlane._arrays import tracking, views
 from peerlane._arrays.buffer import P2PBuffer, family_of, view_of
 from peerlane._arrays.dtypes import DType
-from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._buffers.context import Context, ContextUser
 from peerlane._channels import packing
 from peerlane._channels.channel import Attachment
 from peerlane._channels.options import QueueMode, Spec
@@ -64,10 +63,12 @@ class Loaned(NamedTuple):
 
 class Cargo:
     def __init__(
-        self, channel: Attachment, spec: Spec, reader: int, buffers: P2PBufferFactory | None
+        self, channel: Attachment, spec: Spec, reader: int, context: Context | None
     ) -> None:
-        self._channel, self._spec, self._buffers = channel, spec, buffers
+        self._channel, self._spec, self._context = channel, spec, ContextUser(context)
+        self.has_private_ndarrays = spec.like_multiprocessing
         self._find = functools.cache(registry.device)  # a GPU's UUID takes a search
+        self.host = channel.host
         self._destination = spec.destinations[reader]
         self._strategy = TransferStrategy(verify=True) if spec.options.verify else None
         direct = [each for each in spec.destinations if each.mode is QueueMode.DIRECT]
@@ -102,7 +103,7 @@ class Cargo:
         return Loaned(_HOST, parcel, views.dense(self._host_view(parcel), dtype, shape))
 
     def copy(self, source: P2PBuffer, target: P2PBuffer, start: int, count: int | None) -> Transfer:
-        return self.buffers()._scheduler.schedule(source, target, start, 0, count, self._strategy)
+        return self.context.scheduler.schedule(source, target, start, 0, count, self._strategy)
 
     def _load_arrays(self, letter: Letter, arrays: list[View], loaned: Loaned | None) -> None:
         places: list[str] = []
@@ -221,23 +222,12 @@ class Cargo:
         layout = _BYTE, parcel.address, [parcel.nbytes], [1]
         return _native.make_view(parcel, self._channel.host, *layout, True, -1)
 
-    def buffers(self) -> P2PBufferFactory:
-        """The fabric's, or else one that this process's other handles share."""
-        if self._buffers is None or self._buffers.closed:
-            others = (cargo._buffers for cargo in list(_borrowers))
-            self._buffers = next((each for each in others if each and not each.closed), None)
-            self._buffers = self._buffers or P2PBufferFactory()
-            _borrowers.add(self)
-        return self._buffers
+    @property
+    def context(self) -> Context:
+        return self._context.get()
 
     def close(self) -> None:
-        if self in _borrowers:
-            _borrowers.discard(self)
-            if self._buffers and not any(cargo._buffers is self._buffers for cargo in _borrowers):
-                self._buffers.close()
-
-
-_borrowers: "weakref.WeakSet[Cargo]" = weakref.WeakSet()
+        self._context.close()
 
 
 @dataclass(slots=True)
@@ -251,7 +241,7 @@ class _Landing:
 
     @property
     def private_ndarrays(self) -> bool:
-        return self.cargo._spec.like_multiprocessing
+        return self.cargo.has_private_ndarrays
 
     def array(self, dtype: DType, shape: tuple[int, ...], *, must_write: bool = False) -> Any:
         writable = must_write or not self.shared
@@ -265,8 +255,8 @@ class _Landing:
             array = np.ndarray(shape, dtype, raw)
             if self.device.capabilities.host_accessible:
                 return array.copy() if self.copy else array
-            buffer = P2PBuffer(_native.from_numpy(array, self.cargo._channel.host, dtype))
-        return self.cargo.counted(self.cargo.buffers().create(buffer, self.device))
+            buffer = P2PBuffer(_native.from_numpy(array, self.cargo.host, dtype))
+        return self.cargo.counted(self.cargo.context.buffers.create(buffer, self.device))
 
 
 def check(payload: bytes, parcels: list[Parcel], checksum: int) -> None:

@@ -14,13 +14,13 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from peerlane._channels import locks
 from peerlane._native import Lease
 from peerlane._sharing.rendezvous import MOST_AT_ONCE, receive_fds
 
 _TOKEN_BYTES = 8  # a packet starts with these, by which its sender knows it
 _LABEL = struct.Struct("<QQQ40s")
 _LONGEST_PACKET = _TOKEN_BYTES + MOST_AT_ONCE * _LABEL.size
-_LOCK_BYTE = 1 << 30  # of the queue's file, clear of the members' leases
 
 
 class Segment(NamedTuple):
@@ -62,7 +62,7 @@ class Mailbox:
     @contextlib.contextmanager
     def locked(self, deadline: float) -> Iterator[None]:
         """Keeps other processes and threads from calling `replace`. Raises `TimeoutError`."""
-        while (locked := Lease.lock(self._file_fd, _LOCK_BYTE, True)) < 0:
+        while (locked := Lease.lock(self._file_fd, locks.CHANGING_SEGMENTS, True)) < 0:
             if time.monotonic() > deadline:
                 raise TimeoutError
             time.sleep(1e-4)

@@ -1,199 +1,295 @@
-"""What every handle of a queue does besides moving messages: joining, waiting, and leaving."""
+"""`Endpoint`: one handle's use of a channel. Queues, streams and versions each have some."""
 
+import collections
+import contextlib
 import errno
-import gc
-import itertools
 import math
-import os
 import queue
 import sys
-import threading
 import time
-import weakref
 from collections.abc import Callable
-from types import FunctionType, ModuleType
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from peerlane import _tracing
 from peerlane._arguments import size_text
-from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._buffers.context import Context
+from peerlane._channels import members
 from peerlane._channels.channel import LOCK_SECONDS, STOPPED_HOLDER, Attachment
-from peerlane._channels.codec import Cargo
+from peerlane._channels.codec import Cargo, Letter, check
 from peerlane._channels.file import QueueFile
 from peerlane._channels.options import Backpressure, Spec
 from peerlane._channels.segments import FIRST_SEGMENT
 from peerlane._channels.watcher import Notification
 from peerlane._devices.quarantine import BRIEFLY
 from peerlane._errors import ClosedError, OutOfMemoryError, PeerLostError, ShutDown
-from peerlane._native import Interest, Port, Refusal, Role
-from peerlane._runtime.component import Component, at_process_end
-from peerlane._runtime.waiting import Pause, Steps, deadline_of
-from peerlane._sharing import hosts, offers
+from peerlane._native import Interest, Parcel, Port, Refusal, Role
+from peerlane._runtime.waiting import Pause, Steps, block
 from peerlane._sharing.rendezvous import Server
+from peerlane._transfer.transfer import until_begun, until_copied
 
 _Result = TypeVar("_Result")
+
+Taken: TypeAlias = tuple[int, bytes, list[Parcel], int, Attachment]
+"""A message as it has left the ring: its kind, payload, blocks, checksum and channel."""
+
+OTHER_END = {Role.SENDS: Role.RECEIVES, Role.RECEIVES: Role.SENDS}
+_SENDS, _RECEIVES = Role.SENDS, Role.RECEIVES
+_AWAITED = {_SENDS: "room", _RECEIVES: "a message"}
+_HEADER_BYTES = 64  # of a message in the ring, at most
 _YIELD_SECONDS = 1e-3
 _FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 1e-2
-_MOST_SEARCHED = 2048
-OTHER_END = {Role.SENDS: Role.RECEIVES, Role.RECEIVES: Role.SENDS}
-_AWAITED = {Role.SENDS: "room", Role.RECEIVES: "a message"}
-
-_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
-_ending = False
 
 
-class Handle(Port):
+class Member(NamedTuple):
+    """What an endpoint has once it has joined. There is a new one whenever its roles change."""
+
+    channel: Attachment
+    cargo: Cargo
+    roles: frozenset[Role | None]
+
+
+class Endpoint:
+    """Joins a channel on first use, sends and takes its messages, waits on it, and leaves it."""
+
     def __init__(
         self,
         file: QueueFile,
         spec: Spec,
         reader: int | None = None,
-        buffers: P2PBufferFactory | None = None,
+        context: Context | None = None,
+        *,
+        subject: str = "queue",
     ) -> None:
-        """`reader` is None for an ordinary queue, and for the sending end of a broadcast."""
-        super().__init__()
+        """`reader` is None but at the receiving end of a broadcast. Errors name the `subject`."""
+        self.member: Member | None = None
+        self.spec, self.reader, self._context, self._subject = spec, reader, context, subject
         self._file: QueueFile | None = file
-        self._spec, self._number, self._buffers = spec, reader, buffers
-        self._dtype = spec.options.dtype
-        self._has_shortcuts = not spec.options.verify
-        # A lone array may skip the cargo if it stays on the host, and has a single receiver.
-        self._is_plain = self._has_shortcuts and not spec.broadcast and spec.destinations[0].on_host
-        self._held_up_by_streams = _held_up_by_streams(spec)
-        self._joined: tuple[Attachment, Cargo] | None = None
-        self._roles: set[Role | None] = set()
+        self.held_up_by_streams = _held_up_by_streams(spec)
+        self.before_leaving: Callable[[], None] | None = None
+        """It is called before the endpoint is closed, or its process ends normally."""
+        self.deferred: collections.deque[Taken | Exception] = collections.deque()
+        """Messages that found no memory, and errors behind a batch. `take` gives them first."""
+        self.name_server: Server | None = None
+        self._port = Port()
         self._deaths_seen = dict.fromkeys(Role, 0)
         self._yielded_at = 0.0
-        # For the next `get`: a message that found no memory, or the error of one behind a batch.
-        self._deferred: Any = None
-        self._name_server: Server | None = None
-        _handles.add(self)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        file = self._open_file()
-        if hosts.network and not offers.process_being_started():
-            where = file.ticket(file), self._spec, self._number
-            return hosts.network.reopen_queue, (type(self), *where)
-        return reopen, (type(self), file, self._spec, self._number)
+        members.endpoints.add(self)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing() and getattr(self, "_joined", None):
+        if not is_finalizing() and getattr(self, "member", None):
             self._leave()
+
+    @classmethod
+    def reopen(
+        cls, file: QueueFile, spec: Spec, reader: int | None, context: Context | None = None
+    ) -> Self:
+        """Makes one for a process that has been given a handle. Earlier deaths are no news."""
+        endpoint = cls(file, spec, reader, context)
+        endpoint.take_up()
+        endpoint.forget_deaths()
+        return endpoint
+
+    def sibling(self, spec: Spec, reader: int | None) -> "Endpoint":
+        """Makes another endpoint on the same file, which knows of the same deaths."""
+        other = Endpoint(self.file, spec, reader, self._context)
+        other._deaths_seen = self._deaths_seen.copy()
+        return other
+
+    # Membership
 
     @property
     def closed(self) -> bool:
         return self._file is None
 
-    def close(self) -> None:
-        """Detaches this handle alone. Messages stay in the queue, and received arrays valid."""
-        joined, server = self._joined, self._name_server
-        self._leave()
-        if server:
-            server.close()
-        if joined:
-            joined[1].close()
-
-    async def aclose(self) -> None:
-        self.close()
-
-    def __enter__(self) -> Self:
-        self._open_file()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self.__enter__()
-
-    async def __aexit__(self, *exception: object) -> None:
-        self.close()
-
-    def _closed_error(self) -> ClosedError:
-        return ClosedError("the queue is closed")
-
-    def _open_file(self) -> QueueFile:
+    @property
+    def file(self) -> QueueFile:
+        """Raises `ClosedError` once the endpoint is closed."""
         if (file := self._file) is None:
-            raise self._closed_error()
+            raise ClosedError(f"the {self._subject} is closed")
         return file
 
-    def _join(self, role: Role | None = None) -> tuple[Attachment, Cargo]:
+    def join(self, role: Role | None = None) -> Member:
         """Makes this process a member, so that others learn of its death."""
-        joined = self._joined
-        if joined and role in self._roles:
-            return joined
-        file, spec = self._open_file(), self._spec
-        if spec.broadcast and role and (role == Role.SENDS) != (self._number is None):
+        member = self.member
+        if member and role in member.roles:
+            return member
+        file, spec, reader = self.file, self.spec, self.reader or 0
+        if spec.broadcast and role and (role == _SENDS) != (self.reader is None):
             raise TypeError("a broadcast is sent on the queue, and received from its reader(i)")
         try:
             channel = file.attach(spec)
-            cargo = joined[1] if joined else Cargo(channel, spec, self._number or 0, self._buffers)
-            if role == Role.RECEIVES:
+            cargo = member.cargo if member else Cargo(channel, spec, reader, self._context)
+            if role == _RECEIVES:
                 cargo.device()  # a GPU that this process cannot see must not cost it a message
-            channel.join(Role.RECEIVES if self._number is not None else role or 0)
+            channel.join(_RECEIVES if self.reader is not None else role or 0)
         except OSError as error:
             cause = "it has all the processes that it can" if error.errno == errno.EUSERS else error
             raise OutOfMemoryError(f"cannot attach to a queue: {cause}; see ulimit -a") from None
-        if role == Role.RECEIVES:
-            channel.attend(self._number or 0, Interest.RECEIVES)
-        channel.handles.add(self)
-        self._joined = joined = channel, cargo
-        self._plug(channel, self._number or 0, cargo.staged, spec.options.dtype is not None)
-        self._roles |= {role, None}
-        self._allow_shortcuts()
-        at_process_end(_take_leave)
-        if _ending:
-            channel.take_leave()
+        if role == _RECEIVES:
+            channel.attend(reader, Interest.RECEIVES)
+        channel.endpoints.add(self)
+        self._port.plug(channel, reader, cargo.staged, spec.options.dtype is not None)
+        roles = frozenset([role, None, *(member.roles if member else ())])
+        self.member = member = Member(channel, cargo, roles)
+        members.leave_at_exit(channel)
         if self.closed:  # by another thread, meanwhile
             self._leave()
-            self._open_file()
-        return joined
+            return self.join(role)  # which raises
+        return member
 
-    def _take_up(self) -> None:
-        """For a process that has been given this handle: its death counts before its first call."""
-        channel, _ = self._join()
-        if self._number is not None:
-            channel.attend(self._number, Interest.HOLDS)
+    def take_up(self) -> None:
+        """Joins before the first call, so that this process's death counts from now on."""
+        channel = self.join().channel
+        if self.reader is not None:
+            channel.attend(self.reader, Interest.HOLDS)
 
-    def _forget_deaths(self) -> None:
-        if self._joined:
-            self._deaths_seen = {role: self._joined[0].deaths(role)[0] for role in Role}
+    def serve(self, kind: str, name: str, extra: object) -> None:
+        """Lets other processes find the file by `name`, until this endpoint is closed."""
+        self.name_server = self.file.serve(kind, name, extra)
 
-    def _allow_shortcuts(self) -> None:
-        for role in Role:
-            self._allow(
-                role,
-                self._has_shortcuts
-                and role in self._roles
-                and not (role == Role.RECEIVES and self._has_to_ask_first()),
-            )
+    def close(self) -> None:
+        member, server = self.member, self.name_server
+        self._leave()
+        if server:
+            server.close()
+        if member:
+            member.cargo.close()
 
-    def _has_to_ask_first(self) -> bool:
-        return bool(self._deferred) or self._held_up_by_streams == Role.RECEIVES
-
-    def _say_farewell(self) -> None:
-        """Before this handle leaves, or its process ends normally."""
+    def after_fork(self) -> None:
+        """A forked child is no member until it joins."""
+        self.member = self.member and self.member._replace(roles=frozenset())
+        self.name_server = None
+        self.deferred.clear()
+        self.forget_deaths()
 
     def _leave(self) -> None:
-        self._say_farewell()
-        joined, self._joined, self._file, self._name_server = self._joined, None, None, None
-        self._plug(None, 0, False, False)
-        if joined:
-            channel = joined[0]
-            channel.handles.discard(self)
-            others = [handle for handle in channel.handles if handle._roles]
+        if self.before_leaving:
+            self.before_leaving()
+        member, self.member, self._file = self.member, None, None
+        self.name_server = self.before_leaving = None
+        self._port.plug(None, 0, False, False)
+        if member:
+            channel = member.channel
+            channel.endpoints.discard(self)
+            others = [each for each in channel.endpoints if each.member and each.member.roles]
             if not others:
                 channel.take_leave()
-            elif self._number is not None and all(each._number != self._number for each in others):
-                channel.attend(self._number, Interest.NONE)
+            elif self.reader is not None and all(each.reader != self.reader for each in others):
+                channel.attend(self.reader, Interest.NONE)
             for role in Role:
-                channel.ring(role)  # other threads may be waiting on this handle
+                channel.ring(role)  # other threads may be waiting on this endpoint
+
+    # The other end
+
+    def check_peers(self, role: Role, *, now: bool = False) -> None:
+        """Raises `PeerLostError`, once for each process that has been killed at the other end."""
+        channel = self.join(role).channel
+        channel.sweep(now)
+        self._report_death(role, *channel.deaths(OTHER_END[role]))
+
+    def count_remote_death(self, role: Role, pid: int) -> None:
+        """Tells the others that a process on another host, for which this one acts, is lost."""
+        self.join().channel.count_death(role, pid)
+        self._deaths_seen[role] += 1
+
+    def forget_deaths(self) -> None:
+        if member := self.member:
+            self._deaths_seen = {role: member.channel.deaths(role)[0] for role in Role}
+
+    def is_shut_down(self) -> bool:
+        self.join()
+        return self._port.send(0, b"", 1, 1, [], 0, 0, False, False)[1] == Refusal.SHUT_DOWN
+
+    # Sending
+
+    def send(self, letter: Letter) -> Steps[None]:
+        """Waits for the message's copies, and then for room."""
+        if letter.transfers:
+            yield from _until_filled(letter)
+        self.join(_SENDS).cargo.seal(letter)
+        yield from self.share_the_loop()
+        if self.offer(letter, letter.deadline > 0) is not None:
+            yield from self._until_sent(letter)
+
+    def send_now(self, letter: Letter) -> None:
+        """Does what `block(send(letter))` does, but quicker."""
+        if letter.transfers:
+            block(_until_filled(letter))
+        self.join(_SENDS).cargo.seal(letter)
+        if self.offer(letter, letter.deadline > 0) is not None:
+            block(self._until_sent(letter))
+
+    def offer(self, letter: Letter, spin: bool = False) -> Refusal | None:
+        """Puts a message that is filled and sealed into the ring, or says why it cannot now."""
+        channel, cargo, _ = self.join(_SENDS)
+        if self.held_up_by_streams == _SENDS and letter.parcels:
+            arrays = max(1, len(letter.parcels) // cargo.places)
+            if self._awaits_streams(channel, arrays, letter.weight) and not self.is_shut_down():
+                return Refusal.QUARANTINE
+        while True:
+            sent, refusal = self._port.send(
+                letter.kind,
+                letter.payload,
+                letter.sent,
+                letter.count,
+                letter.parcels,
+                letter.weight,
+                letter.checksum,
+                letter.staged,
+                spin,
+            )
+            letter.sent += sent
+            if letter.sent == letter.count:
+                letter.parcels.clear()
+                return None
+            if refusal == Refusal.RESIZE_RING:
+                size = len(letter.payload) // letter.count + 4 * len(letter.parcels)
+                channel.fit_ring(size + _HEADER_BYTES, letter.deadline)
+            elif not sent:
+                return refusal
+
+    def _until_sent(self, letter: Letter) -> Steps[None]:
+        return self.until(_SENDS, lambda: self.offer(letter), letter.deadline)
+
+    # Receiving
+
+    def take(self, spin: bool = False) -> Taken | Refusal:
+        """Takes the next message out of the channel, or says why it cannot now."""
+        if self.deferred:
+            first = None
+            with contextlib.suppress(IndexError):  # another thread has been quicker
+                first = self.deferred.popleft()
+            if isinstance(first, Exception):
+                raise first
+            if first:
+                return first
+        if self.held_up_by_streams == _RECEIVES:
+            channel = self.join(_RECEIVES).channel
+            if self._awaits_streams(channel) and channel.state().backlog(self.reader or 0)[0]:
+                return Refusal.QUARANTINE
+        return self._port.receive(True, spin)
+
+    def peek(self, spin: bool = False) -> Taken | Refusal:
+        """Returns what `take` would, and leaves it there."""
+        for first in list(self.deferred)[:1]:
+            return self.take() if isinstance(first, Exception) else first
+        return self._port.receive(False, spin)
+
+    def decode(self, taken: Taken, *, copy: bool = False) -> Any:
+        """Verifies a message and makes its object. With `copy`, its arrays are copies."""
+        kind, payload, parcels, _, channel = self.verified(taken)
+        member = self.member  # closing the endpoint now must not cost the message
+        cargo = member.cargo if member else Cargo(channel, self.spec, self.reader or 0, None)
+        return cargo.unload(kind, payload, parcels, copy=copy)
+
+    def verified(self, taken: Taken) -> Taken:
+        if self.spec.options.verify:
+            check(*taken[1:4])
+        return taken
 
     # Waiting
 
-    def _deadline(self, block: object, timeout: Any) -> float:
-        return deadline_of(block, timeout)
-
-    def _until(
+    def until(
         self,
         role: Role,
         attempt: Callable[[], _Result | Refusal],
@@ -204,7 +300,7 @@ class Handle(Port):
         start, ticket, pause, has_slept = time.monotonic(), None, 0.0, False
         try:
             while True:
-                channel, _ = self._join(role)
+                channel = self.join(role).channel
                 channel.sweep(False)
                 channel.segments.refresh()
                 deaths, pid = channel.deaths(OTHER_END[role])  # first: their messages precede them
@@ -236,7 +332,21 @@ class Handle(Port):
                     ticket = None
         finally:
             if has_slept and _tracing.active:
-                _tracing.note(self._track(), f"waiting for {_AWAITED[role]}", start)
+                _tracing.note(self._track, f"waiting for {_AWAITED[role]}", start)
+
+    def share_the_loop(self) -> Steps[None]:
+        """Gives other tasks a turn now and then. A busy channel never waits, and would not."""
+        if time.monotonic() > self._yielded_at + _YIELD_SECONDS:
+            yield Pause(0)
+            self._yielded_at = time.monotonic()
+
+    @property
+    def _track(self) -> str:
+        """The name of its row in a trace."""
+        if self._subject != "queue":
+            return "versions"
+        ends = f"{self.spec.source} -> {self.spec.destinations[self.reader or 0].device}"
+        return f"queue {self.spec.options.name or f'{ends} #{self.spec.index}'}"
 
     def _awaits_streams(self, channel: Attachment, arrays: int = 1, nbytes: int = 0) -> bool:
         """Whether dropped messages leave no room for one more of so many arrays and bytes.
@@ -246,27 +356,14 @@ class Handle(Port):
         dropped, held = channel.quarantined()
         if held < FIRST_SEGMENT:  # the queue has that much anyway
             return False
-        state, options, count = channel.state(), self._spec.options, dropped // arrays
-        if self._held_up_by_streams == Role.SENDS:
+        state, options, count = channel.state(), self.spec.options, dropped // arrays
+        if self.held_up_by_streams == Role.SENDS:
             waiting = state.backlog(state.slowest() or 0)
             count, held = count + waiting[0], held + waiting[1]
         return count >= options.capacity or held + nbytes > options.max_bytes
 
-    def _track(self) -> str:
-        spec = self._spec
-        ends = f"{spec.source} -> {spec.destinations[self._number or 0].device}"
-        return f"queue {spec.options.name or f'{ends} #{spec.index}'}"
-
-    async def _share_the_loop(self) -> None:
-        """A busy queue never waits, and would starve other tasks."""
-        if time.monotonic() > self._yielded_at + _YIELD_SECONDS:
-            import asyncio
-
-            await asyncio.sleep(0)
-            self._yielded_at = time.monotonic()
-
     def _report_death(self, role: Role, deaths: int, pid: int) -> None:
-        other, spec = OTHER_END[role], self._spec
+        other, spec = OTHER_END[role], self.spec
         if not spec.reports_deaths or (spec.broadcast and role == Role.SENDS):
             return
         if deaths > self._deaths_seen[other]:
@@ -292,7 +389,7 @@ class Handle(Port):
         state = channel.state()
         number = state.slowest() or 0
         (count, nbytes), pid = state.backlog(number), state.readers[number].pid
-        reader = f"reader {number}" if self._spec.broadcast else "the receiving end"
+        reader = f"reader {number}" if self.spec.broadcast else "the receiving end"
         process = f" (process {pid})" if pid else ""
         return kind(
             f"the queue is full: {reader}{process} is {count} messages behind, {nbytes} bytes"
@@ -310,58 +407,10 @@ def _held_up_by_streams(spec: Spec) -> Role | None:
     return Role.SENDS if policy is Backpressure.BLOCK else Role.RECEIVES
 
 
-_Handle = TypeVar("_Handle", bound=Handle)
-
-
-def reopen(kind: type[_Handle], file: QueueFile, spec: Spec, reader: int | None) -> _Handle:
-    handle = kind.__new__(kind)
-    Handle.__init__(handle, file, spec, reader)
-    handle._take_up()
-    handle._forget_deaths()
-    return handle
-
-
-def _take_leave() -> None:
-    global _ending
-    # In a process of `multiprocessing`, this is called before the threads are joined.
-    others = {*threading.enumerate()} - {threading.main_thread(), threading.current_thread()}
-    if working := [thread for thread in others if not thread.daemon]:
-        threading.Thread(target=_take_leave_after, args=[working]).start()
-        return
-    _ending = True
-    for handle in list(_handles):
-        handle._say_farewell()
-    for handle in list(_handles):
-        if joined := handle._joined:
-            joined[0].take_leave()
-
-
-def _take_leave_after(threads: list[threading.Thread]) -> None:
-    for thread in threads:
-        thread.join()
-    _take_leave()
-
-
-def _take_up_arguments(_: object) -> None:
-    """Finds the handles that would have been pickled, had this `Process` not been forked."""
-    handles = {id(handle): handle for handle in _handles if not handle.closed}
-    things: list[object] = [sys.modules["multiprocessing"].current_process()]
-    for thing in itertools.islice(things, _MOST_SEARCHED):  # which grows, nearest first
-        if id(thing) in handles:
-            handles.pop(id(thing))._take_up()
-        elif not issubclass(type(thing), type | ModuleType | FunctionType | Component | Handle):
-            things += gc.get_referents(thing)[: _MOST_SEARCHED // 8]
-
-
-def _start_as_no_member() -> None:
-    global _ending
-    _ending = False
-    for handle in list(_handles):
-        handle._roles, handle._name_server = set(), None
-        handle._deferred = None
-        handle._forget_deaths()
-    if _handles and (util := sys.modules.get("multiprocessing.util")):
-        util.register_after_fork(_handles, _take_up_arguments)
-
-
-os.register_at_fork(after_in_child=_start_as_no_member)
+def _until_filled(letter: Letter) -> Steps[None]:
+    if letter.deadline < math.inf:
+        try:
+            yield from until_begun(*letter.transfers, deadline=letter.deadline)
+        except TimeoutError as error:
+            raise queue.Full(f"nothing was sent: {error}") from None
+    yield from until_copied(*letter.transfers)

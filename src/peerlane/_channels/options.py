@@ -1,11 +1,13 @@
 """What a caller can ask of a queue, and what every process has to know about one."""
 
 import enum
+import numbers
 from dataclasses import dataclass, replace
 from typing import Any
 
 from peerlane._arguments import GIB, at_least, integer, member
 from peerlane._arrays import dtypes
+from peerlane._runtime.waiting import deadline_of
 
 UNBOUNDED = 1 << 62
 
@@ -87,6 +89,11 @@ class Spec:
     def stretch(self) -> int:
         """Of the file."""
         return 2 * self.index + self.of_pieces
+
+    def deadline(self, block: object, timeout: Any) -> float:
+        """Returns a call's deadline. `multiprocessing` takes a negative timeout for 0."""
+        is_overdue = self.like_multiprocessing and isinstance(timeout, numbers.Real) and timeout < 0
+        return deadline_of(block, 0 if is_overdue else timeout)
 
     def reader(self, number: int) -> int:
         """The number, checked."""

@@ -42,8 +42,11 @@ class Landing(Protocol):
         """A NumPy array on the host, and a `P2PBuffer` elsewhere."""
 
 
-def pack(message: Any, with_reducers: bool) -> Packed:
-    """`with_reducers` honours those that are registered with `multiprocessing`."""
+def pack(message: Any, with_reducers: bool, *, for_another_host: bool = False) -> Packed:
+    """Packs a message. `with_reducers` honours those that are registered with `multiprocessing`.
+
+    PyTorch's reducers share memory, so they are left out `for_another_host`.
+    """
     kind = type(message)
     if kind is bytes:
         return BYTES, message, []
@@ -57,7 +60,7 @@ def pack(message: Any, with_reducers: bool) -> Packed:
         pickler = _idle_picklers.pop()
     except IndexError:
         pickler = _Pickler()
-    packed = pickler.pack(message, with_reducers)
+    packed = pickler.pack(message, with_reducers, with_reducers and not for_another_host)
     _idle_picklers.append(pickler)  # making one takes longer than most messages
     return packed
 
@@ -185,10 +188,10 @@ class _Pickler(pickle.Pickler):
             SimpleNamespace(write=self._written.append), 5, buffer_callback=_is_in_band
         )
 
-    def pack(self, message: object, with_reducers: bool) -> Packed:
+    def pack(self, message: object, with_reducers: bool, shares: bool) -> Packed:
         self.arrays: list[View] = []
         self.originals: list[Any] = []
-        self.with_reducers, self.has_reduced = with_reducers, False
+        self.with_reducers, self.shares, self.has_reduced = with_reducers, shares, False
         self.dump(message)
         if self.has_reduced:  # PyTorch's reducer moves a storage, from under the views taken so far
             self.arrays = [take_apart(array)[0] for array in self.originals]
@@ -206,15 +209,14 @@ class _Pickler(pickle.Pickler):
             return self._beside(thing, *take_apart(thing))
         torch = frameworks.imported("torch", "nn")
         if torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
-            by_reference = (
-                self.with_reducers and thing.layout is torch.strided and thing.is_shared()
-            )
+            by_reference = self.shares and thing.layout is torch.strided and thing.is_shared()
             if not by_reference:  # a parameter pickles itself as a call with its tensor
                 taken = _take_apart_tensor(thing)
                 return self._beside(thing, *taken) if taken else NotImplemented
             if thing.is_cuda and not thing.untyped_storage().resizable():
                 thing = _in_pytorchs_memory(thing, torch)
-        if self.with_reducers and (module := sys.modules.get("multiprocessing.reduction")):
+        applies = self.shares or (self.with_reducers and not kind.__module__.startswith("torch"))
+        if applies and (module := sys.modules.get("multiprocessing.reduction")):
             reducer = module.ForkingPickler._extra_reducers.get(kind)
             self.has_reduced |= reducer is not None
             return reducer(thing) if reducer else NotImplemented

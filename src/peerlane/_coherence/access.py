@@ -20,7 +20,7 @@ from peerlane._native import View
 from peerlane._runtime.jobs import until_done
 from peerlane._runtime.waiting import Steps, block
 from peerlane._transfer.strategy import Priority
-from peerlane._transfer.transfer import Transfer
+from peerlane._transfer.transfer import Transfer, job_of
 
 _ATTEMPTS = 4
 
@@ -53,8 +53,8 @@ def until_current(
     for _ in range(_ATTEMPTS):
         yield from until_agreed(find, begin, policy)
         transfers = transfers_of(changes)
-        yield from until_done(each._job for each in transfers)
-        if not (failed := [each._job for each in transfers if not each._job.settle()]):
+        yield from until_done(job_of(each) for each in transfers)
+        if not (failed := [job_of(each) for each in transfers if not job_of(each).settle()]):
             return
     raise TransferError(f"a copy cannot be brought up to date: {explain(failed[-1])}")
 

@@ -19,8 +19,9 @@ from peerlane._errors import ConflictError
 from peerlane._runtime.jobs import until_done
 from peerlane._runtime.waiting import Steps
 from peerlane._transfer.parts import Ranges
+from peerlane._transfer.scheduler import copy_ranges
 from peerlane._transfer.strategy import Priority
-from peerlane._transfer.transfer import Transfer
+from peerlane._transfer.transfer import Transfer, job_of
 
 
 class Conflict(NamedTuple):
@@ -89,7 +90,7 @@ def _until_merged(conflict: Conflict, merge: Merge) -> Steps[None]:
                 _exchange(copy, start, side, upward=False)
                 for copy, side in zip(holders, sides, strict=True)
             ]
-        yield from until_done(each._job for each in downloads)
+        yield from until_done(job_of(each) for each in downloads)
         for download in downloads:
             download.result()
         merged = functools.reduce(functools.partial(_checked, merge), sides)
@@ -119,8 +120,8 @@ def _exchange(copy: Copy, start: int, array: NDArray[Any], *, upward: bool) -> T
     else:
         ranges = Ranges(theirs, ours, [(offset, 0, array.nbytes)])
         after = transfers_of(copy.group.journal.filling(copy, [(start, start + array.nbytes)]))
-    return copy.group.domain.scheduler._copy_ranges(
-        [ranges], Priority.NORMAL, after, copy.stream_work.pending()
+    return copy_ranges(
+        copy.group.domain.scheduler, [ranges], Priority.NORMAL, after, copy.stream_work.pending()
     )
 
 

@@ -25,7 +25,7 @@ from peerlane._native import View
 from peerlane._runtime import interrupts
 from peerlane._runtime.jobs import until_done
 from peerlane._runtime.waiting import Steps, block
-from peerlane._transfer.transfer import Transfer
+from peerlane._transfer.transfer import Transfer, job_of
 
 _Chore: TypeAlias = Callable[[], list[Transfer]]
 
@@ -236,7 +236,7 @@ def push(moves: list[Move]) -> list[Transfer]:
 
 def until_ended(transfers: Iterable[Transfer]) -> Steps[None]:
     """Not for those behind a future, which this very thread may be the one to resolve."""
-    if serials := {each._job.serial for each in transfers if not each._job.done}:
+    if serials := {job_of(each).serial for each in transfers if not job_of(each).done}:
         yield from until_done(job for job in _native.pending(gated=False) if job.serial in serials)
 
 

@@ -27,9 +27,9 @@ from peerlane._runtime.component import Component
 from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._topology.detector import P2PConnectionCapability
 from peerlane._transfer.parts import Ranges
-from peerlane._transfer.scheduler import P2PTransferScheduler
+from peerlane._transfer.scheduler import P2PTransferScheduler, copy_ranges, rate_of
 from peerlane._transfer.strategy import Priority
-from peerlane._transfer.transfer import Transfer
+from peerlane._transfer.transfer import Transfer, job_of
 
 _LEAST_PERIOD = 16  # accesses; fewer say too little about what has gone cold
 
@@ -65,7 +65,7 @@ class Domain:
     _period_is_over: bool = False
 
     def rate(self, source: Device, target: Device) -> float:
-        return math.inf if source == target else self.scheduler._rate(source, target)
+        return math.inf if source == target else rate_of(self.scheduler, source, target)
 
     @contextlib.contextmanager
     def timed(self) -> Iterator[None]:
@@ -94,7 +94,8 @@ class Domain:
         exposed = any(move.source.is_exposed for move in moves) or any(
             change.reads_exposed for change in needed
         )
-        transfer = self.scheduler._copy_ranges(
+        transfer = copy_ranges(
+            self.scheduler,
             [move.ranges() for move in moves],
             priority,
             transfers_of(needed),
@@ -106,7 +107,7 @@ class Domain:
             change.in_background = priority is Priority.BACKGROUND
             target.group.journal.append(change)
             self.counts.bytes_moved += length(spans)
-            _trace("fetch", target, spans, source=source.device, transfer=transfer._job.serial)
+            _trace("fetch", target, spans, source=source.device, transfer=job_of(transfer).serial)
         self.counts.synchronizations += bool(moves)
         return transfer
 

@@ -13,7 +13,7 @@ from peerlane._coherence.copies import Copy
 from peerlane._coherence.ranges import Spans, subtract
 from peerlane._coherence.validity import Validity
 from peerlane._native import Job
-from peerlane._transfer.transfer import Transfer
+from peerlane._transfer.transfer import Transfer, job_of
 
 
 @dataclass(eq=False, slots=True)
@@ -51,7 +51,7 @@ class Journal:
             change.covers_fetch = bool(self._harmless) or any(
                 each.source or each.covers_fetch for each in covered
             )
-            self.running[change] = change.transfer._job
+            self.running[change] = job_of(change.transfer)
         if self._changes or self.running:
             self._changes.append(change)
         else:
@@ -99,7 +99,7 @@ class Journal:
         assert transfer is not None
         assert target is not None
         assert spans is not None
-        job = transfer._job
+        job = job_of(transfer)
         change.apply = lambda state: None
         if change.source is not None:  # its target is stale again, which is guard enough
             self._harmless.append(job)

@@ -14,6 +14,7 @@ from peerlane._arrays import views
 from peerlane._arrays.buffer import P2PBuffer, family_of, view_of, wrap
 from peerlane._arrays.hazards import until_unclaimed
 from peerlane._arrays.tracking import Elements, whole
+from peerlane._buffers.context import Context
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._coherence import access, directory, membership
 from peerlane._coherence.copies import Copy, Piece
@@ -30,19 +31,22 @@ from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import PeerlaneError
-from peerlane._runtime.component import in_thread
-from peerlane._runtime.waiting import Steps, block
+from peerlane._runtime.component import Component, in_thread
+from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._topology.detector import P2PCapabilityDetector, P2PConnectionCapability
 from peerlane._transfer import checks
 from peerlane._transfer.strategy import Priority
 from peerlane._transfer.transfer import Transfer
+from peerlane._versions.publisher import Delta, Publisher
+from peerlane._versions.slot import PublisherHandle
+from peerlane._versions.subscriber import Subscriber
 from peerlane._versions.versions import Versions
 
 Matrix: TypeAlias = Mapping[str, Mapping[str, P2PConnectionCapability]]
 Devices: TypeAlias = Iterable[DeviceLike] | None
 
 
-class P2PMemoryCoherenceManager(Versions):
+class P2PMemoryCoherenceManager(Component):
     """Keeps copies of an array in step, range by range, and moves only the bytes that are stale.
 
     It learns of accesses from `read`, `write` and `record_access`, and from every scheduler's
@@ -62,7 +66,9 @@ class P2PMemoryCoherenceManager(Versions):
         policy = as_policy(on_conflict)
         super().__init__(logger, "coherence")
         self._buffers = buffers or self._own(P2PBufferFactory(detector, logger=logger))
-        self._domain = Domain(weakref.ref(self), self._buffers._scheduler, policy, self._log)
+        context = Context.of(self._buffers)
+        self._versions = self._own(Versions(context, logger))
+        self._domain = Domain(weakref.ref(self), context.scheduler, policy, self._log)
         self._first_tracked = math.inf
 
     def __repr__(self) -> str:
@@ -79,6 +85,57 @@ class P2PMemoryCoherenceManager(Versions):
     @on_conflict.setter
     def on_conflict(self, policy: Policy | str) -> None:
         self._domain.policy = as_policy(policy)
+
+    # Versions
+
+    def publish(
+        self,
+        arrays: Any,
+        name: str | None = None,
+        *,
+        delta: Delta = "auto",
+        snapshot_device: DeviceLike | None = None,
+    ) -> Publisher:
+        """Makes version 1 of a nest of arrays, such as a `state_dict()`, for other processes.
+
+        Versions are kept on `snapshot_device`, or by default where the arrays are. With `delta`,
+        subscribers fetch only the elements that have changed; "auto" does that for slow links.
+        """
+        self._check_open()
+        return block(self._versions.publish(arrays, name, delta, snapshot_device))
+
+    @on_callers_streams
+    async def apublish(
+        self,
+        arrays: Any,
+        name: str | None = None,
+        *,
+        delta: Delta = "auto",
+        snapshot_device: DeviceLike | None = None,
+    ) -> Publisher:
+        self._check_open()
+        return await suspend(self._versions.publish(arrays, name, delta, snapshot_device))
+
+    def subscribe(
+        self,
+        name_or_handle: str | PublisherHandle,
+        into: Any = None,
+        device: DeviceLike | None = None,
+    ) -> Subscriber:
+        """Follows a publisher. Each `pull` updates `into` in place, or else a copy on `device`.
+
+        With neither, or on the snapshots' own device, a pull shares the snapshot instead.
+        """
+        self._check_open()
+        return self._versions.subscribe(name_or_handle, into, device)
+
+    async def asubscribe(
+        self,
+        name_or_handle: str | PublisherHandle,
+        into: Any = None,
+        device: DeviceLike | None = None,
+    ) -> Subscriber:
+        return await in_thread(self.subscribe, name_or_handle, into, device)
 
     # Tracking
 
@@ -397,7 +454,6 @@ class P2PMemoryCoherenceManager(Versions):
 
     def _release(self) -> None:
         """The copies are on their own from now on, so each original gets its replicas' writes."""
-        super()._release()
         for group in list(self._domain.groups):
             try:
                 block(membership.until_written_back(group))

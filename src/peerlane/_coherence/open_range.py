@@ -17,7 +17,9 @@ from peerlane._runtime.interrupts import InsistentExit
 from peerlane._runtime.jobs import until_done
 from peerlane._runtime.waiting import Steps
 from peerlane._transfer.parts import Ranges
+from peerlane._transfer.scheduler import copy_ranges
 from peerlane._transfer.strategy import Priority
+from peerlane._transfer.transfer import job_of
 
 
 class OpenRange:
@@ -160,6 +162,6 @@ class OpenRange:
             ranges = Ranges(array, part, [(start, 0, nbytes)])
         with lock:
             fences = fences_of(self._copies)
-        transfer = self._domain.scheduler._copy_ranges([ranges], Priority.NORMAL, [], fences)
-        yield from until_done([transfer._job])
+        transfer = copy_ranges(self._domain.scheduler, [ranges], Priority.NORMAL, [], fences)
+        yield from until_done([job_of(transfer)])
         transfer.result()

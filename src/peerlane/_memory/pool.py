@@ -11,6 +11,7 @@ import numpy as np
 
 from peerlane import _native
 from peerlane._arguments import KIB, MIB, at_least, round_up, size_text
+from peerlane._arrays import tracking
 from peerlane._arrays.buffer import P2PBuffer, streaming, view_of
 from peerlane._arrays.hazards import finish_transfers
 from peerlane._devices import quarantine, registry
@@ -254,6 +255,7 @@ class DeviceBufferPool(Component):
                 raise
         # Transfers and streams may be all that holds some closed buffers.
         finish_transfers(self._device.id)
+        tracking.collect()
         self._recall(math.inf)
         return self._try_to_allocate(shelf, nbytes, pooled)
 

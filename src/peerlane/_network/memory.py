@@ -95,7 +95,7 @@ class RemoteMemory:
             )
         with self._lock:
             if (inward, pinned) not in self._stagings:
-                pool = self._node.buffers.pool(host_device(0))
+                pool = self._node.staging_pool
                 memory = view_of(pool.allocate(_SLOTS * SLOT_SIZE, pinned=pinned, pooled=False))
                 self._node.register_staging(self._peer, memory)
                 # Routes outlive a lost peer, and must not keep its memory.
@@ -103,7 +103,7 @@ class RemoteMemory:
             return self._stagings[inward, pinned]
 
     def download(self, view: View) -> NDArray[Any]:
-        buffers = self._node.buffers
+        buffers = self._node.context.buffers
         return buffers.create(P2PBuffer(view), host_device(0), asynchronous=False).numpy()
 
     def view(self, claim: Claim, region: Region, device: str) -> View:

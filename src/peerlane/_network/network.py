@@ -11,6 +11,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from peerlane._arrays.hazards import finish_transfers
+from peerlane._buffers.context import Context
 from peerlane._errors import DeviceError
 from peerlane._runtime.component import Component, at_process_end
 from peerlane._sharing import hosts
@@ -31,6 +32,7 @@ class Network(Component):
     _interface: str
     _timeout: float
     _transport: str
+    _context: Context | None = None
 
     def __init__(
         self, interface: str, timeout: float = 10.0, *, logger: logging.Logger | None = None
@@ -85,10 +87,24 @@ class Network(Component):
             if _node is not None and not _users:
                 _node.close()
                 _node = hosts.network = None
+            _choose_context()
 
     def _abandon(self) -> None:
         if _node is not None and _users <= {self}:
             _node.is_in_haste = True
+
+
+def work_in(network: Network, context: Context) -> None:
+    """Has the network's own copies and buffers count in a fabric, if it has none yet."""
+    with _lock:
+        network._context = context
+        _choose_context()
+
+
+def _choose_context() -> None:
+    offered = [user._context for user in _users if user._context]
+    if _node is not None and _node.context_user.preferred not in offered:
+        _node.context_user.preferred = offered[0] if offered else None
 
 
 def claim(address: hosts.Address | None, subject: str) -> Claim:

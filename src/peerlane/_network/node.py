@@ -14,7 +14,8 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
 
-from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._buffers.context import Context, ContextUser
+from peerlane._memory.pool import DeviceBufferPool
 from peerlane._native import View
 from peerlane._network.agent import Agent, DisconnectedError, Region
 from peerlane._network.client import CLOSED_HERE, CLOSED_THERE, Claim, Peer
@@ -44,7 +45,8 @@ class Node:
         self.address = Address(
             f"{agent.ip}/{self.process}", name, agent.metadata, zlib.crc32(agent.metadata)
         )
-        self.buffers = P2PBufferFactory()
+        self.context_user = ContextUser()
+        self.staging_pool = DeviceBufferPool("cpu:0")  # as all staging, outside `memory_limit`
         self.bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         weakref.finalize(self, os.close, self.bell).atexit = False
         self._lock = threading.RLock()
@@ -65,6 +67,10 @@ class Node:
         self._thread.start()
 
     # For any thread
+
+    @property
+    def context(self) -> Context:
+        return self.context_user.get()
 
     def soon(self, action: Callable[..., object], *arguments: Any) -> bool:
         """Has the network's thread do it, unless that has been told to end."""
@@ -115,7 +121,8 @@ class Node:
             self.loop.call_soon_threadsafe(self.loop.stop)
             self._thread.join()
             self.loop.close()
-        self.buffers.close()
+        self.context_user.close()
+        self.staging_pool.close()
         self._leaving.result()
 
     # For the network's thread

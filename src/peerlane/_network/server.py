@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._buffers.context import Context
 from peerlane._errors import PeerlaneError
 from peerlane._native import View
 from peerlane._network.agent import Region
@@ -40,8 +40,8 @@ class Holding:
         return time.monotonic() < self.used_at + self.guest.node.timeout
 
     @property
-    def buffers(self) -> P2PBufferFactory:
-        return self.guest.node.buffers
+    def context(self) -> Context:
+        return self.guest.node.context
 
     def other(self, claim: int) -> Holding:
         return self.guest.holdings[claim]

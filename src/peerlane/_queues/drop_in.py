@@ -1,11 +1,7 @@
 """Stand-ins for `multiprocessing.Queue` and `multiprocessing.get_context`."""
 
 import functools
-import math
-import numbers
-import os
-import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +15,13 @@ from peerlane._channels.options import (
     QueueMode,
     Spec,
 )
-from peerlane._native import Parcel, Role, View
-from peerlane._queues.queue import P2PMessageQueue
+from peerlane._queues.local import LocalQueue
+from peerlane._queues.queue import P2PMessageQueue, backend_of
 
 if TYPE_CHECKING:
     from multiprocessing.context import BaseContext
+
+_NOT_GIVEN: Any = object()
 
 
 class Queue(P2PMessageQueue):
@@ -41,11 +39,24 @@ class Queue(P2PMessageQueue):
             0, "cpu:0", (host,), False, options, reports_deaths=peer_lost, like_multiprocessing=True
         )
         super().__init__(file.create(1, for_gpus=False), spec)
-        self._join()
+        cast(LocalQueue, self._backend).endpoint.join()
 
     @property
     def _maxsize(self) -> int:  # programs read it, since there is no public way
         return self.capacity
+
+    def put(
+        self,
+        message: Any = _NOT_GIVEN,
+        block: bool = True,
+        timeout: float | None = None,
+        *,
+        obj: Any = _NOT_GIVEN,
+    ) -> None:
+        """Sends the message, which `multiprocessing` calls `obj`."""
+        if (message is _NOT_GIVEN) == (obj is _NOT_GIVEN):
+            raise TypeError("put() takes one message")
+        super().put(obj if message is _NOT_GIVEN else message, block, timeout)
 
     def put_nowait(self, obj: Any) -> None:
         self.put(obj, False)
@@ -56,43 +67,10 @@ class Queue(P2PMessageQueue):
     def cancel_join_thread(self) -> None:
         """Does nothing: no process ever waits for its messages to be read."""
 
-    def _deadline(self, block: object, timeout: Any) -> float:
-        overdue = isinstance(timeout, numbers.Real) and timeout < 0
-        return super()._deadline(block, 0 if overdue else timeout)
 
-    # For a sender that cannot use `loan`, because other code calls `put`.
-
-    def _lend(self, nbytes: int) -> NDArray[np.uint8]:
-        """Memory of the queue. The first array to be put that covers it exactly goes uncopied."""
-        parcel = self._join(Role.SENDS)[0].new_parcel(nbytes, math.inf)
-        memory = np.ndarray(nbytes, np.uint8, parcel)
-        self._lent[os.getpid(), parcel.address, nbytes] = memory
-        return memory
-
-    @functools.cached_property
-    def _lent(self) -> "weakref.WeakValueDictionary[tuple[int, int, int], Any]":
-        """By process, since a forked child does not hold its parent's blocks."""
-        return weakref.WeakValueDictionary()
-
-    def _take_back(self, array: View) -> Parcel | None:
-        key = os.getpid(), array.address, array.nbytes
-        memory = self._lent.pop(key, None) if array.contiguous else None
-        return None if memory is None else memory.base
-
-    def _put(self, message: Any, block: object, timeout: Any) -> None:
-        if not self._lent:
-            super()._put(message, block, timeout)
-            return
-        kind, payload, arrays = self._pack(message)
-        in_place = list(map(self._take_back, arrays))
-        copied = [array for array, parcel in zip(arrays, in_place, strict=True) if parcel is None]
-        cargo = self._join(Role.SENDS)[1]
-        letter = cargo.load((kind, payload, copied), self._deadline(block, timeout))
-        for position, parcel in enumerate(in_place):
-            if parcel is not None:
-                letter.parcels.insert(position, parcel)
-                letter.weight += arrays[position].nbytes
-        self._post(letter)
+def lend(queue: Queue, nbytes: int) -> NDArray[np.uint8]:
+    """Returns memory of the queue, in which an array that is later `put` travels uncopied."""
+    return cast(LocalQueue, backend_of(queue)).lend_for_put(nbytes)
 
 
 def get_context(method: str | None = None) -> "BaseContext":

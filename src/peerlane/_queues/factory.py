@@ -11,15 +11,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from peerlane._buffers.context import Context
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._channels import file
-from peerlane._channels.endpoint import reopen
+from peerlane._channels.endpoint import Endpoint
 from peerlane._channels.options import Destination, P2PMessageQueueOptions, QueueMode, Spec
 from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
 from peerlane._native import Channel
-from peerlane._queues.queue import P2PMessageQueue
+from peerlane._queues.local import LocalQueue
+from peerlane._queues.queue import P2PMessageQueue, close_with_readers, handle_of, reopen
 from peerlane._runtime.component import Component, in_thread
 from peerlane._sharing import hosts, offers
 from peerlane._topology.detector import P2PCapabilityDetector
@@ -170,14 +172,14 @@ class P2PMessageQueueFactory(Component):
         memory = file.create(len(specs), for_gpus=any(e.mode is QueueMode.DIRECT for e in to_gpus))
         with contextlib.ExitStack() as undo, self._lock:
             self._check_open()
-            queues = [
-                undo.enter_context(P2PMessageQueue(memory, s, None, self._buffers)) for s in specs
-            ]
-            for queue in queues:
+            context, queues = Context.of(self._buffers), []
+            for spec in specs:
+                endpoint = Endpoint(memory, spec, None, context)
+                queues.append(undo.enter_context(handle_of(LocalQueue(endpoint))))
                 if not lazily:
-                    queue._join()
-                if queue.name:
-                    queue._name_server = memory.serve("queue", queue.name, queue._spec)
+                    endpoint.join()
+                if spec.options.name:
+                    endpoint.serve("queue", spec.options.name, spec)
             self._queues.update(queues)
             undo.pop_all()
         self._log.debug("made %s", ", ".join(map(repr, queues)))
@@ -212,8 +214,11 @@ class P2PMessageQueueFactory(Component):
 
     def _release(self) -> None:
         for queue in list(self._queues):
-            for handle in (queue, *vars(queue).get("_readers", {}).values()):
-                handle.close()
+            close_with_readers(queue)
+
+
+def queues_of(factory: P2PMessageQueueFactory) -> list[P2PMessageQueue]:
+    return list(factory._queues)
 
 
 def open_queue(name: str, reader: int | None = None) -> P2PMessageQueue:
@@ -225,9 +230,7 @@ def open_queue(name: str, reader: int | None = None) -> P2PMessageQueue:
         raise TypeError(f"a queue's name is a string, not {name!r}")
     (key, spec), fds = offers.look_up("queue", name)
     memory = file.adopt(key, fds)
-    if reader is not None:
-        reader = P2PMessageQueue(memory, spec).reader(reader)._number
-    return reopen(P2PMessageQueue, memory, spec, reader)
+    return reopen(P2PMessageQueue, memory, spec, None if reader is None else spec.reader(reader))
 
 
 def _options(options: Options, defaults: P2PMessageQueueOptions) -> P2PMessageQueueOptions:

@@ -1,89 +1,195 @@
-"""`P2PMessageQueue`: what it is, its streams, and the calls that concern all of it."""
+"""`P2PMessageQueue`: the one interface of every queue, wherever its messages lie."""
 
 import contextlib
-import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, Self, cast
 
-from peerlane._arguments import MIB
-from peerlane._channels.channel import Attachment
-from peerlane._channels.options import Backpressure, P2PMessageQueueOptions, QueueMode
+from peerlane._arguments import MIB, at_least
+from peerlane._arrays.buffer import P2PBuffer
+from peerlane._buffers.context import Context
+from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._channels import members
+from peerlane._channels.endpoint import Endpoint
+from peerlane._channels.file import QueueFile
+from peerlane._channels.options import P2PMessageQueueOptions, QueueMode, Spec
 from peerlane._devices import registry
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
-from peerlane._devices.quarantine import BRIEFLY
-from peerlane._queues.receiving import TwoWayHandle
+from peerlane._errors import ShutDown
+from peerlane._native import Role
+from peerlane._queues.backend import Backend, Forwarding
+from peerlane._queues.backend import QueueStatistics as QueueStatistics
+from peerlane._queues.local import LocalQueue
 from peerlane._queues.streams import sender
+from peerlane._queues.streams.channel import Lane
 from peerlane._queues.streams.receiver import ArrayStream
+from peerlane._runtime import waiting
+from peerlane._sharing import hosts, offers
 
 
-@dataclass(frozen=True)
-class QueueStatistics:
-    """Of all processes together. For the sending end of a broadcast, of all readers too."""
-
-    sent: int
-    received: int
-    dropped: int
-    """By the back-pressure policy, by `clear`, or for a reader that has gone."""
-    bytes: int
-    """Of the messages that were sent."""
-    direct: int
-    staged: int
-    latency: float
-    """The mean seconds from `put` to `get`, over every 64th message."""
-
-
-class P2PMessageQueue(TwoWayHandle):
+class P2PMessageQueue(members.Handle):
     """A queue in shared memory, for any number of threads and processes at each end.
 
     It comes from a `P2PMessageQueueFactory`, `peerlane.open_queue` or a pickle. `put` and `get`
     take `block` and `timeout`, and raise `queue.Full` and `queue.Empty`, as the standard ones do.
     """
 
-    _last_statistics = QueueStatistics(0, 0, 0, 0, 0, 0, 0.0)
-    _beside: "P2PMessageQueue | None" = None
+    def __init__(
+        self,
+        file: QueueFile,
+        spec: Spec,
+        reader: int | None = None,
+        buffers: P2PBufferFactory | None = None,
+    ) -> None:
+        context = Context.of(buffers) if buffers else None
+        self._attach(LocalQueue(Endpoint(file, spec, reader, context)))
+
+    def _attach(self, backend: Backend) -> None:
+        self._backend = backend
+        self._readers: dict[int, P2PMessageQueue] = {}
+        if isinstance(backend, LocalQueue):
+            for name in ("put", "get"):  # each is then one native call, unless a subclass has one
+                if getattr(getattr(type(self), name), "__module__", "").startswith("peerlane."):
+                    setattr(self, name, getattr(backend, name))
+
+    def _endpoints(self) -> list[object]:
+        backend = vars(self).get("_backend")
+        return [backend.endpoint] if isinstance(backend, LocalQueue) else []
 
     def __repr__(self) -> str:
-        spec = self._spec
-        ends = spec.destinations if self._number is None else [spec.destinations[self._number]]
-        name = f" {self.name!r}" if self.name else ""
-        route = f"from {spec.source} to {', '.join(end.device for end in ends)}"
-        return f"<{type(self).__name__}{name} {route}{', closed' * self.closed}>"
+        return f"<{type(self).__name__}{self._backend.describe()}{', closed' * self.closed}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        if not isinstance(local := self._backend, LocalQueue):
+            return cast(Forwarding, local).reduce(type(self))
+        file = local.endpoint.file
+        if hosts.network and not offers.process_being_started():
+            where = file.ticket(file), local.spec, local.reader
+            return hosts.network.reopen_queue, (type(self), *where)
+        return reopen, (type(self), file, local.spec, local.reader)
 
     @property
     def source(self) -> Device:
-        return registry.device(self._spec.source)
+        return registry.device(self._backend.spec.source)
 
     @property
     def destination(self) -> Device:
         """For the sending end of a broadcast, the first reader's."""
-        return registry.device(self._spec.destinations[self._number or 0].device)
+        return registry.device(self._backend.spec.destinations[self._backend.reader or 0].device)
 
     @property
     def mode(self) -> QueueMode:
-        return self._spec.destinations[self._number or 0].mode
+        return self._backend.mode
 
     @property
     def options(self) -> P2PMessageQueueOptions:
-        return self._spec.options
+        return self._backend.spec.options
 
     @property
     def name(self) -> str | None:
-        return self._spec.options.name
+        return self.options.name
 
     @property
     def capacity(self) -> int:
-        grows = self.options.backpressure is Backpressure.GROW and not self.closed
-        return self._join()[0].state().capacity if grows else self.options.capacity
+        return self._backend.capacity()
 
     def reader(self, number: int) -> "P2PMessageQueue":
         """The receiving end of a broadcast for the destination with this number."""
-        spec, number = self._spec, self._spec.reader(number)
-        made: dict[int, P2PMessageQueue] = vars(self).setdefault("_readers", {})
-        if number not in made or made[number].closed:
-            made[number] = P2PMessageQueue(self._open_file(), spec, number, self._buffers)
-            made[number]._deaths_seen = self._deaths_seen.copy()
-        return made[number]
+        number = self._backend.spec.reader(number)
+        if number not in self._readers or self._readers[number].closed:
+            self._readers[number] = handle_of(self._backend.open_reader(number))
+        return self._readers[number]
+
+    # Sending
+
+    def put(self, message: Any, block: bool = True, timeout: float | None = None) -> None:
+        """Sends a copy of any picklable object. Raises `queue.Full` if no room comes in time."""
+        if isinstance(backend := self._backend, LocalQueue):
+            backend.put(message, block, timeout)
+        else:
+            waiting.block(backend.send_one(message, backend.deadline(block, timeout)))
+
+    def put_nowait(self, message: Any) -> None:
+        self.put(message, False)
+
+    def put_many(self, messages: Any, block: bool = True, timeout: float | None = None) -> None:
+        """Sends them in order. If it raises, the error's `sent` counts those that have gone."""
+        waiting.block(self._backend.send_many(messages, self._backend.deadline(block, timeout)))
+
+    @on_callers_streams
+    async def aput(self, message: Any, timeout: float | None = None) -> None:
+        await waiting.suspend(self._backend.send_one(message, self._deadline(timeout)))
+
+    @on_callers_streams
+    async def aput_many(self, messages: Any, timeout: float | None = None) -> None:
+        await waiting.suspend(self._backend.send_many(messages, self._deadline(timeout)))
+
+    @contextlib.contextmanager
+    def loan(
+        self, shape: Any, dtype: Any = "uint8", meta: Any = None, *, timeout: float | None = None
+    ) -> Iterator[P2PBuffer]:
+        """A buffer in the queue's memory, which is sent, uncopied, unless the block raises.
+
+        It arrives as a `P2PBuffer`, or as `(buffer, meta)`. `timeout` is for the sending. Between
+        hosts it saves no copy.
+        """
+        loan = waiting.block(self._backend.lend(shape, dtype, self._deadline(timeout)))
+        with loan.buffer:
+            yield loan.buffer
+            waiting.block(loan.send(meta, self._deadline(timeout)))
+
+    @contextlib.asynccontextmanager
+    async def aloan(
+        self, shape: Any, dtype: Any = "uint8", meta: Any = None, *, timeout: float | None = None
+    ) -> AsyncIterator[P2PBuffer]:
+        loan = await waiting.suspend(self._backend.lend(shape, dtype, self._deadline(timeout)))
+        with loan.buffer:
+            yield loan.buffer
+            await waiting.suspend(loan.send(meta, self._deadline(timeout)))
+
+    # Receiving
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        """Takes the next message. Raises `queue.Empty` if none comes in time."""
+        if isinstance(backend := self._backend, LocalQueue):
+            return backend.get(block, timeout)
+        return waiting.block(backend.receive_one(backend.deadline(block, timeout), False))
+
+    def get_nowait(self) -> Any:
+        return self.get(False)
+
+    def get_many(self, max_count: int, timeout: float | None = None) -> Any:
+        """Waits for one message, and gives up to `max_count`: a list, or an array of records."""
+        most = at_least(1, "max_count", max_count)
+        return waiting.block(self._backend.receive_many(most, self._deadline(timeout)))
+
+    def peek(self, block: bool = True, timeout: float | None = None) -> Any:
+        """A copy of the next message, which stays in the queue."""
+        return waiting.block(
+            self._backend.receive_one(self._backend.deadline(block, timeout), True)
+        )
+
+    async def aget(self, timeout: float | None = None) -> Any:
+        """Like `get`. Cancelling it loses no message."""
+        return await waiting.suspend(self._backend.receive_one(self._deadline(timeout), False))
+
+    async def aget_many(self, max_count: int, timeout: float | None = None) -> Any:
+        most = at_least(1, "max_count", max_count)
+        return await waiting.suspend(self._backend.receive_many(most, self._deadline(timeout)))
+
+    async def apeek(self, timeout: float | None = None) -> Any:
+        return await waiting.suspend(self._backend.receive_one(self._deadline(timeout), True))
+
+    def __iter__(self) -> Iterator[Any]:
+        """Ends when the queue has been shut down and is drained."""
+        with contextlib.suppress(ShutDown):
+            while True:
+                yield self.get()
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        with contextlib.suppress(ShutDown):
+            while True:
+                yield await self.aget()
 
     # Streams
 
@@ -94,118 +200,112 @@ class P2PMessageQueue(TwoWayHandle):
 
         Each array has been read when the next is asked for. `timeout` is for each wait for room.
         """
-        sender.put_stream(self, named_arrays, bucket_bytes, timeout)
+        sender.put_stream(self._sending_stream(timeout), named_arrays, bucket_bytes)
 
     @on_callers_streams
     async def aput_stream(
         self, named_arrays: Any, bucket_bytes: int = 256 * MIB, *, timeout: float | None = None
     ) -> None:
         """It takes an asynchronous iterable too."""
-        await sender.aput_stream(self, named_arrays, bucket_bytes, timeout)
+        await sender.aput_stream(self._sending_stream(timeout), named_arrays, bucket_bytes)
 
     def get_stream(self, timeout: float | None = None) -> ArrayStream:
         """Iterates over the next stream. One that breaks off raises; it never just ends.
 
         `timeout` is for each wait, and raises `queue.Empty`.
         """
-        return ArrayStream(self, timeout)
+        return ArrayStream(self._backend, timeout)
 
     def aget_stream(self, timeout: float | None = None) -> ArrayStream:
         """For `async for`."""
-        return ArrayStream(self, timeout)
+        return ArrayStream(self._backend, timeout)
 
-    def _pieces(self) -> "P2PMessageQueue":
-        """The queue beside this one that carries its streams: see `lane.py`."""
-        made = self._beside or P2PMessageQueue(
-            self._open_file(), self._spec.for_pieces(), self._number, self._buffers
-        )
-        self._beside = pieces = self._beside or made  # in one step, for another thread's sake
-        return pieces
+    def _sending_stream(self, timeout: Any) -> Lane:
+        return Lane(*self._backend.stream_endpoints(), Role.SENDS, timeout)
 
     # The whole queue
 
     def qsize(self) -> int:
-        return self._backlog()[0]
+        return self._backend.qsize()
 
     def empty(self) -> bool:
         return self.qsize() == 0
 
     def full(self) -> bool:
         """Whether one of its bounds has been reached. A queue that grows is never full."""
-        count, nbytes = self._backlog()
-        options = self.options
-        reached = count >= options.capacity or (count > 0 and nbytes >= options.max_bytes)
-        return reached and options.backpressure is not Backpressure.GROW
+        return self._backend.full()
 
     def clear(self) -> int:
         """Drops the waiting messages and streams, and returns the number of messages."""
-        channel, pieces = self._channels()
-        for reader in self._own_readers():
-            pieces.clear(reader)
-        pieces.trim()
-        return max(map(channel.clear, self._own_readers()))
+        return self._backend.clear()
 
     def shutdown(self, immediate: bool = False) -> None:
         """Ends the queue for every process. `put` raises `ShutDown`, and `get` once it is drained.
 
         With `immediate`, the waiting messages are dropped.
         """
-        for channel in self._channels():
-            channel.shut_down()
-            if immediate:
-                for reader in range(len(self._spec.destinations)):
-                    channel.clear(reader)
+        self._backend.shutdown(immediate)
 
     def cleanup(self) -> int:
         """Gives its unused memory back to the system, and returns the size of that.
 
         Other processes let go of GPU memory in the next call that they make, or are waiting in.
         """
-        freed = 0
-        for channel in self._channels():
-            channel.reclaim(now=True)
-            freed += channel.segments.trim() + channel.trim() + channel.fit_ring(0, math.inf)
-        return freed
+        return self._backend.cleanup()
 
     def statistics(self) -> QueueStatistics:
-        if self.closed:
-            return self._last_statistics
-        state = self._join()[0].state()
-        readers = [state.readers[i] for i in self._own_readers()]
-        dropped = sum(reader.dropped for reader in readers)
-        samples = sum(reader.latency_samples for reader in readers)
-        return QueueStatistics(
-            sent=state.sent,
-            received=sum(reader.taken for reader in readers) - dropped,
-            dropped=dropped + state.refused,
-            bytes=state.sent_bytes,
-            direct=state.sent - state.staged,
-            staged=state.staged,
-            latency=sum(reader.latency_nanoseconds for reader in readers) / (samples or 1) / 1e9,
-        )
+        return self._backend.statistics()
+
+    # This handle
+
+    @property
+    def closed(self) -> bool:
+        return self._backend.closed
 
     def close(self) -> None:
         """Detaches this handle alone. Messages stay in the queue, and received arrays valid."""
-        if self._roles and not self.closed:
-            with contextlib.suppress(ValueError):  # another thread has closed it
-                self._last_statistics = self.statistics()
-        if joined := self._joined:
-            joined[0].segments.recall(0, BRIEFLY)
-        super().close()
-        if self._beside:
-            self._beside.close()
+        self._backend.close()
 
-    def _channels(self) -> tuple[Attachment, Attachment]:
-        """Those of its messages and of its streams."""
-        return self._join()[0], self._open_file().attach(self._spec.for_pieces())
+    async def aclose(self) -> None:
+        self.close()
 
-    def _own_readers(self) -> range:
-        if self._number is None:
-            return range(len(self._spec.destinations))
-        return range(self._number, self._number + 1)
+    def __enter__(self) -> Self:
+        self._backend.check_open()
+        return self
 
-    def _backlog(self) -> tuple[int, int]:
-        """Of the slowest reader that holds senders up."""
-        state = self._join()[0].state()
-        number = state.slowest() if self._number is None else self._number
-        return (0, 0) if number is None else state.backlog(number)
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    def _deadline(self, timeout: Any) -> float:
+        return self._backend.deadline(True, timeout)
+
+
+# What the layers above need of a queue, and users do not.
+
+
+def backend_of(queue: P2PMessageQueue) -> Backend:
+    return queue._backend
+
+
+def handle_of(backend: Backend, kind: type[P2PMessageQueue] = P2PMessageQueue) -> P2PMessageQueue:
+    queue = kind.__new__(kind)
+    queue._attach(backend)
+    return queue
+
+
+def reopen(
+    kind: type[P2PMessageQueue], file: QueueFile, spec: Spec, reader: int | None
+) -> P2PMessageQueue:
+    """Unpickles a queue on its own host."""
+    return handle_of(LocalQueue(Endpoint.reopen(file, spec, reader)), kind)
+
+
+def close_with_readers(queue: P2PMessageQueue) -> None:
+    for handle in (queue, *queue._readers.values()):
+        handle.close()

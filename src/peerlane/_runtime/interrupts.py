@@ -12,9 +12,12 @@ from signal import SIGINT
 from types import FrameType
 from typing import Any
 
+from peerlane import _native
+
 _Handler = Callable[[int, FrameType | None], object]
 
 _PATIENCE_SECONDS = 1.0
+_set_handler = functools.partial(_native.keeping_sigint_action, _signal.signal)
 
 # All of this is the main thread's, since no other runs handlers.
 _replaced: list[_Handler | None] = []  # for each `hold` that has not been released
@@ -31,7 +34,7 @@ def hold() -> None:
     else:
         _noted_at.clear()
         try:
-            _signal.signal(SIGINT, _note)
+            _set_handler(_note)
         except ValueError:  # an embedded interpreter has another idea of the main thread
             handler = None
     _replaced.append(handler)
@@ -41,7 +44,7 @@ def release() -> None:
     if _replaced and threading.current_thread() is threading.main_thread():
         handler = _replaced.pop()
         if handler is not None:
-            _signal.signal(SIGINT, handler)
+            _set_handler(handler)
             if _noted_at:
                 handler(SIGINT, None)
 
@@ -101,7 +104,7 @@ def _release_in_child() -> None:
     handlers = [handler for handler in _replaced if handler]
     _replaced.clear()
     if handlers:
-        _signal.signal(SIGINT, handlers[0])
+        _set_handler(handlers[0])
 
 
 os.register_at_fork(after_in_child=_release_in_child)

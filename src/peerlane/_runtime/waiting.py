@@ -8,6 +8,7 @@ in a task. Ctrl-C, cancellation and timeouts are raised inside it, at the `yield
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import numbers
 import threading
@@ -15,7 +16,7 @@ import time
 import traceback
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast
 
 if TYPE_CHECKING:
     import asyncio
@@ -146,6 +147,13 @@ def result_of(future: Future[_Result], awaited: str, deadline: float = math.inf)
         future.cancel()
 
 
+def calling(function: Callable[..., _Result], *arguments: object) -> Steps[_Result]:
+    """Makes a call that blocks. For a task, a thread of its own makes it."""
+    call = _Call(functools.partial(function, *arguments))
+    yield call
+    return cast(_Result, call.outcome.result())
+
+
 class Turns:
     """A fair lock for threads and tasks alike, which blocks no event loop."""
 
@@ -188,6 +196,38 @@ class _FutureDone:
         pass
 
 
+class _Call:
+    """A call that is made by waiting for it."""
+
+    seconds = math.inf
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        from concurrent.futures import Future  # too slow for `import peerlane`
+
+        self._function = function
+        self.outcome: Future[Any] = Future()
+
+    def block(self, seconds: float) -> None:
+        self.outcome.set_result(self._function())
+
+    def watch(self, wake: Wake) -> bool:
+        def call() -> None:
+            try:
+                self.block(math.inf)
+            except BaseException as error:
+                self.outcome.set_exception(error)
+            wake()
+
+        try:  # asyncio's executor would refuse once the process has begun to exit
+            threading.Thread(target=call, name="peerlane-call", daemon=True).start()
+        except RuntimeError:  # and so may Python itself
+            call()
+        return True
+
+    def unwatch(self, wake: Wake) -> None:
+        pass
+
+
 async def _until_woken(awaited: Waitable, seconds: float) -> None:
     import asyncio  # too slow for `import peerlane`
 
@@ -198,7 +238,11 @@ async def _until_woken(awaited: Waitable, seconds: float) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(_resolve, woken)
 
-    timer = loop.call_later(seconds, _resolve, woken) if seconds < math.inf else None
+    timer: asyncio.Handle | None = None
+    if seconds <= 0:
+        timer = loop.call_soon(_resolve, woken)  # which keeps tasks in their order
+    elif seconds < math.inf:
+        timer = loop.call_later(seconds, _resolve, woken)
     try:
         if awaited.watch(wake):
             await woken

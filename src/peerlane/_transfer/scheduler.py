@@ -188,38 +188,6 @@ class P2PTransferScheduler(Component):
             pairs=self._router.builder.pairs(),
         )
 
-    def _fill(
-        self, source: Any, target: Any, start: int, count: int, strategy: StrategyLike
-    ) -> Transfer:
-        """For the factory: a transfer into a new buffer, which is unreadable unless it succeeds."""
-        if strategy is None and (done := self._copy_at_once(source, target, start, 0, count, True)):
-            return done
-        parts = self._builder.for_range(source, target, start, 0, count, strategy)
-        moved = flows.of_range(source, target, start, 0, count)
-        return _filling([target], self._submit(parts, moved, fills=True))
-
-    def _copy_runs(self, taken: Starts, placed: Starts, sizes: Numbers) -> Transfer:
-        """For versions, which check their arrays once and copy them many times."""
-        parts = self._builder.for_runs(taken, placed, sizes, None)
-        return self._submit(parts, flows.of_runs(taken, placed, sizes))
-
-    def _copy_ranges(
-        self,
-        copies: Iterable[Ranges],
-        priority: Priority,
-        after: list[Transfer],
-        fences: Sequence[Fence] = (),
-    ) -> Transfer:
-        """For coherence, whose own copies are no accesses."""
-        parts = [part for ranges in copies for part in self._builder.for_ranges(ranges)]
-        return self._submit(parts, None, priority, after, earlier=fences)
-
-    def _rate(self, source: Device, target: Device) -> float:
-        """The GB/s of a link: as rehearsed, or else as probed."""
-        if isinstance(self._machine, Rehearsal) and self._machine.wires((source, target)):
-            return self._machine.describe((source, target))[1]
-        return self._detector.capability(source, target).gb_per_s
-
     def _copy_at_once(
         self,
         source: Any,
@@ -354,9 +322,7 @@ class P2PTransferScheduler(Component):
 
     def _release(self) -> None:
         self._account.closed = True
-        # Whoever would resolve their futures may be the very thread that is closing.
-        _cancel(_native.pending(self._account, gated=True))
-        block(until_done(_native.pending(self._account)))
+        finish(self)
         self._router.close()
         runtime.release(self._router)
 
@@ -369,6 +335,65 @@ class P2PTransferScheduler(Component):
         if self._closed:
             self._account.closed = True
             self._router.close()
+
+
+# What the layers above need of a scheduler, and users do not.
+
+
+def fill(
+    scheduler: P2PTransferScheduler,
+    source: Any,
+    target: Any,
+    start: int,
+    count: int,
+    strategy: StrategyLike,
+) -> Transfer:
+    """Copies into a new buffer, which is unreadable unless the transfer succeeds."""
+    if strategy is None and (
+        done := scheduler._copy_at_once(source, target, start, 0, count, True)
+    ):
+        return done
+    parts = scheduler._builder.for_range(source, target, start, 0, count, strategy)
+    moved = flows.of_range(source, target, start, 0, count)
+    return _filling([target], scheduler._submit(parts, moved, fills=True))
+
+
+def copy_runs(
+    scheduler: P2PTransferScheduler, taken: Starts, placed: Starts, sizes: Numbers
+) -> Transfer:
+    """Copies runs of bytes between arrays that the caller has checked, once for many copies."""
+    parts = scheduler._builder.for_runs(taken, placed, sizes, None)
+    return scheduler._submit(parts, flows.of_runs(taken, placed, sizes))
+
+
+def copy_ranges(
+    scheduler: P2PTransferScheduler,
+    copies: Iterable[Ranges],
+    priority: Priority,
+    after: list[Transfer],
+    fences: Sequence[Fence] = (),
+) -> Transfer:
+    """Copies ranges without telling coherence, whose own copies are no accesses."""
+    parts = [part for ranges in copies for part in scheduler._builder.for_ranges(ranges)]
+    return scheduler._submit(parts, None, priority, after, earlier=fences)
+
+
+def rate_of(scheduler: P2PTransferScheduler, source: Device, target: Device) -> float:
+    """Returns the GB/s of a link: as rehearsed, or else as probed."""
+    if isinstance(scheduler._machine, Rehearsal) and scheduler._machine.wires((source, target)):
+        return scheduler._machine.describe((source, target))[1]
+    return scheduler._detector.capability(source, target).gb_per_s
+
+
+def finish(scheduler: P2PTransferScheduler) -> None:
+    """Waits for its transfers, before it is closed."""
+    # Whoever would resolve their futures may be the very thread that is closing.
+    _cancel(_native.pending(scheduler._account, gated=True))
+    block(until_done(_native.pending(scheduler._account)))
+
+
+def shortcuts_of(scheduler: P2PTransferScheduler) -> _native.Shortcuts:
+    return scheduler._shortcuts
 
 
 def _as_list(name: str, buffers: Iterable[Any]) -> list[Any]:

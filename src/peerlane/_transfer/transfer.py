@@ -114,23 +114,16 @@ class Transfer(Untracked):
         returns at once. For any other, it blocks until that holds or the transfer is done, and
         raises as `result` does.
         """
-        block(self._until_followed(self._resolve(stream)), timeout)
+        block(until_followed(self, self._resolve(stream)), timeout)
 
     async def aorder_before(self, stream: object, timeout: float | None = None) -> None:
-        await suspend(self._until_followed(self._resolve(stream)), timeout)
+        await suspend(until_followed(self, self._resolve(stream)), timeout)
 
     def _resolve(self, stream: object) -> list[Stream]:
         routes = [route for plan in self._plans for route in plan.routes]
         ids = {id for route in routes for edge in route.edges for id in edge[:2]}
         ids = {id for id in ids if not registry.is_remote(id)}
         return streams.resolve(stream, map(registry.device, ids)) if ids else []
-
-    def _until_followed(self, followers: Iterable[Stream]) -> Steps[None]:
-        job = self._job
-        for stream in followers:
-            yield from until(job, lambda: job.done or stream.follow(job))  # noqa: B023
-        if job.done:
-            self.result()
 
     def cancel(self) -> bool:
         """Stops the transfer after the chunks in flight.
@@ -227,3 +220,19 @@ def _cancelling(transfers: Sequence[Transfer], steps: Steps[None]) -> Steps[None
     except BaseException:
         yield from until_cancelled(transfers)
         raise
+
+
+# What the layers above need of a transfer, and users do not.
+
+
+def job_of(transfer: Transfer) -> Job:
+    return transfer._job
+
+
+def until_followed(transfer: Transfer, followers: Iterable[Stream]) -> Steps[None]:
+    """Waits until the streams have been made to wait for the transfer, or that is done."""
+    job = transfer._job
+    for stream in followers:
+        yield from until(job, lambda: job.done or stream.follow(job))  # noqa: B023
+    if job.done:
+        transfer.result()

@@ -20,7 +20,7 @@ from peerlane._native import Parcel
 from peerlane._runtime.component import Component
 from peerlane._runtime.waiting import Steps, Turns, block, suspend
 from peerlane._transfer.bundles import Bundle, Starts
-from peerlane._transfer.scheduler import P2PTransferScheduler
+from peerlane._transfer.scheduler import P2PTransferScheduler, copy_runs
 from peerlane._transfer.transfer import Transfer, cancelling, until_copied
 from peerlane._versions import deltas
 from peerlane._versions.changes import Hints, Runs
@@ -96,7 +96,7 @@ class Publisher(Component):
 
     @property
     def name(self) -> str | None:
-        return self._board._spec.options.name
+        return self._board.name
 
     @property
     def version(self) -> int:
@@ -214,7 +214,7 @@ class Publisher(Component):
     def _copy(self, taken: Starts, snapshot: _Snapshot, runs: Runs) -> Transfer:
         placed = self._catalog.starts(snapshot.memory, *runs[:2])
         self._bytes_moved += runs.nbytes
-        return self._scheduler._copy_runs(taken, placed, runs.sizes)
+        return copy_runs(self._scheduler, taken, placed, runs.sizes)
 
     def _wants_delta(self) -> bool:
         if self._delta != "auto":

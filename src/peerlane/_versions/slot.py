@@ -9,6 +9,7 @@ import contextlib
 import math
 import os
 import pickle
+import queue
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -16,9 +17,10 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from peerlane._arrays.foreign import Borrowed
-from peerlane._channels import file, packing
+from peerlane._channels import file, locks, packing
 from peerlane._channels.channel import STOPPED_HOLDER, Attachment
-from peerlane._channels.endpoint import Handle
+from peerlane._channels.codec import Letter
+from peerlane._channels.endpoint import Endpoint
 from peerlane._channels.options import (
     UNBOUNDED,
     Destination,
@@ -29,14 +31,12 @@ from peerlane._channels.options import (
 from peerlane._devices.device import Device
 from peerlane._errors import ClosedError, PeerLostError, ShutDown
 from peerlane._native import Lease, Parcel, Refusal, Role, make_view
-from peerlane._queues.streams.channel import add_lease
 from peerlane._runtime.waiting import Steps, block
 from peerlane._sharing import hosts, offers
 from peerlane._sharing.offers import Ticket
 from peerlane._transfer.bundles import Bundle
 from peerlane._versions.manifest import Catalog
 
-_WANTS_DELTAS = 1 << 29  # a byte of the file, which subscribers on slow links lease
 _BYTE = np.dtype(np.uint8)
 
 
@@ -65,7 +65,9 @@ class Version(NamedTuple):
     changes: Parcel | None
 
 
-class Board(Handle):
+class Board:
+    """The latest version of one publisher, as one publisher or subscriber sees it."""
+
     bytes_fetched = 0
     """From another host."""
     _publisher = 0  # its process
@@ -73,8 +75,9 @@ class Board(Handle):
     _shown = 0
     _coming = 0, 0  # the place in the queue of the version that is being pinned up, and its number
 
-    def __init__(self, memory: file.QueueFile, spec: Spec) -> None:
-        super().__init__(memory, spec)
+    def __init__(self, memory: file.QueueFile, spec: Spec, subject: str = "Subscriber") -> None:
+        self.name = spec.options.name
+        self._endpoint = Endpoint(memory, spec, subject=subject)
         self._wishes: list[Lease] = []
 
     @classmethod
@@ -83,9 +86,11 @@ class Board(Handle):
         end = Destination(on_host[0] if on_host else "cpu:0", True, QueueMode.DIRECT)
         options = P2PMessageQueueOptions(capacity=2, max_bytes=UNBOUNDED, name=name)
         memory = file.create(1, for_gpus=len(on_host) < len(devices))
-        board = cls(memory, Spec(0, end.device, (end,), False, options))
-        board._join(Role.SENDS)
-        board._publisher = os.getpid()
+        board = cls(
+            memory, Spec(0, end.device, (end,), False, options, reports_deaths=False), "Publisher"
+        )
+        board._endpoint.join(Role.SENDS)
+        board._publisher, board._endpoint.before_leaving = os.getpid(), board._mark_last
         return board
 
     @classmethod
@@ -102,15 +107,13 @@ class Board(Handle):
             raise TypeError(f"subscribe to a name or a publisher's .handle, not to {source!r}")
         return cls(memory, spec)
 
-    def _closed_error(self) -> ClosedError:
-        return ClosedError(f"the {'Publisher' if self._publisher else 'Subscriber'} is closed")
-
-    def _track(self) -> str:
-        return "versions"
+    def close(self) -> None:
+        self._wishes.clear()
+        self._endpoint.close()
 
     @property
     def channel(self) -> Attachment:
-        return self._join(Role.SENDS if self._publisher else Role.RECEIVES)[0]
+        return self._endpoint.join(Role.SENDS if self._publisher else Role.RECEIVES).channel
 
     def snapshot(self, blocks: list[Parcel], devices: list[Device], sizes: list[int]) -> Bundle:
         views = []
@@ -128,9 +131,9 @@ class Board(Handle):
     # The publisher's side
 
     def announce(self) -> PublisherHandle:
-        memory, spec = self._open_file(), self._spec
-        if name := spec.options.name:
-            self._name_server = memory.serve("publisher", name, spec)
+        memory, spec = self._endpoint.file, self._endpoint.spec
+        if self.name:
+            self._endpoint.serve("publisher", self.name, spec)
         return PublisherHandle(memory.ticket(memory), spec)
 
     def allocate(self, device: Device, size: int) -> Parcel:
@@ -149,16 +152,13 @@ class Board(Handle):
 
     def pin_up(self, version: Version) -> Steps[None]:
         parcels = [version.catalog, *version.blocks, *filter(None, [version.changes])]
-        payload = pickle.dumps(tuple(version.notice))
-
-        def put() -> Refusal | None:
-            sent, refusal = self._send(packing.BYTES, payload, 0, 1, parcels, 1, 0, False, False)
-            return None if sent else refusal
-
+        letter = Letter(
+            packing.BYTES, pickle.dumps(tuple(version.notice)), 1, False, math.inf, parcels
+        )
         self._shown = self.shown
         self._coming = self.channel.state().sent, version.notice.version
         try:
-            yield from self._insist(put)
+            yield from self._insist(lambda: self._endpoint.offer(letter))
             yield from self.settle()
         except BaseException:
             with contextlib.suppress(ClosedError):
@@ -173,26 +173,27 @@ class Board(Handle):
     @property
     def shown(self) -> int:
         """The version that subscribers see. Only the queue knows how far a `pin_up` has come."""
-        (place, number), joined = self._coming, self._joined
-        if joined and (state := joined[0].state()).sent > place <= state.readers[0].taken:
+        (place, number), member = self._coming, self._endpoint.member
+        if member and (state := member.channel.state()).sent > place <= state.readers[0].taken:
             return number
         return self._shown
 
     def _insist(self, step: Callable[[], Refusal | None]) -> Steps[None]:
         if step() is not None:
-            yield from self._until(Role.SENDS, step, math.inf)
+            yield from self._endpoint.until(Role.SENDS, step, math.inf)
 
     def _take_down(self) -> Refusal | None:
         if self.channel.state().backlog(0)[0] < 2:
             return None
-        return Refusal.BUSY if isinstance(self._receive(True, False), Refusal) else None
+        return Refusal.BUSY if isinstance(self._endpoint.take(), Refusal) else None
 
     def deltas_are_wanted(self) -> bool:
-        return Lease.is_held(self._open_file().fd, _WANTS_DELTAS)
+        return Lease.is_held(self._endpoint.file.fd, locks.WANTS_DELTAS)
 
-    def _say_farewell(self) -> None:
-        if self._publisher == os.getpid() and self._joined:
-            self._open_file().withdraw()
+    def _mark_last(self) -> None:
+        """Tells subscribers that no version will follow the present one."""
+        if self._publisher == os.getpid() and self._endpoint.member:
+            self._endpoint.file.withdraw()
             with contextlib.suppress(TimeoutError):
                 self._take_down()
                 if isinstance(last := self._peek(), Version) and not last.notice.is_last:
@@ -200,21 +201,19 @@ class Board(Handle):
                     block(self.pin_up(final))
         self._shown = self.shown
 
-    def _leave(self) -> None:
-        self._wishes.clear()
-        super()._leave()
-
     # The subscribers' side
 
     def recall(self, seconds: float = 0) -> None:
         """Lets the publisher reuse the snapshots on GPUs whose arrays have been dropped."""
-        if self._joined:
-            self._joined[0].segments.recall(seconds=seconds)
+        if member := self._endpoint.member:
+            member.channel.segments.recall(seconds=seconds)
 
     def ask_for_deltas(self) -> None:
         with contextlib.suppress(OSError):
             if not self._wishes:
-                add_lease(self._wishes, self._open_file().fd, _WANTS_DELTAS, only=False)
+                locks.add_lease(
+                    self._wishes, self._endpoint.file.fd, locks.WANTS_DELTAS, only=False
+                )
 
     def catalog(self) -> Steps[Catalog]:
         return cast(Catalog, disclose((yield from self.latest(1)).catalog)[0])
@@ -226,6 +225,7 @@ class Board(Handle):
         """Once it is at least this."""
 
         def attempt() -> Version | Refusal:
+            deaths, pid = self.channel.deaths(Role.SENDS)  # first: its last version precedes it
             # Peeking takes a lock, in which a subscriber that is stopped would stall the publisher.
             taken, (seen_at, notice) = self.channel.state().readers[0].taken, self._seen
             if taken != seen_at or notice.version >= least:
@@ -238,27 +238,25 @@ class Board(Handle):
                 raise ShutDown(
                     f"the publisher has closed, and version {notice.version} is its last"
                 )
+            if deaths:
+                raise PeerLostError(
+                    f"the publisher (process {pid}) was killed, and version {notice.version} is "
+                    "its last; subscribe to its successor"
+                )
             return Refusal.NONE
 
-        return self._until(Role.RECEIVES, attempt, deadline)
+        try:
+            return (yield from self._endpoint.until(Role.RECEIVES, attempt, deadline))
+        except queue.Empty as error:
+            late = f"no version after {self._seen[1].version} came in time"
+            raise TimeoutError(STOPPED_HOLDER if str(error) == STOPPED_HOLDER else late) from None
 
     def _peek(self) -> Version | Refusal:
-        if isinstance(found := self._receive(False, False), Refusal):
+        if isinstance(found := self._endpoint.peek(), Refusal):
             return found
         notice, (catalog, *blocks) = Notice(*pickle.loads(found[1])), found[2]
         changes = blocks.pop() if notice.base else None
         return Version(notice, catalog, blocks, changes)
-
-    def _report_death(self, role: Role, deaths: int, pid: int) -> None:
-        if deaths and role == Role.RECEIVES:
-            raise PeerLostError(
-                f"the publisher (process {pid}) was killed, and version {self._seen[1].version} "
-                "is its last; subscribe to its successor"
-            )
-
-    def _timed_out(self, role: Role, channel: Attachment, refusal: Refusal) -> Exception:
-        latest, locked = self._seen[1].version, refusal == Refusal.BUSY
-        return TimeoutError(STOPPED_HOLDER if locked else f"no version after {latest} came in time")
 
 
 def disclose(parcel: Parcel) -> tuple[Any, memoryview]:

@@ -20,7 +20,7 @@ from peerlane._devices.registry import DeviceLike
 from peerlane._errors import DeviceError, VersionGoneError
 from peerlane._native import from_numpy
 from peerlane._runtime.component import Component, live_components
-from peerlane._runtime.waiting import Steps, Turns, block, suspend
+from peerlane._runtime.waiting import Steps, Turns, block, deadline_of, suspend
 from peerlane._transfer.bundles import Bundle
 from peerlane._versions.changes import Runs
 from peerlane._versions.deltas import Changes
@@ -64,7 +64,7 @@ class Subscriber(Component):
         super().__init__(logger, "versions")
         self._buffers, self._board, self._turns = buffers, Board.open(source), Turns()
         weakref.finalize(self, self._board.close).atexit = False
-        self._name = self._board._spec.options.name
+        self._name = self._board.name
         self._version = self._pulls = self._partial_pulls = self._bytes_moved = 0
         self._arrays = into
         self._shared: Bundle | None = None  # a snapshot that has yet to be made into arrays
@@ -121,7 +121,7 @@ class Subscriber(Component):
 
     def _pull(self, timeout: float | None, asked: int | None, whole: bool) -> Steps[int]:
         self._check_open()
-        deadline = self._board._deadline(True, timeout)
+        deadline = deadline_of(True, timeout)
         least = 1 if whole else self._version + 1
         if asked is not None:
             least = asked = at_least(1, "version", asked)
@@ -209,3 +209,14 @@ def _places(catalog: Catalog) -> list[Device]:
             f"the publisher keeps its snapshots on a GPU that this process cannot use ({error}); "
             'make that visible, or publish with snapshot_device="cpu"'
         ) from None
+
+
+def pulling(
+    subscriber: Subscriber,
+    timeout: float | None,
+    *,
+    version: int | None = None,
+    whole: bool = False,
+) -> Steps[int]:
+    """Returns the steps of a `pull`, for the layers above."""
+    return subscriber._pull(timeout, version, whole)

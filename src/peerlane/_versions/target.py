@@ -12,13 +12,20 @@ from peerlane import _native
 from peerlane._arrays import tracking, views
 from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._arrays.hazards import until_unclaimed
+from peerlane._buffers.context import Context
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._devices.device import Device
 from peerlane._native import View
 from peerlane._runtime.waiting import Steps
 from peerlane._transfer import checks
 from peerlane._transfer.bundles import LOOSE, Bundle, Numbers, Starts
-from peerlane._transfer.transfer import Transfer, until_begun, until_copied, until_released
+from peerlane._transfer.scheduler import copy_runs
+from peerlane._transfer.transfer import (
+    Transfer,
+    until_begun,
+    until_copied,
+    until_released,
+)
 from peerlane._versions import deltas
 from peerlane._versions.changes import Runs, repeated
 from peerlane._versions.deltas import Changes
@@ -95,7 +102,7 @@ class Mirror:
             part = runs.pick(chosen := self._layers[into] == layer)
             taken = self._catalog.starts(snapshot, *part[:2])
             placed = Starts(self.nest.bundle, into[chosen], part.offsets)
-            transfer = self._buffers._scheduler._copy_runs(taken, placed, part.sizes)
+            transfer = copy_runs(Context.of(self._buffers).scheduler, taken, placed, part.sizes)
             yield from until_begun(transfer, deadline=deadline, any_cause=False)
             yield from until_copied(transfer)
         fetched = runs.nbytes

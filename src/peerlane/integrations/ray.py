@@ -1,25 +1,37 @@
 """Ray: a fabric for each actor, and subscribers and queues that outlast an actor's restart."""
 
-import contextlib
 import importlib
 import logging
+import math
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
+from peerlane import _fabric
+from peerlane._channels.endpoint import Endpoint
+from peerlane._channels.options import QueueMode, Spec
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import ClosedError, PeerlaneError, PeerLostError, ShutDown, StaleHandleError
 from peerlane._fabric import Fabric
 from peerlane._native import Role
 from peerlane._network.agent import ip_of
-from peerlane._network.remote.queues import RemoteQueue
-from peerlane._queues.queue import P2PMessageQueue
-from peerlane._runtime.component import Component, in_thread
-from peerlane._runtime.waiting import SIGNAL_SECONDS, deadline_after, seconds_until
+from peerlane._queues.backend import Backend, Forwarding, Loan
+from peerlane._queues.local import LocalQueue
+from peerlane._queues.queue import P2PMessageQueue, backend_of
+from peerlane._runtime.component import Component
+from peerlane._runtime.waiting import (
+    SIGNAL_SECONDS,
+    Steps,
+    block,
+    calling,
+    deadline_after,
+    seconds_until,
+    suspend,
+)
 from peerlane._versions.slot import PublisherHandle
-from peerlane._versions.subscriber import Subscriber
+from peerlane._versions.subscriber import Subscriber, pulling
 
 try:
     ray = importlib.import_module("ray")
@@ -31,17 +43,6 @@ __all__ = ["ActorQueue", "ActorSubscriber", "default_fabric"]
 _Result = TypeVar("_Result")
 
 
-class _Process(Component):
-    """This process's fabric, and what it has been told about the network."""
-
-    fabric: Fabric | None = None
-    network: bool | str | None = None
-    interface: str | None = None
-
-
-_process = _Process(None, "ray")
-
-
 def default_fabric(network: bool | str | None = None, network_timeout: float = 10.0) -> Fabric:
     """This process's fabric. If it has been closed, a new one.
 
@@ -51,28 +52,10 @@ def default_fabric(network: bool | str | None = None, network_timeout: float = 1
     """
     if not isinstance(network, bool | str | None):
         raise TypeError(f"network must be an interface's name, a bool or None, not {network!r}")
-    with _process._lock:
-        if _process.fabric is None or _process.fabric.closed:
-            _process.fabric, _process.interface = Fabric(), None
-        wish = _process.network if network is None else network
-        if _process.interface is None:
-            if interface := _interface(wish):
-                # The network is the whole process's, so it can join a fabric that is in use.
-                end = Fabric(["cpu:0"], network=interface, network_timeout=network_timeout)
-                _process.fabric._own(end)
-                _process.interface = interface
-        elif network is not None and _interface(network) != _process.interface:
-            raise ValueError(
-                f"the network is on already, on {_process.interface}; "
-                f"say network={network!r} in the first call, or close the fabric"
-            )
-        _process.network = wish
-        return _process.fabric
+    return _fabric.default_fabric(_ray_interface() if network is True else network, network_timeout)
 
 
-def _interface(network: bool | str | None) -> str | None:
-    if network is not True:
-        return network or None
+def _ray_interface() -> str:
     if not ray.is_initialized():
         raise ValueError("this process has not joined a Ray cluster; call ray.init() first")
     address = ray.util.get_node_ip_address()
@@ -103,8 +86,11 @@ class _Follower(Component):
         self._restarts = 0
 
     def __repr__(self) -> str:
+        return f"<{type(self).__name__}{self._state()}>"
+
+    def _state(self) -> str:
         state = "closed" if self._closed else "not connected" if self._doubt else "connected"
-        return f"<{type(self).__name__} of {self._name}, {state}>"
+        return f" of {self._name}, {state}"
 
     @property
     def restarts(self) -> int:
@@ -119,27 +105,15 @@ class _Follower(Component):
         """Of the present answer."""
         raise NotImplementedError
 
-    def _call(self, use: Callable[[Any, float | None], _Result], timeout: float | None) -> _Result:
-        deadline, failure = deadline_after(timeout), None
+    def _call(self, use: Callable[[Any], Steps[_Result]], deadline: float) -> Steps[_Result]:
+        """Runs `use` on the actor's answer, and after a loss on its successor."""
+        failure = None
         while True:
-            while not self._settle(deadline):
+            while self._doubt and not (yield from calling(self._settle, deadline)):
                 pass
             answer = self._untried(failure)
             try:
-                return use(answer, seconds_until(deadline))
-            except self._LOSSES as error:
-                failure = self._suspect(answer, error)
-
-    async def _acall(
-        self, use: Callable[[Any, float | None], Awaitable[_Result]], timeout: float | None
-    ) -> _Result:
-        deadline, failure = deadline_after(timeout), None
-        while True:
-            while self._doubt and not await in_thread(self._settle, deadline):
-                pass
-            answer = self._untried(failure)
-            try:
-                return await use(answer, seconds_until(deadline))
+                return (yield from use(answer))
             except self._LOSSES as error:
                 failure = self._suspect(answer, error)
 
@@ -242,17 +216,18 @@ class ActorSubscriber(_Follower):
 
     def pull(self, timeout: float | None = None, **options: Any) -> int:
         """As a `Subscriber`'s. `PeerLostError` if the actor does not answer within `timeout`."""
-        return self._call(
-            lambda handle, left: self._subscribed(handle).pull(left, **options), timeout
-        )
+        return block(self._pull(deadline_after(timeout), options))
 
     @on_callers_streams
     async def apull(self, timeout: float | None = None, **options: Any) -> int:
-        async def pull(handle: PublisherHandle, left: float | None) -> int:
-            subscriber = self._subscriber or await in_thread(self._subscribed, handle)
-            return await subscriber.apull(left, **options)
+        return await suspend(self._pull(deadline_after(timeout), options))
 
-        return await self._acall(pull, timeout)
+    def _pull(self, deadline: float, options: dict[str, Any]) -> Steps[int]:
+        def pull(handle: PublisherHandle) -> Steps[int]:
+            subscriber = self._subscriber or (yield from calling(self._subscribed, handle))
+            return (yield from pulling(subscriber, seconds_until(deadline), **options))
+
+        return self._call(pull, deadline)
 
     def _subscribed(self, handle: PublisherHandle) -> Subscriber:
         with self._lock:
@@ -274,7 +249,7 @@ class ActorSubscriber(_Follower):
             subscriber.close()
 
 
-class ActorQueue(_Follower):
+class ActorQueue(P2PMessageQueue):
     """The queue that an actor's `method` returns, and after a restart its successor.
 
     It connects at its first use. The messages in a dead actor's queue may be lost. Calls raise
@@ -282,51 +257,108 @@ class ActorQueue(_Follower):
     """
 
     def __init__(self, method: Any, *, logger: logging.Logger | None = None) -> None:
-        super().__init__(method, logger)
+        self._follower = _QueueFollower(method, logger)
+        self._attach(self._follower)
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self._method,)
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}{self._follower.describe()}>"
 
-    def put(self, message: Any, block: bool = True, timeout: float | None = None) -> None:
-        timeout = timeout if block else 0
-        self._call(lambda queue, left: _heard(queue).put(message, True, left), timeout)
+    @property
+    def restarts(self) -> int:
+        """How often it has moved on to a successor."""
+        return self._follower.restarts
 
-    @on_callers_streams
-    async def aput(self, message: Any, timeout: float | None = None) -> None:
-        await self._acall(lambda queue, left: _heard(queue).aput(message, left), timeout)
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:  # type: ignore[override]
+        self.close()
 
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        return self._call(lambda queue, left: queue.get(True, left), timeout if block else 0)
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:  # type: ignore[override]
+        self.close()
 
-    async def aget(self, timeout: float | None = None) -> Any:
-        return await self._acall(lambda queue, left: queue.aget(left), timeout)
 
-    def __iter__(self) -> Iterator[Any]:
-        """Ends when the queue has been shut down and is drained."""
-        with contextlib.suppress(ShutDown):
-            while True:
-                yield self.get()
+class _QueueFollower(_Follower, Forwarding):
+    """The backend of an `ActorQueue`, which passes each call on to the actor's present queue."""
 
-    async def __aiter__(self) -> AsyncIterator[Any]:
-        with contextlib.suppress(ShutDown):
-            while True:
-                yield await self.aget()
+    @property
+    def spec(self) -> Spec:
+        return self._present().spec
+
+    @property
+    def reader(self) -> int | None:
+        return self._present().reader
+
+    @property
+    def mode(self) -> QueueMode:
+        return self._present().mode
+
+    @property
+    def identity(self) -> object:
+        return self._present().identity
+
+    def deadline(self, block: object, timeout: Any) -> float:
+        return deadline_after(timeout) if block and timeout != 0 else 0.0
+
+    def reduce(self, kind: type) -> tuple[object, ...]:
+        return kind, (self._method,)
+
+    def check_open(self) -> None:
+        self._check_open()
+
+    def open_reader(self, number: int) -> Backend:
+        """Returns a reader of the present queue, which follows no restart."""
+        return self._present().open_reader(number)
+
+    def stream_endpoints(self) -> tuple[Endpoint, Endpoint]:
+        return self._present().stream_endpoints()
+
+    def ask(self, name: str, *arguments: Any) -> Any:
+        return block(self._use(lambda queue: calling(getattr(queue, name), *arguments), math.inf))
+
+    def send_one(self, message: Any, deadline: float) -> Steps[None]:
+        return self._use(lambda queue: _heard(queue).send_one(message, deadline), deadline)
+
+    def send_many(self, messages: Any, deadline: float) -> Steps[None]:
+        """Sends them singly, so that a successor gets just those that are left."""
+        sent = 0
+        try:
+            for message in messages:
+                yield from self.send_one(message, deadline)
+                sent += 1
+        except BaseException as error:
+            vars(error)["sent"] = sent
+            raise
+
+    def lend(self, shape: Any, dtype: Any, deadline: float) -> Steps[Loan]:
+        return self._use(lambda queue: _heard(queue).lend(shape, dtype, deadline), deadline)
+
+    def receive_one(self, deadline: float, peek: bool) -> Steps[Any]:
+        return self._use(lambda queue: queue.receive_one(deadline, peek), deadline)
+
+    def receive_many(self, most: int, deadline: float) -> Steps[Any]:
+        return self._use(lambda queue: queue.receive_many(most, deadline), deadline)
+
+    def _use(self, use: Callable[[Backend], Steps[_Result]], deadline: float) -> Steps[_Result]:
+        return self._call(lambda answer: use(backend_of(answer)), deadline)
+
+    def _present(self) -> Backend:
+        return block(self._call(lambda answer: calling(backend_of, answer), math.inf))
+
+    def _closed_error(self) -> ClosedError:
+        return ClosedError("the ActorQueue is closed")
 
     def _identify(self, answer: Any) -> object:
-        if isinstance(answer, RemoteQueue):
-            return answer._ticket.key, answer._spec.index
         if not isinstance(answer, P2PMessageQueue):
             raise TypeError(f"{self._name} must return a queue, not {answer!r}")
-        return answer._open_file().key, answer._spec.index
+        return backend_of(answer).identity
 
     def _let_go(self) -> None:
         self._answer.close()
 
+    def describe(self) -> str:
+        return self._state()
 
-def _heard(queue: Any) -> Any:
-    """A queue in shared memory outlives its receiver, and would only say so once it is full."""
-    if isinstance(queue, P2PMessageQueue):
-        channel, _ = queue._join(Role.SENDS)
-        channel.sweep(False)
-        queue._report_death(Role.SENDS, *channel.deaths(Role.RECEIVES))
+
+def _heard(queue: Backend) -> Backend:
+    """Checks for a dead receiver. A queue in shared memory would only say so once it is full."""
+    if isinstance(queue, LocalQueue):
+        queue.endpoint.check_peers(Role.SENDS)
     return queue

@@ -9,20 +9,24 @@ from typing import Any
 
 import numpy as np
 
+from peerlane._arguments import MIB
 from peerlane._arrays.buffer import P2PBuffer, view_of
-from peerlane._channels.codec import check
-from peerlane._channels.endpoint import reopen
+from peerlane._buffers.context import Context
+from peerlane._channels.endpoint import Endpoint
 from peerlane._channels.file import QueueFile
 from peerlane._channels.options import Spec
 from peerlane._channels.packing import RECORD
 from peerlane._errors import ClosedError, PeerLostError, ShutDown, StaleHandleError
-from peerlane._native import Refusal, Role
+from peerlane._native import Role
 from peerlane._network.agent import Region
 from peerlane._network.remote import wire
 from peerlane._network.remote.wire import Manifest, Pieces, bytes_view
 from peerlane._network.server import Holding
-from peerlane._queues.queue import P2PMessageQueue
+from peerlane._queues.local import LocalQueue
+from peerlane._runtime.waiting import calling, deadline_of, suspend
 from peerlane._sharing import offers
+
+_LARGE = 32 * MIB
 
 
 @dataclass
@@ -39,18 +43,20 @@ _stranded = weakref.WeakKeyDictionary()
 
 
 class _Proxy:
-    def __init__(self, file: QueueFile, spec: Spec, reader: int | None, token: bytes) -> None:
+    def __init__(
+        self, file: QueueFile, spec: Spec, reader: int | None, token: bytes, context: Context
+    ) -> None:
         self._file, self._token = file, token
-        self._reopen = functools.partial(reopen, P2PMessageQueue, file, spec, reader)
-        self._queue = self._reopen()
+        self._reopen = functools.partial(Endpoint.reopen, file, spec, reader, context)
+        self._queue = LocalQueue(self._reopen())
         self._roles: set[Role] = set() if reader is None else {Role.RECEIVES}
         self._knows_of_shutdown = False
         self.delivery = _stranded.get(file, {}).pop(token, None)
 
     @contextlib.contextmanager
-    def acting(self, role: Role | None = None) -> Iterator[P2PMessageQueue]:
+    def acting(self, role: Role | None = None) -> Iterator[LocalQueue]:
         if self._queue.closed:
-            self._queue = self._reopen()
+            self._queue = LocalQueue(self._reopen())
         self._roles |= {role} if role else set()
         try:
             yield self._queue
@@ -64,9 +70,8 @@ class _Proxy:
         if self._queue.closed:
             return
         for role in self._roles or Role:
-            self._queue._join()[0].count_death(role, pid)
-            self._queue._deaths_seen[role] += 1  # it is no news to itself
-        if self._queue._number is not None:
+            self._queue.endpoint.count_remote_death(role, pid)
+        if self._queue.reader is not None:
             self._queue.close()  # so that it holds up no broadcast
 
     def is_draining(self) -> bool:
@@ -74,7 +79,7 @@ class _Proxy:
         queue, only_sends = self._queue, self._roles == {Role.SENDS}
         if only_sends or queue.closed:
             return False
-        has_news = queue._is_shut_down() and not self._knows_of_shutdown
+        has_news = queue.endpoint.is_shut_down() and not self._knows_of_shutdown
         return bool(self.delivery or queue.qsize() or has_news)
 
     def close(self, holding: Holding) -> None:
@@ -92,7 +97,7 @@ async def attach(holding: Holding, key: str, spec: Spec, reader: int | None, tok
             "the handle of a queue is stale: the process that made it has closed the queue; keep "
             "it until the other host has opened the handle"
         )
-    holding.thing = proxy = _Proxy(file, spec, reader, token)
+    holding.thing = proxy = _Proxy(file, spec, reader, token, holding.context)
     holding.on_silence = functools.partial(proxy.report_death, holding.guest.pid)
     holding.is_busy = lambda: holding.is_in_use and proxy.is_draining()
     holding.cleanup.callback(proxy.close, holding)
@@ -100,22 +105,27 @@ async def attach(holding: Holding, key: str, spec: Spec, reader: int | None, tok
 
 async def lend_scratch(holding: Holding, size: int) -> Region:
     """Memory for the bulk of messages. Other calls name it by its claim."""
-    # Not its twin, which needs an executor, of which a process that is exiting has none.
-    holding.thing = view_of(holding.buffers.create_empty("cpu", size, pooled=False))
+    allocate = functools.partial(holding.context.buffers.create_empty, "cpu", size, pooled=False)
+    holding.thing = view_of(await suspend(calling(allocate)))  # this thread has pings to answer
     return holding.lend(holding.thing)
 
 
 async def put(holding: Holding, manifest: Manifest, scratch: int, seconds: float | None) -> None:
     messages = wire.unstow(manifest, holding.other(scratch).thing if scratch else None)
     with holding.thing.acting(Role.SENDS) as queue:
-        deadline, cargo = queue._deadline(True, seconds), queue._join(Role.SENDS)[1]
+        deadline, cargo = deadline_of(True, seconds), queue.endpoint.join(Role.SENDS).cargo
         for sent, (kind, (payload, *arrays)) in enumerate(messages):
             data = bytes(P2PBuffer(payload))
             try:
                 if kind == RECORD:
-                    await queue.aput_many(np.frombuffer(data, queue.options.dtype), seconds)
-                else:
-                    await queue._apost(cargo.load((kind, data, arrays), deadline))
+                    records = np.frombuffer(data, queue.spec.options.dtype)
+                    await suspend(queue.send_many(records, deadline))
+                    continue
+                load = functools.partial(cargo.load, (kind, data, arrays), deadline)
+                # Backing a large message's memory takes long, and this thread has pings to answer.
+                is_large = len(data) + sum(array.nbytes for array in arrays) >= _LARGE
+                letter = await suspend(calling(load)) if is_large else load()
+                await suspend(queue.endpoint.send(letter))
             except Exception as error:
                 vars(error).setdefault("sent", sent)
                 raise
@@ -138,7 +148,7 @@ async def unload(holding: Holding, scratch: int) -> None:
     """Copies the bulk of the delivery to where the other host can read it."""
     _, bulk = wire.stow(holding.thing.delivery.messages)
     berths = wire.berths(bulk, holding.other(scratch).thing)
-    await holding.buffers._scheduler.schedule_many(map(P2PBuffer, bulk), berths)
+    await holding.context.scheduler.schedule_many(map(P2PBuffer, bulk), berths)
 
 
 async def acknowledge(holding: Holding, received: int) -> None:
@@ -147,29 +157,15 @@ async def acknowledge(holding: Holding, received: int) -> None:
 
 
 async def ask(holding: Holding, name: str, *arguments: Any) -> Any:
-    """For the properties and methods that concern the whole queue."""
+    """Calls one of the methods that concern the whole queue."""
     with holding.thing.acting() as queue:
-        found = getattr(queue, name)
-        return found(*arguments) if callable(found) else found
+        return getattr(queue, name)(*arguments)
 
 
-async def _take(queue: P2PMessageQueue, most: int, seconds: float | None) -> list[Pieces]:
-    if queue.options.dtype is not None:
-        records = await (queue.aget_many(most, seconds) if most else queue.apeek(seconds))
-        return [Pieces(RECORD, [bytes_view(records.tobytes())])]
-    cargo, messages = queue._join()[1], list[Pieces]()
-    taken = await queue._atake(min(most, 1), queue._deadline(True, seconds))
-    while not isinstance(taken, Refusal):
-        kind, payload, parcels, checksum, _ = taken
-        try:
-            if queue.options.verify:
-                check(payload, parcels, checksum)
-        except Exception:
-            if not messages:
-                raise
-            queue._defer(taken)
-            break
-        kind, body, arrays = cargo.contents(kind, payload, parcels)
-        messages.append(Pieces(kind, [bytes_view(body), *arrays]))
-        taken = queue._receive(True, False) if len(messages) < most else Refusal.NONE
-    return messages
+async def _take(queue: LocalQueue, most: int, seconds: float | None) -> list[Pieces]:
+    deadline = deadline_of(True, seconds)
+    if queue.spec.options.dtype is not None:
+        taking = queue.receive_many(most, deadline) if most else queue.receive_one(deadline, True)
+        return [Pieces(RECORD, [bytes_view((await suspend(taking)).tobytes())])]
+    messages = await suspend(queue.receive_packed(most, deadline))
+    return [Pieces(kind, [bytes_view(body), *arrays]) for kind, body, arrays in messages]

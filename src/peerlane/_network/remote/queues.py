@@ -1,29 +1,26 @@
-"""`RemoteQueue`: a handle of a queue that lies on another host."""
+"""`RemoteQueue`: the client of a queue that lies on another host."""
 
 import collections
 import contextlib
 import functools
 import math
 import os
-from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from queue import Empty, Full
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import numpy as np
 
-from peerlane._arguments import MIB, at_least
+from peerlane._arguments import MIB
 from peerlane._arrays import views
 from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._arrays.dtypes import DType
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._channels import file, packing
-from peerlane._channels.endpoint import Handle, reopen
-from peerlane._channels.options import P2PMessageQueueOptions, QueueMode, Spec
+from peerlane._channels.options import QueueMode, Spec
 from peerlane._devices import registry
-from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
-from peerlane._errors import ShutDown, TransferError
+from peerlane._errors import OutOfMemoryError, ShutDown, TransferError
 from peerlane._native import View
 from peerlane._network.client import Claim
 from peerlane._network.connection import Line
@@ -31,9 +28,10 @@ from peerlane._network.remote import queue_services as home
 from peerlane._network.remote import wire
 from peerlane._network.remote.wire import Manifest, Pieces, bytes_view
 from peerlane._queues import records
-from peerlane._queues.queue import QueueStatistics
+from peerlane._queues.backend import NO_LOANS, Forwarding, Loan
+from peerlane._queues.queue import handle_of, reopen
 from peerlane._runtime import waiting
-from peerlane._runtime.waiting import Steps, Turns, deadline_of, seconds_until
+from peerlane._runtime.waiting import Steps, Turns, seconds_until
 from peerlane._sharing import hosts
 from peerlane._sharing.offers import Ticket
 from peerlane._transfer.transfer import until_begun, until_copied
@@ -41,14 +39,14 @@ from peerlane._transfer.transfer import until_begun, until_copied
 _SMALLEST_SCRATCH, _LARGEST_KEPT_SCRATCH = MIB, 256 * MIB
 
 
-def reopen_anywhere(kind: type[Handle], ticket: Ticket, spec: Spec, reader: int | None) -> Any:
+def reopen_anywhere(kind: Any, ticket: Ticket, spec: Spec, reader: int | None) -> Any:
     """Unpickles a queue whose process had its network on."""
     if not ticket.is_remote:
         return reopen(kind, file.redeem(ticket), spec, reader)
-    queue = RemoteQueue(kind, ticket, spec, reader)
+    backend = RemoteQueue(ticket, spec, reader)
     if hosts.network:  # Ray unpickles an actor's arguments before it can turn that on
-        waiting.block(queue._line.claim())
-    return queue
+        backend.connect()
+    return handle_of(backend, kind)
 
 
 @dataclass
@@ -57,13 +55,14 @@ class _Scratch:
     view: View
 
 
-class RemoteQueue:
-    """Has the calls of a `P2PMessageQueue`, but for streams. Each is a round trip to its home."""
+class RemoteQueue(Forwarding):
+    """The backend of a queue on another host. Each call is a round trip to the queue's home."""
 
     mode = QueueMode.RDMA
 
-    def __init__(self, kind: type[Handle], ticket: Ticket, spec: Spec, reader: int | None) -> None:
-        self._kind, self._ticket, self._spec, self._number = kind, ticket, spec, reader
+    def __init__(self, ticket: Ticket, spec: Spec, reader: int | None) -> None:
+        self._ticket, self.spec, self.reader, self.deadline = ticket, spec, reader, spec.deadline
+        self.identity = ticket.key, spec.index
         token = functools.cache(lambda _: os.urandom(12))  # one for each process
         self._line = Line(
             ticket, "a queue", home.attach, lambda: (spec, reader, token(os.getpid()))
@@ -73,177 +72,64 @@ class RemoteQueue:
         self._arrived: collections.deque[Pieces] = collections.deque()
         self._received, self._is_drained = 0, False
 
-    def __reduce__(self) -> tuple[object, ...]:
-        self._line.check_open()
-        return reopen_anywhere, (self._kind, self._ticket, self._spec, self._number)
-
-    def __repr__(self) -> str:
-        place = self._ticket.address.name if self._ticket.address else "another host"
-        named = f" {self.name!r}" if self.name else ""
-        return f"<RemoteQueue{named} at {place}{', closed' * self._line.closed}>"
-
-    @property
-    def source(self) -> Device:
-        return registry.device(self._spec.source)
-
-    @property
-    def destination(self) -> Device:
-        return registry.device(self._spec.destinations[self._number or 0].device)
-
-    @property
-    def options(self) -> P2PMessageQueueOptions:
-        return self._spec.options
-
-    @property
-    def name(self) -> str | None:
-        return self._spec.options.name
-
     @property
     def closed(self) -> bool:
         return self._line.closed
 
-    def reader(self, number: int) -> "RemoteQueue":
+    def describe(self) -> str:
+        named = f" {self.spec.options.name!r}" if self.spec.options.name else ""
+        return f"{named} at {self._ticket.address.name if self._ticket.address else 'another host'}"
+
+    def reduce(self, kind: type) -> tuple[object, ...]:
+        self.check_open()
+        return reopen_anywhere, (kind, self._ticket, self.spec, self.reader)
+
+    def check_open(self) -> None:
         self._line.check_open()
-        reader = RemoteQueue(self._kind, self._ticket, self._spec, self._spec.reader(number))
-        waiting.block(reader._line.claim())
+
+    def connect(self) -> Claim:
+        return waiting.block(self._line.claim())
+
+    def open_reader(self, number: int) -> "RemoteQueue":
+        self.check_open()
+        reader = RemoteQueue(self._ticket, self.spec, number)
+        reader.connect()
         return reader
 
-    # Sending
-
-    def put(self, message: Any, block: bool = True, timeout: float | None = None) -> None:
-        waiting.block(self._put(self._pack(message), deadline_of(block, timeout)))
-
-    def put_nowait(self, message: Any) -> None:
-        self.put(message, False)
-
-    def put_many(self, messages: Any, block: bool = True, timeout: float | None = None) -> None:
-        waiting.block(self._put_many(messages, deadline_of(block, timeout)))
-
-    @on_callers_streams
-    async def aput(self, message: Any, timeout: float | None = None) -> None:
-        await waiting.suspend(self._put(self._pack(message), deadline_of(True, timeout)))
-
-    @on_callers_streams
-    async def aput_many(self, messages: Any, timeout: float | None = None) -> None:
-        await waiting.suspend(self._put_many(messages, deadline_of(True, timeout)))
-
-    @contextlib.contextmanager
-    def loan(
-        self, shape: Any, dtype: Any = "uint8", meta: Any = None, *, timeout: float | None = None
-    ) -> Iterator[P2PBuffer]:
-        """Between hosts it saves no copy."""
-        with waiting.block(self._buffers()).create_empty(self.source, shape, dtype) as buffer:
-            yield buffer
-            self.put(buffer if meta is None else (buffer, meta), True, timeout)
-
-    @contextlib.asynccontextmanager
-    async def aloan(
-        self, shape: Any, dtype: Any = "uint8", meta: Any = None, *, timeout: float | None = None
-    ) -> AsyncIterator[P2PBuffer]:
-        with (await waiting.suspend(self._buffers())).create_empty(
-            self.source, shape, dtype
-        ) as buffer:
-            yield buffer
-            await self.aput(buffer if meta is None else (buffer, meta), timeout)
-
-    # Receiving
-
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        return waiting.block(self._get(1, deadline_of(block, timeout)))[0]
-
-    def get_nowait(self) -> Any:
-        return self.get(False)
-
-    def get_many(self, max_count: int, timeout: float | None = None) -> Any:
-        return waiting.block(
-            self._get(at_least(1, "max_count", max_count), deadline_of(True, timeout))
-        )
-
-    def peek(self, block: bool = True, timeout: float | None = None) -> Any:
-        return waiting.block(self._get(0, deadline_of(block, timeout)))[0]
-
-    async def aget(self, timeout: float | None = None) -> Any:
-        return (await waiting.suspend(self._get(1, deadline_of(True, timeout))))[0]
-
-    async def aget_many(self, max_count: int, timeout: float | None = None) -> Any:
-        most = at_least(1, "max_count", max_count)
-        return await waiting.suspend(self._get(most, deadline_of(True, timeout)))
-
-    async def apeek(self, timeout: float | None = None) -> Any:
-        return (await waiting.suspend(self._get(0, deadline_of(True, timeout))))[0]
-
-    def __iter__(self) -> Iterator[Any]:
-        with contextlib.suppress(ShutDown):
-            while True:
-                yield self.get()
-
-    async def __aiter__(self) -> AsyncIterator[Any]:
-        with contextlib.suppress(ShutDown):
-            while True:
-                yield await self.aget()
-
-    def put_stream(self, *arguments: Any, **options: Any) -> NoReturn:
+    def stream_endpoints(self) -> NoReturn:
         raise TypeError("streams do not cross hosts; publish() the arrays, or put() each")
 
-    aput_stream = get_stream = aget_stream = put_stream
-
-    # The whole queue
-
-    @property
-    def capacity(self) -> int:
-        return int(self._ask("capacity"))
+    def ask(self, name: str, *arguments: Any) -> Any:
+        return waiting.block(self._line.call(self.connect(), home.ask, name, *arguments))
 
     def qsize(self) -> int:
-        return int(self._ask("qsize")) + len(self._arrived)
-
-    def empty(self) -> bool:
-        return self.qsize() == 0
-
-    def full(self) -> bool:
-        return bool(self._ask("full"))
-
-    def clear(self) -> int:
-        return int(self._ask("clear"))
-
-    def shutdown(self, immediate: bool = False) -> None:
-        self._ask("shutdown", immediate)
+        return super().qsize() + len(self._arrived)
 
     def cleanup(self) -> int:
         self._scratches.clear()
-        return int(self._ask("cleanup"))
-
-    def statistics(self) -> QueueStatistics:
-        return self._ask("statistics")  # type: ignore[no-any-return]
+        return super().cleanup()
 
     def close(self) -> None:
         self._line.close()
         self._scratches.clear()
 
-    async def aclose(self) -> None:
-        self.close()
+    def send_one(self, message: Any, deadline: float) -> Steps[None]:
+        return self._put(self._pack(message), deadline)
 
-    def __enter__(self) -> Self:
-        self._line.check_open()
-        return self
+    def lend(self, shape: Any, dtype: Any, deadline: float) -> Steps[Loan]:
+        def send(meta: Any, deadline: float) -> Steps[None]:
+            return self.send_one(buffer if meta is None else (buffer, meta), deadline)
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+        if self.spec.options.dtype is not None:
+            raise TypeError(NO_LOANS)
+        buffer = (yield from self._buffers()).create_empty(self.spec.source, shape, dtype)
+        return Loan(buffer, send)
 
-    async def __aenter__(self) -> Self:
-        return self.__enter__()
-
-    async def __aexit__(self, *exception: object) -> None:
-        self.close()
-
-    # Calls
-
-    def _ask(self, *question: Any) -> Any:
-        return waiting.block(
-            self._line.call(waiting.block(self._line.claim()), home.ask, *question)
-        )
+    def receive_one(self, deadline: float, peek: bool) -> Steps[Any]:
+        return (yield from self.receive_many(0 if peek else 1, deadline))[0]
 
     def _buffers(self) -> Steps[P2PBufferFactory]:
-        return (yield from self._line.claim()).peer.node.buffers
+        return (yield from self._line.claim()).peer.node.context.buffers
 
     def _scratch(self, claim: Claim, size: int) -> Steps[_Scratch]:
         """`_keep` it only after a success, since the network may still reach it after a failure."""
@@ -265,17 +151,19 @@ class RemoteQueue:
             self._scratches.append(scratch)
 
     def _pack(self, message: Any) -> list[Pieces]:
-        if (dtype := self.options.dtype) is not None:
+        if (dtype := self.spec.options.dtype) is not None:
             return [
                 Pieces(packing.RECORD, [bytes_view(records.to_bytes(message, dtype, batch=False))])
             ]
-        kind, payload, arrays = packing.pack(message, False)
+        kind, payload, arrays = packing.pack(
+            message, self.spec.like_multiprocessing, for_another_host=True
+        )
         return [Pieces(kind, [bytes_view(payload), *arrays])]
 
-    def _put_many(self, messages: Any, deadline: float) -> Steps[None]:
+    def send_many(self, messages: Any, deadline: float) -> Steps[None]:
         sent = 0
         try:
-            if (dtype := self.options.dtype) is not None:
+            if (dtype := self.spec.options.dtype) is not None:
                 batch = bytes_view(records.to_bytes(messages, dtype, batch=True))
                 yield from self._put([Pieces(packing.RECORD, [batch])], deadline)
             elif isinstance(messages, list | tuple):
@@ -297,7 +185,7 @@ class RemoteQueue:
             )
             return
         scratch = yield from self._scratch(claim, wire.bulk_size(manifest))
-        scheduler = claim.peer.node.buffers._scheduler
+        scheduler = claim.peer.node.context.scheduler
         upload = scheduler.schedule_many(map(P2PBuffer, bulk), wire.berths(bulk, scratch.view))
         try:
             yield from until_begun(upload, deadline=deadline)
@@ -309,10 +197,11 @@ class RemoteQueue:
         )
         self._keep(scratch)
 
-    def _get(self, most: int, deadline: float) -> Steps[Any]:
-        """A list, or an array of records. With `most=0`, of the next one, which stays."""
+    def receive_many(self, most: int, deadline: float) -> Steps[Any]:
+        """Returns a list, or an array of records. With `most=0`, the one message stays."""
         self._line.check_open()
-        device = self.destination  # a GPU that this process lacks must not cost it a message
+        # First, since a GPU that this process lacks must not cost it a message.
+        device = registry.device(self.spec.destinations[self.reader or 0].device)
         try:
             return (yield from self._getting.take(self._open(most, device, deadline), deadline))
         except TimeoutError:
@@ -320,7 +209,7 @@ class RemoteQueue:
 
     def _open(self, most: int, device: Device, deadline: float) -> Steps[Any]:
         arrived = self._arrived or (yield from self._fetch(most, deadline))
-        if (dtype := self.options.dtype) is not None:
+        if (dtype := self.spec.options.dtype) is not None:
             batch = np.frombuffer(P2PBuffer(arrived[0].views[0]).numpy(), dtype)
             if most:
                 arrived.popleft()
@@ -334,10 +223,10 @@ class RemoteQueue:
             landings = [_Landing(array, device, buffers, not most) for array in arrays]
             try:
                 opened.append(packing.unpack(kind, P2PBuffer(payload).numpy().data, landings))
-            except Exception:
+            except Exception as error:
                 if opened:  # the next call meets it again
                     break
-                if most:
+                if most and not isinstance(error, OutOfMemoryError):
                     arrived.popleft()
                 raise
             if most:
@@ -363,12 +252,10 @@ class RemoteQueue:
     def _fetch_bulk(self, claim: Claim, manifest: Manifest) -> Steps[View | None]:
         if not (size := wire.bulk_size(manifest)):
             return None
-        buffers = claim.peer.node.buffers
+        buffers, scheduler = claim.peer.node.context
         memory, scratch = buffers.create_empty("cpu", size), (yield from self._scratch(claim, size))
         yield from self._line.call(claim, home.unload, scratch.claim.number)
-        yield from until_copied(
-            buffers._scheduler.schedule(P2PBuffer(scratch.view), memory, 0, 0, size)
-        )
+        yield from until_copied(scheduler.schedule(P2PBuffer(scratch.view), memory, 0, 0, size))
         self._keep(scratch)
         return view_of(memory)
 

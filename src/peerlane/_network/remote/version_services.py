@@ -1,5 +1,6 @@
 """A publisher's process shows its board to the subscribers on other hosts."""
 
+import contextlib
 from typing import NamedTuple
 
 from peerlane._channels.file import QueueFile
@@ -40,7 +41,7 @@ class _Follower:
 async def attach(holding: Holding, key: str, spec: Spec) -> Catalog:
     if not isinstance(memory := offers.own(key), QueueFile):
         raise StaleHandleError("the handle of a publisher is stale: that publisher has closed")
-    board = holding.cleanup.enter_context(Board(memory, spec))
+    board = holding.cleanup.enter_context(contextlib.closing(Board(memory, spec)))
     catalog = await suspend(board.catalog())
     holding.thing = follower = _Follower(board, catalog)
     holding.is_busy = lambda: holding.is_in_use and follower.is_behind()

@@ -6,6 +6,7 @@ all go on as if the publisher were here. So a pull that the network breaks has t
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Iterable
@@ -14,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from peerlane._arrays.buffer import P2PBuffer, view_of
-from peerlane._buffers.factory import P2PBufferFactory
-from peerlane._channels import file
+from peerlane._buffers.context import Context
+from peerlane._channels import file, locks
 from peerlane._channels.options import Destination, QueueMode
 from peerlane._channels.watcher import SWEEP_SECONDS, Notification
 from peerlane._errors import PeerLostError, ShutDown, StaleHandleError, TransferError
@@ -23,11 +24,11 @@ from peerlane._native import Lease, Parcel, Refusal, Role
 from peerlane._network.client import CLOSED_THERE, Claim
 from peerlane._network.connection import Line
 from peerlane._network.remote import version_services as home
-from peerlane._queues.streams.channel import add_lease
 from peerlane._runtime.waiting import Steps, seconds_until
 from peerlane._sharing import offers
 from peerlane._sharing.rendezvous import Server
 from peerlane._transfer.bundles import Bundle, Numbers, Starts
+from peerlane._transfer.scheduler import copy_runs
 from peerlane._transfer.transfer import until_copied
 from peerlane._versions import deltas
 from peerlane._versions.changes import Runs
@@ -36,7 +37,6 @@ from peerlane._versions.manifest import Catalog
 from peerlane._versions.slot import Board, PublisherHandle, Version
 
 _KIND = "remote publisher"
-_FETCHING = (1 << 29) + 1  # a byte of the file, on which the one that fetches has the only lease
 _DELTAS_BELOW_GB_PER_S = 3.0  # finding them has about that pace
 _HOST = Destination("cpu:0", True, QueueMode.DIRECT)
 
@@ -50,8 +50,8 @@ class RemoteBoard(Board):
         self._key = handle.ticket.key
         memory, server = _find_or_make(self._key)
         super().__init__(memory, dataclasses.replace(handle.spec, destinations=(_HOST,)))
-        self._name_server = server
-        self._join(Role.SENDS)
+        self._endpoint.name_server = server
+        self._endpoint.join(Role.SENDS)
 
     def catalog(self) -> Steps[Catalog]:
         yield from self._line.claim()
@@ -82,18 +82,15 @@ class RemoteBoard(Board):
     def ask_for_deltas(self) -> None:
         self._wants_deltas = True
 
-    def _leave(self) -> None:
+    def close(self) -> None:
         self._line.close()
-        super()._leave()
-
-    def _report_death(self, role: Role, deaths: int, pid: int) -> None:
-        """Its members are other subscribers."""
+        super().close()
 
     def _keep_findable(self) -> None:
         """The subscriber that has served its name may have gone."""
-        if self._name_server is None:
+        if self._endpoint.name_server is None:
             with contextlib.suppress(ValueError):
-                self._name_server = self._open_file().serve(_KIND, self._key, None)
+                self._endpoint.name_server = self._endpoint.file.serve(_KIND, self._key, None)
 
     def _claim(self, deadline: float) -> Steps[Claim]:
         if self._line.ending == CLOSED_THERE:
@@ -112,7 +109,7 @@ class RemoteBoard(Board):
             raise ShutDown(str(error)) if claim.peer.fate == CLOSED_THERE else error from None
 
     def _held(self, least: int) -> Version | None:
-        self._join(Role.RECEIVES)
+        self._endpoint.join(Role.RECEIVES)
         found = self._peek()
         return None if isinstance(found, Refusal) or found.notice.version < least else found
 
@@ -123,7 +120,7 @@ class RemoteBoard(Board):
         if found := self._held(least):
             return found
         try:
-            if add_lease(leases, self._open_file().fd, _FETCHING, only=True):
+            if locks.add_lease(leases, self._endpoint.file.fd, locks.FETCHING, only=True):
                 yield from self.settle()
                 return self._held(least) or (yield from self._fetch())
         finally:
@@ -135,25 +132,25 @@ class RemoteBoard(Board):
 
     def _fetch(self) -> Steps[Version]:
         standing = yield from self._claim(math.inf)
-        claim, buffers, last = Claim(standing.peer), standing.peer.node.buffers, self._held(1)
+        claim, context, last = Claim(standing.peer), standing.peer.node.context, self._held(1)
         request = home.lend, standing.number, last.notice.version if last else 0
         loan: home.Loan = yield from self._line.call(claim, *request)
         far = Bundle([claim.view(*block) for block in loan.blocks])
         if last and loan.changes:
             codes = P2PBuffer(claim.view(*loan.codes)) if loan.codes else None
-            blocks, changes = yield from self._patch(last, loan.changes, codes, far, buffers)
+            blocks, changes = yield from self._patch(last, loan.changes, codes, far, context)
         else:
-            blocks, changes = (yield from self._fetch_whole(far, buffers)), None
+            blocks, changes = (yield from self._fetch_whole(far, context)), None
         notice = loan.notice._replace(base=loan.notice.base if changes else 0, is_last=False)
         version = Version(notice, last.catalog if last else self.enclose(None), blocks, changes)
         yield from self.pin_up(version)
         return version
 
-    def _fetch_whole(self, far: Bundle, buffers: P2PBufferFactory) -> Steps[list[Parcel]]:
+    def _fetch_whole(self, far: Bundle, context: Context) -> Steps[list[Parcel]]:
         self._check_blocks(far)
         blocks = self._new_blocks()
         start = time.monotonic()
-        yield from self._copy_all(far, self._snapshot(blocks), buffers)
+        yield from self._copy_all(far, self._snapshot(blocks), context)
         self.bytes_fetched += (nbytes := sum(self._catalog.block_sizes))
         self._wants_deltas |= nbytes < _DELTAS_BELOW_GB_PER_S * 1e9 * (time.monotonic() - start)
         return blocks
@@ -164,29 +161,31 @@ class RemoteBoard(Board):
         changes: Changes,
         far_codes: P2PBuffer | None,
         far: Bundle,
-        buffers: P2PBufferFactory,
+        context: Context,
     ) -> Steps[tuple[list[Parcel], Parcel]]:
         """The last version changes in place if nobody reads it, once all has crossed the link."""
         catalog, (copied, coded, lengths) = self._catalog, changes
         _check_changes(catalog, changes, far_codes.nbytes if far_codes else 0)
-        codes, runs = (buffers.create_empty("cpu", n) for n in (lengths.sum(), copied.nbytes))
+        codes, runs = (
+            context.buffers.create_empty("cpu", n) for n in (lengths.sum(), copied.nbytes)
+        )
         fetched = Starts(
             Bundle([view_of(runs)]), np.zeros_like(copied.sizes), _starts(copied.sizes)
         )
-        copy = buffers._scheduler._copy_runs
+        copy = functools.partial(copy_runs, context.scheduler)
         if far_codes:
-            yield from until_copied(buffers._scheduler.schedule(far_codes, codes))
+            yield from until_copied(context.scheduler.schedule(far_codes, codes))
         if runs.nbytes:
             self._check_blocks(far)
             yield from until_copied(copy(catalog.starts(far, *copied[:2]), fetched, copied.sizes))
         self.bytes_fetched += codes.nbytes + runs.nbytes
 
         blocks = last.blocks
-        self._receive(True, False)  # from here on, nobody can begin to read it
+        self._endpoint.take()  # from here on, nobody can begin to read it
         self.channel.reclaim(now=True)
         if not all(map(Parcel.is_sole, blocks)):
             blocks = self._new_blocks()
-            yield from self._copy_all(self._snapshot(last.blocks), self._snapshot(blocks), buffers)
+            yield from self._copy_all(self._snapshot(last.blocks), self._snapshot(blocks), context)
         snapshot = self._snapshot(blocks)
         yield from until_copied(copy(fetched, catalog.starts(snapshot, *copied[:2]), copied.sizes))
         targets = catalog.starts(snapshot, *coded[:2]).addresses()
@@ -194,10 +193,10 @@ class RemoteBoard(Board):
         yield from deltas.apply(catalog, coded, places, lengths, targets)
         return blocks, self.enclose(changes, codes.numpy().data)
 
-    def _copy_all(self, source: Bundle, target: Bundle, buffers: P2PBufferFactory) -> Steps[None]:
+    def _copy_all(self, source: Bundle, target: Bundle, context: Context) -> Steps[None]:
         sizes = np.array(self._catalog.block_sizes, np.int64)
         yield from until_copied(
-            buffers._scheduler._copy_runs(Starts.of_each(source), Starts.of_each(target), sizes)
+            copy_runs(context.scheduler, Starts.of_each(source), Starts.of_each(target), sizes)
         )
 
     def _new_blocks(self) -> list[Parcel]:

@@ -6,31 +6,21 @@ any message. A stream is an *opening*, whose place in that ring is the stream's 
 pieces. Each end holds a lease for as long as it takes part, which no way of leaving can outlast.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from queue import Empty, Full
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from peerlane._channels import packing
-from peerlane._channels.endpoint import OTHER_END
+from peerlane._channels import locks, packing
+from peerlane._channels.endpoint import Endpoint
 from peerlane._channels.watcher import SWEEP_SECONDS, Notification
 from peerlane._errors import OutOfMemoryError
-from peerlane._native import Channel, Lease, Refusal, Role
+from peerlane._native import Lease, Refusal, Role
 from peerlane._runtime.waiting import Steps
-
-if TYPE_CHECKING:
-    from peerlane._queues.queue import P2PMessageQueue
 
 _Result = TypeVar("_Result")
 
 OPENING = packing.BYTES  # as a kind of message
-SENDER = Channel.MOST_READERS  # as a party; the others are the readers' numbers
-
-_FIRST_LEASE = 1 << 20  # clear of the members'
-_NUMBERS = 1 << 24  # of streams, before their leases repeat
 _DYING_SECONDS = 0.02
-
 
 Entry = tuple[Any, packing.Form, int, int, int, int]
 """An array's name and form; where its bytes are in the piece, their count, how many came before
@@ -48,33 +38,36 @@ class Index(NamedTuple):
 
 
 class Lane:
-    """One end's use of it, for one stream."""
+    """One end's use of a queue's two channels, for one stream."""
 
-    def __init__(self, queue: P2PMessageQueue, role: Role, timeout: Any) -> None:
-        if queue.options.dtype is not None:
+    def __init__(self, messages: Endpoint, pieces: Endpoint, role: Role, timeout: Any) -> None:
+        if messages.spec.options.dtype is not None:
             raise TypeError("a queue of records has no streams; make one without a dtype")
-        queue._deadline(True, timeout)
-        queue._join(role)
-        self.queue, self.pieces, self._role, self._timeout = queue, queue._pieces(), role, timeout
-        self.channel, self.cargo = self.pieces._join(role)
-        self._file = queue._open_file()
-        self._first_byte = self.pieces._spec.stretch * Channel.SPAN + _FIRST_LEASE
+        self.messages, self.pieces, self._role, self._timeout = messages, pieces, role, timeout
+        self.deadline()  # which refuses a wrong timeout
+        messages.join(role)
+        self.channel, self.cargo, _ = pieces.join(role)
+        self._file = messages.file
 
     def deadline(self) -> float:
-        return self.queue._deadline(True, self._timeout)
+        return self.messages.spec.deadline(True, self._timeout)
 
     def until(self, attempt: Callable[[], _Result | Refusal], awaited: str) -> Steps[_Result]:
         """Repeats `attempt` until it is not refused. It polls too: a lease notifies nobody."""
-        deadline = self.deadline()
         try:
-            return (yield from self.pieces._until(self._role, attempt, deadline, SWEEP_SECONDS))
+            return (
+                yield from self.pieces.until(self._role, attempt, self.deadline(), SWEEP_SECONDS)
+            )
         except (Empty, Full) as error:
             raise type(error)(f"a stream timed out waiting for {awaited} ({error})") from None
 
     def lease(self, leases: list[Lease], party: int, stream: int | None) -> bool:
-        """Adds one on its part in a stream, or without one, on its turn. False if that is taken."""
+        """Adds a lease on the party's part in `stream`, or on its turn if that is None.
+
+        Returns False if another holds it.
+        """
         try:
-            return add_lease(leases, self._file.fd, self._byte(party, stream), only=True)
+            return locks.add_lease(leases, self._file.fd, self._byte(party, stream), only=True)
         except OSError as error:
             raise OutOfMemoryError(f"cannot begin a stream: {error}; see ulimit -a") from None
 
@@ -87,24 +80,14 @@ class Lane:
             self.channel.ring(role)
 
     def report_death(self, *, now: bool = False) -> None:
-        """Raises `PeerLostError` for one at the other end that the handle has not heard of."""
-        channel = self.queue._join(self._role)[0]
-        channel.sweep(now)
-        self.queue._report_death(self._role, *channel.deaths(OTHER_END[self._role]))
+        """Raises `PeerLostError` for a death at the other end that is news to this handle."""
+        self.messages.check_peers(self._role, now=now)
 
     def report_death_of_leaver(self) -> Steps[None]:
-        """A dying process gives up its leases one by one, so its membership may take a moment."""
+        """Looks twice, since a dying process gives up its leases one by one."""
         self.report_death(now=True)
         yield Notification(self.channel, self._role, self.channel.arm(self._role), _DYING_SECONDS)
         self.report_death(now=True)
 
     def _byte(self, party: int, stream: int | None) -> int:
-        row = 0 if stream is None else 1 + stream % _NUMBERS
-        return self._first_byte + row * (SENDER + 1) + party
-
-
-def add_lease(leases: list[Lease], fd: int, byte: int, *, only: bool) -> bool:
-    """No bytecode runs between the lock and the list, so Ctrl-C cannot strand the lock."""
-    count, locked = len(leases), filter((0).__le__, map(Lease.lock, [fd], [byte], [only]))
-    leases.extend(map(Lease, locked, [False]))
-    return len(leases) > count
+        return locks.of_stream(self.pieces.spec.stretch, party, stream)

@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,15 +19,14 @@ from peerlane._arrays import exports, views
 from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._arrays.dtypes import DType
 from peerlane._channels.channel import Attachment
+from peerlane._channels.endpoint import Taken
+from peerlane._channels.locks import SENDER
 from peerlane._errors import ClosedError, PeerLostError, TransferError
 from peerlane._native import Lease, Refusal, Role, View
-from peerlane._queues.streams.channel import OPENING, SENDER, Index, Lane
+from peerlane._queues.backend import Backend
+from peerlane._queues.streams.channel import OPENING, Index, Lane
 from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._transfer.transfer import until_copied
-
-if TYPE_CHECKING:
-    from peerlane._queues.queue import P2PMessageQueue
-    from peerlane._queues.receiving import Taken
 
 Pair = tuple[Any, Any]
 
@@ -45,14 +44,15 @@ class ArrayStream:
     It ends only after the last array that the sender had. Closing or dropping it gives up the rest.
     """
 
-    def __init__(self, channel: P2PMessageQueue, timeout: Any) -> None:
-        self._receiver = _Receiver(Lane(channel, Role.RECEIVES, timeout))
+    def __init__(self, channel: Backend, timeout: Any) -> None:
+        self._receiver = _Receiver(Lane(*channel.stream_endpoints(), Role.RECEIVES, timeout))
+        self._queue = channel.describe()
         self._events = self._receiver.events()
         self._count, self._closed = 0, False
 
     def __repr__(self) -> str:
         state = "ended" if self._receiver.has_ended else "closed" if self._closed else "open"
-        return f"<ArrayStream of {self._receiver.lane.queue}, {self._count} arrays so far, {state}>"
+        return f"<ArrayStream of the queue{self._queue}, {self._count} arrays so far, {state}>"
 
     def __iter__(self) -> Self:
         return self
@@ -74,7 +74,7 @@ class ArrayStream:
 
     async def __anext__(self) -> Pair:
         try:
-            await self._receiver.lane.queue._share_the_loop()
+            await suspend(self._receiver.lane.pieces.share_the_loop())
             for event in self._events:
                 if isinstance(event, tuple):
                     self._count += 1
@@ -121,7 +121,7 @@ class ArrayStream:
 
 class _Receiver:
     def __init__(self, lane: Lane) -> None:
-        self.lane, self._reader = lane, lane.queue._number or 0
+        self.lane, self._reader = lane, lane.messages.reader or 0
         self.stream: int | None = None
         self.has_ended = False
         self._leases: list[Lease] = []
@@ -146,12 +146,10 @@ class _Receiver:
                         landing.offset = offset
                         yield name, land(landing, *details)
                         continue
-                    buffers = lane.cargo.buffers()
+                    buffers, scheduler = lane.cargo.context
                     if whole is None:
                         whole = lane.cargo.counted(buffers.create_empty(lane.cargo.device(), total))
-                    yield until_copied(
-                        buffers._scheduler.schedule(memory, whole, offset, before, nbytes)
-                    )
+                    yield until_copied(scheduler.schedule(memory, whole, offset, before, nbytes))
                     if before + nbytes == total:
                         yield name, land(self._landing(whole), *details)
                         whole = None
@@ -185,12 +183,12 @@ class _Receiver:
         lane = self.lane
         if not self._leases and not self._take_turn():
             return Refusal.NONE
-        while not isinstance(head := lane.pieces._receive(False, False), Refusal):
+        while not isinstance(head := lane.pieces.peek(), Refusal):
             stream = int(head[1]) if head[0] == OPENING else None
             if stream is not None:  # first, since the sender looks for it once the opening has gone
                 lane.lease(self._leases, self._reader, stream)
             self._dropped = lane.channel.state().readers[self._reader].dropped
-            taken = lane.pieces._receive(True, False)
+            taken = lane.pieces.take()
             if stream is not None and not isinstance(taken, Refusal) and taken[:2] == head[:2]:
                 self.stream, self._pid = stream, os.getpid()
                 return None
@@ -223,7 +221,7 @@ class _Receiver:
                 "the stream broke off: its sender has gone. The queue still works, so wait for "
                 "the next"
             )
-        memory, index = lane.pieces._open(taken)
+        memory, index = lane.pieces.decode(taken)
         index = pickle.loads(index)
         if (index.stream, index.number) != (self.stream, number):
             raise _broken("the queue was cleared")
@@ -241,8 +239,8 @@ class _Receiver:
         if not self._leases:
             raise _broken("its reader has gone on to another get_stream()")
         is_sending = lane.takes_part(SENDER, self.stream)  # first: its pieces come before its end
-        for takes in (False, True):  # the opening of the next stream stays
-            head = lane.pieces._receive(takes, False)
+        for look in (lane.pieces.peek, lane.pieces.take):  # the opening of the next stream stays
+            head = look()
             if isinstance(head, Refusal):
                 return head if is_sending or head != Refusal.NONE else None
             if head[0] == OPENING:
@@ -250,7 +248,7 @@ class _Receiver:
         return head
 
     def _landing(self, memory: P2PBuffer) -> _Landing:
-        view, spec = view_of(memory), self.lane.queue._spec
+        view, spec = view_of(memory), self.lane.messages.spec
         on_host = view.device.capabilities.host_accessible
         # A tuple drops its last item first, so the sweep finds the memory free.
         owner = (_SweepWhenDropped(self._sweeper), view) if on_host else view.owner

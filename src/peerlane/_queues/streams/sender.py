@@ -10,7 +10,7 @@ import contextlib
 import pickle
 import queue
 from collections.abc import AsyncIterable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,14 +21,13 @@ from peerlane._arrays.dtypes import DType
 from peerlane._channels import packing
 from peerlane._channels.channel import ReaderState
 from peerlane._channels.codec import Letter, Loaned
+from peerlane._channels.locks import SENDER
 from peerlane._errors import PeerlaneError, TransferError
-from peerlane._native import Lease, Refusal, Role, View
-from peerlane._queues.streams.channel import OPENING, SENDER, Entry, Index, Lane
+from peerlane._native import Lease, Refusal, View
+from peerlane._queues.streams.channel import OPENING, Entry, Index, Lane
 from peerlane._runtime.waiting import Steps, block, suspend
+from peerlane._transfer.scheduler import shortcuts_of
 from peerlane._transfer.transfer import Transfer, until_cancelled, until_copied
-
-if TYPE_CHECKING:
-    from peerlane._queues.queue import P2PMessageQueue
 
 _BYTE = np.dtype(np.uint8)
 _ALIGNMENT = 256
@@ -38,9 +37,9 @@ _TURN = "another sender's to end"
 _ALL_THERE: tuple[type, ...] = list, tuple, dict, type({}.items())  # these reuse no array
 
 
-def put_stream(channel: P2PMessageQueue, named: Any, bucket_bytes: Any, timeout: Any) -> None:
+def put_stream(lane: Lane, named: Any, bucket_bytes: Any) -> None:
     pairs = iter(_pairs(named, Iterable))
-    sender = _Sender(channel, bucket_bytes, timeout, isinstance(named, _ALL_THERE))
+    sender = _Sender(lane, bucket_bytes, isinstance(named, _ALL_THERE))
     try:
         with sender:
             for pair in pairs:
@@ -52,15 +51,13 @@ def put_stream(channel: P2PMessageQueue, named: Any, bucket_bytes: Any, timeout:
         sender.leases.clear()  # Ctrl-C can cut `__exit__` short, but not this
 
 
-async def aput_stream(
-    channel: P2PMessageQueue, named: Any, bucket_bytes: Any, timeout: Any
-) -> None:
+async def aput_stream(lane: Lane, named: Any, bucket_bytes: Any) -> None:
     pairs = _pairs(named, Iterable | AsyncIterable)
-    sender = _Sender(channel, bucket_bytes, timeout, isinstance(named, _ALL_THERE))
+    sender = _Sender(lane, bucket_bytes, isinstance(named, _ALL_THERE))
     try:
         with sender:
             async for pair in pairs if isinstance(pairs, AsyncIterable) else _one_by_one(pairs):
-                await channel._share_the_loop()
+                await suspend(lane.pieces.share_the_loop())
                 if rest := sender.add(pair):
                     await suspend(rest)
                 del pair
@@ -99,14 +96,12 @@ def _checked(pair: Any) -> tuple[Any, View, packing.Form]:
 
 
 class _Sender:
-    def __init__(
-        self, channel: P2PMessageQueue, bucket_bytes: Any, timeout: Any, all_there: bool
-    ) -> None:
+    def __init__(self, lane: Lane, bucket_bytes: Any, all_there: bool) -> None:
         half = max(at_least(1, "bucket_bytes", bucket_bytes) // 2, _LEAST_PIECE)
         step = max(1 << half.bit_length() - 4, _LEAST_PIECE)
         self._largest = half // step * step  # a size that the depot does not round up
-        self._lane, self._all_there = Lane(channel, Role.SENDS, timeout), all_there
-        self._shortcuts = self._lane.cargo.buffers()._scheduler._shortcuts
+        self._lane, self._all_there = lane, all_there
+        self._shortcuts = shortcuts_of(lane.cargo.context.scheduler)
         self.leases: list[Lease] = []
         self._stream: int | None = None
         self._has_had_input = self._is_waiting = False
@@ -186,7 +181,7 @@ class _Sender:
             return Refusal.FULL
         stream = lane.channel.state().sent
         lane.lease(self.leases, SENDER, stream)
-        lane.pieces._post(Letter(OPENING, b"%d" % stream, 0, False, lane.deadline()))
+        lane.pieces.send_now(Letter(OPENING, b"%d" % stream, 0, False, lane.deadline()))
         self._stream = stream
         return None
 
@@ -214,9 +209,9 @@ class _Sender:
     def _find_room(self) -> bool | Refusal:
         """False if the only receiver has left. A broadcast goes on without those that have."""
         lane = self._lane
-        if lane.pieces._is_shut_down():
+        if lane.pieces.is_shut_down():
             return Refusal.SHUT_DOWN
-        if self._drop_for_leavers() and not lane.queue._spec.broadcast:
+        if self._drop_for_leavers() and not lane.messages.spec.broadcast:
             return False
         state, has_room = lane.channel.state(), True
         dropped = lane.channel.quarantined()[1]
@@ -226,7 +221,7 @@ class _Sender:
                 continue
             if not self._has_begun(reader):
                 lane.report_death()
-                if lane.queue._join()[0].state().readers[number].abandoned:
+                if lane.messages.join().channel.state().readers[number].abandoned:
                     lane.channel.clear(number)
                     continue
             has_room = False
@@ -267,7 +262,7 @@ class _Sender:
         letter.weight = self._used + self._room
         self._transfers += letter.transfers  # to the other devices of a broadcast
         yield from self._until_filled()
-        lane.pieces._post(letter)
+        lane.pieces.send_now(letter)
         self._pieces += 1
         self._bytes += self._used
         self._piece, self._used, self._room, self._entries = None, 0, 0, []

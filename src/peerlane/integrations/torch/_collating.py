@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data._utils import collate as standard  # where PyTorch's manual says to extend it
 
-from peerlane._queues.drop_in import Queue
+from peerlane._queues.drop_in import Queue, lend
 from peerlane.integrations.torch._tensors import is_dense
 
 
@@ -39,7 +39,7 @@ def _stack(outbox: Queue, samples: Sequence[Any], *, collate_fn_map: Any) -> Any
     is_plain = is_dense(first) and first.is_cpu and first.numel() > 0
     if not (is_plain and all(_is_like(first, sample) for sample in samples)):
         return standard.collate_tensor_fn(samples, collate_fn_map=collate_fn_map)
-    memory = torch.from_numpy(outbox._lend(len(samples) * first.nbytes))
+    memory = torch.from_numpy(lend(outbox, len(samples) * first.nbytes))
     out = memory.view(first.dtype).view(len(samples), *first.shape)
     return torch.stack(tuple(samples), out=out)
 

@@ -13,6 +13,7 @@ from peerlane._arguments import size_text
 from peerlane._arrays import views
 from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._arrays.foreign import Foreign, Users
+from peerlane._buffers import context
 from peerlane._devices import registry, streams
 from peerlane._devices.cuda import frameworks
 from peerlane._devices.device import Device
@@ -33,7 +34,9 @@ def default_fabric() -> Fabric:
 
 @functools.cache
 def _shared_fabric() -> Fabric:
-    return Fabric(["cpu:0"])  # any device serves in it, and this way no GPU is looked for
+    fabric = Fabric(["cpu:0"])  # any device serves in it, and this way no GPU is looked for
+    context.withdraw(fabric.buffers)  # users close it at any time, to free its cache
+    return fabric
 
 
 def device_of(device: DeviceLike) -> Device:

@@ -1,0 +1,405 @@
+"""`LocalQueue`: the backend of a queue in this host's shared memory."""
+
+import contextlib
+import functools
+import math
+import os
+import pickle
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy import ndarray
+from numpy.typing import NDArray
+
+from peerlane._arguments import extents
+from peerlane._arrays import dtypes, tracking
+from peerlane._arrays.buffer import P2PBuffer
+from peerlane._arrays.foreign import fences_for
+from peerlane._arrays.hazards import until_unclaimed
+from peerlane._channels import packing
+from peerlane._channels.channel import Attachment
+from peerlane._channels.codec import SCHEDULED_FROM, Cargo, Letter, Loaned
+from peerlane._channels.endpoint import Endpoint, Member, Taken
+from peerlane._channels.options import Backpressure, QueueMode
+from peerlane._channels.packing import ARRAY, BYTES, PICKLE, RECORD
+from peerlane._devices import streams
+from peerlane._devices.quarantine import BRIEFLY
+from peerlane._errors import ClosedError, OutOfMemoryError
+from peerlane._native import Parcel, Port, Refusal, Role, View
+from peerlane._queues import records
+from peerlane._queues.backend import NO_LOANS, Loan, QueueStatistics
+from peerlane._runtime import waiting
+from peerlane._runtime.waiting import Steps
+
+_Taken = TypeVar("_Taken")
+_SENDS, _RECEIVES = Role.SENDS, Role.RECEIVES
+
+
+class LocalQueue(Port):
+    """Its `put` and `get` are native. They move short `bytes` alone, and call in here for all else.
+
+    Messages without arrays, lone NumPy arrays and records also have short ways past the endpoint.
+    """
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__()
+        self.endpoint, self.reader = endpoint, endpoint.reader
+        self.spec = spec = endpoint.spec
+        self.deadline = spec.deadline
+        self._dtype = spec.options.dtype
+        self._has_shortcuts = not spec.options.verify
+        self._joins_records = self._dtype is not None and self._has_shortcuts
+        # A lone array may skip the codec if it stays on the host, and has a single receiver.
+        self._is_plain = self._has_shortcuts and not spec.broadcast and spec.destinations[0].on_host
+        self._plugged: Member | None = None
+        self._of_streams: Endpoint | None = None
+        self._lent: weakref.WeakValueDictionary[tuple[int, int, int], Any] | None = None
+        self._last_statistics = QueueStatistics(0, 0, 0, 0, 0, 0, 0.0)
+
+    @property
+    def mode(self) -> QueueMode:
+        return self.spec.destinations[self.reader or 0].mode
+
+    @property
+    def closed(self) -> bool:
+        return self.endpoint.closed
+
+    @property
+    def identity(self) -> object:
+        return self.endpoint.file.key, self.spec.index
+
+    def describe(self) -> str:
+        spec = self.spec
+        ends = spec.destinations if self.reader is None else [spec.destinations[self.reader]]
+        name = f" {spec.options.name!r}" if spec.options.name else ""
+        return f"{name} from {spec.source} to {', '.join(end.device for end in ends)}"
+
+    def check_open(self) -> None:
+        self.endpoint.file  # noqa: B018
+
+    def open_reader(self, number: int) -> "LocalQueue":
+        return LocalQueue(self.endpoint.sibling(self.spec, number))
+
+    def stream_endpoints(self) -> tuple[Endpoint, Endpoint]:
+        made = self._of_streams or self.endpoint.sibling(self.spec.for_pieces(), self.reader)
+        self._of_streams = own = self._of_streams or made  # in one step, for another thread's sake
+        return self.endpoint, own
+
+    def close(self) -> None:
+        if member := self.endpoint.member:
+            if member.roles:
+                with contextlib.suppress(ClosedError):  # by another thread
+                    self._last_statistics = self.statistics()
+            member.channel.segments.recall(0, BRIEFLY)
+        try:
+            self.endpoint.close()
+        finally:
+            self._unplug()
+        if self._of_streams:
+            self._of_streams.close()
+
+    def _join(self, role: Role) -> Cargo:
+        """Joins, and opens the short ways that the endpoint's roles allow."""
+        endpoint = self.endpoint
+        if (member := endpoint.join(role)) is not self._plugged:
+            self.plug(
+                member.channel, self.reader or 0, member.cargo.staged, self._dtype is not None
+            )
+            must_ask = bool(endpoint.deferred) or endpoint.held_up_by_streams == _RECEIVES
+            self.allow(_SENDS, self._has_shortcuts and _SENDS in member.roles)
+            self.allow(
+                _RECEIVES, self._has_shortcuts and _RECEIVES in member.roles and not must_ask
+            )
+            self._plugged = None if endpoint.deferred else member
+            if endpoint.closed:  # by another thread, meanwhile
+                self._unplug()
+        return member.cargo
+
+    def _unplug(self) -> None:
+        self._plugged = None
+        self.plug(None, 0, False, False)
+
+    # Sending
+
+    def put_any(self, message: Any, block: object, timeout: Any) -> None:
+        """Tries the short ways first, since every call counts."""
+        if self._lent:
+            self.endpoint.send_now(self._load_in_place(message, self.deadline(block, timeout)))
+        elif type(message) is not ndarray or not self._put_lone_array(message, block, timeout):
+            kind, payload, arrays = packed = self._pack(message)
+            # Native `put` has tried that with bytes.
+            if arrays or kind == BYTES or not self.send_short(kind, payload, 1, block, timeout):
+                deadline = self.deadline(block, timeout)
+                self.endpoint.send_now(self._join(_SENDS).load(packed, deadline))
+
+    def send_one(self, message: Any, deadline: float) -> Steps[None]:
+        packed = self._pack(message)
+        return self.endpoint.send(self._join(_SENDS).load(packed, deadline))
+
+    def send_many(self, messages: Any, deadline: float) -> Steps[None]:
+        sent, begun = 0, list[Letter]()
+        try:
+            if self._is_batch(messages):
+                yield from self.endpoint.share_the_loop()
+                sent = self.send_short(
+                    RECORD, messages.tobytes(), len(messages), deadline > 0, None
+                )
+                if sent == len(messages):
+                    return
+                messages = messages[sent:]
+            for letter in self._letters(messages, deadline):
+                begun.append(letter)
+                yield from self.endpoint.send(letter)
+        except BaseException as error:
+            vars(error)["sent"] = sent + sum(letter.sent for letter in begun)
+            raise
+
+    def lend(self, shape: Any, dtype: Any, deadline: float) -> Steps[Loan]:
+        if self._dtype is not None:
+            raise TypeError(NO_LOANS)
+        resolved = dtypes.resolve(dtype)
+        full_shape = extents(shape) + resolved.shape
+        if min(full_shape, default=0) < 0:
+            raise ValueError(f"a shape cannot have a negative extent: {full_shape}")
+        nbytes = math.prod(full_shape) * resolved.base.itemsize
+        yield from self.endpoint.share_the_loop()
+        loaned = self._join(_SENDS).loan(resolved.base, full_shape, nbytes, deadline)
+        return Loan(P2PBuffer(loaned.view), functools.partial(self._send_loan, loaned))
+
+    def lend_for_put(self, nbytes: int) -> NDArray[np.uint8]:
+        """Returns memory of the queue, for a sender that cannot use `loan`.
+
+        The first array to be `put` that covers it exactly goes uncopied.
+        """
+        parcel = self.endpoint.join(_SENDS).channel.new_parcel(nbytes, math.inf)
+        memory = np.ndarray(nbytes, np.uint8, parcel)
+        if self._lent is None:
+            self._lent = weakref.WeakValueDictionary()
+        self._lent[os.getpid(), parcel.address, nbytes] = memory  # a child holds none of these
+        return memory
+
+    def _put_lone_array(self, array: Any, block: object, timeout: Any) -> bool:
+        if not self._is_plain or self._dtype is not None or array.nbytes >= SCHEDULED_FROM:
+            return False
+        if (label := packing.lone_label(array)) is None or tracking.concerns(array):
+            return False
+        outcome = self.send_array(ARRAY, label, array, block, timeout)
+        if isinstance(outcome, Parcel):  # filled, but the queue had no room
+            weight, staged = len(label) + array.nbytes, self._join(_SENDS).staged
+            deadline = self.deadline(block, timeout)
+            self.endpoint.send_now(Letter(ARRAY, label, weight, staged, deadline, [outcome]))
+        return outcome is not None
+
+    def _send_loan(self, loaned: Loaned, meta: Any, deadline: float) -> Steps[None]:
+        filled = fences_for(loaned.view)  # now, while the stream that has filled it is current
+        yield from until_unclaimed(loaned.view)
+        if filled:
+            yield from waiting.calling(streams.wait, filled)
+        buffer = P2PBuffer(loaned.view)
+        packed = self._pack(buffer if meta is None else (buffer, meta))
+        yield from self.endpoint.send(self._join(_SENDS).load(packed, deadline, loaned))
+
+    def _load_in_place(self, message: Any, deadline: float) -> Letter:
+        kind, payload, arrays = self._pack(message)
+        in_place = list(map(self._take_back, arrays))
+        copied = [array for array, parcel in zip(arrays, in_place, strict=True) if parcel is None]
+        letter = self._join(_SENDS).load((kind, payload, copied), deadline)
+        for position, parcel in enumerate(in_place):
+            if parcel is not None:
+                letter.parcels.insert(position, parcel)
+                letter.weight += arrays[position].nbytes
+        return letter
+
+    def _take_back(self, array: View) -> Parcel | None:
+        key = os.getpid(), array.address, array.nbytes
+        memory = self._lent.pop(key, None) if self._lent and array.contiguous else None
+        return None if memory is None else memory.base
+
+    def _pack(self, message: Any) -> packing.Packed:
+        if self._dtype is None:
+            return packing.pack(message, self.spec.like_multiprocessing)
+        return RECORD, records.to_bytes(message, self._dtype, batch=False), []
+
+    def _is_batch(self, messages: Any) -> bool:
+        is_flat = type(messages) is ndarray and messages.ndim == 1 and len(messages) > 0
+        return is_flat and self._dtype is not None and messages.dtype == self._dtype
+
+    def _letters(self, messages: Iterable[Any], deadline: float) -> Iterable[Letter]:
+        """In a list, a message that cannot be packed raises before any is sent."""
+        cargo, options = self._join(_SENDS), self.spec.options
+        if options.dtype is None:
+            packed: Iterable[packing.Packed] = map(self._pack, messages)
+            if isinstance(messages, list | tuple):  # a generator may reuse its arrays
+                packed = list(packed)
+            return (cargo.load(each, deadline) for each in packed)
+        batch, size = records.to_bytes(messages, options.dtype, batch=True), options.dtype.itemsize
+        step = size if options.verify else len(batch) or 1  # each has a checksum of its own
+        return [
+            Letter(
+                RECORD,
+                batch[start : start + step],
+                size,
+                cargo.staged,
+                deadline,
+                count=step // size,
+            )
+            for start in range(0, len(batch), step)
+        ]
+
+    # Receiving
+
+    def get_any(self, block: object, timeout: Any) -> Any:
+        """Waits for a message. Native `get` has spun already, where it was allowed to."""
+        deadline = self.deadline(block, timeout)
+        self._join(_RECEIVES)
+        taken = self.endpoint.take(deadline > 0 and not self._has_shortcuts)
+        if isinstance(taken, Refusal):
+            taken = waiting.block(self.endpoint.until(_RECEIVES, self.endpoint.take, deadline))
+        return self.decode(taken)
+
+    def receive_one(self, deadline: float, peek: bool) -> Steps[Any]:
+        attempt = self.endpoint.peek if peek else self.endpoint.take
+        return self.decode((yield from self._until_taken(attempt, deadline)), peek)
+
+    def receive_many(self, most: int, deadline: float) -> Steps[Any]:
+        if self._joins_records:
+            attempt = functools.partial(self._take_records, most)
+            return np.frombuffer((yield from self._until_taken(attempt, deadline)), self._dtype)
+        first = yield from self._until_taken(self.endpoint.take, deadline)
+        messages = self._decode_many(first, most, self.decode)
+        return messages if self._dtype is None else np.array(messages, self._dtype.base)
+
+    def receive_packed(self, most: int, deadline: float) -> Steps[list[packing.Packed]]:
+        """Takes up to `most` messages as they were packed, or with 0 looks at the next."""
+        cargo, endpoint = self._join(_RECEIVES), self.endpoint
+        first = yield from self._until_taken(endpoint.take if most else endpoint.peek, deadline)
+        return self._decode_many(
+            first, most, lambda each: cargo.contents(*endpoint.verified(each)[:3])
+        )
+
+    def decode(self, taken: Taken, copy: bool = False) -> Any:
+        kind, payload, parcels, _, _ = taken
+        if kind == ARRAY and self._is_plain and not copy:
+            dtype, shape = packing.read_label(payload)
+            array = ndarray(shape, dtype, parcels[0])
+            return array.copy() if self.spec.like_multiprocessing else array
+        if kind == PICKLE and not parcels and self._has_shortcuts:
+            return pickle.loads(payload)
+        if kind == RECORD:
+            return np.frombuffer(bytearray(self.endpoint.verified(taken)[1]), self._dtype)[0]
+        try:
+            return self.endpoint.decode(taken, copy=copy)
+        except OutOfMemoryError:
+            if not copy:
+                self._defer(taken)
+            raise
+
+    def _until_taken(
+        self, attempt: Callable[..., _Taken | Refusal], deadline: float
+    ) -> Steps[_Taken]:
+        yield from self.endpoint.share_the_loop()
+        self._join(_RECEIVES)
+        if not isinstance(taken := attempt(deadline > 0), Refusal):
+            return taken
+        return (yield from self.endpoint.until(_RECEIVES, attempt, deadline))
+
+    def _take_records(self, most: int, spin: bool = False) -> bytearray | Refusal:
+        self._join(_RECEIVES)
+        if (
+            isinstance(joined := self.receive_joined(most, spin), bytearray)
+            or joined != Refusal.BUSY
+        ):
+            return joined
+        taken = self.endpoint.take()  # the short way may be shut
+        return taken if isinstance(taken, Refusal) else bytearray(taken[1])
+
+    def _decode_many(self, first: Taken, most: int, decode: Callable[[Taken], Any]) -> list[Any]:
+        """Takes the messages singly, so that one that cannot be decoded costs no other."""
+        messages = [decode(first)]
+        while len(messages) < most and not self.endpoint.deferred:
+            try:
+                if isinstance(taken := self.endpoint.take(), Refusal):
+                    break
+                messages.append(decode(taken))
+            except OutOfMemoryError:  # `decode` has kept the message
+                break
+            except Exception as error:
+                self._defer(error)
+        return messages
+
+    def _defer(self, outcome: Taken | Exception) -> None:
+        self.endpoint.deferred.appendleft(outcome)
+        self._plugged = None
+        self.allow(_RECEIVES, False)
+
+    # The whole queue
+
+    def capacity(self) -> int:
+        grows = self.spec.options.backpressure is Backpressure.GROW and not self.closed
+        return (
+            self.endpoint.join().channel.state().capacity if grows else self.spec.options.capacity
+        )
+
+    def qsize(self) -> int:
+        return self._backlog()[0]
+
+    def full(self) -> bool:
+        count, nbytes = self._backlog()
+        options = self.spec.options
+        reached = count >= options.capacity or (count > 0 and nbytes >= options.max_bytes)
+        return reached and options.backpressure is not Backpressure.GROW
+
+    def clear(self) -> int:
+        channel, pieces = self._channels()
+        for reader in self._own_readers():
+            pieces.clear(reader)
+        pieces.trim()
+        return max(map(channel.clear, self._own_readers()))
+
+    def shutdown(self, immediate: bool) -> None:
+        for channel in self._channels():
+            channel.shut_down()
+            if immediate:
+                for reader in range(len(self.spec.destinations)):
+                    channel.clear(reader)
+
+    def cleanup(self) -> int:
+        freed = 0
+        for channel in self._channels():
+            channel.reclaim(now=True)
+            freed += channel.segments.trim() + channel.trim() + channel.fit_ring(0, math.inf)
+        return freed
+
+    def statistics(self) -> QueueStatistics:
+        if self.closed:
+            return self._last_statistics
+        state = self.endpoint.join().channel.state()
+        readers = [state.readers[i] for i in self._own_readers()]
+        dropped = sum(reader.dropped for reader in readers)
+        samples = sum(reader.latency_samples for reader in readers)
+        return QueueStatistics(
+            sent=state.sent,
+            received=sum(reader.taken for reader in readers) - dropped,
+            dropped=dropped + state.refused,
+            bytes=state.sent_bytes,
+            direct=state.sent - state.staged,
+            staged=state.staged,
+            latency=sum(reader.latency_nanoseconds for reader in readers) / (samples or 1) / 1e9,
+        )
+
+    def _channels(self) -> tuple[Attachment, Attachment]:
+        """Those of its messages and of its streams."""
+        return self.endpoint.join().channel, self.endpoint.file.attach(self.spec.for_pieces())
+
+    def _own_readers(self) -> range:
+        if self.reader is None:
+            return range(len(self.spec.destinations))
+        return range(self.reader, self.reader + 1)
+
+    def _backlog(self) -> tuple[int, int]:
+        """Of the slowest reader that holds senders up."""
+        state = self.endpoint.join().channel.state()
+        number = state.slowest() if self.reader is None else self.reader
+        return (0, 0) if number is None else state.backlog(number)
