@@ -66,6 +66,7 @@ def block(steps: Steps[_Result], timeout: float | None = None) -> _Result:
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
     except BaseException as error:
+        awaited = _NOTHING  # it may hold the error, whose traceback holds this frame
         _abandon(steps, error)
         raise
 
@@ -87,6 +88,7 @@ async def suspend(steps: Steps[_Result], timeout: float | None = None) -> _Resul
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
     except BaseException as error:
+        awaited = _NOTHING  # it may hold the error, whose traceback holds this frame
         _abandon(steps, error)
         raise
 
@@ -133,6 +135,9 @@ class Pause:
 
     def unwatch(self, wake: Wake) -> None:
         pass
+
+
+_NOTHING = Pause(0)
 
 
 def result_of(future: Future[_Result], awaited: str, deadline: float = math.inf) -> Steps[_Result]:
