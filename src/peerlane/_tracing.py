@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 
 from peerlane import _native
 from peerlane._arguments import size_text
-from peerlane._runtime.component import at_process_end
+from peerlane._runtime import process
 
 MOST_EVENTS = 1_000_000
 _PRIORITIES = "background", "low", "normal", "high", "critical"
@@ -133,7 +133,7 @@ def _trace_whole_run() -> None:
     if path := os.environ.get("PEERLANE_TRACE"):
         _whole_run = Trace(path)
         _whole_run._begin()
-        at_process_end(_write_whole_run)
+        process.on(process.AtExit.TRACE, _write_whole_run)
 
 
 def _write_whole_run() -> None:
@@ -154,4 +154,4 @@ def _write_whole_run() -> None:
 
 
 _trace_whole_run()
-os.register_at_fork(after_in_child=_trace_whole_run)
+process.on(process.InChild.MODULES, _trace_whole_run)

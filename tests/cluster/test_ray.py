@@ -124,7 +124,8 @@ def test_the_contract_of_all_queues_holds(driver):
     for name, options in queue_contract.CHECKS.items():
         make = f"setattr(self, 'queue', self.fabric.queues.create_queue('cpu', 'cpu', **{options}))"
         driver.run(
-            f"ask(trainer, make); (q := ActorQueue(trainer.messages)).qsize(); queue_contract.{name}(q)", make=make
+            f"ask(trainer, make); (q := ActorQueue(trainer.messages)).qsize(); queue_contract.{name}(q)",
+            make=make,
         )
 
 

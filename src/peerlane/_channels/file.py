@@ -13,6 +13,7 @@ from peerlane._channels.descriptors import Mailbox
 from peerlane._channels.options import Spec
 from peerlane._errors import OutOfMemoryError
 from peerlane._native import Channel
+from peerlane._runtime import process
 from peerlane._sharing import rendezvous
 from peerlane._sharing.offers import Offer, Ticket, process_being_started
 
@@ -93,4 +94,4 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+process.on(process.InChild.MODULES, _renew_lock)

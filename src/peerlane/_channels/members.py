@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import itertools
-import os
 import sys
 import threading
 import weakref
@@ -12,7 +11,8 @@ from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, cast
 
 from peerlane._native import Channel
-from peerlane._runtime.component import Component, at_process_end
+from peerlane._runtime import process
+from peerlane._runtime.component import Component
 
 if TYPE_CHECKING:
     from peerlane._channels.endpoint import Endpoint
@@ -34,7 +34,7 @@ class Handle:
 
 def leave_at_exit(channel: Channel) -> None:
     """Makes sure that the others will not take this process's normal end for a death."""
-    at_process_end(_leave_all)
+    process.on(process.AtExit.CHANNELS, _leave_all)
     if _is_exiting:
         channel.take_leave()
 
@@ -95,4 +95,4 @@ def _start_as_no_member() -> None:
         util.register_after_fork(endpoints, _take_up_arguments)
 
 
-os.register_at_fork(after_in_child=_start_as_no_member)
+process.on(process.InChild.USERS, _start_as_no_member)

@@ -1,7 +1,6 @@
 """Waits for a queue's notifications. One thread does so for all the tasks of a process."""
 
 import contextlib
-import os
 import threading
 import time
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from peerlane import _native
 from peerlane._errors import starting_threads
 from peerlane._native import Channel, Role
+from peerlane._runtime import process
 from peerlane._runtime.waiting import Wake
 
 SWEEP_SECONDS = 0.1
@@ -92,4 +92,4 @@ def _start_afresh() -> None:
     _waiters.clear()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+process.on(process.InChild.MODULES, _start_afresh)

@@ -6,7 +6,6 @@ while holding the lock.
 
 import bisect
 import functools
-import os
 import threading
 import weakref
 from collections import deque
@@ -22,7 +21,7 @@ from peerlane._coherence.group import Group, Move
 from peerlane._coherence.ranges import RangeMap, Span
 from peerlane._errors import PeerlaneError
 from peerlane._native import View
-from peerlane._runtime import interrupts
+from peerlane._runtime import interrupts, process
 from peerlane._runtime.jobs import until_done
 from peerlane._runtime.waiting import Steps, block
 from peerlane._transfer.transfer import Transfer, job_of
@@ -302,5 +301,6 @@ def _forget_parents_copies() -> None:
             dissolve(group)
 
 
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release)
-os.register_at_fork(after_in_child=_forget_parents_copies)
+process.on(process.BeforeFork.REPLICAS, lock.acquire)
+process.on(process.InParent.REPLICAS, lock.release)
+process.on(process.InChild.USERS, _forget_parents_copies)

@@ -17,6 +17,7 @@ from peerlane._devices.mapping import MADV_DOFORK, advise
 from peerlane._devices.quarantine import Quarantine
 from peerlane._errors import DeviceError
 from peerlane._native import View
+from peerlane._runtime import process
 
 _HOST_MEMORY = 1
 _PORTABLE, _READ_ONLY = 1, 8
@@ -200,4 +201,4 @@ def _start_afresh() -> None:
     _of_arrays.clear()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+process.on(process.InChild.MODULES, _start_afresh)

@@ -6,7 +6,6 @@ lists it here, and the event waits for a call that needs the memory.
 """
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from typing import TypeAlias
 from peerlane._arguments import KIB
 from peerlane._devices.cuda.driver import DriverError
 from peerlane._devices.polling import poll
+from peerlane._runtime import process
 
 Watch: TypeAlias = Callable[[], Callable[[], bool]]
 """Records that event, and returns a test of whether it has passed."""
@@ -174,4 +174,4 @@ def _start_afresh() -> None:
     _poller = _Poller()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+process.on(process.InChild.MODULES, _start_afresh)

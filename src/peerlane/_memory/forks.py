@@ -14,6 +14,7 @@ import threading
 import weakref
 
 from peerlane import _native
+from peerlane._runtime import process
 
 _EVERY_BLOCK = 2**64 - 1
 
@@ -94,6 +95,6 @@ def _after_fork_in_child() -> None:
     _native.intercept_blocks_below(_native.next_block_serial())
 
 
-os.register_at_fork(
-    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
-)
+process.on(process.BeforeFork.MEMORY, _before_fork)
+process.on(process.InParent.MEMORY, _after_fork_in_parent)
+process.on(process.InChild.MODULES, _after_fork_in_child)

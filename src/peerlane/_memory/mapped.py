@@ -14,6 +14,7 @@ from peerlane._arguments import size_text
 from peerlane._arrays.hazards import finish_transfers
 from peerlane._devices.mapping import Mapping
 from peerlane._errors import OutOfMemoryError, naming_limits
+from peerlane._runtime import process
 
 _LOOKS = 200  # for a shorter mapping to go, a millisecond apart
 
@@ -117,4 +118,4 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+process.on(process.InChild.MODULES, _renew_lock)

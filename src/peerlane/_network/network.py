@@ -6,14 +6,14 @@ import ctypes
 import logging
 import math
 import numbers
-import os
 import threading
 from typing import TYPE_CHECKING
 
 from peerlane._arrays.hazards import finish_transfers
 from peerlane._buffers.context import Context
 from peerlane._errors import DeviceError
-from peerlane._runtime.component import Component, at_process_end
+from peerlane._runtime import process
+from peerlane._runtime.component import Component
 from peerlane._sharing import hosts
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Network(Component):
                 from peerlane._network.node import Node  # too slow for `import peerlane`
 
                 _node = hosts.network = Node(interface, float(timeout), self._log)
-                at_process_end(_close_all)
+                process.on(process.AtExit.NETWORK, _close_all)
             elif (interface, timeout) != (_node.interface, _node.timeout):
                 raise ValueError(
                     f"a process has one network, and this one has network={_node.interface!r} "
@@ -132,4 +132,4 @@ def _forget_in_child() -> None:
     _users.clear()
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+process.on(process.InChild.USERS, _forget_in_child)

@@ -1,15 +1,13 @@
 """The life cycle that every component shares: logging, closing and surviving a fork."""
 
-import atexit
 import logging
-import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Self, TypeVar
 
 from peerlane._errors import ClosedError
+from peerlane._runtime import process
 
 _Result = TypeVar("_Result")
 _Part = TypeVar("_Part", bound="Component")
@@ -20,28 +18,6 @@ async def in_thread(call: Callable[..., _Result], *args: object) -> _Result:
     import asyncio  # too slow for `import peerlane`
 
     return await asyncio.to_thread(call, *args)
-
-
-def at_process_end(action: Callable[[], None]) -> None:
-    """Runs `action` once at a normal exit, also in a process of `multiprocessing`.
-
-    Those leave by `os._exit`, past every `atexit` handler.
-    """
-    if action not in _at_end:
-        _at_end[action] = 0
-        atexit.register(action)
-    util = sys.modules.get("multiprocessing.util")
-    if util and _at_end[action] != os.getpid():
-        _at_end[action] = os.getpid()
-
-        def arrange(action: Callable[[], None]) -> None:
-            util.Finalize(None, action, exitpriority=0)
-
-        arrange(action)
-        util.register_after_fork(action, arrange)  # a new process forgets its finalizers
-
-
-_at_end: dict[Callable[[], None], int] = {}  # each with the process that it was last arranged in
 
 
 class Component:
@@ -137,4 +113,4 @@ def _restart_components() -> None:
         component._after_fork()
 
 
-os.register_at_fork(after_in_child=_restart_components)
+process.on(process.InChild.COMPONENTS, _restart_components)

@@ -3,7 +3,6 @@
 import _signal  # type: ignore[import-not-found]  # `signal` adds microseconds to each call
 import contextlib
 import functools
-import os
 import threading
 import time
 import weakref
@@ -13,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from peerlane import _native
+from peerlane._runtime import process
 
 _Handler = Callable[[int, FrameType | None], object]
 
@@ -107,4 +107,4 @@ def _release_in_child() -> None:
         _set_handler(handlers[0])
 
 
-os.register_at_fork(after_in_child=_release_in_child)
+process.on(process.InChild.MODULES, _release_in_child)

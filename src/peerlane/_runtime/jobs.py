@@ -2,13 +2,13 @@
 
 import logging
 import math
-import os
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from peerlane import _native
 from peerlane._native import Job
+from peerlane._runtime import process
 from peerlane._runtime.waiting import SIGNAL_SECONDS, Steps, Wake
 
 _HELPING_SECONDS = 1.0
@@ -97,4 +97,4 @@ def _forget_parents_callbacks() -> None:
     _callbacks.clear()
 
 
-os.register_at_fork(after_in_child=_forget_parents_callbacks)
+process.on(process.InChild.MODULES, _forget_parents_callbacks)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from peerlane._errors import StaleHandleError
+from peerlane._runtime import process
 from peerlane._sharing import hosts, rendezvous
 from peerlane._sharing.hosts import Address
 from peerlane._sharing.rendezvous import Answer, Server
@@ -135,4 +136,4 @@ def _start_afresh() -> None:
     _claims.clear()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+process.on(process.InChild.MODULES, _start_afresh)

@@ -21,6 +21,7 @@ from peerlane._errors import (
     os_error,
     starting_threads,
 )
+from peerlane._runtime import process
 
 VERSION = 2
 """Of this protocol, and of all that travels by it."""
@@ -217,4 +218,4 @@ def _let_go_of_parents_names() -> None:
         server._stop()
 
 
-os.register_at_fork(after_in_child=_let_go_of_parents_names)
+process.on(process.InChild.MODULES, _let_go_of_parents_names)

@@ -1,8 +1,6 @@
 """The threads that all schedulers share: started on first use, stopped with the last scheduler."""
 
-import atexit
 import contextlib
-import os
 import threading
 import weakref
 
@@ -10,7 +8,7 @@ from peerlane import _native
 from peerlane._arrays.hazards import finish_transfers
 from peerlane._devices.host import copy_threads
 from peerlane._errors import starting_threads
-from peerlane._runtime.component import at_process_end
+from peerlane._runtime import process
 from peerlane._runtime.jobs import Notifier
 
 _CALLBACK_SECONDS = 2  # a user's callback may wait for the very thread that waits for it
@@ -33,7 +31,7 @@ def acquire(user: object, *, with_gpus: bool) -> None:
                 notifier.start()
                 _notifier = notifier
         _users.add(user)
-        at_process_end(finish_transfers)
+        process.on(process.AtExit.TRANSFERS, finish_transfers)
 
 
 def release(user: object) -> None:
@@ -63,7 +61,6 @@ def _restart_in_child() -> None:
     _native.restart_after_fork()
 
 
-@atexit.register
 def _finish_at_exit() -> None:
     """Writes to files must land, and no thread may be inside a callback when Python ends it."""
     global _exiting
@@ -77,5 +74,6 @@ def _finish_at_exit() -> None:
         finish_transfers()  # those that the last callbacks have scheduled
 
 
-# A child has no way to wait for its parent's transfers, so they end before it begins.
-os.register_at_fork(before=finish_transfers, after_in_child=_restart_in_child)
+process.on(process.BeforeFork.TRANSFERS, finish_transfers)
+process.on(process.InChild.ENGINE, _restart_in_child)
+process.on(process.AtExit.INTERPRETER, _finish_at_exit)

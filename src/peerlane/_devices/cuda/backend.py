@@ -1,7 +1,6 @@
 """One GPU: its primary context, made on first use, and the streams that other code has on it."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +10,13 @@ from peerlane._devices.cuda import driver, facts, frameworks
 from peerlane._devices.cuda.memory import GpuMemory
 from peerlane._errors import DeviceError
 from peerlane._native import Gpu, Stream
+from peerlane._runtime import process
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 _DLPACK_CUDA = 2
 
 _opened: "dict[CudaBackend, Gpu]" = {}
-os.register_at_fork(after_in_child=_opened.clear)
+process.on(process.InChild.MODULES, _opened.clear)
 
 
 def any_open() -> Gpu | None:

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import importlib
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any
 
 from peerlane import _native
 from peerlane._errors import DeviceError
+from peerlane._runtime import process
 
 OUT_OF_MEMORY = 2
 NOT_INITIALIZED = 3
@@ -56,7 +56,7 @@ def _renew_lock() -> None:
     lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+process.on(process.InChild.MODULES, _renew_lock)
 
 
 class DriverError(DeviceError):

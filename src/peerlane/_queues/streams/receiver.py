@@ -25,6 +25,7 @@ from peerlane._errors import ClosedError, PeerLostError, TransferError
 from peerlane._native import Lease, Refusal, Role, View
 from peerlane._queues.backend import Backend
 from peerlane._queues.streams.channel import OPENING, Index, Lane
+from peerlane._runtime import process
 from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._transfer.transfer import until_copied
 
@@ -35,7 +36,7 @@ _BYTE = np.dtype(np.uint8)
 # For each reader whose turn it is in this process: the thread or task, and its leases.
 _reading: weakref.WeakKeyDictionary[Attachment, dict[int, tuple[object, list[Lease]]]]
 _reading = weakref.WeakKeyDictionary()
-os.register_at_fork(after_in_child=_reading.clear)
+process.on(process.InChild.MODULES, _reading.clear)
 
 
 class ArrayStream:

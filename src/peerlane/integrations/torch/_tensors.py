@@ -1,6 +1,5 @@
 """What the calls share: their fabric, and the memory of the tensors that they return."""
 
-import atexit
 import contextlib
 import functools
 from collections.abc import Sequence
@@ -21,6 +20,7 @@ from peerlane._errors import OutOfMemoryError
 from peerlane._fabric import Fabric
 from peerlane._memory.pool import empty_caches
 from peerlane._native import View
+from peerlane._runtime import process
 
 DeviceLike: TypeAlias = registry.DeviceLike | int
 
@@ -109,7 +109,6 @@ def _from_pytorch(gpu: Device, likes: Sequence[View]) -> list[P2PBuffer]:
     return [P2PBuffer(view_of(each).owned_by(Foreign(each, users))) for each in tensors]
 
 
-@atexit.register
 def _free_shared_tensors() -> None:
     """Frees the dropped tensors that other processes have finished with.
 
@@ -118,6 +117,9 @@ def _free_shared_tensors() -> None:
     if loaded := frameworks.pytorch():
         with contextlib.suppress(RuntimeError):  # the GPU has failed
             loaded.cuda.ipc_collect()
+
+
+process.on(process.AtExit.INTERPRETER, _free_shared_tensors)
 
 
 def _empty(gpu: Device, like: View) -> torch.Tensor:
