@@ -57,6 +57,7 @@ lint: .venv/built .venv/extra-lint .venv/extra-test  # mypy reads PyTorch's type
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/python tests/checks/circles.py
 	$(BIN)/python tests/checks/interface/check.py
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 

@@ -80,7 +80,7 @@ class Fabric(Component):
         """A fabric in which `cpu:N` stands for GPU N, and each link has `pace` times its rate."""
         machine = Rehearsal(P2PCapabilityDetector(logger=logger), topology, pace, relays)
         fabric = cls.__new__(cls)
-        fabric._assemble(list(machine.devices), machine, memory_limit, logger)
+        fabric._assemble(list(machine.devices), machine, memory_limit, logger)  # noqa: SLF001
         return fabric
 
     def _assemble(
@@ -185,7 +185,7 @@ class _Default(Component):
                 self.fabric = Fabric()
             wanted = self.interface if network is None else network or None
             if self.fabric.network is None and wanted:
-                self.fabric._connect(wanted, timeout)
+                self.fabric._connect(wanted, timeout)  # noqa: SLF001
             elif self.fabric.network and wanted != self.interface:
                 raise ValueError(
                     f"the network is on already, on {self.interface}; "

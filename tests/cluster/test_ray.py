@@ -124,9 +124,10 @@ def test_the_contract_of_all_queues_holds(driver):
     for name, options in queue_contract.CHECKS.items():
         make = f"setattr(self, 'queue', self.fabric.queues.create_queue('cpu', 'cpu', **{options}))"
         driver.run(
-            f"ask(trainer, make); (q := ActorQueue(trainer.messages)).qsize(); queue_contract.{name}(q)",
+            "ask(trainer, make); (q := ActorQueue(trainer.messages)).qsize()",
             make=make,
         )
+        driver.run(f"queue_contract.{name}(q)")
 
 
 def test_the_default_fabric_is_the_packages(driver):

@@ -404,6 +404,17 @@ def view_of(buffer: Any) -> View:
     return view
 
 
+def last_view_of(buffer: P2PBuffer) -> View:
+    """Returns its view, unchecked. That of a closed buffer has no owner."""
+    return buffer._view
+
+
+def leave_family(buffer: P2PBuffer) -> None:
+    """Gives a closed buffer a family of its own, so that it keeps nothing of its views'."""
+    latest, buffer._family = buffer.transfer, None
+    family_of(buffer).transfer = latest
+
+
 def family_of(buffer: P2PBuffer) -> Family:
     if buffer._family is None:
         family = Family()

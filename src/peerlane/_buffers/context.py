@@ -8,6 +8,7 @@ import weakref
 from typing import NamedTuple
 
 from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer.scheduler import P2PTransferScheduler
 
 
@@ -18,6 +19,10 @@ class Context(NamedTuple):
     @classmethod
     def of(cls, buffers: P2PBufferFactory) -> "Context":
         return cls(buffers, buffers._scheduler)
+
+    @property
+    def detector(self) -> P2PCapabilityDetector:
+        return self.buffers._detector
 
 
 class ContextUser:

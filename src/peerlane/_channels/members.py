@@ -82,7 +82,7 @@ def _parts_of(thing: object) -> list[object]:
     if kind is FunctionType:
         return [getattr(thing, name) for name in ("__closure__", "__defaults__", "__kwdefaults__")]
     if issubclass(kind, Handle):
-        return cast(Handle, thing)._endpoints()
+        return cast(Handle, thing)._endpoints()  # noqa: SLF001
     return [] if issubclass(kind, type | ModuleType | Component) else gc.get_referents(thing)
 
 

@@ -217,7 +217,7 @@ class _Pickler(pickle.Pickler):
                 thing = _in_pytorchs_memory(thing, torch)
         applies = self.shares or (self.with_reducers and not kind.__module__.startswith("torch"))
         if applies and (module := sys.modules.get("multiprocessing.reduction")):
-            reducer = module.ForkingPickler._extra_reducers.get(kind)
+            reducer = module.ForkingPickler._extra_reducers.get(kind)  # noqa: SLF001
             self.has_reduced |= reducer is not None
             return reducer(thing) if reducer else NotImplemented
         return NotImplemented

@@ -265,6 +265,6 @@ def _state_quarantined(segments: "weakref.ref[Segments]") -> None:
     stated = None
     with contextlib.suppress(ReferenceError):  # the queue has gone
         # Another thread may have stated a newer count between this one's counting and its stating.
-        while stated != (count := own._most_awaited()):
-            own._channel.set_quarantined(*count)
+        while stated != (count := own._most_awaited()):  # noqa: SLF001
+            own._channel.set_quarantined(*count)  # noqa: SLF001
             stated = count

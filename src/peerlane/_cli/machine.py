@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from peerlane._errors import PeerlaneError, TopologyError
-from peerlane._topology.graph import Topology
+from peerlane._topology.graph import Topology, topology_of
 
 FAILED_CHECK, BAD_INPUT = 1, 2
 
@@ -42,13 +42,13 @@ def load_topology(
     try:
         overrides = wiring.Overrides(gpu, nvlink, pcie)
         if files:
-            return sources.understand(list(map(sources.fetch, files)), overrides)
+            return topology_of(sources.understand(list(map(sources.fetch, files)), overrides))
         piped: sources.Source = "", ""
         if sys.stdin and not sys.stdin.isatty():
             with contextlib.suppress(TopologyError):  # as under nohup, where it cannot be read
                 piped = sources.fetch("-")
         if piped[0].strip():
-            return sources.understand([piped], overrides)
+            return topology_of(sources.understand([piped], overrides))
         return Topology.detect(gpu=gpu, nvlink_gb_per_s=nvlink, pcie_gb_per_s=pcie)
     except (PeerlaneError, ValueError) as error:
         fail(str(error), BAD_INPUT)

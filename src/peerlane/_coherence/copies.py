@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from peerlane._arrays.buffer import Family, P2PBuffer, family_of, view_of, wrap
+from peerlane._arrays.buffer import Family, P2PBuffer, family_of, last_view_of, view_of, wrap
 from peerlane._arrays.foreign import users_of
 from peerlane._arrays.imports import watch_storage
 from peerlane._coherence.addresses import Footprint
@@ -113,7 +113,9 @@ class Copy:
         if self._memory is None:
             self.stream_work.note(self.device.backend.current_streams())
         else:
-            self.stream_work.note(users_of([(self.device, self._memory._view.owner)]).streams)
+            self.stream_work.note(
+                users_of([(self.device, last_view_of(self._memory).owner)]).streams
+            )
 
     def expect_streams(self) -> None:
         """For a read that is announced beforehand, and whose end nobody will tell."""

@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from peerlane import _native
 from peerlane._arrays import tracking
-from peerlane._arrays.buffer import Family, P2PBuffer, family_of
+from peerlane._arrays.buffer import Family, P2PBuffer, last_view_of, leave_family
 from peerlane._arrays.tracking import Observer, Region
 from peerlane._coherence.copies import Copy, Piece
 from peerlane._coherence.group import Group, Move
@@ -284,10 +284,11 @@ def _closing(buffer: P2PBuffer) -> None:
     """Closing a copy's own handle untracks it. Closing any other view is like dropping that."""
 
     def leave_closed() -> list[Transfer]:
-        closed = [copy for copy in near(buffer._view) if copy.handle is buffer and not copy.placed]
+        closed = [
+            copy for copy in near(last_view_of(buffer)) if copy.handle is buffer and not copy.placed
+        ]
         started = [transfer for copy in closed for transfer in leave(copy)]
-        latest, buffer._family = buffer.transfer, None
-        family_of(buffer).transfer = latest
+        leave_family(buffer)
         return started
 
     lock.do(leave_closed, patience=threading.TIMEOUT_MAX)

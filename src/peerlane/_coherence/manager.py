@@ -66,7 +66,7 @@ class P2PMemoryCoherenceManager(Component):
         policy = as_policy(on_conflict)
         super().__init__(logger, "coherence")
         self._buffers = buffers or self._own(P2PBufferFactory(detector, logger=logger))
-        context = Context.of(self._buffers)
+        self._context = context = Context.of(self._buffers)
         self._versions = self._own(Versions(context, logger))
         self._domain = Domain(weakref.ref(self), context.scheduler, policy, self._log)
         self._first_tracked = math.inf
@@ -196,7 +196,7 @@ class P2PMemoryCoherenceManager(Component):
         sync: SyncMode | str = "lazy",
     ) -> P2PBuffer:
         buffer = await self._buffers.acreate_empty(device, *self._layout(source, offset, count))
-        await self._buffers._detector.aconnect(view_of(source).device, buffer.device)
+        await self._context.detector.aconnect(view_of(source).device, buffer.device)
         await self.atrack(buffer, source, offset, count, sync=sync)
         return buffer
 

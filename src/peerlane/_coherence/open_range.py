@@ -59,7 +59,7 @@ class OpenRange:
     @InsistentExit
     def __exit__(self, *exception: object) -> None:
         self._domain.run(self._until_recorded())
-        self._exit_watch = None
+        self.exit_watch = None
 
     async def __aenter__(self) -> P2PBuffer:
         try:
@@ -73,7 +73,7 @@ class OpenRange:
         await self._domain.arun(self._until_recorded())
 
     @property
-    def _is_open(self) -> bool:
+    def is_open(self) -> bool:
         """For a write that is yet to be recorded."""
         return self._pieces is not None
 

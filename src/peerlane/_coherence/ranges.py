@@ -66,7 +66,7 @@ class RangeMap(Generic[_Value]):
 
     def copy(self) -> Self:
         twin = type(self)()
-        twin._ends, twin._by_end = self._ends.copy(), self._by_end.copy()
+        twin._ends, twin._by_end = self._ends.copy(), self._by_end.copy()  # noqa: SLF001
         return twin
 
     def touching(self, start: int, end: int) -> list[tuple[int, int, _Value]]:

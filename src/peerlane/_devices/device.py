@@ -128,11 +128,6 @@ class Device:
     def __repr__(self) -> str:
         return f"Device({self.id!r})"
 
-    def __reduce__(self) -> tuple[object, tuple[str]]:
-        from peerlane._devices.registry import device
-
-        return device, (self.uuid or self.id,)
-
 
 def remote_among(*devices: Device) -> RemoteBackend | None:
     """The back end of the first of them that is on another host."""

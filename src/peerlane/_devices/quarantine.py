@@ -75,7 +75,7 @@ class Quarantine:
             has_passed = _ask(self.watch)
             for batch in unasked:
                 batch.has_passed = has_passed
-        poll(self._release_passed, seconds)
+        poll(self.release_passed, seconds)
         if unasked:
             self._on_change()
 
@@ -87,7 +87,7 @@ class Quarantine:
             if self._batches:
                 _poller.attend(self)
 
-    def _release_passed(self) -> bool:
+    def release_passed(self) -> bool:
         """Returns whether nothing is left to wait for."""
         for batch in self._batches.copy():
             if batch.has_passed is None:
@@ -158,7 +158,7 @@ class _Poller:
                 self._is_running = False
                 return False
             taken, self._pending = self._pending, set()
-        left = [each for each in taken if not each._release_passed()]
+        left = [each for each in taken if not each.release_passed()]
         with self._changed:
             self._pending.update(left)
         return True

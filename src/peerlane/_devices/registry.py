@@ -1,5 +1,6 @@
 """Finds devices by id."""
 
+import copyreg
 import functools
 import logging
 import re
@@ -96,3 +97,6 @@ def _working_gpus() -> list[Device]:
     except DeviceError as error:
         logging.getLogger("peerlane.devices").warning("using no GPU, because %s", str(error))
         return []
+
+
+copyreg.pickle(Device, lambda each: (device, (each.uuid or each.id,)))

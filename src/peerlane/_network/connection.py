@@ -4,14 +4,13 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
-from typing import Any
+from typing import Any, cast
 
 from peerlane._errors import ClosedError
-from peerlane._network import network
 from peerlane._network.client import Claim
 from peerlane._network.server import Service
 from peerlane._runtime.waiting import Steps, Turns, result_of
-from peerlane._sharing import rendezvous
+from peerlane._sharing import hosts, rendezvous
 from peerlane._sharing.offers import Ticket
 
 
@@ -67,7 +66,8 @@ class Line:
 
     def _connect(self, deadline: float) -> Steps[Claim]:
         if (claim := self._claim) is None or claim.has_lapsed:
-            claim = network.claim(self._ticket.address, self._subject)
+            network = hosts.network_to(address := self._ticket.address, self._subject)
+            claim = cast(Claim, network.claim(cast(hosts.Address, address)))
             identity = self._ticket.key, *self._identity()
             self.greeting = yield from self.call(claim, self._attach, *identity, deadline=deadline)
             self.check_open()

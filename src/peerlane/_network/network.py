@@ -17,7 +17,6 @@ from peerlane._runtime.component import Component
 from peerlane._sharing import hosts
 
 if TYPE_CHECKING:
-    from peerlane._network.client import Claim
     from peerlane._network.node import Node
 
 _lock = threading.RLock()
@@ -105,15 +104,6 @@ def _choose_context() -> None:
     offered = [user._context for user in _users if user._context]
     if _node is not None and _node.context_user.preferred not in offered:
         _node.context_user.preferred = offered[0] if offered else None
-
-
-def claim(address: hosts.Address | None, subject: str) -> Claim:
-    """A new one, on the process at `address`."""
-    node = _node
-    hosts.network_to(address, subject)
-    assert node is not None
-    assert address is not None
-    return node.claim(address)
 
 
 def _close_all() -> None:

@@ -25,7 +25,7 @@ from peerlane._queues.queue import P2PMessageQueue, close_with_readers, handle_o
 from peerlane._runtime.component import Component, in_thread
 from peerlane._sharing import hosts, offers
 from peerlane._topology.detector import P2PCapabilityDetector
-from peerlane._topology.graph import Topology
+from peerlane._topology.graph import Topology, topology_of
 from peerlane._topology.probed import probed
 
 Options = P2PMessageQueueOptions | None
@@ -83,7 +83,7 @@ class P2PMessageQueueFactory(Component):
         with self._lock:
             self._check_open()
             if self._topology is None or self._topology.devices != chosen:
-                self._topology = probed(chosen, self._detector)
+                self._topology = topology_of(probed(chosen, self._detector))
             return self._topology
 
     async def ainitialize_topology(self, devices: Iterable[DeviceLike] | None = None) -> Topology:
@@ -218,7 +218,7 @@ class P2PMessageQueueFactory(Component):
 
 
 def queues_of(factory: P2PMessageQueueFactory) -> list[P2PMessageQueue]:
-    return list(factory._queues)
+    return list(factory._queues)  # noqa: SLF001
 
 
 def open_queue(name: str, reader: int | None = None) -> P2PMessageQueue:

@@ -76,7 +76,7 @@ def _note(number: int, frame: FrameType | None) -> None:
 
 
 class InsistentExit:
-    """An `__exit__` that is called again, if Ctrl-C has left its manager's `_is_open` true.
+    """An `__exit__` that is called again, if Ctrl-C has left its manager's `is_open` true.
 
     A Ctrl-C during a long copy at the end of a block is raised at the very start of `__exit__`,
     where no `try` can catch it. But the `with` statement then drops what it has called.
@@ -89,13 +89,13 @@ class InsistentExit:
         if manager is None:
             return self._method
         call = functools.partial(self._method, manager)
-        if not manager._is_open:  # a `with` looks it up before it enters
-            manager._exit_watch = weakref.ref(call, functools.partial(self._insist, manager))
+        if not manager.is_open:  # a `with` looks it up before it enters
+            manager.exit_watch = weakref.ref(call, functools.partial(self._insist, manager))
         return call
 
     def _insist(self, manager: Any, _: object) -> None:
-        manager._exit_watch = None
-        if manager._is_open:
+        manager.exit_watch = None
+        if manager.is_open:
             with contextlib.suppress(Exception):  # the interrupt is the error to report
                 self._method(manager)
 

@@ -34,6 +34,9 @@ class Network(Protocol):
 
     address: Address
 
+    def claim(self, address: Address) -> Any:
+        """Returns a new remote reference on the process at `address`."""
+
     def open_block(self, ticket: "Ticket", place: str) -> "OpenedBlock": ...
 
     def open_board(self, handle: Any) -> Any:

@@ -215,7 +215,7 @@ _servers: "weakref.WeakSet[Server]" = weakref.WeakSet()
 
 def _let_go_of_parents_names() -> None:
     for server in list(_servers):
-        server._stop()
+        server._stop()  # noqa: SLF001
 
 
 process.on(process.InChild.MODULES, _let_go_of_parents_names)

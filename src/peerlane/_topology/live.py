@@ -7,13 +7,13 @@ from peerlane._devices.cuda import facts, gpus
 from peerlane._devices.device import Device
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._topology.generations import PCIE_LANE
-from peerlane._topology.graph import Topology
+from peerlane._topology.model import Graph
 from peerlane._topology.probed import probed
 from peerlane._topology.survey import Survey
 from peerlane._topology.wiring import Overrides, wired
 
 
-def detect(overrides: Overrides) -> Topology:
+def detect(overrides: Overrides) -> Graph:
     devices = registry.select(None)
     if devices[0].capabilities.host_accessible:
         with P2PCapabilityDetector() as detector:

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Mapping
 
-from peerlane._topology.graph import HOST, Hop, Link, Topology, Wire
+from peerlane._topology.model import HOST, Graph, Hop, Link, Wire
 
 _HOST_NODE = "host"
 _SLOWEST, _FASTEST = 1e-9, 1e9  # beyond these, sums overflow and solvers lose their way
@@ -18,10 +18,10 @@ def checked_rate(rate: object, what: str) -> float:
 
 
 def calibrated(
-    topology: Topology,
+    topology: Graph,
     rates: Mapping[tuple[int, int], float],
     links: Mapping[tuple[int, int], Link],
-) -> Topology:
+) -> Graph:
     """A copy with these `links`, in which each measured hop runs at exactly its rate.
 
     The hop gets a wire of its own with that rate. A wire that it shares carries what its fastest
@@ -43,4 +43,4 @@ def calibrated(
     for wire in labelled.intersection(shown):
         shown[wire] = max(shown[wire], topology.capacities[wire])
     capacities = topology.capacities | shown
-    return Topology(topology.devices, links, hops, capacities, nodes, topology.notes)
+    return Graph(topology.devices, links, hops, capacities, nodes, topology.notes)

@@ -4,8 +4,8 @@ import functools
 import re
 from collections.abc import Mapping
 
-from peerlane._topology.graph import Wire
 from peerlane._topology.groups import groups
+from peerlane._topology.model import Wire
 from peerlane._topology.survey import Pair, Survey
 
 _LARGEST_MESH = 4

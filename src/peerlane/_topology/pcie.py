@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Collection, Mapping
 
-from peerlane._topology.graph import Wire
 from peerlane._topology.groups import groups
+from peerlane._topology.model import Wire
 from peerlane._topology.survey import Survey
 
 _DISTANCES = {"PIX": 0, "PXB": 1, "PHB": 2, "NODE": 2, "SYS": 3, "SOC": 3}

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from peerlane._devices.device import Device
 from peerlane._topology.detector import P2PCapabilityDetector
-from peerlane._topology.graph import Hop, Link, Topology
+from peerlane._topology.model import Graph, Hop, Link
 
 
-def probed(devices: Sequence[Device], detector: P2PCapabilityDetector) -> Topology:
+def probed(devices: Sequence[Device], detector: P2PCapabilityDetector) -> Graph:
     """Each link counts as a wire of its own."""
     ids, matrix = [device.id for device in devices], detector.matrix(devices)
     links, hops, capacities = {}, {}, {}
@@ -18,4 +18,4 @@ def probed(devices: Sequence[Device], detector: P2PCapabilityDetector) -> Topolo
             if i != j:
                 hops[i, j] = Hop(found.kind, ((source, target),), found.direct)
                 capacities[source, target] = found.gb_per_s
-    return Topology(ids, links, hops, capacities, dict.fromkeys(ids, "gpu"))
+    return Graph(ids, links, hops, capacities, dict.fromkeys(ids, "gpu"))

@@ -5,8 +5,8 @@ import json
 from typing import Any, TypeVar
 
 from peerlane._errors import TopologyError
-from peerlane._topology.graph import HOST, Hop, Link, Topology
 from peerlane._topology.measurements import checked_rate
+from peerlane._topology.model import HOST, Graph, Hop, Link
 
 FORMAT, VERSION = "peerlane-topology", 1
 
@@ -16,7 +16,7 @@ _MOST_DEVICES = 1024
 _T = TypeVar("_T")
 
 
-def dumps(topology: Topology) -> str:
+def dumps(topology: Graph) -> str:
     place = {wire: number for number, wire in enumerate(topology.capacities)}
     pairs = itertools.product(range(len(topology.devices)), repeat=2)
     links = {pair: topology.link(*pair) for pair in pairs}
@@ -42,7 +42,7 @@ def is_saved(content: str | bytes) -> bool:
     return f'"{FORMAT}"' in text
 
 
-def loads(content: str | bytes, name: str) -> Topology:
+def loads(content: str | bytes, name: str) -> Graph:
     try:
         document = json.loads(content.lstrip("\ufeff") if isinstance(content, str) else content)
         _require(_typed(document, dict)["format"] == FORMAT, f"its format is not {FORMAT}")
@@ -59,7 +59,7 @@ def loads(content: str | bytes, name: str) -> Topology:
     )
 
 
-def _topology(document: dict[str, Any]) -> Topology:
+def _topology(document: dict[str, Any]) -> Graph:
     def rows(key: str, kind: type) -> list[Any]:
         return [_typed(row, kind) for row in _typed(document[key], list)]
 
@@ -95,7 +95,7 @@ def _topology(document: dict[str, Any]) -> Topology:
         )
     _require(hops.keys() >= set(itertools.permutations(numbers, 2)), "each pair needs a hop")
     _require(hops.keys() <= set(itertools.permutations([HOST, *numbers], 2)), "a hop leads nowhere")
-    return Topology(devices, links, hops, capacities, nodes, rows("notes", str))
+    return Graph(devices, links, hops, capacities, nodes, rows("notes", str))
 
 
 def _link_rate(rate: object) -> float:

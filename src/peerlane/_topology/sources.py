@@ -7,7 +7,7 @@ from pathlib import Path
 
 from peerlane._errors import TopologyError
 from peerlane._topology import readers, saved
-from peerlane._topology.graph import Topology
+from peerlane._topology.model import Graph
 from peerlane._topology.wiring import Overrides, wired
 
 Source = tuple[str | bytes, str]
@@ -30,7 +30,7 @@ def fetch(path: str | os.PathLike[str]) -> Source:
         raise TopologyError(f"cannot read {name}: {error.strerror or error}") from error
 
 
-def understand(sources: Sequence[Source], overrides: Overrides) -> Topology:
+def understand(sources: Sequence[Source], overrides: Overrides) -> Graph:
     for content, name in sources:
         if not isinstance(content, str | bytes):
             raise TypeError(f"a print-out is text or bytes, not {type(content).__name__}")
@@ -44,7 +44,7 @@ def understand(sources: Sequence[Source], overrides: Overrides) -> Topology:
     return wired(readers.merge([readers.read(*source) for source in sources]), overrides)
 
 
-def store(topology: Topology, path: str | os.PathLike[str]) -> None:
+def store(topology: Graph, path: str | os.PathLike[str]) -> None:
     text = saved.dumps(topology)
     _check_size(len(text), f"the JSON for {len(topology.devices)} GPUs")  # it would never load
     Path(path).write_text(text, encoding="ascii")

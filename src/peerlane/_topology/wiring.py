@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from peerlane._errors import TopologyError
 from peerlane._topology import generations
-from peerlane._topology.graph import HOST, Hop, Link, Topology
 from peerlane._topology.measurements import calibrated, checked_rate
+from peerlane._topology.model import HOST, Graph, Hop, Link
 from peerlane._topology.nvlink import NvLinks
 from peerlane._topology.pcie import PcieTree
 from peerlane._topology.survey import Pair, Survey
@@ -33,7 +33,7 @@ class Overrides:
                 checked_rate(rate, f"the {name} rate")
 
 
-def wired(survey: Survey, overrides: Overrides) -> Topology:
+def wired(survey: Survey, overrides: Overrides) -> Graph:
     if not survey.gpus:
         raise TopologyError("no GPU is described")
     return _Wiring(survey, overrides).topology()
@@ -57,7 +57,7 @@ class _Wiring:
         ported = sorted({gpu for pair in self._unnamed for gpu in pair})
         self._pcie = PcieTree(survey, self._names, pcie_rates, ported)
 
-    def topology(self) -> Topology:
+    def topology(self) -> Graph:
         survey, names, pcie = self._survey, self._names, self._pcie
         place = {gpu: number for number, gpu in enumerate(names)} | {HOST: HOST}
         capacities = pcie.capacities | {
@@ -91,7 +91,7 @@ class _Wiring:
                 "so a GPU's total is taken to be that of its fastest copy"
             )
         nodes = pcie.nodes | self._nvlinks.nodes
-        labelled = Topology(list(names.values()), links, hops, capacities, nodes, self._notes)
+        labelled = Graph(list(names.values()), links, hops, capacities, nodes, self._notes)
         if not measured:
             return labelled
         rates = {(place[a], place[b]): rate for (a, b), rate in measured.items()}

@@ -85,7 +85,7 @@ def _watch_layouts(tensors: list[Any]) -> Callable[[], bool]:
     holds = _watch(tensors, lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype))
     distinct = tuple({id(tensor): tensor for tensor in tensors}.values())
     try:
-        kind = sys.modules["torch"]._C._dynamo.guards.TensorGuards
+        kind = sys.modules["torch"]._C._dynamo.guards.TensorGuards  # noqa: SLF001
         guards = kind(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     except (AttributeError, TypeError, RuntimeError):
         return holds

@@ -25,7 +25,7 @@ class Versions(Component):
         self, arrays: Any, name: str | None, delta: Delta, device: DeviceLike | None
     ) -> Steps[Publisher]:
         made = Publisher(self._context.scheduler, arrays, name, delta, device, self._given_logger)
-        return self._adopt((yield from made._begin()))
+        return self._adopt((yield from made._begin()))  # noqa: SLF001
 
     def subscribe(
         self, source: str | PublisherHandle, into: Any, device: DeviceLike | None

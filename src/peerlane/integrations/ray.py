@@ -78,7 +78,7 @@ class _Follower(Component):
         if not isinstance(method, ray.actor.ActorMethod):
             raise TypeError(f"pass an actor's method, uncalled, as trainer.weights; not {method!r}")
         super().__init__(logger, "ray")
-        self._method, self._name = method, f"the actor's {method._method_name}()"
+        self._method, self._name = method, f"the actor's {method._method_name}()"  # noqa: SLF001
         self._answer: Any = None
         self._identity: object = None
         self._doubt: Exception | None = PeerLostError()  # why the answer may be out of date
@@ -188,7 +188,7 @@ class ActorSubscriber(_Follower):
     It connects at its first pull. `into` and `device` are those of `subscribe`.
     """
 
-    _LOSSES = *_Follower._LOSSES, ShutDown
+    _LOSSES = *_Follower._LOSSES, ShutDown  # noqa: SLF001
 
     def __init__(
         self,

@@ -34,7 +34,7 @@ def has_cuda_build_of_pytorch() -> bool:
 def stream_getter(torch: Any) -> Callable[[int], int]:
     """A function from a GPU's index to the handle of PyTorch's current stream on it."""
     # The public way makes a Stream object, which takes as long as launching a small copy.
-    quick: Callable[[int], int] | None = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    quick: Callable[[int], int] | None = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # noqa: SLF001
     return quick or (lambda index: torch.cuda.current_stream(index).cuda_stream)
 
 

@@ -151,7 +151,7 @@ class GpuMemory:
             return [address]
         return [start for start in list(self._mappings) if address <= start < address + size]
 
-    def _free(self, address: int, size: int, is_exiting: bool) -> None:
+    def free(self, address: int, size: int, is_exiting: bool) -> None:
         # Until then, a quarantine keeps every range that a stream may be using.
         if is_exiting and self._mappings_in(address, size):
             self._backend.insist("cuCtxSynchronize")  # unmapping need not wait for kernels
@@ -171,7 +171,7 @@ class AddressRange:
         is_finalizing: Callable[[], bool] = sys.is_finalizing,
     ) -> None:
         if self._pid == getpid():
-            self._memory._free(self.address, self.size, is_finalizing())
+            self._memory.free(self.address, self.size, is_finalizing())
 
 
 def watch_all(backends: Iterable[CudaBackend]) -> Callable[[], bool]:

@@ -299,7 +299,7 @@ class _Landing:
 
 def _asker() -> object:
     asyncio = sys.modules.get("asyncio")
-    task = asyncio and asyncio._get_running_loop() and asyncio.current_task()
+    task = asyncio and asyncio._get_running_loop() and asyncio.current_task()  # noqa: SLF001
     return weakref.ref(task or threading.current_thread())
 
 
