@@ -16,31 +16,31 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE LTO NB_SUPPRESS_WARNINGS
-  native/copy.cpp
-  native/courier.cpp
+  native/channels/channel.cpp
+  native/channels/ring.cpp
+  native/channels/shared.cpp
+  native/channels/shared_heap.cpp
+  native/copy/copy.cpp
+  native/copy/delta.cpp
+  native/copy/layout.cpp
+  native/copy/nontemporal.cpp
   native/cuda/dma.cpp
   native/cuda/driver.cpp
   native/cuda/gpu.cpp
-  native/delta.cpp
-  native/engine.cpp
-  native/lanes.cpp
-  native/layout.cpp
-  native/ledger.cpp
-  native/pacer.cpp
-  native/pump.cpp
-  native/queue/channel.cpp
-  native/queue/depot.cpp
-  native/queue/ring.cpp
-  native/queue/shared.cpp
-  native/spread.cpp
-  native/stream_copy.cpp
-  native/python/couriers.cpp
+  native/engine/engine.cpp
+  native/engine/hazards.cpp
+  native/engine/lanes.cpp
+  native/engine/link_simulator.cpp
+  native/engine/multipath.cpp
+  native/engine/network_queue.cpp
+  native/engine/progress_thread.cpp
+  native/python/channels.cpp
   native/python/deltas.cpp
   native/python/gpus.cpp
   native/python/heap.cpp
   native/python/jobs.cpp
   native/python/module.cpp
-  native/python/queues.cpp
+  native/python/network_queues.cpp
   native/python/routes.cpp
   native/python/shortcuts.cpp
   native/python/signals.cpp

@@ -49,7 +49,7 @@ SANDBOXED := $(if $(SHORT),$(addprefix tests/,contract/test_versions.py queues/t
     tests/contract tests/queues tests/versions)
 test-gvisor: .venv/built .venv/extra-test .venv/extra-cuda
 	tests/stand_in/run true
-	$(IN_GVISOR) $(BIN)/$(PYTEST) -m "not gpu" $(SANDBOXED) tests/test_pool.py $(ARGS)
+	$(IN_GVISOR) $(BIN)/$(PYTEST) -m "not gpu" $(SANDBOXED) tests/memory/test_pool.py $(ARGS)
 	$(IN_GVISOR) tests/stand_in/run $(ON_GPUS) $(if $(SHORT),tests/gpu/test_queues.py,tests/contract tests/gpu) $(ARGS)
 
 lint: .venv/built .venv/extra-lint .venv/extra-test  # mypy reads PyTorch's types

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "layout.hpp"
+#include "copy/layout.hpp"
 
 namespace peerlane::cuda {
 

@@ -5,7 +5,7 @@
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
-#include "ledger.hpp"
+#include "engine/hazards.hpp"
 
 namespace peerlane {
 

@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "bindings.hpp"
-#include "delta.hpp"
-#include "threads.hpp"
+#include "copy/delta.hpp"
+#include "runtime/threads.hpp"
 
 namespace peerlane {
 namespace {

@@ -4,7 +4,7 @@
 #include <nanobind/stl/pair.h>
 
 #include "bindings.hpp"
-#include "free_list.hpp"
+#include "memory/free_list.hpp"
 
 namespace peerlane {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bindings.hpp"
-#include "engine.hpp"
+#include "engine/engine.hpp"
 
 namespace peerlane {
 

@@ -201,7 +201,7 @@ class Wire:
     def set_rate(self, bytes_per_second: float, /) -> None: ...
 
 class Courier:
-    """`native/courier.hpp` describes it."""
+    """`native/engine/network_queue.hpp` describes it."""
 
     def __init__(self, bell: int, /) -> None: ...
     def take(self) -> tuple[int, bool, bytes] | None:
@@ -470,7 +470,7 @@ def keep_parcels_with(keep: Callable[[int, object], None], /) -> None:
     """`keep` gets the serial number and the hold of each dropped parcel that was live at a fork."""
 
 class Channel:
-    """`native/queue/channel.hpp` describes it. A bell is named by the role that waits on it."""
+    """`native/channels/channel.hpp` describes it. A bell is named by the role that waits on it."""
 
     SPAN: ClassVar[int]
     MOST_READERS: ClassVar[int]

@@ -95,7 +95,7 @@ def handle(data):
 
 @atheris.instrument_func
 def patched(array, code, width):
-    """The code as native/delta.hpp describes it. None if it does not fit."""
+    """The code as native/copy/delta.hpp describes it. None if it does not fit."""
     array, code, element = bytearray(array), list(code), 0
     while code:
         for shift in range(0, 56, 7):

@@ -8,7 +8,7 @@
 #include <cstring>
 #include <thread>
 
-#include "queue/channel.hpp"
+#include "channels/channel.hpp"
 
 using namespace peerlane::queue;
 

@@ -241,7 +241,7 @@ def test_a_short_soak_with_random_kills(shape):
 
 def test_the_ring_is_clean_under_threadsanitizer(tmp_path):
     native, program = Path(__file__).parents[2] / "native", tmp_path / "race"
-    sources = [Path(__file__).with_name("race.cpp"), *native.glob("queue/*.cpp")]
+    sources = [Path(__file__).with_name("race.cpp"), *native.glob("channels/*.cpp")]
     whole = "".join(f'#include "{source}"\n' for source in sources)
     flags = ["-std=c++20", "-O1", "-g", "-w", "-fsanitize=thread", f"-I{native}", "-o", program]
     built = subprocess.run(

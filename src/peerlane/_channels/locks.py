@@ -1,7 +1,7 @@
 """The table of the bytes of a channel's file on which processes hold leases.
 
 A lease is an open-file-description lock, so it ends with its holder. Each channel has a stretch
-of `Channel.SPAN` bytes, and `native/queue/channel.hpp` leases the first 2,048 for its members.
+of `Channel.SPAN` bytes, and `native/channels/channel.hpp` leases the first 2,048 for its members.
 """
 
 from peerlane._native import Channel, Lease

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from peerlane._arguments import setting
 from peerlane._devices import pattern, system
-from peerlane._devices.cuda import driver, facts, gpus, scouting
+from peerlane._devices.cuda import driver, facts, gpus, probing
 from peerlane._devices.device import Device
 from peerlane._devices.polling import poll
 from peerlane._devices.probe_cache import ProbeCache
@@ -164,7 +164,7 @@ def _probe_elsewhere(wanted: list[Pair], afresh: bool) -> dict[Pair, Probe]:
         return [pair for pair in pairs if pair not in found]
 
     if unknown(wanted):
-        with cache.turn(scouting.START_SECONDS):  # the ranks of a job all come here at once
+        with cache.turn(probing.START_SECONDS):  # the ranks of a job all come here at once
             # Starting a scout takes longer than probing all that may be asked for later.
             others = _other_peers(wanted) if unknown(wanted) and not afresh else []
             while left := unknown(wanted):
@@ -184,9 +184,9 @@ def _other_peers(wanted: list[Pair]) -> list[Pair]:
 def _scout(pairs: list[Pair], found: dict[Pair, Probe], cache: ProbeCache) -> None:
     """Adds at least the first pair to `found`. A scout whose copy fails is not used again."""
     try:
-        with scouting.scout(*(end.uuid or end.id for pair in pairs for end in pair)) as scout:
+        with probing.scout(*(end.uuid or end.id for pair in pairs for end in pair)) as scout:
             for pair in pairs:
-                if obstacle := scout.report(scouting.START_SECONDS):
+                if obstacle := scout.report(probing.START_SECONDS):
                     _keep(pair, _untested(obstacle), found)
                     continue
                 try:

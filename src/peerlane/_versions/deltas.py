@@ -1,4 +1,4 @@
-"""Changes by element, for which `native/delta.hpp` has the code. They work on the host alone."""
+"""Changes by element, for which `native/copy/delta.hpp` has the code. They work on the host alone."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

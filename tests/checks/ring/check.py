@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
-RING, BELL = "native/queue/ring.cpp", "native/queue/shared.hpp"
+RING, BELL = "native/channels/ring.cpp", "native/channels/shared.hpp"
 WAIT = "src/peerlane/_channels/endpoint.py"
 
 

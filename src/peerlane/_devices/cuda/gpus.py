@@ -5,7 +5,7 @@ import os
 from typing import cast
 
 from peerlane._devices import system
-from peerlane._devices.cuda import driver, facts, frameworks, scouting
+from peerlane._devices.cuda import driver, facts, frameworks, probing
 from peerlane._devices.cuda.backend import CudaBackend, any_open
 from peerlane._devices.device import Device, DeviceCapabilities
 from peerlane._errors import DeviceError, UnknownDeviceError
@@ -26,7 +26,7 @@ def visible() -> list[Device]:
         return _found.setdefault(None, list(map(_device, facts.census())))
     settings = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER")
     if settings not in _found:
-        _found[settings] = list(map(_device, scouting.census()))
+        _found[settings] = list(map(_device, probing.census()))
     return _found[settings]
 
 

@@ -1,0 +1,92 @@
+// The blocks in which a queue's arrays and long messages lie, and the table of who holds them.
+//
+// A block's count of references covers its holds and its places in the ring. It is raised before
+// one appears and lowered after one has gone, so a death can leave it too high, but never too low.
+// `recount` corrects it. The free lists and the sums follow from the records: `repair` remakes
+// them.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "channels/shared.hpp"
+
+namespace peerlane::queue {
+
+// One member's hold on a block.
+struct Grip {
+  uint32_t hold, block;
+  uint32_t space;   // 0 for the queue's own file; else a segment of GPU memory, which Python keeps
+  Address address;  // in another space, the offset
+  uint64_t size;
+  bool cold;  // it has no memory behind it yet
+};
+
+class Depot {
+ public:
+  // Sizes are rounded up to one of eight classes for each doubling. Free blocks neither split nor
+  // merge, which costs addresses alone: the memory of those that are not needed is punched out.
+  static constexpr size_t kClasses = 8 * Region::kWindows;
+
+  struct Books {
+    Mutex mutex;
+    uint32_t blocks, holds;  // records so far; the first of each stands for none
+    uint32_t spare_blocks, spare_holds;
+    uint64_t top, live_bytes, backed_bytes, peak_bytes;
+    uint32_t warm[kClasses], cold[kClasses];
+    uint32_t gap_space;  // that `gap` is in, or 0
+    Range gap;           // what is free behind the last block that `allocate_in` has placed
+  };
+
+  Depot(Books& books, int fd, uint64_t base);
+
+  Guard lock() { return {books_.mutex, *this}; }
+  void repair();
+
+  // Each of these takes the lock.
+  Grip allocate(uint32_t member, uint64_t size);
+  // Only a block that has memory behind it.
+  std::optional<Grip> reuse(uint32_t member, uint64_t size);
+  // Blocks for all of `sizes` within a space, or for none.
+  std::vector<Grip> allocate_in(uint32_t member, uint32_t space, uint64_t capacity,
+                                std::span<const uint64_t> sizes);
+  void release(uint32_t hold);
+  uint32_t references(uint32_t block);
+  // For a cold block that its holder could not put memory behind.
+  void mark_cold(uint32_t block);
+  // Gives all free memory back to the system, and returns its size.
+  uint64_t trim();
+
+  // These need it.
+  void refer(uint32_t block, int change);
+  // Holds all of `blocks`, or throws and holds none.
+  void hold(uint32_t member, std::span<const uint32_t> blocks, std::vector<Grip>& grips);
+  // Drops the holds of the members that have `gone`, and sets every count afresh.
+  void recount(const std::function<bool(uint32_t member)>& gone, std::span<const uint32_t> queued);
+
+ private:
+  struct Block {
+    uint64_t offset, size;
+    uint32_t space, references, next, backed;
+  };
+  struct alignas(16) Hold {
+    uint32_t member, block, next;  // the member is 0 in a spare record
+  };
+
+  Block& block(uint32_t index) { return blocks_.record<Block>(index); }
+  Hold& hold(uint32_t index) { return holds_.record<Hold>(index); }
+  uint32_t& list_for(const Block& block);
+  void shelve(uint32_t index);
+  uint32_t add_block(uint32_t space, uint64_t offset, uint64_t size);
+  std::vector<Range> find_gaps(uint32_t space, uint64_t capacity, std::span<const uint64_t> sizes);
+  void map_for(size_t more);
+  Grip take(uint32_t member, uint32_t& list);
+  Grip grip(uint32_t member, uint32_t index);
+  uint64_t trim_to(uint64_t backed_bytes);
+
+  Books& books_;
+  Region blocks_, holds_, memory_;
+};
+
+}  // namespace peerlane::queue

@@ -1,0 +1,34 @@
+// The pending reads and writes of the whole process, by address.
+// The GIL guards it and workers never touch it, so recording a long block list stalls no copy.
+#pragma once
+
+#include "engine/claims.hpp"
+
+namespace peerlane {
+
+class Ledger {
+ public:
+  // Claims the job's bytes, and returns the earlier jobs that it has to wait for.
+  // If the heap runs out, it throws and the job has no claim.
+  std::vector<Edge> record(const JobPtr& job);
+  // The jobs that stand between the caller and these bytes.
+  std::vector<Edge> blockers(const Layout& layout, size_t size);
+  // True if a copy between these ranges would wait for nothing.
+  bool is_unclaimed(Range source, Range target) const;
+  // Drops a retired job's claims. If it is `spoiled`, readers of managed memory still meet it.
+  void erase(const JobPtr& job, bool spoiled);
+  // Drops what failed jobs left in memory that is being freed.
+  void forget(Range range);
+
+ private:
+  void unfold(JobPtr job);
+  void unfold_within(Range range);
+
+  // A write takes over the claims on its bytes: whoever waits for it has waited for them too.
+  Claims reads_, writes_;
+  // Listing a scattered job's ranges can cost as much as copying them. Such a job claims just the
+  // hulls of its arrays, here, until something else comes near them.
+  Claims folded_;
+};
+
+}  // namespace peerlane

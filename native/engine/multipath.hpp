@@ -1,0 +1,44 @@
+// Deals the chunks of one part out to several routes. The engine's mutex guards it.
+//
+// A route has a few chunks in flight, and gets the next when one arrives. So each carries what it
+// can, whatever the plan has promised.
+#pragma once
+
+#include <optional>
+
+#include "copy/copy.hpp"
+#include "engine/route.hpp"
+
+namespace peerlane {
+
+struct Way {
+  const Route* route;
+  size_t in_flight = 0, arrived = 0;  // chunks
+  bool failed = false;
+};
+
+// One chunk on one way. In a tree, several of its hops are under way at once.
+struct Journey {
+  Way* way;
+  size_t hops_under_way;
+  Failure failure;
+};
+
+class Spread {
+ public:
+  explicit Spread(const std::vector<Route*>& routes);
+
+  // The way for one more chunk, if any should have it now. `left` counts those yet to be dealt.
+  Way* choose(size_t left);
+  // False if it was the last one.
+  bool give_up(Way& way);
+
+  std::vector<Range> returned;  // the offsets of chunks whose way has failed
+
+ private:
+  bool would_come_last(const Way& way, size_t left) const;
+
+  std::vector<Way> ways_;
+};
+
+}  // namespace peerlane

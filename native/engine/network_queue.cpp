@@ -1,0 +1,62 @@
+#include "engine/network_queue.hpp"
+
+#include <sys/eventfd.h>
+
+#include "engine/engine.hpp"
+
+namespace peerlane {
+namespace {
+
+// Remote to remote is two hops, so of each hop's ends, one is a slot.
+bool writes(const Step& step) { return !step.to_slot; }
+
+}  // namespace
+
+void Courier::push(Step step) {
+  lanes_.push(std::move(step));
+  ring();
+}
+
+void Courier::ring() const { eventfd_write(bell_, 1); }
+
+std::optional<Errand> Courier::take() {
+  std::optional<Step> step;
+  do {
+    if (!(step = lanes_.pop())) return {};
+  } while (!engine_.begin(*step));
+  Errand errand{++last_number_, writes(*step)};
+  auto add = [&](Address to, Address from, size_t size) {
+    auto [local, remote] = errand.writes ? std::pair(from, to) : std::pair(to, from);
+    auto& runs = errand.runs;
+    if (!runs.empty() && runs.back()[1] + runs.back()[2] == remote)
+      runs.back()[2] += size;
+    else
+      runs.push_back({local, remote, size});
+  };
+  step->with_places([&](Place target, Place source) {
+    for_each_row(target, source, step->size, [&](Row to, Row from, size_t count) {
+      for (size_t i = 0; i < count; ++i)
+        add(to.address + i * to.stride, from.address + i * from.stride, to.width);
+    });
+  });
+  under_way_.emplace(errand.number, std::move(*step));
+  return errand;
+}
+
+void Courier::end(uint64_t number, Failure failure, bool abandoned) {
+  Step step = std::move(under_way_.extract(number).mapped());
+  if (abandoned) {
+    const Hop& hop = step.current_hop();
+    Staging* staging = writes(step) ? step.route().hops[hop.station.parent].staging : hop.staging;
+    quarantined_[number] = {staging,
+                            std::exchange(writes(step) ? step.from_slot : step.to_slot, 0)};
+  }
+  engine_.end(std::move(step), failure);
+}
+
+void Courier::release(uint64_t number) {
+  auto [staging, slot] = quarantined_.extract(number).mapped();
+  engine_.free_slot(*staging, slot);
+}
+
+}  // namespace peerlane

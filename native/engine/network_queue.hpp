@@ -1,0 +1,47 @@
+// Chunks that cross the network. Python takes each as an errand, has NIXL move it between its
+// staging slot and the other host, and reports its end. The engine's mutex guards it.
+#pragma once
+
+#include <array>
+#include <map>
+
+#include "engine/lanes.hpp"
+
+namespace peerlane {
+
+class Engine;
+
+struct Errand {
+  uint64_t number;
+  bool writes;                                // to the other host
+  std::vector<std::array<uint64_t, 3>> runs;  // a local address, a remote one, and a size
+};
+
+// For one process on another host.
+class Courier {
+ public:
+  // It adds to the eventfd `bell` whenever there may be a new errand.
+  Courier(Engine& engine, int bell) : engine_(engine), bell_(bell) {}
+
+  Lane& lane(const std::string& name) { return lanes_.named(name); }
+  void push(Step step);
+  void ring() const;
+
+  // The most urgent one that has a slot.
+  std::optional<Errand> take();
+  // The network may still touch the slot of an errand that is `abandoned`, until its `release`.
+  void end(uint64_t number, Failure failure, bool abandoned);
+  void release(uint64_t number);
+
+  bool is_closed = false;  // new jobs fail at once
+
+ private:
+  Engine& engine_;
+  int bell_;
+  Lanes lanes_;
+  uint64_t last_number_ = 0;
+  std::map<uint64_t, Step> under_way_;
+  std::map<uint64_t, std::pair<Staging*, Address>> quarantined_;
+};
+
+}  // namespace peerlane

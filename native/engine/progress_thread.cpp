@@ -1,0 +1,184 @@
+#include "engine/progress_thread.hpp"
+
+#include <algorithm>
+
+#include "engine/engine.hpp"
+#include "runtime/threads.hpp"
+
+namespace peerlane {
+
+using namespace std::chrono_literals;
+
+namespace {
+
+// The tracks that no foreign stream waits for. No stream has such an identity.
+constexpr Address kOrdinary = 0, kUrgent = 1;
+constexpr int kLowestUrgentPriority = kPriorities / 2 + 1;
+
+// A copy within one GPU competes with kernels, where the priority of its stream counts.
+Address own_track(cuda::Link link, bool is_urgent) {
+  return is_urgent && link.source == link.target && cuda::driver.create_stream_with_priority
+             ? kUrgent
+             : kOrdinary;
+}
+
+}  // namespace
+
+void Pump::start() {
+  if (thread_.joinable()) return;
+  thread_ = start_thread("peerlane-pump", [this] { run(); });
+  cuda::keep_spares(true);
+}
+
+void Pump::stop(Lock& lock) {
+  if (!thread_.joinable()) return;
+  stopping_ = true;
+  ring();
+  lock.unlock();
+  thread_.join();
+  lock.lock();
+  stopping_ = false;
+  flights_.clear();  // the fences of cancelled jobs
+  cuda::keep_spares(false);
+}
+
+void Pump::push(Step step) {
+  lanes_[step.current_hop().link].push(std::move(step));
+  ring();
+}
+
+void Pump::watch_fences(const JobPtr& job) {
+  for (const cuda::Fence& fence : job->fences)
+    flights_[{{}, fence.queue}].push_back({{job}, fence.gpu, fence.event});
+  ring();
+}
+
+void Pump::ring() {
+  if (bell_.exchange(kRung) == kAsleep) wake_all(bell_);
+}
+
+void Pump::run() {
+  std::optional<cuda::Gpu::Current> current;  // an event may be queried from any context
+  Lock lock = engine_.lock();
+  while (!stopping_) {
+    bell_ = kAwake;
+    feed(lock);
+    std::vector<Head> awaited = heads();
+    cuda::Gpu* any_gpu = flights_.empty() ? nullptr : flights_.begin()->second.front().gpu;
+    lock.unlock();
+    try {
+      if (any_gpu && !current) current.emplace(*any_gpu);
+    } catch (cuda::Error&) {  // the queries report it
+    }
+    await(awaited);
+    lock.lock();
+    for (const Head& head : awaited)
+      if (head.state != cuda::kNotReady) settle(head);
+  }
+}
+
+// Links take turns, so that one with long block lists does not leave the others idle.
+void Pump::feed(Lock& lock) {
+  for (bool launched = true; std::exchange(launched, false);)
+    for (auto& [link, lanes] : lanes_) {
+      if (!lanes.has_work_from(0)) continue;
+      if (!has_room({link, own_track(link, lanes.has_work_from(kLowestUrgentPriority))})) continue;
+      if (std::optional<Step> step = lanes.pop()) {
+        launch(lock, std::move(*step));
+        launched = true;
+      }
+    }
+}
+
+bool Pump::would_launch(const Job& job) const {
+  cuda::Link link = job.parts[0].route->hops[0].link;
+  return !lanes_.at(link).has_work_from(0) &&
+         has_room({link, own_track(link, job.priority >= kLowestUrgentPriority)});
+}
+
+void Pump::launch(Lock& lock, Step step) {
+  Address track = own_track(step.current_hop().link, step.job->priority >= kLowestUrgentPriority);
+  launch_for(lock, track, std::move(step), {});
+}
+
+// A copy engine knows neither priorities nor cancelling, so it gets just enough to stay busy.
+bool Pump::has_room(Track own) const {
+  constexpr size_t kFewestChunks = 2, kMostChunks = 16, kEnoughBytes = 8 << 20;
+  auto track = flights_.find(own);
+  if (track == flights_.end() || track->second.size() < kFewestChunks) return true;
+  size_t bytes = 0;
+  for (const Flight& flight : track->second) bytes += flight.step.size;
+  return track->second.size() < kMostChunks && bytes < kEnoughBytes;
+}
+
+void Pump::launch_for(Lock& lock, Address waiter, Step step, std::span<const cuda::Fence> fences) {
+  cuda::Link link = step.current_hop().link;
+  Track track{link, waiter};
+  Flight flight{std::move(step), &link.worker()};
+  if (flights_.contains(track)) flight.stream = flights_[track].back().stream;
+  if (!engine_.begin(flight.step)) return;
+  lock.unlock();
+  try {
+    cuda::Gpu::Current current(link.worker());
+    if (!flight.stream) flight.stream = link.worker().idle_stream(waiter == kUrgent);
+    flight.event = flight.step.with_places([&](Place target, Place source) {
+      return cuda::launch(link, flight.step.route().shut_to_peers, flight.stream.get(), fences,
+                          target, source, flight.step.size);
+    });
+  } catch (cuda::Error& error) {
+    lock.lock();
+    return engine_.end(std::move(flight.step), {Cause::driver, error.code});
+  }
+  lock.lock();
+  engine_.note_launch(flight.step.job, flight.event);
+  flights_[track].push_back(std::move(flight));
+  if (waiter > kUrgent) ring();
+}
+
+std::vector<Pump::Head> Pump::heads() {
+  auto is_unwanted_fence = [](const Flight& flight) {
+    return !flight.step.part && flight.step.job->fences.empty();
+  };
+  std::vector<Head> found;
+  for (auto it = flights_.begin(); it != flights_.end();) {
+    auto& [track, flights] = *it;
+    while (!flights.empty() && is_unwanted_fence(flights.front())) flights.pop_front();
+    if (!flights.empty()) found.push_back({track, flights.front().event});
+    it = flights.empty() ? flights_.erase(it) : std::next(it);
+  }
+  return found;
+}
+
+// The driver's own waits cover one event, cannot be rung, and its callbacks stop after an error.
+// So this polls: without a pause at first, and then ever more slowly.
+void Pump::await(std::vector<Head>& heads) {
+  constexpr Clock::duration kBetweenJobs = 200us, kEager = 1ms, kLongestPause = 1ms;
+  for (auto start = Clock::now();;) {
+    bool ended = false;
+    for (Head& head : heads) {
+      head.state = cuda::insist(cuda::driver.query_event, head.event.get());
+      ended |= head.state != cuda::kNotReady;
+    }
+    if (ended || bell_ == kRung) return;
+    auto waited = Clock::now() - start;
+    if (waited < (heads.empty() ? kBetweenJobs : kEager))
+      std::this_thread::yield();
+    else if (bell_.exchange(kAsleep) == kRung)
+      return;
+    else
+      sleep_on(bell_, kAsleep, heads.empty() ? 24h : std::min(waited / 16, kLongestPause));
+  }
+}
+
+void Pump::settle(const Head& head) {
+  auto& flights = flights_[head.track];
+  Flight flight = std::move(flights.front());
+  flights.pop_front();
+  if (flights.empty()) flights_.erase(head.track);
+  Failure failure = head.state == cuda::kSuccess ? Failure{} : Failure{Cause::driver, head.state};
+  if (!flight.step.part) return engine_.pass_fence(flight.step.job, flight.event, failure);
+  std::erase(flight.step.job->launches, flight.event);
+  engine_.end(std::move(flight.step), failure);
+}
+
+}  // namespace peerlane

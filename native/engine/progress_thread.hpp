@@ -1,0 +1,70 @@
+// The engine's one thread for all GPUs. It launches chunks on streams, and polls for their events
+// and for the fences that jobs wait for. The engine's mutex guards it, and is never held while
+// waiting for a GPU.
+#pragma once
+
+#include <mutex>
+#include <thread>
+
+#include "engine/lanes.hpp"
+
+namespace peerlane {
+
+class Engine;
+
+class Pump {
+ public:
+  using Lock = std::unique_lock<std::mutex>;
+
+  explicit Pump(Engine& engine) : engine_(engine) {}
+
+  void start();
+  // Requires that no job is pending.
+  void stop(Lock& lock);
+
+  Lane& lane(cuda::Link link) { return lanes_[link].named({}); }
+  void push(Step step);
+  void watch_fences(const JobPtr& job);
+  // Tells the thread that there may be something to do.
+  void ring();
+
+  // Whether a job of one chunk, which is ready, would be the next on its link and find room there.
+  bool would_launch(const Job& job) const;
+  // Launches a chunk at once. A thread other than the pump's has to ring it afterwards.
+  void launch(Lock& lock, Step step);
+  // Launches a chunk at once, behind `fences`, on a stream that only `waiter` depends on.
+  void launch_for(Lock& lock, Address waiter, Step step, std::span<const cuda::Fence> fences);
+
+ private:
+  // A chunk on a stream of ours, or else a job's fence.
+  struct Flight {
+    Step step;
+    cuda::Gpu* gpu;
+    cuda::Lease event, stream;
+  };
+  // Flights that end in order: a link's ordinary or urgent ones, those of a link that a foreign
+  // stream waits for, or the fences on a foreign stream.
+  using Track = std::pair<cuda::Link, Address>;
+  struct Head {
+    Track track;
+    cuda::Lease event;
+    cuda::Result state = cuda::kNotReady;
+  };
+
+  void run();
+  void feed(Lock& lock);
+  bool has_room(Track own) const;
+  std::vector<Head> heads();
+  void await(std::vector<Head>& heads);
+  void settle(const Head& head);
+
+  Engine& engine_;
+  std::map<cuda::Link, Lanes> lanes_;
+  std::map<Track, std::deque<Flight>> flights_;
+  std::thread thread_;
+  bool stopping_ = false;
+  enum : uint32_t { kAwake, kRung, kAsleep };
+  std::atomic<uint32_t> bell_ = kAwake;
+};
+
+}  // namespace peerlane
