@@ -20,8 +20,8 @@ struct Channel::Header {
   std::atomic<std::chrono::steady_clock::time_point> swept_at;
   Deaths senders, receivers;
   std::atomic<uint32_t> segment_revision;
-  Depot::Books depot;
-  Ring::Books ring;
+  SharedHeap::Header shared_heap;
+  Ring::Header ring;
   Member roster[kMostMembers + 1];
 };
 
@@ -32,8 +32,8 @@ Channel::Channel(int fd, uint64_t index, const Limits& limits)
       base_(index * kSpan),
       region_(fd, base_),
       header_(set_up(region_, fd, base_, limits)),
-      depot_(header_.depot, fd, base_ + 2 * Region::kSpan),
-      ring_(header_.ring, depot_, fd, base_ + Region::kSpan) {
+      shared_heap_(header_.shared_heap, fd, base_ + 2 * Region::kSpan),
+      ring_(header_.ring, shared_heap_, fd, base_ + Region::kSpan) {
   [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { ++generation; });
 }
 
@@ -50,7 +50,7 @@ Channel::Header& Channel::set_up(Region& region, int fd, uint64_t base, const Li
     if (locked < 0) throw Busy{};
     if (header.magic == 0) {
       header.mutex.initialize();
-      header.depot.mutex.initialize();
+      header.shared_heap.mutex.initialize();
       header.ring.initialize(limits);
       header.magic = kMagic;
     }
@@ -69,14 +69,14 @@ const Channel::Deaths& Channel::deaths(Role role) const {
 void Channel::count_death(Role role, int pid) {
   Deaths& deaths = role == kSends ? header_.senders : header_.receivers;
   deaths.last_pid = pid, ++deaths.count;
-  header_.ring.messages.ring(), header_.ring.room.ring();
+  header_.ring.messages.notify(), header_.ring.room.notify();
 }
 
 void Channel::set_quarantined(Quarantined own) {
   if (!member()) return;
   Quarantined& stated = header_.roster[member_].quarantined;
   std::atomic_ref(stated.arrays) = own.arrays, std::atomic_ref(stated.bytes) = own.bytes;
-  header_.ring.messages.ring(), header_.ring.room.ring();
+  header_.ring.messages.notify(), header_.ring.room.notify();
 }
 
 Channel::Quarantined Channel::quarantined() const {
@@ -149,7 +149,7 @@ void Channel::mark_abandoned_readers() {
     if (each.state == State::present) held |= each.holds, received |= each.receives;
   for (size_t number = 0; Reader& reader : ring_.readers())
     reader.abandoned = !(reader.has_received ? received : held)[number++] && reader.pid != 0;
-  header_.ring.room.ring();
+  header_.ring.room.notify();
 }
 
 void Channel::sweep(bool now) {
@@ -192,7 +192,7 @@ bool Channel::is_alone() {
 void Channel::release(uint32_t hold) {
   unreleased_.push_back(hold);
   try {
-    for (; !unreleased_.empty(); unreleased_.pop_back()) depot_.release(unreleased_.back());
+    for (; !unreleased_.empty(); unreleased_.pop_back()) shared_heap_.release(unreleased_.back());
   } catch (Busy&) {
   } catch (std::system_error&) {
   }

@@ -1,5 +1,5 @@
-// One process's attachment to a queue: its mappings, and its place among the queue's members.
-// Unlike the ring and the depot, it needs the caller's lock against other threads.
+// One process's mapping to a queue: its mappings, and its place among the queue's members.
+// Unlike the ring and the shared heap, it needs the caller's lock against other threads.
 #pragma once
 
 #include <bitset>
@@ -17,7 +17,7 @@ enum class Interest { none, holds, receives };
 class Channel {
  public:
   static constexpr uint32_t kVersion = 2, kMostMembers = 1024;
-  // Of the file, for each queue in it: the header, the ring and the depot's three regions.
+  // Of the file, for each queue in it: the header, the ring and the shared heap's three regions.
   static constexpr uint64_t kSpan = 8 * Region::kSpan;
 
   struct Deaths {
@@ -38,7 +38,7 @@ class Channel {
   static uint32_t generation;
 
   Ring& ring() { return ring_; }
-  Depot& depot() { return depot_; }
+  SharedHeap& shared_heap() { return shared_heap_; }
   uint32_t member() const { return joined_in_ == generation ? member_ : 0; }
   // Of the members that had this role, or none yet.
   const Deaths& deaths(Role role) const;
@@ -91,7 +91,7 @@ class Channel {
   uint64_t base_;
   Region region_;
   Header& header_;
-  Depot depot_;
+  SharedHeap shared_heap_;
   Ring ring_;
   uint32_t member_ = 0, joined_in_ = 0;
   std::unique_ptr<Lease> own_lease_;

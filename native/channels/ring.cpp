@@ -48,7 +48,7 @@ void Cursor::store_counts() {
 
 // --- Bytes ---
 
-void Ring::Books::initialize(const Limits& given) {
+void Ring::Header::initialize(const Limits& given) {
   limits = given;
   capacity = given.capacity, max_bytes = given.max_bytes, order = Region::kFirstWindow;
   tail.mutex.initialize();
@@ -90,38 +90,38 @@ std::vector<uint32_t> Ring::Bytes::blocks(uint64_t position, const Envelope& env
 
 std::pair<size_t, Refusal> Ring::put(Envelope envelope, const char* from,
                                      std::span<const uint32_t> blocks, size_t count) {
-  Cursor& cursor = books_.tail;
+  Cursor& cursor = header_.tail;
   size_t done = 0;
   Refusal refusal = Refusal::none;
   try {
     Guard guard = cursor.lock();
-    if (books_.shut_down) return {0, Refusal::shut_down};
-    Bytes ring = bytes(books_.order.load(kRelaxed));
+    if (header_.shut_down) return {0, Refusal::shut_down};
+    Bytes ring = bytes(header_.order.load(kRelaxed));
     Totals tail = cursor.load();
     auto publish = [&] {
       if (tail.position != cursor.position.load(kRelaxed)) cursor.commit(tail);
     };
     auto fits = [&] {
       return tail.position + envelope.length() - cursor.other_end.position <= ring.size &&
-             !books_.oversized;
+             !header_.oversized;
     };
     for (; done < count; ++done, from += envelope.size) {
       if (!admits(tail, cursor.other_end, envelope.weight) || !fits()) {
         publish();
         refusal = make_room(tail, envelope);
-        if (refusal == Refusal::full && books_.limits.policy == Policy::drop_new) {
-          books_.refused += count - std::exchange(done, count);
+        if (refusal == Refusal::full && header_.limits.policy == Policy::drop_new) {
+          header_.refused += count - std::exchange(done, count);
           refusal = Refusal::none;
           break;
         }
         uint64_t needed = tail.position + envelope.length() - cursor.other_end.position;
-        books_.oversized |= ring.size > kRoomyRing && needed < ring.size / 64;
+        header_.oversized |= ring.size > kRoomyRing && needed < ring.size / 64;
         if (refusal == Refusal::none && !fits()) refusal = Refusal::resize_ring;
         if (refusal != Refusal::none) break;
       }
       if (!blocks.empty()) {
-        Guard depot = depot_.lock();
-        for (uint32_t block : blocks) depot_.refer(block, books_.limits.readers);
+        Guard shared_heap = shared_heap_.lock();
+        for (uint32_t block : blocks) shared_heap_.refer(block, header_.limits.readers);
         ring.write(tail.position + sizeof envelope, blocks.data(), blocks.size_bytes());
       }
       envelope.sent_at = tail.count % kTimeEvery == 0 ? now() : 0;
@@ -133,14 +133,14 @@ std::pair<size_t, Refusal> Ring::put(Envelope envelope, const char* from,
   } catch (Busy&) {
     refusal = Refusal::busy;
   }
-  if (done > 0) books_.messages.ring();
+  if (done > 0) header_.messages.notify();
   return {done, refusal};
 }
 
 bool Ring::admits(const Totals& tail, const Totals& head, uint64_t weight) const {
   return tail.position == head.position ||
-         (tail.count - head.count < books_.capacity.load(kRelaxed) &&
-          tail.bytes - head.bytes + weight <= books_.max_bytes.load(kRelaxed));
+         (tail.count - head.count < header_.capacity.load(kRelaxed) &&
+          tail.bytes - head.bytes + weight <= header_.max_bytes.load(kRelaxed));
 }
 
 Totals Ring::slowest() {
@@ -151,9 +151,9 @@ Totals Ring::slowest() {
 }
 
 Refusal Ring::make_room(const Totals& tail, const Envelope& envelope) {
-  Policy policy = books_.limits.policy;
+  Policy policy = header_.limits.policy;
   auto has_room = [&](const Totals& head) { return admits(tail, head, envelope.weight); };
-  Totals& head = books_.tail.other_end;
+  Totals& head = header_.tail.other_end;
   for (Reader& reader : readers()) {
     // A reader's counts trail its position for a moment. Before a message is lost on their
     // evidence, they are read under its lock.
@@ -163,8 +163,8 @@ Refusal Ring::make_room(const Totals& tail, const Envelope& envelope) {
   }
   head = slowest();
   while (policy == Policy::grow && !has_room(head)) {
-    bool by_count = tail.count - head.count >= books_.capacity;
-    auto& bound = by_count ? books_.capacity : books_.max_bytes;
+    bool by_count = tail.count - head.count >= header_.capacity;
+    auto& bound = by_count ? header_.capacity : header_.max_bytes;
     bound = 2 * bound;
   }
   return has_room(head) ? Refusal::none : Refusal::full;
@@ -173,18 +173,18 @@ Refusal Ring::make_room(const Totals& tail, const Envelope& envelope) {
 // Positions stay as they are, so the one store of `order` moves everybody to the new ring.
 uint64_t Ring::resize(uint64_t room) {
   auto guards = lock_all();
-  uint64_t begin = slowest().position, end = books_.tail.position;
+  uint64_t begin = slowest().position, end = header_.tail.position;
   int order = std::max<int>(Region::kFirstWindow, std::bit_width((end - begin + room) * 5 / 4));
   if (order >= Region::kWindows) throw_errno(ENOMEM);
-  books_.oversized = false;
-  if (order == books_.order) return 0;
-  Bytes old = bytes(books_.order), fresh = bytes(order);
+  header_.oversized = false;
+  if (order == header_.order) return 0;
+  Bytes old = bytes(header_.order), fresh = bytes(order);
   for (uint64_t at = begin; at < end;) {
     uint64_t offset = at & (old.size - 1), count = std::min(end - at, old.size - offset);
     fresh.write(at, old.start + offset, count);
     at += count;
   }
-  books_.order = order;
+  header_.order = order;
   return memory_.punch(old.size, old.size) ? old.size - std::min(old.size, fresh.size) : 0;
 }
 
@@ -196,11 +196,11 @@ Refusal Ring::take(Reader& reader, uint32_t member, size_t most, Delivery& deliv
     Totals head = reader.load();
     uint64_t& end = reader.other_end.position;
     if (head.position >= end || most > 1) {
-      bool shut_down = books_.shut_down;  // first: no message is sent after it
-      end = books_.tail.position.load(kAcquire);
+      bool shut_down = header_.shut_down;  // first: no message is sent after it
+      end = header_.tail.position.load(kAcquire);
       if (head.position == end) return shut_down ? Refusal::shut_down : Refusal::none;
     }
-    Bytes ring = bytes(books_.order.load(kRelaxed));
+    Bytes ring = bytes(header_.order.load(kRelaxed));
     std::vector<uint32_t> blocks;
     do {
       Envelope envelope = ring.envelope(head.position);
@@ -216,16 +216,16 @@ Refusal Ring::take(Reader& reader, uint32_t member, size_t most, Delivery& deliv
         reader.latency_sum += now() - envelope.sent_at, ++reader.latency_samples;
     } while (delivery.envelopes.size() < most && head.position < end && blocks.empty());
 
-    std::optional<Guard> depot;
+    std::optional<Guard> shared_heap;
     if (!blocks.empty()) {
-      depot.emplace(depot_.lock());
-      depot_.hold(member, blocks, delivery.grips);
+      shared_heap.emplace(shared_heap_.lock());
+      shared_heap_.hold(member, blocks, delivery.raw_refs);
     }
     if (most == 0) return Refusal::none;
     reader.commit(head);
-    for (uint32_t block : blocks) depot_.refer(block, -1);
+    for (uint32_t block : blocks) shared_heap_.refer(block, -1);
   }
-  books_.room.ring();
+  header_.room.notify();
   return Refusal::none;
 } catch (Busy&) {
   delivery = {};
@@ -235,55 +235,55 @@ Refusal Ring::take(Reader& reader, uint32_t member, size_t most, Delivery& deliv
 template <class Enough>
 uint64_t Ring::drop(Reader& reader, Enough enough) {
   Guard guard = reader.lock();
-  Bytes ring = bytes(books_.order);
+  Bytes ring = bytes(header_.order);
   Totals head = reader.load();
   uint64_t before = head.count;
-  for (uint64_t end = books_.tail.position; head.position < end && !enough(head);) {
+  for (uint64_t end = header_.tail.position; head.position < end && !enough(head);) {
     Envelope envelope = ring.envelope(head.position);
     auto blocks = ring.blocks(head.position, envelope);
-    std::optional<Guard> depot;
-    if (!blocks.empty()) depot.emplace(depot_.lock());
+    std::optional<Guard> shared_heap;
+    if (!blocks.empty()) shared_heap.emplace(shared_heap_.lock());
     head.add(envelope, true);
     reader.commit(head);
-    for (uint32_t block : blocks) depot_.refer(block, -1);
+    for (uint32_t block : blocks) shared_heap_.refer(block, -1);
   }
   return head.count - before;
 }
 
 uint64_t Ring::clear(Reader& reader) {
   uint64_t dropped = drop(reader, [](const Totals&) { return false; });
-  books_.room.ring();
+  header_.room.notify();
   return dropped;
 }
 
 // --- The whole queue ---
 
 void Ring::shut_down() {
-  Guard guard = books_.tail.lock();
-  books_.shut_down = true;
-  books_.messages.ring(), books_.room.ring();
+  Guard guard = header_.tail.lock();
+  header_.shut_down = true;
+  header_.messages.notify(), header_.room.notify();
 }
 
 void Ring::recover(const std::function<bool(uint32_t)>& gone) {
   auto guards = lock_all();
-  Guard depot = depot_.lock();
-  Bytes ring = bytes(books_.order);
+  Guard shared_heap = shared_heap_.lock();
+  Bytes ring = bytes(header_.order);
   std::vector<uint32_t> queued;
   for (Reader& reader : readers())
-    for (uint64_t at = reader.position; at < books_.tail.position;) {
+    for (uint64_t at = reader.position; at < header_.tail.position;) {
       Envelope envelope = ring.envelope(at);
       for (uint32_t block : ring.blocks(at, envelope)) queued.push_back(block);
       at += envelope.length();
     }
-  depot_.recount(gone, queued);
+  shared_heap_.recount(gone, queued);
   memory_.punch(0, ring.size);  // what an unfinished `resize` left
   memory_.punch(2 * ring.size, Region::kSpan - 2 * ring.size);
-  books_.messages.ring(), books_.room.ring();
+  header_.messages.notify(), header_.room.notify();
 }
 
 std::vector<Guard> Ring::lock_all() {
   std::vector<Guard> guards;
-  guards.push_back(books_.tail.lock());
+  guards.push_back(header_.tail.lock());
   for (Reader& reader : readers()) guards.push_back(reader.lock());
   return guards;
 }

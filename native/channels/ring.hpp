@@ -2,9 +2,9 @@
 //
 // Each cursor has its own lock, so senders and receivers do not meet. A message is sent, or taken,
 // by the one store that moves a cursor's position. Nothing here waits: a call that cannot be served
-// says so. Locks are taken in the order tail, readers, depot.
+// says so. Locks are taken in the order tail, readers, shared heap.
 //
-// tests/checks/ring/ has a model of the memory orders, the bells and the recovery.
+// tests/checks/ring/ has a model of the memory orders, the event counts and the recovery.
 #pragma once
 
 #include <optional>
@@ -70,32 +70,32 @@ enum class Refusal { none, full, resize_ring, shut_down, busy, quarantine };
 struct Delivery {
   std::vector<Envelope> envelopes;
   std::vector<char> bytes;
-  std::vector<Grip> grips;
+  std::vector<RawRef> raw_refs;
 };
 
 class Ring {
  public:
   static constexpr size_t kMostReaders = 256;
 
-  struct Books {
+  struct Header {
     Limits limits;
     std::atomic<uint64_t> capacity, max_bytes;  // which `Policy::grow` raises
     std::atomic<int> order;                     // the ring is window `order` of its region
     std::atomic<bool> shut_down;
     bool oversized;  // under the tail's lock
     alignas(128) std::atomic<uint64_t> refused;
-    Bell messages, room;
+    EventCount messages, room;
     Cursor tail;
     Reader readers[kMostReaders];
 
     void initialize(const Limits& limits);
   };
 
-  Ring(Books& books, Depot& depot, int fd, uint64_t base)
-      : books_(books), depot_(depot), memory_(fd, base) {}
+  Ring(Header& header, SharedHeap& shared_heap, int fd, uint64_t base)
+      : header_(header), shared_heap_(shared_heap), memory_(fd, base) {}
 
-  Books& books() { return books_; }
-  std::span<Reader> readers() { return {books_.readers, books_.limits.readers}; }
+  Header& header() { return header_; }
+  std::span<Reader> readers() { return {header_.readers, header_.limits.readers}; }
 
   // Sends `count` messages whose bytes follow each other. Returns how many were sent or dropped.
   std::pair<size_t, Refusal> put(Envelope envelope, const char* bytes,
@@ -130,8 +130,8 @@ class Ring {
   uint64_t drop(Reader& reader, Enough enough);
   std::vector<Guard> lock_all();
 
-  Books& books_;
-  Depot& depot_;
+  Header& header_;
+  SharedHeap& shared_heap_;
   Region memory_;
 };
 

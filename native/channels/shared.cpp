@@ -60,13 +60,14 @@ bool Mutex::lock() {
   return damaged_;
 }
 
-bool Bell::sleep(uint32_t ticket, std::chrono::nanoseconds most) {
+bool EventCount::sleep(uint32_t epoch, std::chrono::nanoseconds most) {
   timespec timeout = to_timespec(most);
-  syscall(SYS_futex, &word_, FUTEX_WAIT, ticket, &timeout, nullptr, 0);
-  return has_rung(ticket);
+  syscall(SYS_futex, &word_, FUTEX_WAIT, epoch, &timeout, nullptr, 0);
+  return was_notified(epoch);
 }
 
-bool Bell::sleep(std::span<const std::pair<Bell*, uint32_t>> bells, std::chrono::nanoseconds most) {
+bool EventCount::sleep(std::span<const std::pair<EventCount*, uint32_t>> event_counts,
+                       std::chrono::nanoseconds most) {
   using Clock = std::chrono::steady_clock;
   // `futex_waitv` came with Linux 5.16, so older headers lack these.
   constexpr long kFutexWaitv = 449;
@@ -76,23 +77,25 @@ bool Bell::sleep(std::span<const std::pair<Bell*, uint32_t>> bells, std::chrono:
     uint32_t flags = 2, reserved = 0;  // it has 32 bits, and is shared
   };
   std::vector<Word> words;
-  for (auto [bell, ticket] : bells.first(std::min(bells.size(), kMostWords)))
-    words.push_back({ticket, reinterpret_cast<Address>(&bell->word_)});
+  for (auto [event_count, epoch] : event_counts.first(std::min(event_counts.size(), kMostWords)))
+    words.push_back({epoch, reinterpret_cast<Address>(&event_count->word_)});
 
-  auto has_rung = [](auto& each) { return each.first->has_rung(each.second); };
-  for (auto end = Clock::now() + most; std::ranges::none_of(bells, has_rung);) {
+  auto was_notified = [](auto& each) { return each.first->was_notified(each.second); };
+  for (auto end = Clock::now() + most; std::ranges::none_of(event_counts, was_notified);) {
     auto now = Clock::now();
     if (now >= end) return false;
     auto poll = std::min(end, now + 1ms);
-    timespec until = to_timespec((words.size() == bells.size() ? end : poll).time_since_epoch());
+    timespec until =
+        to_timespec((words.size() == event_counts.size() ? end : poll).time_since_epoch());
     if (syscall(kFutexWaitv, words.data(), words.size(), 0, &until, CLOCK_MONOTONIC) < 0 &&
         errno != EAGAIN && errno != ETIMEDOUT && errno != EINTR)
-      bells[0].first->sleep(bells[0].second, (bells.size() == 1 ? end : poll) - now);
+      event_counts[0].first->sleep(event_counts[0].second,
+                                   (event_counts.size() == 1 ? end : poll) - now);
   }
   return true;
 }
 
-void Bell::wake() { syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0); }
+void EventCount::wake() { syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0); }
 
 Region::~Region() {
   for (int window = 0; window < kWindows; ++window)

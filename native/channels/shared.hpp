@@ -61,25 +61,25 @@ class [[nodiscard]] Guard {
 };
 
 // A waiter calls `arm`, looks at its condition again, and then `sleep`s. Whoever changes the
-// condition then calls `ring`. The two fences make one of them see the other. The word counts up,
+// condition then calls `notify`. The two fences make one of them see the other. The word counts up,
 // so that a second waiter's `arm` cannot hide a ring from the first.
-class alignas(128) Bell {
+class alignas(128) EventCount {
  public:
   uint32_t arm() {
-    uint32_t ticket = word_.fetch_or(kArmed) | kArmed;
+    uint32_t epoch = word_.fetch_or(kArmed) | kArmed;
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    return ticket;
+    return epoch;
   }
-  void ring() {
+  void notify() {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     uint32_t word = word_.load(std::memory_order_relaxed);
     if ((word & kArmed) && word_.compare_exchange_strong(word, word + 1)) wake();
   }
-  bool has_rung(uint32_t ticket) const { return word_ != ticket; }
-  // True if it has rung. A process that is killed in `ring` wakes nobody, so keep `most` short.
-  bool sleep(uint32_t ticket, std::chrono::nanoseconds most);
-  // The same for several, each with its ticket. Those that the kernel cannot wait for are polled.
-  static bool sleep(std::span<const std::pair<Bell*, uint32_t>> bells,
+  bool was_notified(uint32_t epoch) const { return word_ != epoch; }
+  // True if it has rung. A process that is killed in `notify` wakes nobody, so keep `most` short.
+  bool sleep(uint32_t epoch, std::chrono::nanoseconds most);
+  // The same for several, each with its epoch. Those that the kernel cannot wait for are polled.
+  static bool sleep(std::span<const std::pair<EventCount*, uint32_t>> event_counts,
                     std::chrono::nanoseconds most);
 
  private:

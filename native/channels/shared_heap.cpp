@@ -27,13 +27,13 @@ size_t class_of(uint64_t rounded_size) {
 
 }  // namespace
 
-Depot::Depot(Books& books, int fd, uint64_t base)
-    : books_(books),
+SharedHeap::SharedHeap(Header& header, int fd, uint64_t base)
+    : header_(header),
       blocks_(fd, base),
       holds_(fd, base + Region::kSpan),
       memory_(fd, base + 2 * Region::kSpan) {}
 
-Grip Depot::allocate(uint32_t member, uint64_t wanted) {
+RawRef SharedHeap::allocate(uint32_t member, uint64_t wanted) {
   if (wanted > kLargest) throw_errno(ENOMEM);
   Block like{.size = rounded(wanted), .backed = true};
   Guard guard = lock();
@@ -43,67 +43,67 @@ Grip Depot::allocate(uint32_t member, uint64_t wanted) {
   if (list == 0) {
     uint64_t alignment =
         like.size >= kHugePage ? kHugePage : std::min(std::bit_floor(like.size), kPage);
-    uint64_t offset = align_up(std::max(books_.top, kHugePage), alignment);
+    uint64_t offset = align_up(std::max(header_.top, kHugePage), alignment);
     while (offset + like.size > 2 * std::bit_floor(offset)) offset = 2 * std::bit_floor(offset);
     if (offset >= Region::kSpan) throw_errno(ENOMEM);
     memory_.at(offset);
-    books_.top = offset + like.size;
+    header_.top = offset + like.size;
     then();
     shelve(add_block(0, offset, like.size));
   }
-  Grip taken = take(member, list);
+  RawRef taken = take(member, list);
   if (taken.cold) {
     block(taken.block).backed = true;
-    books_.backed_bytes += like.size;
-    trim_to(books_.peak_bytes + books_.peak_bytes / 4 + 4 * kHugePage);
+    header_.backed_bytes += like.size;
+    trim_to(header_.peak_bytes + header_.peak_bytes / 4 + 4 * kHugePage);
   }
   return taken;
 }
 
-std::optional<Grip> Depot::reuse(uint32_t member, uint64_t size) {
+std::optional<RawRef> SharedHeap::reuse(uint32_t member, uint64_t size) {
   if (size > kLargest) return {};
   Guard guard = lock();
   map_for(1);
-  uint32_t& list = books_.warm[class_of(rounded(size))];
+  uint32_t& list = header_.warm[class_of(rounded(size))];
   return list ? std::optional(take(member, list)) : std::nullopt;
 }
 
-Grip Depot::take(uint32_t member, uint32_t& list) {
+RawRef SharedHeap::take(uint32_t member, uint32_t& list) {
   uint32_t index = list;
   memory_.at(block(index).offset);
   list = block(index).next;
-  books_.live_bytes += block(index).size;
-  books_.peak_bytes = std::max(books_.peak_bytes, books_.live_bytes);
-  return grip(member, index);
+  header_.live_bytes += block(index).size;
+  header_.peak_bytes = std::max(header_.peak_bytes, header_.live_bytes);
+  return raw_ref(member, index);
 }
 
 // A GPU's memory cannot be punched out, so blocks there fill the gaps between the living ones.
 // Finding those means reading every record, so a gap is used up before the next is looked for.
-std::vector<Grip> Depot::allocate_in(uint32_t member, uint32_t space, uint64_t capacity,
-                                     std::span<const uint64_t> wanted) {
+std::vector<RawRef> SharedHeap::allocate_in(uint32_t member, uint32_t space, uint64_t capacity,
+                                            std::span<const uint64_t> wanted) {
   Guard guard = lock();
   map_for(wanted.size());
   std::vector<uint64_t> sizes;
   for (uint64_t each : wanted) sizes.push_back(align_up(std::max<uint64_t>(each, 1), kAlignment));
   std::vector<Range> places;
-  if (books_.gap_space == space && std::reduce(sizes.begin(), sizes.end()) <= books_.gap.size())
+  if (header_.gap_space == space && std::reduce(sizes.begin(), sizes.end()) <= header_.gap.size())
     for (uint64_t size : sizes) {
-      places.push_back({books_.gap.begin, books_.gap.begin + size});
-      books_.gap.begin += size;
+      places.push_back({header_.gap.begin, header_.gap.begin + size});
+      header_.gap.begin += size;
     }
   else
     places = find_gaps(space, capacity, sizes);
   then();
-  std::vector<Grip> grips;
+  std::vector<RawRef> raw_refs;
   for (Range place : places)
-    grips.push_back(grip(member, add_block(space, place.begin, place.size())));
-  return grips;
+    raw_refs.push_back(raw_ref(member, add_block(space, place.begin, place.size())));
+  return raw_refs;
 }
 
-std::vector<Range> Depot::find_gaps(uint32_t space, uint64_t capacity,
-                                    std::span<const uint64_t> sizes) {
+std::vector<Range> SharedHeap::find_gaps(uint32_t space, uint64_t capacity,
+                                         std::span<const uint64_t> sizes) {
   std::vector<Range> taken, places;
-  for (uint32_t index = 1; index <= books_.blocks; ++index)
+  for (uint32_t index = 1; index <= header_.blocks; ++index)
     if (Block& each = block(index); each.space == space && each.references > 0)
       taken.push_back({each.offset, each.offset + each.size});
   FreeList gaps;
@@ -117,145 +117,148 @@ std::vector<Range> Depot::find_gaps(uint32_t space, uint64_t capacity,
   Range gap{places.empty() ? capacity : places.back().end, capacity};
   for (Range range : taken)
     if (range.begin >= gap.begin) gap.end = std::min(gap.end, range.begin);
-  books_.gap_space = 0;
+  header_.gap_space = 0;
   then();
-  books_.gap = gap;
+  header_.gap = gap;
   then();
-  books_.gap_space = space;
+  header_.gap_space = space;
   return places;
 }
 
-void Depot::release(uint32_t index) {
+void SharedHeap::release(uint32_t index) {
   Guard guard = lock();
   Hold& dropped = hold(index);
   dropped.member = 0;
   then();
-  dropped.next = std::exchange(books_.spare_holds, index);
+  dropped.next = std::exchange(header_.spare_holds, index);
   refer(dropped.block, -1);
 }
 
-uint32_t Depot::references(uint32_t index) {
+uint32_t SharedHeap::references(uint32_t index) {
   Guard guard = lock();
   return block(index).references;
 }
 
-void Depot::mark_cold(uint32_t index) {
+void SharedHeap::mark_cold(uint32_t index) {
   Guard guard = lock();
   Block& unfilled = block(index);
   memory_.punch(unfilled.offset, unfilled.size);
   unfilled.backed = false;
-  books_.backed_bytes -= unfilled.size;
+  header_.backed_bytes -= unfilled.size;
 }
 
-uint64_t Depot::trim() try {
+uint64_t SharedHeap::trim() try {
   Guard guard = lock();
   return trim_to(0);
 } catch (std::system_error&) {
   return 0;  // its tables cannot be mapped, which must not keep a queue from closing
 }
 
-void Depot::refer(uint32_t index, int change) {
+void SharedHeap::refer(uint32_t index, int change) {
   Block& changed = block(index);
   if ((changed.references += change) > 0) return;
-  if (changed.space == 0) books_.live_bytes -= changed.size;
+  if (changed.space == 0) header_.live_bytes -= changed.size;
   shelve(index);
 }
 
-void Depot::hold(uint32_t member, std::span<const uint32_t> blocks, std::vector<Grip>& grips) {
+void SharedHeap::hold(uint32_t member, std::span<const uint32_t> blocks,
+                      std::vector<RawRef>& raw_refs) {
   map_for(blocks.size());
-  grips.reserve(grips.size() + blocks.size());
+  raw_refs.reserve(raw_refs.size() + blocks.size());
   for (uint32_t index : blocks)
     if (block(index).space == 0) memory_.at(block(index).offset);
-  for (uint32_t index : blocks) grips.push_back(grip(member, index));
+  for (uint32_t index : blocks) raw_refs.push_back(raw_ref(member, index));
 }
 
-void Depot::recount(const std::function<bool(uint32_t)>& gone, std::span<const uint32_t> queued) {
+void SharedHeap::recount(const std::function<bool(uint32_t)>& gone,
+                         std::span<const uint32_t> queued) {
   map_for(0);
-  std::vector<uint32_t> counts(books_.blocks + 1);
+  std::vector<uint32_t> counts(header_.blocks + 1);
   for (uint32_t index : queued) ++counts[index];
-  for (uint32_t index = 1; index <= books_.holds; ++index) {
+  for (uint32_t index = 1; index <= header_.holds; ++index) {
     Hold& each = hold(index);
     if (each.member != 0 && gone(each.member)) each.member = 0;
     if (each.member != 0) ++counts[each.block];
   }
   then();
-  for (uint32_t index = 1; index <= books_.blocks; ++index) block(index).references = counts[index];
+  for (uint32_t index = 1; index <= header_.blocks; ++index)
+    block(index).references = counts[index];
   repair();
 }
 
-void Depot::repair() {
+void SharedHeap::repair() {
   map_for(0);
-  std::ranges::fill(books_.warm, 0), std::ranges::fill(books_.cold, 0);
-  books_.spare_blocks = books_.spare_holds = 0;
-  books_.live_bytes = books_.backed_bytes = 0;
-  for (uint32_t index = books_.holds; index > 0; --index)
-    if (hold(index).member == 0) hold(index).next = std::exchange(books_.spare_holds, index);
-  for (uint32_t index = books_.blocks; index > 0; --index) {
+  std::ranges::fill(header_.warm, 0), std::ranges::fill(header_.cold, 0);
+  header_.spare_blocks = header_.spare_holds = 0;
+  header_.live_bytes = header_.backed_bytes = 0;
+  for (uint32_t index = header_.holds; index > 0; --index)
+    if (hold(index).member == 0) hold(index).next = std::exchange(header_.spare_holds, index);
+  for (uint32_t index = header_.blocks; index > 0; --index) {
     Block& each = block(index);
     if (each.references == 0) shelve(index);
     if (each.space != 0) continue;
-    books_.live_bytes += each.references > 0 ? each.size : 0;
-    books_.backed_bytes += each.backed ? each.size : 0;
+    header_.live_bytes += each.references > 0 ? each.size : 0;
+    header_.backed_bytes += each.backed ? each.size : 0;
   }
 }
 
-uint32_t& Depot::list_for(const Block& block) {
-  if (block.space != 0) return books_.spare_blocks;
-  return (block.backed ? books_.warm : books_.cold)[class_of(block.size)];
+uint32_t& SharedHeap::list_for(const Block& block) {
+  if (block.space != 0) return header_.spare_blocks;
+  return (block.backed ? header_.warm : header_.cold)[class_of(block.size)];
 }
 
-void Depot::shelve(uint32_t index) {
+void SharedHeap::shelve(uint32_t index) {
   block(index).next = std::exchange(list_for(block(index)), index);
 }
 
-uint32_t Depot::add_block(uint32_t space, uint64_t offset, uint64_t size) {
-  uint32_t index = space != 0 && books_.spare_blocks ? books_.spare_blocks : books_.blocks + 1;
-  if (index == books_.spare_blocks) books_.spare_blocks = block(index).next;
+uint32_t SharedHeap::add_block(uint32_t space, uint64_t offset, uint64_t size) {
+  uint32_t index = space != 0 && header_.spare_blocks ? header_.spare_blocks : header_.blocks + 1;
+  if (index == header_.spare_blocks) header_.spare_blocks = block(index).next;
   block(index) = {offset, size, space};
   then();
-  books_.blocks = std::max(books_.blocks, index);
+  header_.blocks = std::max(header_.blocks, index);
   return index;
 }
 
 // Mapping can fail, so it is done before anything changes.
-void Depot::map_for(size_t more) {
+void SharedHeap::map_for(size_t more) {
   auto map_up_to = [](Region& table, uint64_t bytes) {
     for (uint64_t offset = Region::kStart; offset <= Region::kStart + bytes; offset *= 2)
       table.at(offset);
   };
-  map_up_to(blocks_, (books_.blocks + more) * sizeof(Block));
-  map_up_to(holds_, (books_.holds + more) * sizeof(Hold));
+  map_up_to(blocks_, (header_.blocks + more) * sizeof(Block));
+  map_up_to(holds_, (header_.holds + more) * sizeof(Hold));
 }
 
-Grip Depot::grip(uint32_t member, uint32_t index) {
+RawRef SharedHeap::raw_ref(uint32_t member, uint32_t index) {
   Block& held = block(index);
   ++held.references;
-  uint32_t number = books_.spare_holds ? books_.spare_holds : books_.holds + 1;
+  uint32_t number = header_.spare_holds ? header_.spare_holds : header_.holds + 1;
   Hold& record = hold(number);
-  books_.spare_holds = number == books_.spare_holds ? record.next : 0;
+  header_.spare_holds = number == header_.spare_holds ? record.next : 0;
   record.block = index;
   then();
   record.member = member;
   then();
-  books_.holds = std::max(books_.holds, number);
+  header_.holds = std::max(header_.holds, number);
   Address address = held.space ? held.offset : reinterpret_cast<Address>(memory_.at(held.offset));
   return {number, index, held.space, address, held.size, held.space == 0 && !held.backed};
 }
 
 // The largest first. Blocks of less than a page share theirs, and stay.
-uint64_t Depot::trim_to(uint64_t backed_bytes) {
+uint64_t SharedHeap::trim_to(uint64_t backed_bytes) {
   map_for(0);
-  uint64_t before = books_.backed_bytes;
+  uint64_t before = header_.backed_bytes;
   for (size_t kind = kClasses; kind-- > class_of(kPage);)
-    for (uint32_t& list = books_.warm[kind]; list != 0 && books_.backed_bytes > backed_bytes;) {
+    for (uint32_t& list = header_.warm[kind]; list != 0 && header_.backed_bytes > backed_bytes;) {
       Block& unused = block(list);
-      if (!memory_.punch(unused.offset, unused.size)) return before - books_.backed_bytes;
+      if (!memory_.punch(unused.offset, unused.size)) return before - header_.backed_bytes;
       uint32_t index = std::exchange(list, unused.next);
       unused.backed = false;
-      books_.backed_bytes -= unused.size;
+      header_.backed_bytes -= unused.size;
       shelve(index);
     }
-  return before - books_.backed_bytes;
+  return before - header_.backed_bytes;
 }
 
 }  // namespace peerlane::queue

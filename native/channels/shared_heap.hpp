@@ -15,7 +15,7 @@
 namespace peerlane::queue {
 
 // One member's hold on a block.
-struct Grip {
+struct RawRef {
   uint32_t hold, block;
   uint32_t space;   // 0 for the queue's own file; else a segment of GPU memory, which Python keeps
   Address address;  // in another space, the offset
@@ -23,13 +23,13 @@ struct Grip {
   bool cold;  // it has no memory behind it yet
 };
 
-class Depot {
+class SharedHeap {
  public:
   // Sizes are rounded up to one of eight classes for each doubling. Free blocks neither split nor
   // merge, which costs addresses alone: the memory of those that are not needed is punched out.
   static constexpr size_t kClasses = 8 * Region::kWindows;
 
-  struct Books {
+  struct Header {
     Mutex mutex;
     uint32_t blocks, holds;  // records so far; the first of each stands for none
     uint32_t spare_blocks, spare_holds;
@@ -39,18 +39,18 @@ class Depot {
     Range gap;           // what is free behind the last block that `allocate_in` has placed
   };
 
-  Depot(Books& books, int fd, uint64_t base);
+  SharedHeap(Header& header, int fd, uint64_t base);
 
-  Guard lock() { return {books_.mutex, *this}; }
+  Guard lock() { return {header_.mutex, *this}; }
   void repair();
 
   // Each of these takes the lock.
-  Grip allocate(uint32_t member, uint64_t size);
+  RawRef allocate(uint32_t member, uint64_t size);
   // Only a block that has memory behind it.
-  std::optional<Grip> reuse(uint32_t member, uint64_t size);
+  std::optional<RawRef> reuse(uint32_t member, uint64_t size);
   // Blocks for all of `sizes` within a space, or for none.
-  std::vector<Grip> allocate_in(uint32_t member, uint32_t space, uint64_t capacity,
-                                std::span<const uint64_t> sizes);
+  std::vector<RawRef> allocate_in(uint32_t member, uint32_t space, uint64_t capacity,
+                                  std::span<const uint64_t> sizes);
   void release(uint32_t hold);
   uint32_t references(uint32_t block);
   // For a cold block that its holder could not put memory behind.
@@ -61,7 +61,7 @@ class Depot {
   // These need it.
   void refer(uint32_t block, int change);
   // Holds all of `blocks`, or throws and holds none.
-  void hold(uint32_t member, std::span<const uint32_t> blocks, std::vector<Grip>& grips);
+  void hold(uint32_t member, std::span<const uint32_t> blocks, std::vector<RawRef>& raw_refs);
   // Drops the holds of the members that have `gone`, and sets every count afresh.
   void recount(const std::function<bool(uint32_t member)>& gone, std::span<const uint32_t> queued);
 
@@ -81,11 +81,11 @@ class Depot {
   uint32_t add_block(uint32_t space, uint64_t offset, uint64_t size);
   std::vector<Range> find_gaps(uint32_t space, uint64_t capacity, std::span<const uint64_t> sizes);
   void map_for(size_t more);
-  Grip take(uint32_t member, uint32_t& list);
-  Grip grip(uint32_t member, uint32_t index);
+  RawRef take(uint32_t member, uint32_t& list);
+  RawRef raw_ref(uint32_t member, uint32_t index);
   uint64_t trim_to(uint64_t backed_bytes);
 
-  Books& books_;
+  Header& header_;
   Region blocks_, holds_, memory_;
 };
 

@@ -105,8 +105,8 @@ class Enqueuer {
 
 }  // namespace
 
-Lease launch(Link link, bool shut_to_peers, Handle stream, std::span<const Fence> fences,
-             Place target, Place source, size_t size) try {
+Resource launch(Link link, bool shut_to_peers, Handle stream, std::span<const Fence> fences,
+                Place target, Place source, size_t size) try {
   for (const Fence& fence : fences) check(driver.wait_for_event(stream, fence.event.get(), 0));
   Enqueuer(link, shut_to_peers, stream).copy(target, source, size);
   return link.worker().record(stream);
@@ -121,7 +121,7 @@ size_t count_calls(Link link, bool shut_to_peers, Place target, Place source, si
 
 void copy_now(Link link, Address target, Place source, size_t size) {
   Gpu::Current current(link.worker());
-  Lease stream = link.worker().idle_stream();
+  Resource stream = link.worker().idle_stream();
   launch(link, false, stream.get(), {}, {Layout(target, size), 0}, source, size);
   check(insist(driver.synchronize_stream, stream.get()));
 }

@@ -19,8 +19,8 @@ struct Link {
 // Puts the copy on `stream`, behind `fences`, and returns the event of its end.
 // If it throws, nothing of the copy is in flight.
 // Memory that is `shut_to_peers`, as another library's may be, goes by the peer calls alone.
-Lease launch(Link link, bool shut_to_peers, Handle stream, std::span<const Fence> fences,
-             Place target, Place source, size_t size);
+Resource launch(Link link, bool shut_to_peers, Handle stream, std::span<const Fence> fences,
+                Place target, Place source, size_t size);
 // How many copy calls `launch` would put on the stream.
 size_t count_calls(Link link, bool shut_to_peers, Place target, Place source, size_t size);
 // Copies to `size` adjacent bytes, which may be pageable, and returns when they are there.

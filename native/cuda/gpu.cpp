@@ -18,8 +18,8 @@ bool keeping = false, abandoned = false;
 
 using Spares = std::vector<Handle> Gpu::*;
 
-Lease lease(Gpu* gpu, Spares spares, Result (*create)(Handle*, unsigned), unsigned flags,
-            Result (*destroy)(Handle)) {
+Resource resource(Gpu* gpu, Spares spares, Result (*create)(Handle*, unsigned), unsigned flags,
+                  Result (*destroy)(Handle)) {
   Handle handle = nullptr;
   if (std::lock_guard lock(spares_mutex); spares && !(gpu->*spares).empty()) {
     handle = (gpu->*spares).back();
@@ -36,8 +36,8 @@ Lease lease(Gpu* gpu, Spares spares, Result (*create)(Handle*, unsigned), unsign
           }};
 }
 
-Lease lease_event(Gpu* gpu) {
-  return lease(gpu, &Gpu::spare_events, driver.create_event, kNoTiming, driver.destroy_event);
+Resource pooled_event(Gpu* gpu) {
+  return resource(gpu, &Gpu::spare_events, driver.create_event, kNoTiming, driver.destroy_event);
 }
 
 Result create_urgent_stream(Handle* stream, unsigned flags) {
@@ -54,14 +54,14 @@ bool is_in_capture(Handle stream) {
 }
 
 // A green context's stream takes only events of that context, and not those of the primary one.
-Lease record_in_any_context(Gpu* gpu, Handle stream) try {
+Resource record_in_any_context(Gpu* gpu, Handle stream) try {
   return gpu->record(stream);
 } catch (Error& error) {
   if (error.code != kInvalidHandle) throw;
   Handle context;
   check(driver.context_of_stream(stream, &context));
   Gpu::Current current(context);
-  Lease event = lease(gpu, nullptr, driver.create_event, kNoTiming, driver.destroy_event);
+  Resource event = resource(gpu, nullptr, driver.create_event, kNoTiming, driver.destroy_event);
   check(driver.record_event(event.get(), stream));
   return event;
 }
@@ -79,26 +79,26 @@ Gpu::Current::~Current() {
   insist(driver.pop_context, &popped);
 }
 
-Lease Gpu::idle_stream(bool urgent) {
+Resource Gpu::idle_stream(bool urgent) {
   if (urgent)
-    return lease(this, &Gpu::spare_urgent_streams, create_urgent_stream, kNonBlocking,
-                 driver.destroy_stream);
-  return lease(this, &Gpu::spare_streams, driver.create_stream, kNonBlocking,
-               driver.destroy_stream);
+    return resource(this, &Gpu::spare_urgent_streams, create_urgent_stream, kNonBlocking,
+                    driver.destroy_stream);
+  return resource(this, &Gpu::spare_streams, driver.create_stream, kNonBlocking,
+                  driver.destroy_stream);
 }
 
-Lease Gpu::new_stream() {
-  return lease(this, nullptr, driver.create_stream, kNonBlocking, driver.destroy_stream);
+Resource Gpu::new_stream() {
+  return resource(this, nullptr, driver.create_stream, kNonBlocking, driver.destroy_stream);
 }
 
-Lease Gpu::record(Handle stream) {
-  Lease event = lease_event(this);
+Resource Gpu::record(Handle stream) {
+  Resource event = pooled_event(this);
   check(driver.record_event(event.get(), stream));
   return event;
 }
 
-Lease Gpu::record_all_streams() {
-  Lease event = lease_event(this);
+Resource Gpu::record_all_streams() {
+  Resource event = pooled_event(this);
   check(driver.record_context(context, event.get()));
   return event;
 }
@@ -114,7 +114,7 @@ void keep_spares(bool keep) {
   }
 }
 
-void abandon_leases() { abandoned = true; }
+void abandon_resources() { abandoned = true; }
 
 // Each context has its own default streams, and each thread its own per-thread one.
 Address Stream::identity() const {
@@ -135,12 +135,12 @@ std::optional<Fence> Stream::mark() const {
   Result state = driver.query_stream(handle);
   if (state == kSuccess) return {};
   if (state != kNotReady) throw Error{state};
-  Lease event = record_in_any_context(gpu, handle);
+  Resource event = record_in_any_context(gpu, handle);
   // Once our own stream has gone, an unrelated one may get its handle.
   return Fence{gpu, event, owned ? reinterpret_cast<Address>(event.get()) : identity()};
 }
 
-void Stream::wait_for(const Lease& event) const {
+void Stream::wait_for(const Resource& event) const {
   Gpu::Current current(*gpu);
   if (is_in_capture(handle)) throw Error{kCapturing};
   check(driver.wait_for_event(handle, event.get(), 0));

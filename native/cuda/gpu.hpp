@@ -8,7 +8,7 @@
 namespace peerlane::cuda {
 
 // A stream or an event, which is recycled or destroyed with its last owner.
-using Lease = std::shared_ptr<void>;
+using Resource = std::shared_ptr<void>;
 
 // Python makes one for each GPU that it uses, and never destroys it.
 struct Gpu {
@@ -31,21 +31,21 @@ struct Gpu {
 
   // These need the context to be current.
   // The stream has to be idle again when it is let go of. An urgent one has the highest priority.
-  Lease idle_stream(bool urgent = false);
-  Lease new_stream();
-  Lease record(Handle stream);
-  Lease record_all_streams();
+  Resource idle_stream(bool urgent = false);
+  Resource new_stream();
+  Resource record(Handle stream);
+  Resource record_all_streams();
 };
 
 // While this is on, streams and events are recycled. Turning it off destroys the spare ones.
 void keep_spares(bool keep);
 // In a forked child, where they are the parent's.
-void abandon_leases();
+void abandon_resources();
 
 // A point in the work of other code's streams.
 struct Fence {
   Gpu* gpu;
-  Lease event;
+  Resource event;
   Address queue;  // fences with the same one are passed in order
 };
 
@@ -53,14 +53,14 @@ struct Fence {
 struct Stream {
   Gpu* gpu;
   Handle handle;
-  Lease owned;  // if it was made for a DLPack producer to hold up
+  Resource owned;  // if it was made for a DLPack producer to hold up
 
   Address identity() const;
   // Whether work that is put on it now would become part of a graph capture.
   bool is_capturing() const;
   // A fence behind the work so far, unless there is none. It refuses a stream that is capturing.
   std::optional<Fence> mark() const;
-  void wait_for(const Lease& event) const;
+  void wait_for(const Resource& event) const;
 };
 
 }  // namespace peerlane::cuda

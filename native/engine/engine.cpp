@@ -19,7 +19,7 @@ bool fits_caller(const Job& job) {
 }
 
 bool needs_lost_peer(const Job& job) {
-  auto is_closed = [](const Hop& hop) { return hop.courier && hop.courier->is_closed; };
+  auto is_closed = [](const Hop& hop) { return hop.network_queue && hop.network_queue->is_closed; };
   return std::ranges::any_of(job.parts, [&](const Part& part) {
     return std::ranges::any_of(part.route->hops, is_closed);
   });
@@ -43,7 +43,7 @@ bool is_one_launch(const Job& job) {
 
 // Relays need the host for each chunk, so a part that has not set out takes the direct link.
 std::pair<const Route*, size_t> route_and_chunk_for_streams(const Part& part) {
-  const Route* direct = part.spread ? nullptr : part.route->when_committed;
+  const Route* direct = part.multipath ? nullptr : part.route->when_committed;
   bool is_dense = part.source.contiguous() && part.target.contiguous();
   return {direct ? direct : part.route, direct && is_dense ? direct->chunk_size : part.chunk_size};
 }
@@ -71,9 +71,10 @@ void spin_until_change(Engine::Lock& lock, const Job& job, uint32_t seen, Clock:
   lock.lock();
 }
 
-Passage& passage_of(Job& job, const Meter& link, Clock::time_point now) {
-  auto known = std::ranges::find(job.passages, link.track, &Passage::track);
-  return known != job.passages.end() ? *known : job.passages.emplace_back(link.track, now, now);
+TraceSpan& trace_span_of(Job& job, const Meter& link, Clock::time_point now) {
+  auto known = std::ranges::find(job.trace_spans, link.track, &TraceSpan::track);
+  return known != job.trace_spans.end() ? *known
+                                        : job.trace_spans.emplace_back(link.track, now, now);
 }
 
 void inherit_failure(Job& job, const Job& blocker) {
@@ -84,9 +85,9 @@ void inherit_failure(Job& job, const Job& blocker) {
 
 // What a retired blocker hands on.
 void hand_on(const Job& blocker, Job& job, Tie tie) {
-  if (tie == Tie::reads && blocker.spoiled) inherit_failure(job, blocker);
-  if (tie == Tie::overwrites && blocker.spoiled) {
-    job.covers_spoiled = true;
+  if (tie == Tie::reads && blocker.poisoned) inherit_failure(job, blocker);
+  if (tie == Tie::overwrites && blocker.poisoned) {
+    job.covers_poisoned = true;
     if (blocker.fills) job.fills = true;
   }
 }
@@ -106,11 +107,11 @@ Engine::Engine() {
 
 Lane& Engine::lane_for(const Hop& hop, const std::string& name) {
   Lock lock(mutex_);
-  if (hop.courier) return hop.courier->lane(name);
-  if (hop.on_stream()) return pump_.lane(hop.link);
+  if (hop.network_queue) return hop.network_queue->lane(name);
+  if (hop.on_stream()) return progress_thread_.lane(hop.link);
   if (hop.wires.empty()) return lanes_.named(name);
-  pacer_.start();
-  return pacer_.lane(name);
+  link_simulator_.start();
+  return link_simulator_.lane(name);
 }
 
 // --- Workers ---
@@ -127,15 +128,15 @@ void Engine::start_workers(size_t count) {
   most_copiers_ = workers_.size();
 }
 
-void Engine::start_pump() {
+void Engine::start_progress_thread() {
   Lock lock(mutex_);
-  pump_.start();
+  progress_thread_.start();
 }
 
 void Engine::stop_workers() {
   Lock lock(mutex_);
-  pump_.stop(lock);
-  pacer_.stop(lock);
+  progress_thread_.stop(lock);
+  link_simulator_.stop(lock);
   stopping_ = true;
   lock.unlock();
   work_posted_.notify_all();
@@ -209,7 +210,7 @@ bool Engine::begin(Step& step) {
   if (Failure failure = job.failure) return pass_on(std::move(step), failure, now), false;
   Meter& meter = *step.current_hop().meter;
   meter.begin(now);
-  if (trace_.is_on()) passage_of(job, meter, now);
+  if (trace_.is_on()) trace_span_of(job, meter, now);
   if (!std::exchange(job.started, true)) {
     --job.account->queued, ++job.account->active;
     job.account->meter.begin(now);
@@ -217,7 +218,7 @@ bool Engine::begin(Step& step) {
   return true;
 }
 
-void Engine::note_launch(const JobPtr& job, cuda::Lease event) {
+void Engine::note_launch(const JobPtr& job, cuda::Resource event) {
   job->launches.push_back(std::move(event));
   if (job->committed) announce(job);
 }
@@ -228,8 +229,8 @@ void Engine::end(Step step, Failure failure) {
   meter.add(now, failure ? 0 : step.size);
   meter.end(now);
   if (trace_.is_on()) {
-    Passage& passage = passage_of(*step.job, meter, now);
-    passage.end = now, passage.bytes += failure ? 0 : step.size;
+    TraceSpan& trace_span = trace_span_of(*step.job, meter, now);
+    trace_span.end = now, trace_span.bytes += failure ? 0 : step.size;
   }
   pass_on(std::move(step), failure, now);
 }
@@ -270,18 +271,19 @@ size_t Engine::queue_hops_after(int parent, const Step& step) {
 }
 
 void Engine::deal(const JobPtr& job, Part& part) {
-  Spread& spread = *part.spread;
+  Multipath& multipath = *part.multipath;
   while (!job->failure) {
     size_t uncut = (part.size - part.next + part.chunk_size - 1) / part.chunk_size;
-    Way* way =
-        uncut + spread.returned.size() ? spread.choose(uncut + spread.returned.size()) : nullptr;
+    Way* way = uncut + multipath.returned.size()
+                   ? multipath.choose(uncut + multipath.returned.size())
+                   : nullptr;
     if (!way) return;
     Step step{job, &part};
-    if (spread.returned.empty()) {
+    if (multipath.returned.empty()) {
       step = cut_chunk(job, part);
     } else {
-      step.offset = spread.returned.back().begin, step.size = spread.returned.back().size();
-      spread.returned.pop_back();
+      step.offset = multipath.returned.back().begin, step.size = multipath.returned.back().size();
+      multipath.returned.pop_back();
       ++job->chunks_in_flight;
     }
     ++way->in_flight;
@@ -296,15 +298,15 @@ bool Engine::end_journey(const Step& step, Failure failure) {
   --way.in_flight, way.arrived += !failure;
   if (!failure || step.job->failure) return !failure;
   step.job->failed_ways += !way.failed;
-  step.part->spread->returned.push_back({step.offset, step.offset + step.size});
-  return step.part->spread->give_up(way);
+  step.part->multipath->returned.push_back({step.offset, step.offset + step.size});
+  return step.part->multipath->give_up(way);
 }
 
 void Engine::queue(Step step) {
   const Hop& hop = step.current_hop();
-  if (hop.courier) return hop.courier->push(std::move(step));
-  if (hop.on_stream()) return pump_.push(std::move(step));
-  if (!hop.wires.empty()) return pacer_.push(std::move(step));
+  if (hop.network_queue) return hop.network_queue->push(std::move(step));
+  if (hop.on_stream()) return progress_thread_.push(std::move(step));
+  if (!hop.wires.empty()) return link_simulator_.push(std::move(step));
   lanes_.push(std::move(step));
   work_posted_.notify_one();
 }
@@ -312,8 +314,8 @@ void Engine::queue(Step step) {
 void Engine::free_slot(Staging& staging, Address slot) {
   staging.free_slots.push_back(slot);
   if (staging.free_slots.size() > 1) return;
-  pump_.ring(), pacer_.ring(), work_posted_.notify_one();
-  if (staging.filler) staging.filler->ring();
+  progress_thread_.wake(), link_simulator_.wake(), work_posted_.notify_one();
+  if (staging.filler) staging.filler->wake();
 }
 
 void Engine::land(const Step& step, Clock::time_point now) {
@@ -338,14 +340,14 @@ bool Engine::submit(const JobPtr& job, const std::vector<Edge>& blockers) {
   if (needs_lost_peer(*job)) job->failure = {Cause::lost};
   for (const Edge& blocker : blockers) tie(job, blocker);
   bool is_ready = !job->failure && job->blockers.empty() && job->fences.empty();
-  bool launches = is_ready && is_one_launch(*job) && pump_.would_launch(*job);
+  bool launches = is_ready && is_one_launch(*job) && progress_thread_.would_launch(*job);
   job->in_caller = launches || (is_ready && fits_caller(*job));
-  if (!job->fences.empty()) pump_.watch_fences(job);
+  if (!job->fences.empty()) progress_thread_.watch_fences(job);
   if (!job->failure && !job->blockers.empty()) promote(job);
   advance(job, {});
-  if (launches) {  // handing it to the pump would take longer
-    pump_.launch(lock, cut_chunk(job, job->parts[0]));
-    pump_.ring();
+  if (launches) {  // handing it to the progress thread would take longer
+    progress_thread_.launch(lock, cut_chunk(job, job->parts[0]));
+    progress_thread_.wake();
     job->in_caller = false;
   }
   return job->in_caller;
@@ -376,7 +378,7 @@ bool Engine::abort(const JobPtr& job, Failure failure) {
   Lock lock(mutex_);
   if (has_outcome(*job) || job->committed) return false;
   job->failure = failure;
-  pacer_.hasten(*job);
+  link_simulator_.hasten(*job);
   advance(job, Clock::now());
   return true;
 }
@@ -392,9 +394,9 @@ bool Engine::order_before(const JobPtr& job, const cuda::Stream& stream) {
   if (!job->committed || job->failure || !std::ranges::all_of(job->parts, is_cut) ||
       job->launches.size() < job->chunks_in_flight)
     return false;
-  std::vector<cuda::Lease> events = job->launches;
+  std::vector<cuda::Resource> events = job->launches;
   lock.unlock();
-  for (const cuda::Lease& event : events) stream.wait_for(event);
+  for (const cuda::Resource& event : events) stream.wait_for(event);
   return true;
 }
 
@@ -414,10 +416,10 @@ void Engine::try_to_commit(Lock& lock, const JobPtr& job, Address waiter) {
   for (Part& part : job->parts)
     // A part's later chunks follow its first on one stream, or start after that has ended.
     for (std::span ahead = fences; !job->failure && part.next < part.size; ahead = {})
-      pump_.launch_for(lock, waiter, cut_chunk(job, part), ahead);
+      progress_thread_.launch_for(lock, waiter, cut_chunk(job, part), ahead);
 }
 
-void Engine::pass_fence(const JobPtr& job, const cuda::Lease& event, Failure failure) {
+void Engine::pass_fence(const JobPtr& job, const cuda::Resource& event, Failure failure) {
   if (!std::erase_if(job->fences, [&](auto& fence) { return fence.event == event; })) return;
   if (!job->failure) job->failure = failure;
   advance(job, Clock::now());
@@ -482,7 +484,7 @@ void Engine::enqueue(const JobPtr& job, Part& part) {
   if (job->in_caller || job->committed || part.next == part.size || part.route->targets == 0)
     return;
   if (part.route->ways.empty()) return queue({job, &part});
-  if (!part.spread) part.spread = std::make_shared<Spread>(part.route->ways);
+  if (!part.multipath) part.multipath = std::make_shared<Multipath>(part.route->ways);
   deal(job, part);
 }
 
@@ -490,20 +492,21 @@ void Engine::finish(const JobPtr& job, Clock::time_point now) {
   const Failure& failure = job->failure;
   bool cancelled = failure.cause == Cause::cancelled && !failure.upstream;
   // A job that is cancelled in time leaves its target as it was.
-  job->spoiled = failure && (!cancelled || job->started || job->fills);
+  job->poisoned = failure && (!cancelled || job->started || job->fills);
   if (Account* account = job->account) {
     --(job->started ? account->active : account->queued);
     ++(cancelled ? account->cancelled : failure ? account->failed : account->succeeded);
     if (job->started) account->meter.end(now);
   }
-  for (Passage& passage : job->passages) {
-    passage.job = job->serial, passage.priority = job->priority, passage.failed = bool(failure);
-    if (passage.track != 0) trace_.add(passage);
+  for (TraceSpan& trace_span : job->trace_spans) {
+    trace_span.job = job->serial, trace_span.priority = job->priority,
+    trace_span.failed = bool(failure);
+    if (trace_span.track != 0) trace_.add(trace_span);
   }
   job->stage = Stage::done;
   if (job->queued_entries > 0 && (queued_entries_[job->waiter] -= job->queued_entries) == 0)
     queued_entries_.erase(job->waiter);
-  if (!std::exchange(job->fences, {}).empty()) pump_.ring();
+  if (!std::exchange(job->fences, {}).empty()) progress_thread_.wake();
   if (failure) {
     for (auto& [dependent, tie] : job->dependents)
       if (is_need(tie)) {
@@ -522,7 +525,7 @@ void Engine::finish(const JobPtr& job, Clock::time_point now) {
 }
 
 void Engine::retire(const JobPtr& job) {
-  if (job->failure && job->covers_spoiled) job->spoiled = true;
+  if (job->failure && job->covers_poisoned) job->poisoned = true;
   job->stage = Stage::retired;
   job->blockers = {};
   // Last first, since `to_advance_` is a stack and equals should start in order.
@@ -533,7 +536,7 @@ void Engine::retire(const JobPtr& job) {
     to_advance_.push_back(std::move(edge->job));
   }
   retired_.push_back(job);
-  if (job->waiters == 0 && !job->in_caller) post_news();
+  if (job->waiters == 0 && !job->in_caller) post_completions();
   announce(job);
 }
 
@@ -543,13 +546,13 @@ void Engine::announce(const JobPtr& job) {
   ++job->changes;
   if (job->waiters > 0) wake_all(job->changes);
   if (std::exchange(job->watched, false)) {
-    news_.push_back(job);
-    post_news();
+    completions_.push_back(job);
+    post_completions();
   }
 }
 
-void Engine::post_news() {
-  if (!std::exchange(has_news_, true)) news_posted_.notify_all();
+void Engine::post_completions() {
+  if (!std::exchange(has_completions_, true)) completions_posted_.notify_all();
 }
 
 void Engine::wait(const JobPtr& job, uint32_t seen, double seconds, bool may_help) {
@@ -570,16 +573,16 @@ bool Engine::watch(Job& job, uint32_t seen) {
   return job.watched = true;
 }
 
-std::pair<std::vector<JobPtr>, bool> Engine::wait_for_news(uint64_t turn) {
+std::pair<std::vector<JobPtr>, bool> Engine::wait_for_completions(uint64_t turn) {
   Lock lock(mutex_);
-  news_posted_.wait(lock, [&] { return has_news_ || listener_ != turn; });
-  has_news_ = false;
-  return {std::exchange(news_, {}), listener_ == turn};
+  completions_posted_.wait(lock, [&] { return has_completions_ || listener_ != turn; });
+  has_completions_ = false;
+  return {std::exchange(completions_, {}), listener_ == turn};
 }
 
 uint64_t Engine::next_listener() {
   Lock lock(mutex_);
-  news_posted_.notify_all();
+  completions_posted_.notify_all();
   return ++listener_;
 }
 
@@ -591,10 +594,10 @@ std::vector<JobPtr> Engine::take_retired() {
 void Engine::restart_after_fork(const std::vector<JobPtr>& pending) {
   // These describe the parent's threads, so their destructors must not run.
   new (&workers_) decltype(workers_);
-  new (&pump_) Pump(*this);
-  new (&pacer_) Pacer(*this);
+  new (&progress_thread_) ProgressThread(*this);
+  new (&link_simulator_) LinkSimulator(*this);
   new (&work_posted_) std::condition_variable;
-  new (&news_posted_) std::condition_variable;
+  new (&completions_posted_) std::condition_variable;
   Lock lock(mutex_);
   lanes_.clear();
   copiers_ = most_copiers_ = 0;
@@ -603,7 +606,7 @@ void Engine::restart_after_fork(const std::vector<JobPtr>& pending) {
     if (!has_outcome(*job)) job->failure = {Cause::forked};
   }
   for (const JobPtr& job : pending) advance(job, Clock::now());
-  news_.clear();
+  completions_.clear();
 }
 
 }  // namespace peerlane

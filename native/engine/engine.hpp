@@ -1,6 +1,6 @@
 // Runs jobs: releases each when its blockers have retired, and has its chunks moved by worker
-// threads on the host, and by the pump on GPUs. Nothing here knows Python, so no job needs the GIL
-// to make progress.
+// threads on the host, and by the progress thread on GPUs. Nothing here knows Python, so no job
+// needs the GIL to make progress.
 #pragma once
 
 #include <condition_variable>
@@ -27,8 +27,8 @@ class Engine {
 
   // Brings the number of workers up to `count`; throws if not even one can be started.
   void start_workers(size_t count);
-  void start_pump();
-  // Stops the pump and the pacer too. Requires that no job is pending.
+  void start_progress_thread();
+  // Stops the progress thread and the link simulator too. Requires that no job is pending.
   void stop_workers();
 
   // True if the job is the caller's to run, with `run_in_caller`.
@@ -46,11 +46,11 @@ class Engine {
   // Sleeps until `job.changes` differs from `seen`, a signal arrives or the time is up.
   // With `may_help` it may first copy some of the job itself. The caller must then `take_retired`.
   void wait(const JobPtr& job, uint32_t seen, double seconds, bool may_help);
-  // Has the job's next change reported by `wait_for_news`; false if it has changed already.
+  // Has the job's next change reported by `wait_for_completions`; false if it has changed already.
   bool watch(Job& job, uint32_t seen);
   // Sleeps until `turn` is over, a watched job changes, or one retires that nobody waits for.
   // Returns the watched ones, and whether the turn lasts. The caller must then `take_retired`.
-  std::pair<std::vector<JobPtr>, bool> wait_for_news(uint64_t turn);
+  std::pair<std::vector<JobPtr>, bool> wait_for_completions(uint64_t turn);
   // Ends the present turn, and returns the next.
   uint64_t next_listener();
   std::vector<JobPtr> take_retired();
@@ -59,9 +59,9 @@ class Engine {
   void restart_after_fork(const std::vector<JobPtr>& pending);
 
  private:
-  friend Courier;
-  friend Pump;
-  friend Pacer;
+  friend NetworkQueue;
+  friend ProgressThread;
+  friend LinkSimulator;
 
   Engine();
 
@@ -71,7 +71,7 @@ class Engine {
 
   // False, and the step is over, if its job has failed.
   bool begin(Step& step);
-  void note_launch(const JobPtr& job, cuda::Lease event);
+  void note_launch(const JobPtr& job, cuda::Resource event);
   void end(Step step, Failure failure);
   void pass_on(Step step, Failure failure, Clock::time_point now);
   size_t queue_hops_after(int parent, const Step& step);
@@ -82,7 +82,7 @@ class Engine {
   void land(const Step& step, Clock::time_point now);
 
   void tie(const JobPtr& job, const Edge& blocker);
-  void pass_fence(const JobPtr& job, const cuda::Lease& event, Failure failure);
+  void pass_fence(const JobPtr& job, const cuda::Resource& event, Failure failure);
   void try_to_commit(Lock& lock, const JobPtr& job, Address waiter);
   void promote(const JobPtr& job);
   void advance(const JobPtr& job, Clock::time_point now);
@@ -91,20 +91,20 @@ class Engine {
   void finish(const JobPtr& job, Clock::time_point now);
   void retire(const JobPtr& job);
   void announce(const JobPtr& job);
-  void post_news();
+  void post_completions();
 
   std::mutex mutex_;
   Trace trace_;
   Lanes lanes_;
-  Pump pump_{*this};
-  Pacer pacer_{*this};
+  ProgressThread progress_thread_{*this};
+  LinkSimulator link_simulator_{*this};
   std::vector<std::thread> workers_;
-  std::condition_variable work_posted_, news_posted_;
-  bool stopping_ = false, has_news_ = false;
+  std::condition_variable work_posted_, completions_posted_;
+  bool stopping_ = false, has_completions_ = false;
   size_t copiers_ = 0, most_copiers_ = 0;  // workers and helpers; more would only take turns
   uint64_t listener_ = 0;
   std::map<Address, size_t> queued_entries_;  // of committed jobs, by the stream that waits
-  std::vector<JobPtr> to_advance_, news_, retired_;
+  std::vector<JobPtr> to_advance_, completions_, retired_;
 };
 
 }  // namespace peerlane

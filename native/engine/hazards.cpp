@@ -99,7 +99,7 @@ std::vector<Edge> distinct(std::vector<Edge> edges) {
 
 }  // namespace
 
-std::vector<Edge> Ledger::record(const JobPtr& job) {
+std::vector<Edge> HazardTracker::record(const JobPtr& job) {
   for (const Part& part : job->parts) {
     unfold_within(part.source.hull(part.size));
     unfold_within(part.target.hull(part.size));
@@ -132,7 +132,7 @@ std::vector<Edge> Ledger::record(const JobPtr& job) {
   return distinct(std::move(edges));
 }
 
-std::vector<Edge> Ledger::blockers(const Layout& layout, size_t size) {
+std::vector<Edge> HazardTracker::blockers(const Layout& layout, size_t size) {
   if (size == 0) return {};
   Range hull = layout.hull(size);
   unfold_within(hull);
@@ -147,35 +147,35 @@ std::vector<Edge> Ledger::blockers(const Layout& layout, size_t size) {
   return distinct(std::move(edges));
 }
 
-bool Ledger::is_unclaimed(Range source, Range target) const {
+bool HazardTracker::is_unclaimed(Range source, Range target) const {
   return !writes_.touches(source) && !writes_.touches(target) && !reads_.touches(target) &&
          !folded_.touches(source) && !folded_.touches(target);
 }
 
-void Ledger::erase(const JobPtr& job, bool spoiled) {
-  if (job->folded && spoiled) unfold(job);
+void HazardTracker::erase(const JobPtr& job, bool poisoned) {
+  if (job->folded && poisoned) unfold(job);
   for (Range range : std::exchange(job->reads, {}))
     (job->folded ? folded_ : reads_).remove(range, *job);
   for (Range range : std::exchange(job->writes, {})) {
     auto keeps = [&](const Part& part) {
       return part.managed && overlap(part.target.hull(part.size), range);
     };
-    if (spoiled && std::ranges::any_of(job->parts, keeps))
+    if (poisoned && std::ranges::any_of(job->parts, keeps))
       job->writes.push_back(range);
     else
       (job->folded ? folded_ : writes_).remove(range, *job);
   }
 }
 
-void Ledger::forget(Range range) { cut(writes_, &Job::writes, range); }
+void HazardTracker::forget(Range range) { cut(writes_, &Job::writes, range); }
 
-void Ledger::unfold(JobPtr job) {
+void HazardTracker::unfold(JobPtr job) {
   Ranges hulls = claim(reads_, writes_, ranges_of(*job), job);
   unclaim(folded_, folded_, hulls, *job);
   job->folded = false;
 }
 
-void Ledger::unfold_within(Range range) {
+void HazardTracker::unfold_within(Range range) {
   for (auto& [hull, job] : folded_.overlapping(range))
     if (job->folded) unfold(job);
 }

@@ -6,7 +6,7 @@
 
 namespace peerlane {
 
-class Ledger {
+class HazardTracker {
  public:
   // Claims the job's bytes, and returns the earlier jobs that it has to wait for.
   // If the heap runs out, it throws and the job has no claim.
@@ -15,8 +15,8 @@ class Ledger {
   std::vector<Edge> blockers(const Layout& layout, size_t size);
   // True if a copy between these ranges would wait for nothing.
   bool is_unclaimed(Range source, Range target) const;
-  // Drops a retired job's claims. If it is `spoiled`, readers of managed memory still meet it.
-  void erase(const JobPtr& job, bool spoiled);
+  // Drops a retired job's claims. If it is `poisoned`, readers of managed memory still meet it.
+  void erase(const JobPtr& job, bool poisoned);
   // Drops what failed jobs left in memory that is being freed.
   void forget(Range range);
 

@@ -22,12 +22,13 @@ struct Part {
   const Route* route;
   Layout source, target;
   size_t size, chunk_size;
-  bool managed;   // the ledger is told when the target is freed, so it may remember a failure
-  int phase = 0;  // a phase starts when the one before it has landed
+  bool
+      managed;  // the hazard tracker is told when the target is freed, so it may remember a failure
+  int phase = 0;         // a phase starts when the one before it has landed
   bool delivers = true;  // false where the target is scratch memory
 
-  size_t next = 0;                 // the first byte that no chunk has taken
-  std::shared_ptr<Spread> spread;  // once a part with several ways has been released
+  size_t next = 0;                       // the first byte that no chunk has taken
+  std::shared_ptr<Multipath> multipath;  // once a part with several ways has been released
   // Streaming parts only: the chunks that have not landed, by offset, and the bytes before them.
   std::vector<size_t> in_flight;
   size_t prefix = 0;
@@ -36,13 +37,13 @@ struct Part {
 // Why one job waits for an earlier one.
 enum class Tie {
   after,       // it was told to; it fails unless the earlier job succeeds
-  reads,       // it reads what the earlier job writes; it fails if those bytes are spoiled
+  reads,       // it reads what the earlier job writes; it fails if those bytes are poisoned
   overwrites,  // it writes what the earlier job writes
   clobbers,    // it writes what the earlier job reads
 };
 
 // A job that has failed has no use for its inputs. It must still outlast the jobs whose claims
-// it took over in the ledger, since later jobs wait for it in their stead.
+// it took over in the hazard tracker, since later jobs wait for it in their stead.
 inline bool is_need(Tie tie) { return tie == Tie::after || tie == Tie::reads; }
 
 struct Edge {
@@ -69,28 +70,28 @@ struct Job {
   // Written under the engine's mutex. `failure` stands once `stage` says done.
   std::atomic<Stage> stage = Stage::waiting;
   std::atomic<size_t> moved = 0;
-  std::atomic<bool> spoiled = false;  // its target holds bytes that nobody should read unwarned
-  std::atomic<bool> fills = false;    // the target was never readable, so a warning does not do
+  std::atomic<bool> poisoned = false;  // its target holds bytes that nobody should read unwarned
+  std::atomic<bool> fills = false;     // the target was never readable, so a warning does not do
   std::atomic<int> failed_ways = 0;
   Failure failure;
-  bool in_caller = false, started = false, covers_spoiled = false;
-  size_t needs = 0, follows = 0;        // unretired blockers for which `is_need` is true, and false
-  std::vector<cuda::Fence> fences;      // that it has yet to pass
-  std::vector<cuda::Lease> launches;    // the events of its chunks that are on streams
-  bool stream_waits = false;            // some stream is to be ordered behind it
-  std::atomic<bool> committed = false;  // all of it has gone to streams, so it cannot be cancelled
-  Address waiter = 0;                   // the stream for which it was committed
-  size_t queued_entries = 0;            // its share of a launch queue
+  bool in_caller = false, started = false, covers_poisoned = false;
+  size_t needs = 0, follows = 0;    // unretired blockers for which `is_need` is true, and false
+  std::vector<cuda::Fence> fences;  // that it has yet to pass
+  std::vector<cuda::Resource> launches;  // the events of its chunks that are on streams
+  bool stream_waits = false;             // some stream is to be ordered behind it
+  std::atomic<bool> committed = false;   // all of it has gone to streams, so it cannot be cancelled
+  Address waiter = 0;                    // the stream for which it was committed
+  size_t queued_entries = 0;             // its share of a launch queue
   size_t released_parts = 0, released_bytes = 0, chunks_in_flight = 0;
   std::vector<Edge> blockers, dependents;
-  std::vector<Passage> passages;  // while a trace is on
+  std::vector<TraceSpan> trace_spans;  // while a trace is on
 
-  // A futex word: it changes whenever there is news for those who wait.
+  // A futex word: it changes whenever there is completions for those who wait.
   std::atomic<uint32_t> changes = 0;
   int waiters = 0;
   bool watched = false;
 
-  // Owned by the ledger.
+  // Owned by the hazard tracker.
   std::vector<Range> reads, writes;
   bool folded = false;
   bool straddles = false;  // it claims gaps that hold other jobs' bytes

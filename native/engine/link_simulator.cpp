@@ -19,14 +19,14 @@ Clock::time_point reserve(const Hop& hop, size_t size) {
 
 }  // namespace
 
-void Pacer::start() {
-  if (!thread_.joinable()) thread_ = start_thread("peerlane-pacer", [this] { run(); });
+void LinkSimulator::start() {
+  if (!thread_.joinable()) thread_ = start_thread("peerlane-link_simulator", [this] { run(); });
 }
 
-void Pacer::stop(Lock& lock) {
+void LinkSimulator::stop(Lock& lock) {
   if (!thread_.joinable()) return;
   stopping_ = true;
-  ring();
+  wake();
   lock.unlock();
   thread_.join();
   lock.lock();
@@ -34,30 +34,30 @@ void Pacer::stop(Lock& lock) {
   links_.clear(), links_by_lane_.clear();
 }
 
-Lane& Pacer::lane(const std::string& name) {
+Lane& LinkSimulator::lane(const std::string& name) {
   Link& link = links_[name];
   Lane& lane = link.lanes.named({});
   links_by_lane_[&lane] = &link;
   return lane;
 }
 
-void Pacer::push(Step step) {
+void LinkSimulator::push(Step step) {
   link_of(step).lanes.push(std::move(step));
-  ring();
+  wake();
 }
 
-void Pacer::hasten(const Job& job) {
+void LinkSimulator::hasten(const Job& job) {
   for (auto it = flights_.upper_bound({}); it != flights_.end();) {
     if ((it++)->second.step.job.get() != &job) continue;
     auto flight = flights_.extract(std::prev(it));
     for (Wire* wire : flight.mapped().step.current_hop().wires) wire->free_at = {};
     flight.key() = {};
     flights_.insert(std::move(flight));
-    ring();
+    wake();
   }
 }
 
-void Pacer::run() {
+void LinkSimulator::run() {
   Lock lock = engine_.lock();
   while (!stopping_) {
     while (!flights_.empty() && flights_.begin()->first <= Clock::now()) {
@@ -74,7 +74,7 @@ void Pacer::run() {
 }
 
 // As on a GPU, a link has its next chunk before the one that it is carrying ends.
-bool Pacer::feed(Lock& lock) {
+bool LinkSimulator::feed(Lock& lock) {
   bool fed = false;
   for (auto& [name, link] : links_) {
     auto step = link.in_flight < 2 && link.lanes.has_work_from(0) ? link.lanes.pop() : std::nullopt;

@@ -12,11 +12,11 @@ namespace peerlane {
 
 class Engine;
 
-class Pacer {
+class LinkSimulator {
  public:
   using Lock = std::unique_lock<std::mutex>;
 
-  explicit Pacer(Engine& engine) : engine_(engine) {}
+  explicit LinkSimulator(Engine& engine) : engine_(engine) {}
 
   void start();
   // Requires that no job is pending, and that the routes so far are used no more.
@@ -26,7 +26,7 @@ class Pacer {
   void push(Step step);
   // Has the chunks of a job that has failed arrive now.
   void hasten(const Job& job);
-  void ring() { changed_.notify_one(); }
+  void wake() { changed_.notify_one(); }
 
  private:
   struct Link {

@@ -2,11 +2,11 @@
 
 namespace peerlane {
 
-Spread::Spread(const std::vector<Route*>& routes) {
+Multipath::Multipath(const std::vector<Route*>& routes) {
   for (const Route* route : routes) ways_.push_back({route});
 }
 
-Way* Spread::choose(size_t left) {
+Way* Multipath::choose(size_t left) {
   constexpr size_t kLastWindow = 8;
   auto is_spent = [](const Way& way) { return way.failed || way.route->window == 0; };
   if (Way& last = ways_.back(); std::ranges::all_of(ways_, is_spent))
@@ -21,14 +21,14 @@ Way* Spread::choose(size_t left) {
   return emptiest;
 }
 
-bool Spread::give_up(Way& way) {
+bool Multipath::give_up(Way& way) {
   way.failed = true;
   return std::ranges::any_of(ways_, [](const Way& each) { return !each.failed; });
 }
 
 // Near the end, a slow way would still be busy with a chunk when the others had moved all the rest.
 // All have run for the same time, so their arrivals stand for their rates.
-bool Spread::would_come_last(const Way& way, size_t left) const {
+bool Multipath::would_come_last(const Way& way, size_t left) const {
   size_t others_arrived = 0, others_in_flight = 0;
   for (const Way& other : ways_)
     if (&other != &way && !other.failed)

@@ -24,9 +24,9 @@ struct Journey {
   Failure failure;
 };
 
-class Spread {
+class Multipath {
  public:
-  explicit Spread(const std::vector<Route*>& routes);
+  explicit Multipath(const std::vector<Route*>& routes);
 
   // The way for one more chunk, if any should have it now. `left` counts those yet to be dealt.
   Way* choose(size_t left);

@@ -12,22 +12,22 @@ bool writes(const Step& step) { return !step.to_slot; }
 
 }  // namespace
 
-void Courier::push(Step step) {
+void NetworkQueue::push(Step step) {
   lanes_.push(std::move(step));
-  ring();
+  wake();
 }
 
-void Courier::ring() const { eventfd_write(bell_, 1); }
+void NetworkQueue::wake() const { eventfd_write(event_fd_, 1); }
 
-std::optional<Errand> Courier::take() {
+std::optional<NetworkRequest> NetworkQueue::take() {
   std::optional<Step> step;
   do {
     if (!(step = lanes_.pop())) return {};
   } while (!engine_.begin(*step));
-  Errand errand{++last_number_, writes(*step)};
+  NetworkRequest network_request{++last_number_, writes(*step)};
   auto add = [&](Address to, Address from, size_t size) {
-    auto [local, remote] = errand.writes ? std::pair(from, to) : std::pair(to, from);
-    auto& runs = errand.runs;
+    auto [local, remote] = network_request.writes ? std::pair(from, to) : std::pair(to, from);
+    auto& runs = network_request.runs;
     if (!runs.empty() && runs.back()[1] + runs.back()[2] == remote)
       runs.back()[2] += size;
     else
@@ -39,11 +39,11 @@ std::optional<Errand> Courier::take() {
         add(to.address + i * to.stride, from.address + i * from.stride, to.width);
     });
   });
-  under_way_.emplace(errand.number, std::move(*step));
-  return errand;
+  under_way_.emplace(network_request.number, std::move(*step));
+  return network_request;
 }
 
-void Courier::end(uint64_t number, Failure failure, bool abandoned) {
+void NetworkQueue::end(uint64_t number, Failure failure, bool abandoned) {
   Step step = std::move(under_way_.extract(number).mapped());
   if (abandoned) {
     const Hop& hop = step.current_hop();
@@ -54,7 +54,7 @@ void Courier::end(uint64_t number, Failure failure, bool abandoned) {
   engine_.end(std::move(step), failure);
 }
 
-void Courier::release(uint64_t number) {
+void NetworkQueue::release(uint64_t number) {
   auto [staging, slot] = quarantined_.extract(number).mapped();
   engine_.free_slot(*staging, slot);
 }

@@ -1,4 +1,4 @@
-// Chunks that cross the network. Python takes each as an errand, has NIXL move it between its
+// Chunks that cross the network. Python takes each as a request, has NIXL move it between its
 // staging slot and the other host, and reports its end. The engine's mutex guards it.
 #pragma once
 
@@ -11,25 +11,25 @@ namespace peerlane {
 
 class Engine;
 
-struct Errand {
+struct NetworkRequest {
   uint64_t number;
   bool writes;                                // to the other host
   std::vector<std::array<uint64_t, 3>> runs;  // a local address, a remote one, and a size
 };
 
 // For one process on another host.
-class Courier {
+class NetworkQueue {
  public:
-  // It adds to the eventfd `bell` whenever there may be a new errand.
-  Courier(Engine& engine, int bell) : engine_(engine), bell_(bell) {}
+  // It adds to the eventfd `event_fd` whenever there may be a new request.
+  NetworkQueue(Engine& engine, int event_fd) : engine_(engine), event_fd_(event_fd) {}
 
   Lane& lane(const std::string& name) { return lanes_.named(name); }
   void push(Step step);
-  void ring() const;
+  void wake() const;
 
   // The most urgent one that has a slot.
-  std::optional<Errand> take();
-  // The network may still touch the slot of an errand that is `abandoned`, until its `release`.
+  std::optional<NetworkRequest> take();
+  // The network may still touch the slot of a request that is `abandoned`, until its `release`.
   void end(uint64_t number, Failure failure, bool abandoned);
   void release(uint64_t number);
 
@@ -37,7 +37,7 @@ class Courier {
 
  private:
   Engine& engine_;
-  int bell_;
+  int event_fd_;
   Lanes lanes_;
   uint64_t last_number_ = 0;
   std::map<uint64_t, Step> under_way_;

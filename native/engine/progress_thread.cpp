@@ -24,16 +24,16 @@ Address own_track(cuda::Link link, bool is_urgent) {
 
 }  // namespace
 
-void Pump::start() {
+void ProgressThread::start() {
   if (thread_.joinable()) return;
-  thread_ = start_thread("peerlane-pump", [this] { run(); });
+  thread_ = start_thread("peerlane-progress_thread", [this] { run(); });
   cuda::keep_spares(true);
 }
 
-void Pump::stop(Lock& lock) {
+void ProgressThread::stop(Lock& lock) {
   if (!thread_.joinable()) return;
   stopping_ = true;
-  ring();
+  wake();
   lock.unlock();
   thread_.join();
   lock.lock();
@@ -42,22 +42,22 @@ void Pump::stop(Lock& lock) {
   cuda::keep_spares(false);
 }
 
-void Pump::push(Step step) {
+void ProgressThread::push(Step step) {
   lanes_[step.current_hop().link].push(std::move(step));
-  ring();
+  wake();
 }
 
-void Pump::watch_fences(const JobPtr& job) {
+void ProgressThread::watch_fences(const JobPtr& job) {
   for (const cuda::Fence& fence : job->fences)
     flights_[{{}, fence.queue}].push_back({{job}, fence.gpu, fence.event});
-  ring();
+  wake();
 }
 
-void Pump::ring() {
+void ProgressThread::wake() {
   if (bell_.exchange(kRung) == kAsleep) wake_all(bell_);
 }
 
-void Pump::run() {
+void ProgressThread::run() {
   std::optional<cuda::Gpu::Current> current;  // an event may be queried from any context
   Lock lock = engine_.lock();
   while (!stopping_) {
@@ -78,7 +78,7 @@ void Pump::run() {
 }
 
 // Links take turns, so that one with long block lists does not leave the others idle.
-void Pump::feed(Lock& lock) {
+void ProgressThread::feed(Lock& lock) {
   for (bool launched = true; std::exchange(launched, false);)
     for (auto& [link, lanes] : lanes_) {
       if (!lanes.has_work_from(0)) continue;
@@ -90,19 +90,19 @@ void Pump::feed(Lock& lock) {
     }
 }
 
-bool Pump::would_launch(const Job& job) const {
+bool ProgressThread::would_launch(const Job& job) const {
   cuda::Link link = job.parts[0].route->hops[0].link;
   return !lanes_.at(link).has_work_from(0) &&
          has_room({link, own_track(link, job.priority >= kLowestUrgentPriority)});
 }
 
-void Pump::launch(Lock& lock, Step step) {
+void ProgressThread::launch(Lock& lock, Step step) {
   Address track = own_track(step.current_hop().link, step.job->priority >= kLowestUrgentPriority);
   launch_for(lock, track, std::move(step), {});
 }
 
 // A copy engine knows neither priorities nor cancelling, so it gets just enough to stay busy.
-bool Pump::has_room(Track own) const {
+bool ProgressThread::has_room(Track own) const {
   constexpr size_t kFewestChunks = 2, kMostChunks = 16, kEnoughBytes = 8 << 20;
   auto track = flights_.find(own);
   if (track == flights_.end() || track->second.size() < kFewestChunks) return true;
@@ -111,7 +111,8 @@ bool Pump::has_room(Track own) const {
   return track->second.size() < kMostChunks && bytes < kEnoughBytes;
 }
 
-void Pump::launch_for(Lock& lock, Address waiter, Step step, std::span<const cuda::Fence> fences) {
+void ProgressThread::launch_for(Lock& lock, Address waiter, Step step,
+                                std::span<const cuda::Fence> fences) {
   cuda::Link link = step.current_hop().link;
   Track track{link, waiter};
   Flight flight{std::move(step), &link.worker()};
@@ -132,10 +133,10 @@ void Pump::launch_for(Lock& lock, Address waiter, Step step, std::span<const cud
   lock.lock();
   engine_.note_launch(flight.step.job, flight.event);
   flights_[track].push_back(std::move(flight));
-  if (waiter > kUrgent) ring();
+  if (waiter > kUrgent) wake();
 }
 
-std::vector<Pump::Head> Pump::heads() {
+std::vector<ProgressThread::Head> ProgressThread::heads() {
   auto is_unwanted_fence = [](const Flight& flight) {
     return !flight.step.part && flight.step.job->fences.empty();
   };
@@ -151,7 +152,7 @@ std::vector<Pump::Head> Pump::heads() {
 
 // The driver's own waits cover one event, cannot be rung, and its callbacks stop after an error.
 // So this polls: without a pause at first, and then ever more slowly.
-void Pump::await(std::vector<Head>& heads) {
+void ProgressThread::await(std::vector<Head>& heads) {
   constexpr Clock::duration kBetweenJobs = 200us, kEager = 1ms, kLongestPause = 1ms;
   for (auto start = Clock::now();;) {
     bool ended = false;
@@ -170,7 +171,7 @@ void Pump::await(std::vector<Head>& heads) {
   }
 }
 
-void Pump::settle(const Head& head) {
+void ProgressThread::settle(const Head& head) {
   auto& flights = flights_[head.track];
   Flight flight = std::move(flights.front());
   flights.pop_front();

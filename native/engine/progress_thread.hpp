@@ -12,11 +12,11 @@ namespace peerlane {
 
 class Engine;
 
-class Pump {
+class ProgressThread {
  public:
   using Lock = std::unique_lock<std::mutex>;
 
-  explicit Pump(Engine& engine) : engine_(engine) {}
+  explicit ProgressThread(Engine& engine) : engine_(engine) {}
 
   void start();
   // Requires that no job is pending.
@@ -26,11 +26,11 @@ class Pump {
   void push(Step step);
   void watch_fences(const JobPtr& job);
   // Tells the thread that there may be something to do.
-  void ring();
+  void wake();
 
   // Whether a job of one chunk, which is ready, would be the next on its link and find room there.
   bool would_launch(const Job& job) const;
-  // Launches a chunk at once. A thread other than the pump's has to ring it afterwards.
+  // Launches a chunk at once. A thread other than the progress thread's has to ring it afterwards.
   void launch(Lock& lock, Step step);
   // Launches a chunk at once, behind `fences`, on a stream that only `waiter` depends on.
   void launch_for(Lock& lock, Address waiter, Step step, std::span<const cuda::Fence> fences);
@@ -40,14 +40,14 @@ class Pump {
   struct Flight {
     Step step;
     cuda::Gpu* gpu;
-    cuda::Lease event, stream;
+    cuda::Resource event, stream;
   };
   // Flights that end in order: a link's ordinary or urgent ones, those of a link that a foreign
   // stream waits for, or the fences on a foreign stream.
   using Track = std::pair<cuda::Link, Address>;
   struct Head {
     Track track;
-    cuda::Lease event;
+    cuda::Resource event;
     cuda::Result state = cuda::kNotReady;
   };
 

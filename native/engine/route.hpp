@@ -10,13 +10,13 @@
 
 namespace peerlane {
 
-class Courier;
+class NetworkQueue;
 struct Lane;
 
 // Slots of one chunk each, in which chunks rest between two hops.
 struct Staging {
   std::vector<Address> free_slots;
-  Courier* filler = nullptr;  // if they are filled from another host
+  NetworkQueue* filler = nullptr;  // if they are filled from another host
 };
 
 // One direction of a link in a rehearsed machine.
@@ -40,8 +40,8 @@ struct Hop {
   cuda::Link link;   // the GPUs at its ends
   bool verifies;     // instead of copying, it compares the target with the source
   Station station;
-  std::vector<Wire*> wires;  // in a rehearsal
-  Courier* courier;          // if one end is on another host
+  std::vector<Wire*> wires;     // in a rehearsal
+  NetworkQueue* network_queue;  // if one end is on another host
 
   bool on_stream() const { return link && !verifies; }
 };

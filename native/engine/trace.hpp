@@ -9,7 +9,7 @@
 namespace peerlane {
 
 // One job's chunks on one link, from the start of the first to the end of the last.
-struct Passage {
+struct TraceSpan {
   uint32_t track;
   Clock::time_point begin, end;
   uint64_t bytes = 0, job = 0;
@@ -20,20 +20,20 @@ struct Passage {
 class Trace {
  public:
   bool is_on() const { return most_ > 0; }
-  // From now on it keeps the latest `most` passages.
+  // From now on it keeps the latest `most` trace spans.
   void keep(size_t most) {
-    if ((most_ = most) == 0) passages_ = {};
+    if ((most_ = most) == 0) trace_spans_ = {};
   }
-  void add(const Passage& passage) {
+  void add(const TraceSpan& trace_span) {
     if (!is_on()) return;
-    if (passages_.size() == most_) passages_.pop_front();
-    passages_.push_back(passage);
+    if (trace_spans_.size() == most_) trace_spans_.pop_front();
+    trace_spans_.push_back(trace_span);
   }
-  const std::deque<Passage>& passages() const { return passages_; }
+  const std::deque<TraceSpan>& trace_spans() const { return trace_spans_; }
 
  private:
   size_t most_ = 0;
-  std::deque<Passage> passages_;
+  std::deque<TraceSpan> trace_spans_;
 };
 
 }  // namespace peerlane

@@ -55,7 +55,7 @@ nb::object owning(T* object, const char* name = nullptr) {
 }
 
 template <class T>
-using Pinned = nb::pointer_and_handle<T>;
+using WithObject = nb::pointer_and_handle<T>;
 
 // An array in some device's memory. It never changes, and keeps that memory alive.
 struct View {
@@ -64,7 +64,7 @@ struct View {
   size_t itemsize;
   std::vector<Axis> axes;
   bool writable = true;
-  bool managed = false;  // the owner tells the ledger when the memory is freed
+  bool managed = false;  // the owner tells the hazard tracker when the memory is freed
   File file;
 
   size_t size() const;
@@ -75,7 +75,7 @@ struct View {
 
 View from_numpy(nb::object array, nb::object device, nb::object dtype);
 
-Ledger& ledger();
+HazardTracker& hazard_tracker();
 
 // Blocks of shared memory are numbered, so that those that a forked child can see can be told.
 uint64_t new_block_serial();
@@ -88,7 +88,7 @@ void bind_jobs(nb::module_& module);
 void bind_gpus(nb::module_& module);
 void bind_queues(nb::module_& module);
 void bind_shortcuts(nb::module_& module);
-void bind_couriers(nb::module_& module);
+void bind_network_queues(nb::module_& module);
 void bind_deltas(nb::module_& module);
 void bind_signals(nb::module_& module);
 

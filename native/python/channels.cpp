@@ -39,21 +39,21 @@ auto patiently(Call call, double deadline = INFINITY) {
 }
 
 // Holds a block for as long as it lives.
-class Parcel {
+class BlockRef {
  public:
-  Parcel(nb::handle channel, Grip grip) : grip(grip), channel_(nb::borrow(channel)) {}
-  Parcel(Parcel&&) = default;
+  BlockRef(nb::handle channel, RawRef raw_ref) : raw_ref(raw_ref), channel_(nb::borrow(channel)) {}
+  BlockRef(BlockRef&&) = default;
 
-  ~Parcel() {
+  ~BlockRef() {
     if (!channel_ || generation_ != Channel::generation || !Py_IsInitialized()) return;
     if (!was_live_at_a_fork(serial_)) {
-      nb::inst_ptr<Channel>(channel_)->release(grip.hold);
+      nb::inst_ptr<Channel>(channel_)->release(raw_ref.hold);
       return;
     }
     nb::error_scope in_progress;
     surviving_shutdown([&] {
       try {
-        nb::handle{keep_for_children}(serial_, Parcel(channel_, grip).ageless());
+        nb::handle{keep_for_children}(serial_, BlockRef(channel_, raw_ref).ageless());
       } catch (nb::python_error& error) {
         error.discard_as_unraisable(keep_for_children);
       }
@@ -63,8 +63,9 @@ class Parcel {
   // False, and nothing is copied, if the source is not plain memory that no transfer is writing.
   bool fill(const View& source) {
     size_t size = source.nbytes();
-    Layout to(grip.address, size), from = source.layout();
-    if (size > grip.size || source.file || !ledger().is_unclaimed(source.hull(), to.hull(size)))
+    Layout to(raw_ref.address, size), from = source.layout();
+    if (size > raw_ref.size || source.file ||
+        !hazard_tracker().is_unclaimed(source.hull(), to.hull(size)))
       return false;
     auto move = [&] { copy({to, 0}, {from, 0}, size, false); };
     size <= 4 * kTinyCopy ? move() : without_gil(move);
@@ -72,25 +73,25 @@ class Parcel {
   }
 
   bool is_sole() {
-    Depot& depot = nb::inst_ptr<Channel>(channel_)->depot();
-    return patiently([&] { return depot.references(grip.block); }) == 1;
+    SharedHeap& shared_heap = nb::inst_ptr<Channel>(channel_)->shared_heap();
+    return patiently([&] { return shared_heap.references(raw_ref.block); }) == 1;
   }
 
   void mark_cold() {
-    Depot& depot = nb::inst_ptr<Channel>(channel_)->depot();
-    patiently([&] { depot.mark_cold(grip.block); });
+    SharedHeap& shared_heap = nb::inst_ptr<Channel>(channel_)->shared_heap();
+    patiently([&] { shared_heap.mark_cold(raw_ref.block); });
   }
 
   static int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
-    const Grip& grip = nb::inst_ptr<Parcel>(self)->grip;
-    return PyBuffer_FillInfo(buffer, self, reinterpret_cast<void*>(grip.address),
-                             grip.space ? 0 : grip.size, 0, flags);
+    const RawRef& raw_ref = nb::inst_ptr<BlockRef>(self)->raw_ref;
+    return PyBuffer_FillInfo(buffer, self, reinterpret_cast<void*>(raw_ref.address),
+                             raw_ref.space ? 0 : raw_ref.size, 0, flags);
   }
 
-  Grip grip;
+  RawRef raw_ref;
 
  private:
-  Parcel ageless() && {
+  BlockRef ageless() && {
     serial_ = UINT64_MAX;
     return std::move(*this);
   }
@@ -100,9 +101,9 @@ class Parcel {
   uint64_t serial_ = new_block_serial();
 };
 
-nb::list parcels(nb::handle channel, const std::vector<Grip>& grips) {
+nb::list block_refs(nb::handle channel, const std::vector<RawRef>& raw_refs) {
   nb::list list;
-  for (const Grip& grip : grips) list.append(Parcel(channel, grip));
+  for (const RawRef& raw_ref : raw_refs) list.append(BlockRef(channel, raw_ref));
   return list;
 }
 
@@ -150,7 +151,7 @@ struct Port {
     Reader& cursor = ring.readers()[reader];
     auto has_message = [&] {
       uint64_t position = cursor.position.load(std::memory_order_relaxed);
-      return position != ring.books().tail.position.load(std::memory_order_relaxed);
+      return position != ring.header().tail.position.load(std::memory_order_relaxed);
     };
     Delivery delivery = std::move(spare);
     Refusal refusal = ring.take(cursor, own.member(), most, delivery);
@@ -159,15 +160,15 @@ struct Port {
       refusal = ring.take(cursor, own.member(), most, delivery);
     nb::object result = use(holder, delivery, refusal);
     if (delivery.bytes.capacity() <= 1 << 20) {
-      delivery.envelopes.clear(), delivery.bytes.clear(), delivery.grips.clear();
+      delivery.envelopes.clear(), delivery.bytes.clear(), delivery.raw_refs.clear();
       spare = std::move(delivery);
     }
     return result;
   }
 };
 
-nb::object letter(nb::handle channel, const Delivery& taken) {
-  nb::list held = parcels(channel, taken.grips);
+nb::object as_tuple(nb::handle channel, const Delivery& taken) {
+  nb::list held = block_refs(channel, taken.raw_refs);
   return nb::make_tuple(taken.envelopes[0].kind, nb::bytes(taken.bytes.data(), taken.bytes.size()),
                         held, taken.envelopes[0].checksum, channel);
 }
@@ -194,7 +195,7 @@ size_t send_short(Port& port, uint8_t kind, nb::bytes bytes, size_t count, nb::h
 }
 
 // The same for a lone NumPy array that fits a warm block. True if it has gone, and None if nothing
-// has happened. If the queue had no room, the parcel that has been filled.
+// has happened. If the queue had no room, the block reference that has been filled.
 nb::object send_array(Port& port, uint8_t kind, nb::bytes label, nb::object array, nb::handle block,
                       nb::handle timeout) {
   auto spin = blocks(block, timeout);
@@ -203,28 +204,29 @@ nb::object send_array(Port& port, uint8_t kind, nb::bytes label, nb::object arra
   View source = from_numpy(std::move(array), {}, {});
   nb::object holder = port.channel;  // another thread may close the handle meanwhile
   Channel& channel = port.attached();
-  std::optional<Grip> grip;
+  std::optional<RawRef> raw_ref;
   try {
-    grip = channel.depot().reuse(channel.member(), source.nbytes());
+    raw_ref = channel.shared_heap().reuse(channel.member(), source.nbytes());
   } catch (Busy&) {
   }
-  if (!grip) return nb::none();
-  Parcel parcel(holder, *grip);
-  if (!parcel.fill(source)) return nb::none();
+  if (!raw_ref) return nb::none();
+  BlockRef block_ref(holder, *raw_ref);
+  if (!block_ref.fill(source)) return nb::none();
   auto size = static_cast<uint32_t>(label.size());
   Envelope envelope{size, 1, size + source.nbytes(), 0, kind, port.staged};
-  bool sent = port.channel && port.send(envelope, label.c_str(), {&grip->block, 1}, 1, *spin).first;
-  return sent ? nb::bool_(true) : nb::cast(std::move(parcel));
+  bool sent =
+      port.channel && port.send(envelope, label.c_str(), {&raw_ref->block, 1}, 1, *spin).first;
+  return sent ? nb::bool_(true) : nb::cast(std::move(block_ref));
 }
 
-void put(Pinned<Port> self, nb::handle message, nb::handle block, nb::handle timeout) {
+void put(WithObject<Port> self, nb::handle message, nb::handle block, nb::handle timeout) {
   if (PyBytes_CheckExact(message.ptr()) && !self.p->of_records &&
       send_short(*self.p, kBytes, nb::borrow<nb::bytes>(message), 1, block, timeout))
     return;
   surviving_shutdown([&] { self.h.attr("put_any")(message, block, timeout); });
 }
 
-nb::object get(Pinned<Port> self, nb::handle block, nb::handle timeout) {
+nb::object get(WithObject<Port> self, nb::handle block, nb::handle timeout) {
   Port& port = *self.p;
   auto spin = blocks(block, timeout);
   nb::object found;
@@ -232,9 +234,9 @@ nb::object get(Pinned<Port> self, nb::handle block, nb::handle timeout) {
   if (port.gets_in == Channel::generation && spin)
     found = port.receive(1, *spin, [&](nb::handle channel, Delivery& taken, Refusal) {
       if (taken.envelopes.empty()) return nb::object();
-      is_plain = taken.envelopes[0].kind == kBytes && taken.grips.empty();
+      is_plain = taken.envelopes[0].kind == kBytes && taken.raw_refs.empty();
       if (is_plain) return nb::object(nb::bytes(taken.bytes.data(), taken.bytes.size()));
-      return letter(channel, taken);
+      return as_tuple(channel, taken);
     });
   if (!is_plain)
     surviving_shutdown([&] {
@@ -243,23 +245,23 @@ nb::object get(Pinned<Port> self, nb::handle block, nb::handle timeout) {
   return found;
 }
 
-std::pair<size_t, Refusal> send(Pinned<Port> self, uint8_t kind, nb::bytes bytes, size_t first,
+std::pair<size_t, Refusal> send(WithObject<Port> self, uint8_t kind, nb::bytes bytes, size_t first,
                                 size_t count, nb::list held, uint64_t weight, uint32_t checksum,
                                 bool staged, bool spin) {
   std::vector<uint32_t> blocks;
-  for (nb::handle parcel : held) blocks.push_back(nb::cast<Parcel&>(parcel).grip.block);
+  for (nb::handle block_ref : held) blocks.push_back(nb::cast<BlockRef&>(block_ref).raw_ref.block);
   auto size = static_cast<uint32_t>(bytes.size() / count);
   Envelope envelope{size, static_cast<uint32_t>(blocks.size()), weight, checksum, kind, staged};
   return self.p->send(envelope, bytes.c_str() + first * size, blocks, count - first, spin);
 }
 
-nb::object receive(Pinned<Port> self, bool takes, bool spin) {
+nb::object receive(WithObject<Port> self, bool takes, bool spin) {
   return self.p->receive(takes, spin, [](nb::handle channel, Delivery& taken, Refusal refusal) {
-    return taken.envelopes.empty() ? nb::cast(refusal) : letter(channel, taken);
+    return taken.envelopes.empty() ? nb::cast(refusal) : as_tuple(channel, taken);
   });
 }
 
-nb::object receive_joined(Pinned<Port> self, size_t most, bool spin) {
+nb::object receive_joined(WithObject<Port> self, size_t most, bool spin) {
   if (self.p->gets_in != Channel::generation) return nb::cast(Refusal::busy);
   return self.p->receive(most, spin, [](nb::handle, Delivery& taken, Refusal refusal) {
     if (taken.envelopes.empty()) return nb::cast(refusal);
@@ -267,23 +269,24 @@ nb::object receive_joined(Pinned<Port> self, size_t most, bool spin) {
   });
 }
 
-Bell& bell(Channel& channel, Role waiter) {
-  auto& books = channel.ring().books();
-  return waiter == kSends ? books.room : books.messages;
+EventCount& event_count(Channel& channel, Role waiter) {
+  auto& header = channel.ring().header();
+  return waiter == kSends ? header.room : header.messages;
 }
 
-// For the one thread that waits on behalf of all tasks. Its own bell tells it of new ones.
+// For the one thread that waits on behalf of all tasks. Its own event count tells it of new ones.
 void bind_watcher(nb::module_& module) {
-  static Bell own;
+  static EventCount own;
   module.def("arm_watcher", [] { return own.arm(); });
-  module.def("ring_watcher", [] { own.ring(); });
+  module.def("notify_watcher", [] { own.notify(); });
   module.def("sleep_on_all", [](const std::vector<std::tuple<Channel*, Role, uint32_t>>& awaited,
-                                uint32_t own_ticket, double seconds) {
-    std::vector<std::pair<Bell*, uint32_t>> bells;
-    for (auto [channel, role, ticket] : awaited) bells.emplace_back(&bell(*channel, role), ticket);
-    bells.emplace_back(&own, own_ticket);
+                                uint32_t own_epoch, double seconds) {
+    std::vector<std::pair<EventCount*, uint32_t>> event_counts;
+    for (auto [channel, role, epoch] : awaited)
+      event_counts.emplace_back(&event_count(*channel, role), epoch);
+    event_counts.emplace_back(&own, own_epoch);
     auto most = std::chrono::nanoseconds(static_cast<int64_t>(seconds * 1e9));
-    return without_gil([&] { return Bell::sleep(bells, most); });
+    return without_gil([&] { return EventCount::sleep(event_counts, most); });
   });
 }
 
@@ -308,7 +311,7 @@ void bind_channel(nb::module_& module) {
            [](Channel& self) {
              try {
                self.take_leave();
-               if (self.is_alone()) self.depot().trim();
+               if (self.is_alone()) self.shared_heap().trim();
              } catch (Busy&) {  // a later sweep does the rest
              }
            })
@@ -335,19 +338,20 @@ void bind_channel(nb::module_& module) {
              return std::pair(self.deaths(role).count.load(), self.deaths(role).last_pid.load());
            })
       .def("allocate",
-           [](Pinned<Channel> self, uint64_t size, double deadline) {
-             auto allocate = [&] { return self.p->depot().allocate(self.p->member(), size); };
-             return Parcel(self.h, patiently(allocate, deadline));
+           [](WithObject<Channel> self, uint64_t size, double deadline) {
+             auto allocate = [&] { return self.p->shared_heap().allocate(self.p->member(), size); };
+             return BlockRef(self.h, patiently(allocate, deadline));
            })
       .def("allocate_in",
-           [](Pinned<Channel> self, uint32_t space, uint64_t capacity,
+           [](WithObject<Channel> self, uint32_t space, uint64_t capacity,
               const std::vector<uint64_t>& sizes) {
-             return parcels(self.h, patiently([&] {
-                              return self.p->depot().allocate_in(self.p->member(), space, capacity,
-                                                                 sizes);
-                            }));
+             return block_refs(self.h, patiently([&] {
+                                 return self.p->shared_heap().allocate_in(self.p->member(), space,
+                                                                          capacity, sizes);
+                               }));
            })
-      .def("trim", [](Channel& self) { return patiently([&] { return self.depot().trim(); }); })
+      .def("trim",
+           [](Channel& self) { return patiently([&] { return self.shared_heap().trim(); }); })
       .def("resize",
            [](Channel& self, uint64_t room, double deadline) {
              return patiently([&] { return self.ring().resize(room); }, deadline);
@@ -357,17 +361,19 @@ void bind_channel(nb::module_& module) {
            [](Channel& self, uint32_t reader) {
              return patiently([&] { return self.ring().clear(self.ring().readers()[reader]); });
            })
-      .def("arm", [](Channel& self, Role waiter) { return bell(self, waiter).arm(); })
-      .def("ring", [](Channel& self, Role waiter) { bell(self, waiter).ring(); })
-      .def("has_rung", [](Channel& self, Role waiter,
-                          uint32_t ticket) { return bell(self, waiter).has_rung(ticket); })
+      .def("arm", [](Channel& self, Role waiter) { return event_count(self, waiter).arm(); })
+      .def("notify", [](Channel& self, Role waiter) { event_count(self, waiter).notify(); })
+      .def("was_notified",
+           [](Channel& self, Role waiter, uint32_t epoch) {
+             return event_count(self, waiter).was_notified(epoch);
+           })
       .def("sleep",
-           [](Channel& self, Role waiter, uint32_t ticket, double seconds) {
+           [](Channel& self, Role waiter, uint32_t epoch, double seconds) {
              auto most = std::chrono::nanoseconds(static_cast<int64_t>(seconds * 1e9));
-             return without_gil([&] { return bell(self, waiter).sleep(ticket, most); });
+             return without_gil([&] { return event_count(self, waiter).sleep(epoch, most); });
            })
       .def("counters", [](Channel& self) {
-        auto& books = self.ring().books();
+        auto& header = self.ring().header();
         nb::list readers;
         for (Reader& each : self.ring().readers()) {
           Totals head = each.load();
@@ -375,9 +381,9 @@ void bind_channel(nb::module_& module) {
                                         each.latency_sum.load(), each.latency_samples.load(),
                                         each.pid.load(), each.abandoned.load()));
         }
-        Totals tail = books.tail.load();
-        return nb::make_tuple(tail.count, tail.bytes, tail.marked, books.refused.load(),
-                              books.capacity.load(), uint64_t{1} << books.order, readers);
+        Totals tail = header.tail.load();
+        return nb::make_tuple(tail.count, tail.bytes, tail.marked, header.refused.load(),
+                              header.capacity.load(), uint64_t{1} << header.order, readers);
       });
 }
 
@@ -416,7 +422,7 @@ void bind_queues(nb::module_& module) {
       .value("SHUT_DOWN", Refusal::shut_down)
       .value("BUSY", Refusal::busy)
       .value("QUARANTINE", Refusal::quarantine);
-  module.def("keep_parcels_with",
+  module.def("keep_block_refs_with",
              [](nb::object keep) { keep_for_children = keep.release().ptr(); });
 
   nb::class_<Lease>(module, "Lease")
@@ -424,15 +430,16 @@ void bind_queues(nb::module_& module) {
       .def_static("lock", &Lease::lock)
       .def_static("is_held", &Lease::is_held);
 
-  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(Parcel::get_buffer)}, {}};
-  nb::class_<Parcel>(module, "Parcel", nb::type_slots(slots))
-      .def_prop_ro("space", [](Parcel& parcel) { return parcel.grip.space; })
-      .def_prop_ro("address", [](Parcel& parcel) { return parcel.grip.address; })
-      .def_prop_ro("nbytes", [](Parcel& parcel) { return parcel.grip.size; })
-      .def_prop_ro("cold", [](Parcel& parcel) { return parcel.grip.cold; })
-      .def("is_sole", &Parcel::is_sole)
-      .def("mark_cold", &Parcel::mark_cold)
-      .def("fill", &Parcel::fill);
+  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(BlockRef::get_buffer)},
+                                {}};
+  nb::class_<BlockRef>(module, "BlockRef", nb::type_slots(slots))
+      .def_prop_ro("space", [](BlockRef& block_ref) { return block_ref.raw_ref.space; })
+      .def_prop_ro("address", [](BlockRef& block_ref) { return block_ref.raw_ref.address; })
+      .def_prop_ro("nbytes", [](BlockRef& block_ref) { return block_ref.raw_ref.size; })
+      .def_prop_ro("cold", [](BlockRef& block_ref) { return block_ref.raw_ref.cold; })
+      .def("is_sole", &BlockRef::is_sole)
+      .def("mark_cold", &BlockRef::mark_cold)
+      .def("fill", &BlockRef::fill);
 
   bind_channel(module);
   bind_watcher(module);

@@ -37,7 +37,7 @@ std::optional<Fence> mark_all_streams(Gpu& gpu) {
 
 Stream new_stream(Gpu& gpu) {
   Gpu::Current current(gpu);
-  Lease stream = gpu.new_stream();
+  Resource stream = gpu.new_stream();
   return {&gpu, stream.get(), stream};
 }
 
@@ -67,7 +67,7 @@ void bind_gpus(nb::module_& module) {
   module.def(
       "open_gpu",
       [](Address context, bool takes_batches) {
-        pthread_atfork(nullptr, nullptr, abandon_leases);
+        pthread_atfork(nullptr, nullptr, abandon_resources);
         return new Gpu{reinterpret_cast<Handle>(context), takes_batches};
       },
       nb::rv_policy::reference);

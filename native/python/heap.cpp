@@ -12,14 +12,14 @@ namespace {
 uint64_t next_serial = 0, intercept_below = 0;
 
 // What a pool's heaps have in common.
-struct Books {
+struct Counters {
   size_t limit;
   bool closed = false;
   size_t allocated_bytes = 0, peak_bytes = 0, allocations = 0, deallocations = 0, hits = 0;
 };
 
 struct Heap {
-  Books& books;
+  Counters& counters;
   FreeList& free;
   nb::object device, dtype, store;
   size_t alignment;
@@ -38,10 +38,10 @@ class Block {
   ~Block() {
     if (!Py_IsInitialized()) return;
     Heap& heap = *nb::inst_ptr<Heap>(heap_);
-    ledger().forget(range_);
-    heap.books.allocated_bytes -= nbytes_, ++heap.books.deallocations;
-    bool lent = loan != 0 && heap.streams_reach;
-    if (pooled_ && !lent && !shared && !heap.books.closed && !was_live_at_a_fork(serial_)) {
+    hazard_tracker().forget(range_);
+    heap.counters.allocated_bytes -= nbytes_, ++heap.counters.deallocations;
+    bool lent = export_state != 0 && heap.streams_reach;
+    if (pooled_ && !lent && !shared && !heap.counters.closed && !was_live_at_a_fork(serial_)) {
       heap.free.add(range_);
       return;
     }
@@ -65,7 +65,7 @@ class Block {
     return nb::make_tuple(nb::inst_ptr<Heap>(heap_)->store, range_.begin, range_.size());
   }
 
-  int loan = 0;
+  int export_state = 0;
   bool shared = false;  // with other processes
 
  private:
@@ -76,30 +76,30 @@ class Block {
   uint64_t serial_ = new_block_serial();
 };
 
-View adopt(Pinned<Heap> self, Address address, size_t size, size_t nbytes, bool pooled) {
+View adopt(WithObject<Heap> self, Address address, size_t size, size_t nbytes, bool pooled) {
   Heap& heap = *self.p;
-  Books& books = heap.books;
-  books.allocated_bytes += nbytes, ++books.allocations;
-  books.peak_bytes = std::max(books.peak_bytes, books.allocated_bytes);
+  Counters& counters = heap.counters;
+  counters.allocated_bytes += nbytes, ++counters.allocations;
+  counters.peak_bytes = std::max(counters.peak_bytes, counters.allocated_bytes);
   nb::object block =
       owning(new Block(self.h, {address, address + size}, nbytes, pooled), Block::kName);
   Axis bytes{static_cast<int64_t>(nbytes), 1};
   return {std::move(block), heap.device, heap.dtype, address, 1, {bytes}, true, true};
 }
 
-std::optional<View> take(Pinned<Heap> self, nb::handle request) {
+std::optional<View> take(WithObject<Heap> self, nb::handle request) {
   Heap& heap = *self.p;
-  Books& books = heap.books;
+  Counters& counters = heap.counters;
   if (!PyLong_CheckExact(request.ptr())) return {};
   size_t nbytes;
-  if (books.closed || !nb::try_cast(request, nbytes) ||
-      nbytes > books.limit - books.allocated_bytes)
+  if (counters.closed || !nb::try_cast(request, nbytes) ||
+      nbytes > counters.limit - counters.allocated_bytes)
     return {};
   size_t size = align_up(std::max<size_t>(nbytes, 1), heap.alignment);
   size_t largest = heap.splits_freely ? SIZE_MAX : 8 * std::max<size_t>(size, 1 << 20);
   auto address = heap.free.take(size, heap.alignment, largest);
   if (!address) return {};
-  ++books.hits;
+  ++counters.hits;
   return adopt(self, *address, size, nbytes, true);
 }
 
@@ -123,21 +123,22 @@ void bind_heap(nb::module_& module) {
         return taken ? std::optional(std::pair(taken->begin, taken->size())) : std::nullopt;
       });
 
-  nb::class_<Books>(module, "Books")
+  nb::class_<Counters>(module, "Counters")
       .def(nb::init<size_t>())
-      .def_rw("closed", &Books::closed)
-      .def_ro("allocated_bytes", &Books::allocated_bytes)
-      .def_ro("peak_bytes", &Books::peak_bytes)
-      .def_ro("allocations", &Books::allocations)
-      .def_ro("deallocations", &Books::deallocations)
-      .def_ro("hits", &Books::hits);
+      .def_rw("closed", &Counters::closed)
+      .def_ro("allocated_bytes", &Counters::allocated_bytes)
+      .def_ro("peak_bytes", &Counters::peak_bytes)
+      .def_ro("allocations", &Counters::allocations)
+      .def_ro("deallocations", &Counters::deallocations)
+      .def_ro("hits", &Counters::hits);
   nb::class_<Heap>(module, "Heap")
-      .def(nb::init<Books&, FreeList&, nb::object, nb::object, nb::object, size_t, bool, bool>(),
+      .def(nb::init<Counters&, FreeList&, nb::object, nb::object, nb::object, size_t, bool, bool>(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("take", take, "nbytes"_a.none())
       .def("adopt", adopt);
-  module.def("lend", [](nb::handle owner, int loan) {
-    if (Block* block = Block::behind(owner)) block->loan = std::max(block->loan, loan);
+  module.def("lend", [](nb::handle owner, int export_state) {
+    if (Block* block = Block::behind(owner))
+      block->export_state = std::max(block->export_state, export_state);
   });
   module.def("mark_shared", [](nb::handle owner) -> nb::object {
     Block* block = Block::behind(owner);
@@ -145,9 +146,9 @@ void bind_heap(nb::module_& module) {
     block->shared = true;
     return block->place();
   });
-  module.def("loan_of", [](nb::handle owner) {
+  module.def("export_state_of", [](nb::handle owner) {
     Block* block = Block::behind(owner);
-    return block ? block->loan : 0;
+    return block ? block->export_state : 0;
   });
   module.def("next_block_serial", [] { return next_serial; });
   module.def("intercept_blocks_below", [](uint64_t serial) { intercept_below = serial; });

@@ -1,4 +1,4 @@
-// Joins the engine, the ledger and the Python objects that pending jobs keep alive.
+// Joins the engine, the hazard tracker and the Python objects that pending jobs keep alive.
 #include "jobs.hpp"
 
 #include <nanobind/stl/optional.h>
@@ -10,9 +10,9 @@
 
 namespace peerlane {
 
-Ledger& ledger() {
-  static Ledger* ledger = new Ledger;
-  return *ledger;
+HazardTracker& hazard_tracker() {
+  static HazardTracker* hazard_tracker = new HazardTracker;
+  return *hazard_tracker;
 }
 
 JobPtr new_job() {
@@ -42,12 +42,12 @@ void reap() {
   std::vector<Entry> reaped;
   for (const JobPtr& job : retired) {
     reaped.push_back(std::move(entries.extract(job->serial).mapped()));
-    ledger().erase(job, job->spoiled);
+    hazard_tracker().erase(job, job->poisoned);
   }
   for (Entry& entry : reaped) std::ranges::for_each(entry.pins, drop);
 }
 
-std::optional<JobHandle> submit(Pinned<Submitter> submitter, nb::list parts, int priority,
+std::optional<JobHandle> submit(WithObject<Submitter> submitter, nb::list parts, int priority,
                                 const std::vector<JobHandle>& after,
                                 std::vector<cuda::Fence> fences, bool fills) {
   if (submitter.p->closed) return {};
@@ -57,7 +57,7 @@ std::optional<JobHandle> submit(Pinned<Submitter> submitter, nb::list parts, int
   entry.pins.reserve(3 * parts.size());
   job->parts.reserve(parts.size());
   for (nb::handle item : parts) {
-    auto& pinned = nb::cast<PinnedPart&>(item);
+    auto& pinned = nb::cast<OwnedPart&>(item);
     if (pinned.part.size == 0) continue;
     entry.pins.insert(entry.pins.end(), {pinned.route, pinned.source_owner, pinned.target_owner});
     job->size += pinned.part.size;
@@ -66,7 +66,7 @@ std::optional<JobHandle> submit(Pinned<Submitter> submitter, nb::list parts, int
     job->parts.push_back(pinned.part);
   }
   if (job->size > 0) job->fences = std::move(fences);
-  auto blockers = ledger().record(job);  // first: a long block list may exhaust the heap
+  auto blockers = hazard_tracker().record(job);  // first: a long block list may exhaust the heap
   entries.emplace_hint(entries.end(), job->serial, std::move(entry));
   for (const JobHandle& earlier : after) blockers.push_back({earlier.job, Tie::after});
   if (engine().submit(job, blockers)) {
@@ -79,7 +79,7 @@ std::optional<JobHandle> submit(Pinned<Submitter> submitter, nb::list parts, int
   return JobHandle{job};
 }
 
-std::optional<JobHandle> new_gate(Pinned<Submitter> submitter) {
+std::optional<JobHandle> new_gate(WithObject<Submitter> submitter) {
   if (submitter.p->closed) return {};
   JobPtr gate = new_job();
   gate->needs = 1;
@@ -115,15 +115,15 @@ std::vector<JobHandle> pending(nb::handle submitter, std::optional<std::string> 
 
 std::vector<std::tuple<JobHandle, bool>> blockers(const View& view) {
   std::vector<std::tuple<JobHandle, bool>> found;
-  for (auto& [job, tie] : ledger().blockers(view.layout(), view.nbytes()))
+  for (auto& [job, tie] : hazard_tracker().blockers(view.layout(), view.nbytes()))
     found.emplace_back(JobHandle{job}, tie == Tie::reads);
   return found;
 }
 
 void acknowledge(JobHandle& handle) {
   if (handle->fills) return;
-  handle->spoiled = false;
-  if (!entries.contains(handle->serial)) ledger().erase(handle.job, false);
+  handle->poisoned = false;
+  if (!entries.contains(handle->serial)) hazard_tracker().erase(handle.job, false);
 }
 
 void restart_after_fork() {
@@ -132,11 +132,11 @@ void restart_after_fork() {
   engine().restart_after_fork(jobs);
 }
 
-nb::list passages() {
+nb::list trace_spans() {
   auto seconds = [](Clock::time_point time) { return time.time_since_epoch() / 1.0s; };
   Trace trace = snapshot(engine().trace());
   nb::list rows;
-  for (auto& [track, begin, end, bytes, job, priority, failed] : trace.passages())
+  for (auto& [track, begin, end, bytes, job, priority, failed] : trace.trace_spans())
     rows.append(nb::make_tuple(track, seconds(begin), seconds(end), bytes, job, priority, failed));
   return rows;
 }
@@ -161,7 +161,7 @@ void bind_job_and_account(nb::module_& module) {
       .def_prop_ro("retired", [](JobHandle& job) { return job->stage == Stage::retired; })
       .def_prop_ro("committed", [](JobHandle& job) { return job->committed.load(); })
       .def_prop_ro("failed_ways", [](JobHandle& job) { return job->failed_ways.load(); })
-      .def_prop_ro("spoiled", [](JobHandle& job) { return job->spoiled.load(); })
+      .def_prop_ro("poisoned", [](JobHandle& job) { return job->poisoned.load(); })
       .def_prop_ro("failure",
                    [](JobHandle& job) -> nb::object {
                      if (job->stage < Stage::done || !job->failure) return nb::none();
@@ -211,21 +211,23 @@ void bind_jobs(nb::module_& module) {
   module.def("pending", pending, "account"_a = nb::none(), "device"_a = nb::none(),
              "gated"_a = nb::none());
   module.def("blockers", blockers);
-  module.def("forget", [](Address begin, size_t size) { ledger().forget({begin, begin + size}); });
+  module.def("forget",
+             [](Address begin, size_t size) { hazard_tracker().forget({begin, begin + size}); });
   module.def("reap", reap);
-  module.def("passages", passages);
-  module.def("keep_passages", [](size_t most) {
+  module.def("trace_spans", trace_spans);
+  module.def("keep_trace_spans", [](size_t most) {
     auto lock = engine().lock();
     engine().trace().keep(most);
   });
   module.def("start_workers", [](size_t count) { engine().start_workers(count); });
-  module.def("start_pump", [] { engine().start_pump(); });
+  module.def("start_progress_thread", [] { engine().start_progress_thread(); });
   module.def("stop_workers", [] { engine().stop_workers(); });
   module.def("next_listener", [] { return engine().next_listener(); });
-  module.def("wait_for_news", [](uint64_t turn) {
-    auto [news, listening] = without_gil([&] { return engine().wait_for_news(turn); });
+  module.def("wait_for_completions", [](uint64_t turn) {
+    auto [completions, listening] =
+        without_gil([&] { return engine().wait_for_completions(turn); });
     std::vector<JobHandle> jobs;
-    for (JobPtr& job : news) jobs.push_back({job});
+    for (JobPtr& job : completions) jobs.push_back({job});
     reap();
     return std::tuple(jobs, listening);
   });

@@ -20,7 +20,7 @@ struct Submitter : Account {
 };
 
 // A part, with the Python objects behind its pointers.
-struct PinnedPart {
+struct OwnedPart {
   Part part;
   nb::object route, source_owner, target_owner;
 };
@@ -32,7 +32,7 @@ struct JobHandle {
 
 JobPtr new_job();
 
-PinnedPart range_part(Pinned<Route> route, const View& source, const View& target,
-                      size_t source_offset, size_t target_offset, size_t count);
+OwnedPart range_part(WithObject<Route> route, const View& source, const View& target,
+                     size_t source_offset, size_t target_offset, size_t count);
 
 }  // namespace peerlane

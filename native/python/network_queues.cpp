@@ -1,38 +1,40 @@
-// Couriers, as the network's thread drives them.
+// Network queues, as the network's thread drives them.
 #include "jobs.hpp"
 
 namespace peerlane {
 namespace {
 
-nb::object take(Courier& courier) {
-  auto errand = [&] {
+nb::object take(NetworkQueue& network_queue) {
+  auto network_request = [&] {
     auto lock = engine().lock();
-    return courier.take();
+    return network_queue.take();
   }();
-  if (!errand) return nb::none();
-  nb::bytes runs(errand->runs.data(), errand->runs.size() * sizeof errand->runs[0]);
-  return nb::make_tuple(errand->number, errand->writes, runs);
+  if (!network_request) return nb::none();
+  nb::bytes runs(network_request->runs.data(),
+                 network_request->runs.size() * sizeof network_request->runs[0]);
+  return nb::make_tuple(network_request->number, network_request->writes, runs);
 }
 
 }  // namespace
 
-void bind_couriers(nb::module_& module) {
-  nb::class_<Courier>(module, "Courier")
-      .def("__init__", [](Courier* courier, int bell) { new (courier) Courier(engine(), bell); })
+void bind_network_queues(nb::module_& module) {
+  nb::class_<NetworkQueue>(module, "NetworkQueue")
+      .def("__init__", [](NetworkQueue* network_queue,
+                          int event_fd) { new (network_queue) NetworkQueue(engine(), event_fd); })
       .def("take", take)
       .def("end",
-           [](Courier& courier, uint64_t number, bool arrived, bool abandoned) {
+           [](NetworkQueue& network_queue, uint64_t number, bool arrived, bool abandoned) {
              auto lock = engine().lock();
-             courier.end(number, arrived ? Failure{} : Failure{Cause::lost}, abandoned);
+             network_queue.end(number, arrived ? Failure{} : Failure{Cause::lost}, abandoned);
            })
       .def("release",
-           [](Courier& courier, uint64_t number) {
+           [](NetworkQueue& network_queue, uint64_t number) {
              auto lock = engine().lock();
-             courier.release(number);
+             network_queue.release(number);
            })
-      .def("close", [](Courier& courier) {
+      .def("close", [](NetworkQueue& network_queue) {
         auto lock = engine().lock();
-        courier.is_closed = true;
+        network_queue.is_closed = true;
       });
 }
 

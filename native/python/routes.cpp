@@ -15,11 +15,11 @@ struct Blocks {
   BlockList list;
 };
 
-PinnedPart pin(Part part, Pinned<Route> route, const View& source, const View& target) {
+OwnedPart owning(Part part, WithObject<Route> route, const View& source, const View& target) {
   // A GPU or a network spends its time on runs as much as on bytes.
   constexpr size_t kMostRuns = 4096;
   for (const Hop& hop : route.p->hops) {
-    if (!hop.on_stream() && !hop.courier) continue;
+    if (!hop.on_stream() && !hop.network_queue) continue;
     if (&hop == &route.p->hops.front() && !part.source.contiguous())
       part.chunk_size = std::min(part.chunk_size, kMostRuns * part.source.run());
     if (!hop.staging && !part.target.contiguous())
@@ -28,9 +28,9 @@ PinnedPart pin(Part part, Pinned<Route> route, const View& source, const View& t
   return {std::move(part), nb::borrow(route.h), source.owner, target.owner};
 }
 
-PinnedPart block_part(Pinned<Route> route, const View& source, const View& target,
-                      size_t source_axis, size_t target_axis, const Blocks& source_blocks,
-                      const Blocks& target_blocks, size_t count) {
+OwnedPart block_part(WithObject<Route> route, const View& source, const View& target,
+                     size_t source_axis, size_t target_axis, const Blocks& source_blocks,
+                     const Blocks& target_blocks, size_t count) {
   auto layout = [](const View& view, size_t axis, const Blocks& blocks) {
     return Layout(view.address, view.itemsize, view.axes, view.file, axis, blocks.list);
   };
@@ -40,13 +40,13 @@ PinnedPart block_part(Pinned<Route> route, const View& source, const View& targe
             count * source.itemsize,
             route.p->chunk_size,
             target.managed};
-  return pin(std::move(part), route, source, target);
+  return owning(std::move(part), route, source, target);
 }
 
 using Numbers = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig>;
 
-PinnedPart runs_part(Pinned<Route> route, const View& like_sources, const View& like_targets,
-                     Numbers from, Numbers to, Numbers sizes) {
+OwnedPart runs_part(WithObject<Route> route, const View& like_sources, const View& like_targets,
+                    Numbers from, Numbers to, Numbers sizes) {
   auto layout = [&](const Numbers& addresses) {
     auto runs = std::make_shared<std::vector<Run>>(sizes.size());
     for (size_t i = 0, end = 0; i < sizes.size(); ++i)
@@ -55,7 +55,7 @@ PinnedPart runs_part(Pinned<Route> route, const View& like_sources, const View& 
   };
   size_t size = std::accumulate(sizes.data(), sizes.data() + sizes.size(), size_t{0});
   Part part{route.p, layout(from), layout(to), size, route.p->chunk_size, like_targets.managed};
-  return pin(std::move(part), route, like_sources, like_targets);
+  return owning(std::move(part), route, like_sources, like_targets);
 }
 
 void bind_parts(nb::module_& module) {
@@ -63,11 +63,11 @@ void bind_parts(nb::module_& module) {
     const int64_t* first = indices.data();
     new (blocks) Blocks{std::make_shared<std::vector<int64_t>>(first, first + indices.size())};
   });
-  nb::class_<PinnedPart>(module, "Part", nb::pooled())
-      .def_ro("route", &PinnedPart::route)
-      .def_ro("source_owner", &PinnedPart::source_owner)
-      .def_ro("target_owner", &PinnedPart::target_owner)
-      .def("sequence", [](PinnedPart& pinned, int phase, bool delivers) {
+  nb::class_<OwnedPart>(module, "Part", nb::pooled())
+      .def_ro("route", &OwnedPart::route)
+      .def_ro("source_owner", &OwnedPart::source_owner)
+      .def_ro("target_owner", &OwnedPart::target_owner)
+      .def("sequence", [](OwnedPart& pinned, int phase, bool delivers) {
         pinned.part.phase = phase, pinned.part.delivers = delivers;
       });
   module.def("range_part", range_part);
@@ -77,15 +77,15 @@ void bind_parts(nb::module_& module) {
 
 }  // namespace
 
-PinnedPart range_part(Pinned<Route> route, const View& source, const View& target,
-                      size_t source_offset, size_t target_offset, size_t count) {
+OwnedPart range_part(WithObject<Route> route, const View& source, const View& target,
+                     size_t source_offset, size_t target_offset, size_t count) {
   Part part{route.p,
             source.layout(source_offset),
             target.layout(target_offset),
             count * source.itemsize,
             route.p->chunk_size,
             target.managed};
-  return pin(std::move(part), route, source, target);
+  return owning(std::move(part), route, source, target);
 }
 
 void bind_routes(nb::module_& module) {
@@ -121,16 +121,16 @@ void bind_routes(nb::module_& module) {
           "__init__",
           [](Hop* hop, const std::string& name, Meter* meter, Staging* staging, cuda::Gpu* source,
              cuda::Gpu* target, std::tuple<int, int, int> station, std::vector<Wire*> wires,
-             bool verifies, Courier* courier) {
+             bool verifies, NetworkQueue* network_queue) {
             auto [parent, from, to] = station;
-            new (hop) Hop{nullptr,          meter,    staging,
-                          {source, target}, verifies, {parent, from, to},
-                          std::move(wires), courier};
-            if (courier && staging) staging->filler = courier;
+            new (hop) Hop{nullptr,          meter,        staging,
+                          {source, target}, verifies,     {parent, from, to},
+                          std::move(wires), network_queue};
+            if (network_queue && staging) staging->filler = network_queue;
             hop->lane = &engine().lane_for(*hop, name);
           },
           "lane"_a, "meter"_a, "staging"_a.none(), "source"_a.none(), "target"_a.none(),
-          "station"_a, "wires"_a, "verifies"_a = false, "courier"_a = nb::none(),
+          "station"_a, "wires"_a, "verifies"_a = false, "network_queue"_a = nb::none(),
           nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 8>(),
           nb::keep_alive<1, 10>());
   nb::class_<Route>(module, "Route")
@@ -144,7 +144,7 @@ void bind_routes(nb::module_& module) {
           "commit_by", [](Route& route, const Route& direct) { route.when_committed = &direct; },
           nb::keep_alive<1, 2>())
       .def(
-          "spread",
+          "multipath",
           [](Route& route, std::vector<Route*> ways, size_t targets) {
             route.ways = std::move(ways), route.targets = targets;
           },

@@ -1,7 +1,7 @@
 // A tiny contiguous copy with nothing in its way is over before anything else can be scheduled,
-// since it keeps the GIL. So it needs no claim in the ledger and no queue: it is done, and counted.
-// Between GPUs such a copy is a job like any other, but it skips the checks and the choice of
-// route. Whatever does not qualify, wrong arguments included, is left to the general path.
+// since it keeps the GIL. So it needs no claim in the hazard tracker and no queue: it is done, and
+// counted. Between GPUs such a copy is a job like any other, but it skips the checks and the choice
+// of route. Whatever does not qualify, wrong arguments included, is left to the general path.
 #include <cstring>
 
 #include "jobs.hpp"
@@ -13,7 +13,7 @@ class Shortcuts {
  public:
   Shortcuts(Submitter& account, nb::object host) : account_(account), host_(std::move(host)) {}
 
-  void add(nb::handle source, nb::handle target, Pinned<Route> route, nb::object tag) {
+  void add(nb::handle source, nb::handle target, WithObject<Route> route, nb::object tag) {
     routes_.try_emplace({source.ptr(), target.ptr()}, route.p, nb::borrow(route.h), std::move(tag));
   }
 
@@ -24,7 +24,7 @@ class Shortcuts {
                       source_offset, target_offset, count);
     if (!found) return nb::none();
     auto [known, from, to] = *found;
-    if (known->route->unattended || !ledger().is_unclaimed(from, to)) return nb::none();
+    if (known->route->unattended || !hazard_tracker().is_unclaimed(from, to)) return nb::none();
 
     auto start = Clock::now();
     size_t size = from.size();

@@ -40,7 +40,7 @@ class View:
     def writable(self) -> bool: ...
     @property
     def managed(self) -> bool:
-        """Whether its owner tells the ledger when the memory is freed."""
+        """Whether its owner tells the hazard tracker when the memory is freed."""
     @property
     def contiguous(self) -> bool: ...
     @property
@@ -97,7 +97,7 @@ class FreeList:
     def take_up_to(self, most: int, unit: int, /) -> tuple[int, int] | None:
         """The address and size of whole units from the smallest range that has one."""
 
-class Books:
+class Counters:
     """What a pool's heaps have in common."""
 
     closed: bool
@@ -113,7 +113,7 @@ class Heap:
 
     def __init__(
         self,
-        books: Books,
+        counters: Counters,
         free: FreeList,
         device: Device,
         dtype: np.dtype[Any],
@@ -133,7 +133,7 @@ def lend(owner: object, loan: int, /) -> None:
 def mark_shared(owner: object, /) -> tuple[Store, int, int] | None:
     """For a block: has its release go to its store, and gives that, its address and its size."""
 
-def loan_of(owner: object, /) -> int: ...
+def export_state_of(owner: object, /) -> int: ...
 def next_block_serial() -> int: ...
 def intercept_blocks_below(serial: int, /) -> None:
     """Blocks with a lower number go to their heap's store."""
@@ -200,12 +200,12 @@ class Wire:
     def __init__(self, bytes_per_second: float, /) -> None: ...
     def set_rate(self, bytes_per_second: float, /) -> None: ...
 
-class Courier:
+class NetworkQueue:
     """`native/engine/network_queue.hpp` describes it."""
 
-    def __init__(self, bell: int, /) -> None: ...
+    def __init__(self, event_count: int, /) -> None: ...
     def take(self) -> tuple[int, bool, bytes] | None:
-        """An errand's number, whether it writes, and its runs as three 64-bit numbers each."""
+        """A request's number, whether it writes, and its runs as three 64-bit numbers each."""
     def end(self, number: int, arrived: bool, abandoned: bool, /) -> None: ...
     def release(self, number: int, /) -> None: ...
     def close(self) -> None: ...
@@ -221,7 +221,7 @@ class Hop:
         station: tuple[int, int, int],
         wires: list[Wire],
         verifies: bool = False,
-        courier: Courier | None = None,
+        network_queue: NetworkQueue | None = None,
     ) -> None: ...
 
 class Route:
@@ -230,7 +230,7 @@ class Route:
     """For a way on which a chunk has failed; otherwise -1."""
     def commit_by(self, direct: Route, /) -> None:
         """The route to take instead if a stream is to wait before the first chunk has left."""
-    def spread(self, ways: Sequence[Route], targets: int, /) -> None: ...
+    def multipath(self, ways: Sequence[Route], targets: int, /) -> None: ...
     def __init__(
         self,
         connection: Connection,
@@ -303,7 +303,7 @@ class Job:
     failed_ways: int
     committed: bool
     """A stream counts on it, so it cannot be cancelled."""
-    spoiled: bool
+    poisoned: bool
     failure: tuple[Cause, int, int, bool] | None
     """The cause, its code, the first wrong byte, and whether it befell a job that this needed."""
     def settle(self) -> bool:
@@ -377,24 +377,24 @@ def blockers(view: View, /) -> list[tuple[Job, bool]]:
     """The jobs with a claim on these bytes, and whether each writes them."""
 
 def forget(address: int, size: int, /) -> None:
-    """Tells the ledger that this memory is being freed."""
+    """Tells the hazard tracker that this memory is being freed."""
 
 def reap() -> None:
     """Drops the arrays that retired jobs kept alive."""
 
-def keep_passages(most: int, /) -> None:
+def keep_trace_spans(most: int, /) -> None:
     """Records the latest so many uses of a link by a job. With 0, it forgets them."""
 
-def passages() -> list[tuple[int, float, float, int, int, int, bool]]:
+def trace_spans() -> list[tuple[int, float, float, int, int, int, bool]]:
     """Each one's track, begin, end and bytes; its job's serial, priority and failure."""
 
 def start_workers(count: int, /) -> None: ...
-def start_pump() -> None: ...
+def start_progress_thread() -> None: ...
 def stop_workers() -> None: ...
 def next_listener() -> int:
-    """Dismisses the thread in `wait_for_news`, and returns the turn of the next."""
+    """Dismisses the thread in `wait_for_completions`, and returns the turn of the next."""
 
-def wait_for_news(turn: int, /) -> tuple[list[Job], bool]:
+def wait_for_completions(turn: int, /) -> tuple[list[Job], bool]:
     """The watched jobs that have changed, and whether it is still the caller's turn."""
 
 def restart_after_fork() -> None: ...
@@ -442,7 +442,7 @@ class Lease:
     @staticmethod
     def is_held(fd: int, byte: int, /) -> bool: ...
 
-class Parcel(mmap):  # it is no subclass, but NumPy's stubs know no other way to take its buffer
+class BlockRef(mmap):  # it is no subclass, but NumPy's stubs know no other way to take its buffer
     """Holds a block of a queue. In a `space` other than 0, that is a GPU's, at offset `address`."""
 
     space: int
@@ -452,7 +452,7 @@ class Parcel(mmap):  # it is no subclass, but NumPy's stubs know no other way to
     def mark_cold(self) -> None:
         """Says that no memory could be put behind this cold block."""
     def is_sole(self) -> bool:
-        """Whether no other parcel holds its block, and no message either."""
+        """Whether no other block reference holds its block, and no message either."""
     def fill(self, source: View, /) -> bool:
         """False, and nothing is copied, for a file or memory that a transfer is writing."""
 
@@ -460,17 +460,17 @@ def keeping_sigint_action(set_handler: Callable[..., object], handler: object, /
     """Calls `set_handler(SIGINT, handler)`, and then restores the `sigaction` that there was."""
 
 def arm_watcher() -> int: ...
-def ring_watcher() -> None: ...
+def notify_watcher() -> None: ...
 def sleep_on_all(
-    awaited: Sequence[tuple[Channel, Role, int]], ticket: int, seconds: float, /
+    awaited: Sequence[tuple[Channel, Role, int]], epoch: int, seconds: float, /
 ) -> bool:
-    """Sleeps on these bells, and on the watcher's own with `ticket`. True if any has rung."""
+    """Sleeps on these event counts, and on the watcher's own with `ticket`. True if any has rung."""
 
-def keep_parcels_with(keep: Callable[[int, object], None], /) -> None:
-    """`keep` gets the serial number and the hold of each dropped parcel that was live at a fork."""
+def keep_block_refs_with(keep: Callable[[int, object], None], /) -> None:
+    """`keep` gets the serial number and the hold of each dropped block reference that was live at a fork."""
 
 class Channel:
-    """`native/channels/channel.hpp` describes it. A bell is named by the role that waits on it."""
+    """`native/channels/channel.hpp` describes it. An event count is named by the role that waits on it."""
 
     SPAN: ClassVar[int]
     MOST_READERS: ClassVar[int]
@@ -497,16 +497,16 @@ class Channel:
     def count_death(self, role: Role, pid: int, /) -> None: ...
     def deaths(self, role: Role, /) -> tuple[int, int]:
         """Their number, and the latest one's process."""
-    def allocate(self, size: int, deadline: float, /) -> Parcel: ...
-    def allocate_in(self, space: int, capacity: int, sizes: Sequence[int], /) -> list[Parcel]: ...
+    def allocate(self, size: int, deadline: float, /) -> BlockRef: ...
+    def allocate_in(self, space: int, capacity: int, sizes: Sequence[int], /) -> list[BlockRef]: ...
     def trim(self) -> int: ...
     def resize(self, room: int, deadline: float, /) -> int: ...
     def shut_down(self) -> None: ...
     def clear(self, reader: int, /) -> int: ...
     def arm(self, waiter: Role, /) -> int: ...
-    def ring(self, waiter: Role, /) -> None: ...
-    def has_rung(self, waiter: Role, ticket: int, /) -> bool: ...
-    def sleep(self, waiter: Role, ticket: int, seconds: float, /) -> bool: ...
+    def notify(self, waiter: Role, /) -> None: ...
+    def was_notified(self, waiter: Role, epoch: int, /) -> bool: ...
+    def sleep(self, waiter: Role, epoch: int, seconds: float, /) -> bool: ...
     def counters(self) -> tuple[Any, ...]: ...
 
 class Port:
@@ -527,8 +527,8 @@ class Port:
         """How many have gone."""
     def send_array(
         self, kind: int, label: bytes, array: NDArray[Any], block: object, timeout: object
-    ) -> Literal[True] | Parcel | None:
-        """None if nothing has happened. If the queue had no room, the parcel that it has filled."""
+    ) -> Literal[True] | BlockRef | None:
+        """None if nothing has happened. If the queue had no room, the block reference that it has filled."""
     def allow(self, role: Role, allowed: bool, /) -> None: ...
     def send(
         self,
@@ -536,7 +536,7 @@ class Port:
         payload: bytes,
         first: int,
         count: int,
-        parcels: list[Parcel],
+        block_refs: list[BlockRef],
         weight: int,
         checksum: int,
         staged: bool,
@@ -545,5 +545,5 @@ class Port:
     ) -> tuple[int, Refusal]: ...
     def receive(
         self, takes: bool, spin: bool, /
-    ) -> tuple[int, bytes, list[Parcel], int, Any] | Refusal: ...
+    ) -> tuple[int, bytes, list[BlockRef], int, Any] | Refusal: ...
     def receive_joined(self, most: int, spin: bool, /) -> bytearray | Refusal: ...

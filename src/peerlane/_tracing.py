@@ -72,10 +72,10 @@ class Trace:
     def _begin(self) -> None:
         self._start = time.monotonic()
         active.add(self)
-        _native.keep_passages(MOST_EVENTS)
+        _native.keep_trace_spans(MOST_EVENTS)
 
     def _end(self) -> list[Event]:
-        events = [each for each in (*_events.copy(), *_passages()) if each.end >= self._start]
+        events = [each for each in (*_events.copy(), *_trace_spans()) if each.end >= self._start]
         active.discard(self)
         if not active:
             _forget()
@@ -89,9 +89,9 @@ class Trace:
             file.write("\n]}\n")
 
 
-def _passages() -> Iterator[Event]:
+def _trace_spans() -> Iterator[Event]:
     names = {number: name for name, number in _tracks.items()}
-    for track, begin, end, nbytes, job, priority, failed in _native.passages():
+    for track, begin, end, nbytes, job, priority, failed in _native.trace_spans():
         details = {"bytes": nbytes, "transfer": job, "priority": _PRIORITIES[priority]}
         name = f"transfer of {size_text(nbytes)}" + ", not completed" * failed
         yield Event(begin, end, names[track], name, details)
@@ -117,7 +117,7 @@ def _records(events: Iterable[Event]) -> Iterator[dict[str, Any]]:
 
 def _forget() -> None:
     _events.clear()
-    _native.keep_passages(0)
+    _native.keep_trace_spans(0)
 
 
 # PEERLANE_TRACE

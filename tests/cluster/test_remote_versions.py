@@ -146,12 +146,12 @@ def test_positions_from_another_host_are_checked(lasting, damage):
         from unittest import mock
         from peerlane._network.remote import version_services as services
 
-        def damaged(notice, changes, *more, make=services.Loan._make):
+        def damaged(notice, changes, *more, make=services.SharedVersion._make):
             {damage}
             return make([notice, changes, *more])
 
         train(0.01), publisher.update()
-        patch = mock.patch.object(services.Loan, "__new__", lambda _, *fields: damaged(*fields))
+        patch = mock.patch.object(services.SharedVersion, "__new__", lambda _, *fields: damaged(*fields))
         patch.start() and None
     """)
     try:

@@ -81,7 +81,7 @@ class Scenario:
         self.check(targets[1], sent)
 
     def block_lists_that_meet(self):
-        """Only then does the ledger list their blocks."""
+        """Only then does the hazard tracker list their blocks."""
 
         def write_twice():
             gate, move = Future(), self.fabric.scheduler.schedule_blocks

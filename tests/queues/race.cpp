@@ -29,11 +29,11 @@ auto patiently(Call call) {
 }
 
 template <class Attempt>
-void until(Bell& bell, Attempt attempt) {
+void until(EventCount& event_count, Attempt attempt) {
   while (!attempt()) {
-    uint32_t ticket = bell.arm();
+    uint32_t epoch = event_count.arm();
     if (attempt()) return;
-    bell.sleep(ticket, std::chrono::hours(1));
+    event_count.sleep(epoch, std::chrono::hours(1));
   }
 }
 
@@ -42,37 +42,38 @@ void send(Channel& channel, char sender) {
   for (int number = 0; number < kMessages; ++number) {
     std::vector<char> bytes(1 + number * 37 % 9000, sender);
     std::vector<uint32_t> blocks;
-    Grip grip{};
+    RawRef raw_ref{};
     if (number % 4 == 0) {
-      grip = patiently([&] { return channel.depot().allocate(1, 5000 + number % 3 * 4096); });
-      std::memset(reinterpret_cast<void*>(grip.address), sender, grip.size);
-      blocks.push_back(grip.block);
+      raw_ref =
+          patiently([&] { return channel.shared_heap().allocate(1, 5000 + number % 3 * 4096); });
+      std::memset(reinterpret_cast<void*>(raw_ref.address), sender, raw_ref.size);
+      blocks.push_back(raw_ref.block);
     }
     Envelope envelope{uint32_t(bytes.size()), uint32_t(blocks.size()), bytes.size()};
-    until(ring.books().room, [&] {
+    until(ring.header().room, [&] {
       for (;;) {
         auto [sent, refusal] = ring.put(envelope, bytes.data(), blocks, 1);
         if (refusal == Refusal::resize_ring) patiently([&] { ring.resize(envelope.length()); });
         if (sent || refusal == Refusal::full) return sent == 1;
       }
     });
-    if (grip.hold) patiently([&] { channel.depot().release(grip.hold); });
+    if (raw_ref.hold) patiently([&] { channel.shared_heap().release(raw_ref.hold); });
   }
 }
 
 void receive(Channel& channel, Reader& reader) {
   for (Refusal refusal{}; refusal != Refusal::shut_down;) {
     Delivery taken;
-    until(channel.ring().books().messages, [&] {
+    until(channel.ring().header().messages, [&] {
       do refusal = channel.ring().take(reader, 1, 1, taken);
       while (refusal == Refusal::busy);
       return refusal == Refusal::shut_down || !taken.envelopes.empty();
     });
     require(taken.bytes.empty() || taken.bytes.front() == taken.bytes.back(), "a torn message");
-    for (Grip& grip : taken.grips) {
-      auto* block = reinterpret_cast<char*>(grip.address);
-      require(block[0] == taken.bytes[0] && block[grip.size - 1] == block[0], "a reused block");
-      patiently([&] { channel.depot().release(grip.hold); });
+    for (RawRef& raw_ref : taken.raw_refs) {
+      auto* block = reinterpret_cast<char*>(raw_ref.address);
+      require(block[0] == taken.bytes[0] && block[raw_ref.size - 1] == block[0], "a reused block");
+      patiently([&] { channel.shared_heap().release(raw_ref.hold); });
     }
   }
 }
@@ -90,7 +91,7 @@ void run(Policy policy, uint32_t readers) {
     std::jthread janitor([&](std::stop_token stop) {
       while (!stop.stop_requested()) {
         patiently([&] { ring.recover([](uint32_t) { return false; }); });
-        patiently([&] { channel.depot().trim(); });
+        patiently([&] { channel.shared_heap().trim(); });
         usleep(5000);
       }
     });
@@ -101,7 +102,7 @@ void run(Policy policy, uint32_t readers) {
   patiently([&] { ring.shut_down(); });
   receivers.clear();
   for (Reader& reader : ring.readers())
-    require(reader.count + ring.books().refused == kSenders * kMessages, "a wrong count");
+    require(reader.count + ring.header().refused == kSenders * kMessages, "a wrong count");
   close(fd);
 }
 

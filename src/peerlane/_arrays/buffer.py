@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from peerlane._transfer.transfer import Transfer
 
 
-class Family:
+class SharedState:
     """What a buffer and all of its views have in common. It keeps no memory alive."""
 
     transfer: Transfer | None = None
@@ -52,12 +52,12 @@ class P2PBuffer(BufferExporter):
     all gone. Whatever shows its contents first waits for the transfers that concern them.
     """
 
-    __slots__ = ("__weakref__", "_closed", "_family", "_interface_export", "_view")
+    __slots__ = ("__weakref__", "_closed", "_interface_export", "_shared_state", "_view")
 
-    def __init__(self, view: View, family: Family | None = None) -> None:
+    def __init__(self, view: View, family: SharedState | None = None) -> None:
         self._view = view
         self._closed = False
-        self._family = family  # made on first need, which keeps allocation cheap
+        self._shared_state = family  # made on first need, which keeps allocation cheap
         if view.device.kind == "cuda" and frameworks.has_cuda_build_of_pytorch():
             self.__class__ = _GpuBuffer
 
@@ -92,7 +92,7 @@ class P2PBuffer(BufferExporter):
     @property
     def transfer(self) -> Transfer | None:
         """The latest transfer into this buffer, or into another view of its memory."""
-        return family_of(self).transfer
+        return shared_state_of(self).transfer
 
     def __len__(self) -> int:
         if not self.shape:
@@ -108,7 +108,7 @@ class P2PBuffer(BufferExporter):
         return open_shared, (share(self),)
 
     def __copy__(self) -> P2PBuffer:
-        return P2PBuffer(view_of(self), family_of(self))
+        return P2PBuffer(view_of(self), shared_state_of(self))
 
     def __deepcopy__(self, memo: object) -> NoReturn:
         raise TypeError("a P2PBuffer does not copy itself; use create()")
@@ -117,19 +117,19 @@ class P2PBuffer(BufferExporter):
 
     def __getitem__(self, key: slice | int) -> P2PBuffer:
         """A view along the first axis."""
-        return P2PBuffer(views.indexed(view_of(self), key), family_of(self))
+        return P2PBuffer(views.indexed(view_of(self), key), shared_state_of(self))
 
     def __iter__(self) -> Iterator[P2PBuffer]:
         return map(self.__getitem__, range(len(self)))
 
     def view(self, dtype: Any) -> P2PBuffer:
         """The same bytes as another type."""
-        return P2PBuffer(views.retyped(view_of(self), dtypes.resolve(dtype)), family_of(self))
+        return P2PBuffer(views.retyped(view_of(self), dtypes.resolve(dtype)), shared_state_of(self))
 
     def reshape(self, shape: Any, *more: int) -> P2PBuffer:
         """The same elements in another shape, of which one extent may be -1."""
         wanted = extents((shape, *more) if more else shape)
-        return P2PBuffer(views.reshaped(view_of(self), wanted), family_of(self))
+        return P2PBuffer(views.reshaped(view_of(self), wanted), shared_state_of(self))
 
     # Waiting
 
@@ -147,7 +147,7 @@ class P2PBuffer(BufferExporter):
 
         Use it with `for` or `async for`. `timeout` applies to each chunk.
         """
-        chunk_size = family_of(self).chunk_size
+        chunk_size = shared_state_of(self).chunk_size
         if not chunk_size:
             raise ValueError(
                 "only a streaming buffer has chunks; "
@@ -260,11 +260,11 @@ class P2PBuffer(BufferExporter):
         """
         self._closed = True
         self._view = self._view.owned_by(None)
-        if self._family is not None and self._family.on_close is not None:
-            self._family.on_close(self)
+        if self._shared_state is not None and self._shared_state.on_close is not None:
+            self._shared_state.on_close(self)
 
     async def aclose(self) -> None:
-        if self._family is not None and self._family.on_close is not None:
+        if self._shared_state is not None and self._shared_state.on_close is not None:
             await in_thread(self.close)
         else:
             self.close()
@@ -341,15 +341,15 @@ class Chunks:
 class _Export:
     """Counts, for as long as it lives, as foreign code that can change a buffer's memory."""
 
-    _family: Family | None = None  # if Ctrl-C has cut `__init__` short
+    _shared_state: SharedState | None = None  # if Ctrl-C has cut `__init__` short
 
     def __init__(self, buffer: P2PBuffer) -> None:
-        self._family = family_of(buffer)
-        self._family.exports += 1
+        self._shared_state = shared_state_of(buffer)
+        self._shared_state.exports += 1
 
     def __del__(self) -> None:
-        if self._family is not None:
-            self._family.exports -= 1
+        if self._shared_state is not None:
+            self._shared_state.exports -= 1
 
 
 def wrap(array: Any, *, pin: bool = False) -> P2PBuffer:
@@ -359,13 +359,13 @@ def wrap(array: Any, *, pin: bool = False) -> P2PBuffer:
     """
     view = view_of(array)
     if isinstance(array, P2PBuffer):
-        family = family_of(array)
+        shared_state = shared_state_of(array)
     else:
-        family = Family()
-        family.exports = 1  # the array itself
-        family.still_there = imports.watch_storage(view)
+        shared_state = SharedState()
+        shared_state.exports = 1  # the array itself
+        shared_state.still_there = imports.watch_storage(view)
     pins = pin and view.device.capabilities.host_accessible
-    return P2PBuffer(pinning.pin(view) if pins else view, family)
+    return P2PBuffer(pinning.pin(view) if pins else view, shared_state)
 
 
 def share(buffer: P2PBuffer) -> BufferHandle:
@@ -375,17 +375,17 @@ def share(buffer: P2PBuffer) -> BufferHandle:
             f"only a P2PBuffer can be shared, not a {type(buffer).__name__}; use create()"
         )
     handle = handles.handle_of(view_of(buffer.wait()))
-    family_of(buffer).exports += 1  # for good
+    shared_state_of(buffer).exports += 1  # for good
     return handle
 
 
 def open_shared(handle: BufferHandle) -> P2PBuffer:
-    family = Family()
-    family.exports = 1  # its owner
+    shared_state = SharedState()
+    shared_state.exports = 1  # its owner
     view = handles.open_view(handle)
     if view.device.kind == "cuda":
-        family.on_close = lambda closed: handles.give_back(closed.device)
-    return P2PBuffer(view, family)
+        shared_state.on_close = lambda closed: handles.give_back(closed.device)
+    return P2PBuffer(view, shared_state)
 
 
 # What the layers above need of a buffer, and users do not.
@@ -398,8 +398,12 @@ def view_of(buffer: Any) -> View:
     view = buffer._view  # before the check, since another thread may be closing it
     if buffer._closed:
         raise ClosedError("the P2PBuffer is closed")
-    family = buffer._family
-    if family is not None and family.still_there is not None and not family.still_there():
+    shared_state = buffer._shared_state
+    if (
+        shared_state is not None
+        and shared_state.still_there is not None
+        and not shared_state.still_there()
+    ):
         raise ValueError("the wrapped tensor has been resized or moved since; wrap it again")
     return view
 
@@ -409,36 +413,40 @@ def last_view_of(buffer: P2PBuffer) -> View:
     return buffer._view
 
 
-def leave_family(buffer: P2PBuffer) -> None:
-    """Gives a closed buffer a family of its own, so that it keeps nothing of its views'."""
-    latest, buffer._family = buffer.transfer, None
-    family_of(buffer).transfer = latest
+def leave_shared_state(buffer: P2PBuffer) -> None:
+    """Gives a closed buffer a shared state of its own, so that it keeps nothing of its views'."""
+    latest, buffer._shared_state = buffer.transfer, None
+    shared_state_of(buffer).transfer = latest
 
 
-def family_of(buffer: P2PBuffer) -> Family:
-    if buffer._family is None:
-        family = Family()
-        buffer._family = buffer._family or family  # in one step, as another thread may do the same
-    return buffer._family
+def shared_state_of(buffer: P2PBuffer) -> SharedState:
+    if buffer._shared_state is None:
+        shared_state = SharedState()
+        buffer._shared_state = (
+            buffer._shared_state or shared_state
+        )  # in one step, as another thread may do the same
+    return buffer._shared_state
 
 
 def streaming(view: View, chunk_size: int) -> P2PBuffer:
-    family = Family()
-    family.chunk_size = chunk_size
-    return P2PBuffer(view, family)
+    shared_state = SharedState()
+    shared_state.chunk_size = chunk_size
+    return P2PBuffer(view, shared_state)
 
 
 def is_streaming(buffer: Any) -> bool:
-    return isinstance(buffer, P2PBuffer) and family_of(buffer).chunk_size > 0
+    return isinstance(buffer, P2PBuffer) and shared_state_of(buffer).chunk_size > 0
 
 
 def is_exposed(buffer: Any) -> bool:
     """Whether foreign code can change this memory without asking Peerlane first."""
     return (
-        not isinstance(buffer, P2PBuffer) or family_of(buffer).exports > 0 or buffer._view.fd >= 0
+        not isinstance(buffer, P2PBuffer)
+        or shared_state_of(buffer).exports > 0
+        or buffer._view.fd >= 0
     )
 
 
 def note_transfer(target: Any, transfer: Transfer) -> None:
     if isinstance(target, P2PBuffer):
-        family_of(target).transfer = transfer
+        shared_state_of(target).transfer = transfer

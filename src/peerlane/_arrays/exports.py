@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from peerlane import _native
 from peerlane._arguments import MIB
 from peerlane._arrays import dtypes
-from peerlane._arrays.foreign import Loan, fences_for, lend
+from peerlane._arrays.foreign import ExportState, fences_for, lend
 from peerlane._devices import streams
 from peerlane._devices.cuda import gpus
 from peerlane._devices.device import remote_among
@@ -39,7 +39,7 @@ def described(view: View, owner: object = None) -> NDArray[Any]:
 def to_numpy(view: View, owner: object) -> NDArray[Any]:
     """Host memory itself, or a read-only copy of any other."""
     if view.device.capabilities.host_accessible:
-        lend(view, Loan.CURRENT_STREAMS)
+        lend(view, ExportState.CURRENT_STREAMS)
         return described(view, owner)
     copy = download(view)
     copy.flags.writeable = False
@@ -75,14 +75,14 @@ def to_dlpack(
     return exporter.__dlpack__(max_version=max_version)
 
 
-def _hand_over(view: View, stream: object) -> Loan:
+def _hand_over(view: View, stream: object) -> ExportState:
     """Orders the consumer's stream behind the other code that is working on the array."""
     if stream == NO_ORDERING:
-        return Loan.CURRENT_STREAMS
+        return ExportState.CURRENT_STREAMS
     if view.device.capabilities.host_accessible:
         if stream is not None:
             raise BufferError(f"a buffer on {view.device} cannot be exported with stream={stream}")
-        return Loan.CURRENT_STREAMS
+        return ExportState.CURRENT_STREAMS
     view.device.backend.open()
     gpus.open_to_pytorch(view.device)
     (consumer,) = streams.resolve(stream or 0, [view.device])
@@ -91,16 +91,16 @@ def _hand_over(view: View, stream: object) -> Loan:
     for fence in fences_for(view):
         consumer.wait_for(fence)
     if consumer.handle == streams.LEGACY_STREAM:
-        return Loan.CURRENT_STREAMS
+        return ExportState.CURRENT_STREAMS
     is_known = streams.note_export(view.device, consumer)
-    return Loan.PYTORCH_SIDE_STREAM if is_known else Loan.ANY_STREAM
+    return ExportState.PYTORCH_SIDE_STREAM if is_known else ExportState.ANY_STREAM
 
 
 def cuda_array_interface(view: View) -> dict[str, Any]:
     # PyTorch ignores the interface's stream, so the data has to be ready.
     streams.wait(fences_for(view))
     gpus.open_to_pytorch(view.device)
-    lend(view, Loan.CURRENT_STREAMS)
+    lend(view, ExportState.CURRENT_STREAMS)
     return {
         "version": 3,
         "data": (view.address if view.size else 0, not view.writable),

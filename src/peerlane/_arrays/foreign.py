@@ -13,7 +13,7 @@ from peerlane._devices.quarantine import Quarantine
 from peerlane._native import Fence, Part, Stream, View
 
 
-class Loan(enum.IntEnum):
+class ExportState(enum.IntEnum):
     """How far an array has been exported. It lasts, since kernels outlive their tensors."""
 
     NONE = 0
@@ -43,7 +43,7 @@ class Foreign:
 
     memory: object
     users: Callable[[], Users]
-    loan: Loan = Loan.NONE
+    export_state: ExportState = ExportState.NONE
 
 
 class Borrowed(Foreign):
@@ -57,7 +57,7 @@ class Borrowed(Foreign):
         self._nbytes, self._quarantine = nbytes, quarantine
 
     def __del__(self) -> None:
-        if self.loan and self._quarantine:
+        if self.export_state and self._quarantine:
             self._quarantine.add(self._nbytes, [self.memory].clear)
 
 
@@ -68,11 +68,11 @@ class Several:
         self.owners = owners
 
 
-def lend(view: View, loan: Loan) -> None:
+def lend(view: View, export_state: ExportState) -> None:
     if isinstance(view.owner, Foreign | PinnedOwner):
-        view.owner.loan = max(view.owner.loan, loan)
+        view.owner.export_state = max(view.owner.export_state, export_state)
     else:
-        _native.lend(view.owner, loan)
+        _native.lend(view.owner, export_state)
 
 
 def fences_for(view: View) -> list[Fence]:
@@ -85,7 +85,7 @@ def fences_between(part: Part) -> list[Fence]:
     if (
         isinstance(source, Foreign)
         and isinstance(target, Foreign)
-        and not (source.loan or target.loan)
+        and not (source.export_state or target.export_state)
         and (target.users is source.users or isinstance(target, Borrowed))
     ):
         return source.users().mark()
@@ -94,23 +94,25 @@ def fences_between(part: Part) -> list[Fence]:
 
 def users_of(arrays: Iterable[tuple[Device, object]]) -> Users:
     """For arrays that are given by their device and their owner."""
-    found, loans = Users(), dict[Device, int]()
+    found, export_states = Users(), dict[Device, int]()
     askers: dict[Callable[[], Users], None] = {}  # all tensors on a GPU have the same one
     for device, held in arrays:
         for owner in held.owners if isinstance(held, Several) else [held]:
             if isinstance(owner, Foreign):
                 askers[owner.users] = None
-            loan = owner.loan if isinstance(owner, Foreign) else _native.loan_of(owner)
-            loans[device] = max(loans.get(device, Loan.NONE), loan)
+            export_state = (
+                owner.export_state if isinstance(owner, Foreign) else _native.export_state_of(owner)
+            )
+            export_states[device] = max(export_states.get(device, ExportState.NONE), export_state)
     for ask in askers:
         own = ask()
         found.streams += own.streams
         found.unnamed += own.unnamed
-    for device, loan in loans.items():
-        if loan == Loan.ANY_STREAM:
+    for device, export_state in export_states.items():
+        if export_state == ExportState.ANY_STREAM:
             found.unnamed.append(functools.partial(streams.mark_all, device))
-        elif loan:
+        elif export_state:
             found.streams += device.backend.current_streams()
-        if loan == Loan.PYTORCH_SIDE_STREAM:
+        if export_state == ExportState.PYTORCH_SIDE_STREAM:
             found.streams += streams.of_exports(device)
     return found

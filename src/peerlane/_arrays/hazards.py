@@ -1,4 +1,4 @@
-"""Waits on the native ledger, which knows every pending read and write by address."""
+"""Waits on the native hazard tracker, which knows every pending read and write by address."""
 
 import errno
 import os
@@ -30,7 +30,7 @@ def finish_transfers(device: str | None = None) -> None:
 
 def _until_finished_with(view: View, job: Job, writes: bool) -> Steps[None]:
     yield from until(job, lambda: job.retired or (writes and job.has_landed(view)))
-    if writes and job.spoiled and not job.has_landed(view):
+    if writes and job.poisoned and not job.has_landed(view):
         error = explain(job)
         raise type(error)(f"the buffer is not completely written, so write it again: {error}")
 

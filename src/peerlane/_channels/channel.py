@@ -18,7 +18,7 @@ from peerlane._devices.host import HostMemory, host_device
 from peerlane._devices.mapping import HUGE_PAGE
 from peerlane._errors import OutOfMemoryError
 from peerlane._memory import forks
-from peerlane._native import Channel, Parcel, Policy
+from peerlane._native import BlockRef, Channel, Policy
 
 if TYPE_CHECKING:
     from peerlane._channels.endpoint import Endpoint
@@ -30,7 +30,7 @@ _REMEDY = "send less at a time, or drop arrays that have been received"
 LOCK_SECONDS = 1.0  # a call that must not wait still gives a lock's holder this long
 STOPPED_HOLDER = "a process that is stopped holds the queue's lock"
 
-_native.keep_parcels_with(forks.keep_for_children)
+_native.keep_block_refs_with(forks.keep_for_children)
 
 
 class ReaderState(NamedTuple):
@@ -62,7 +62,7 @@ class State(NamedTuple):
         return max(0, self.sent - reader.taken), max(0, self.sent_bytes - reader.taken_bytes)
 
 
-class Attachment(Channel):
+class MappedChannel(Channel):
     def __init__(self, file: QueueFile, spec: Spec) -> None:
         options, first = spec.options, spec.destinations[0]
         policy = Policy[options.backpressure.upper()]
@@ -70,7 +70,7 @@ class Attachment(Channel):
         super().__init__(file, spec.stretch, *limits)
         self.endpoints: weakref.WeakSet[Endpoint] = weakref.WeakSet()
         self.host = host_device(int(first.device[len("cpu:") :]) if first.on_host else 0)
-        self.segments = Segments(self, spec.stretch, file.mailbox)
+        self.segments = Segments(self, spec.stretch, file.descriptor_store)
         self._unchecked = 0
         forks.users.add(self)
 
@@ -78,22 +78,22 @@ class Attachment(Channel):
         *counts, readers = self.counters()
         return State._make([*counts, list(map(ReaderState._make, readers))])
 
-    def new_parcel(self, size: int, deadline: float, *, trims: bool = False) -> Parcel:
+    def new_block_ref(self, size: int, deadline: float, *, trims: bool = False) -> BlockRef:
         """In host memory. If it `trims`, free blocks that do not fit go before more is taken."""
         try:
             if size > _CHECK_EVERY and size > self.host.capabilities.memory_bytes:
                 raise OutOfMemoryError("that is more than the machine has")
-            parcel = self.allocate(size, _with_grace(deadline))
-            if not parcel.cold:
-                return parcel
+            block_ref = self.allocate(size, _with_grace(deadline))
+            if not block_ref.cold:
+                return block_ref
             try:
                 if trims:
                     self.trim()
-                self._back(parcel.address, min(parcel.nbytes, round_up(size, HUGE_PAGE)))
-                return parcel
+                self._back(block_ref.address, min(block_ref.nbytes, round_up(size, HUGE_PAGE)))
+                return block_ref
             except BaseException:
-                parcel.mark_cold()
-                del parcel
+                block_ref.mark_cold()
+                del block_ref
                 raise
         except TimeoutError:
             raise queue.Full(STOPPED_HOLDER) from None
@@ -115,16 +115,18 @@ class Attachment(Channel):
         except (OutOfMemoryError, OSError) as error:
             raise OutOfMemoryError(f"a queue cannot grow ({error}); give it a capacity") from None
 
-    def new_gpu_parcels(self, gpu: Device, sizes: Sequence[int], deadline: float) -> list[Parcel]:
+    def new_gpu_block_refs(
+        self, gpu: Device, sizes: Sequence[int], deadline: float
+    ) -> list[BlockRef]:
         """They are mapped. Raises `DeviceError` or `OSError` if this process cannot do that."""
         # A call that must not wait still waits for its own copy, and so for this as well.
         deadline = _with_grace(deadline) if deadline else math.inf
         try:
-            parcels = self.segments.allocate(gpu, sizes, deadline)
+            block_refs = self.segments.allocate(gpu, sizes, deadline)
         except TimeoutError:
             raise queue.Full(STOPPED_HOLDER) from None
-        self.segments.address_of(parcels[0], gpu, deadline)
-        return parcels
+        self.segments.address_of(block_refs[0], gpu, deadline)
+        return block_refs
 
     def _back(self, address: int, size: int) -> None:
         self._check_headroom(size)

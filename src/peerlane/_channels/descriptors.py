@@ -28,12 +28,12 @@ class Segment(NamedTuple):
 
     queue: int
     space: int
-    """Its number in the queue's depot. No later segment gets the same."""
+    """Its number in the queue's shared heap. No later segment gets the same."""
     size: int
     gpu: str
 
 
-class Mailbox:
+class DescriptorStore:
     def __init__(self, file_fd: int, posting_fd: int, reading_fd: int) -> None:
         self._file_fd = file_fd
         self._posting, self._reading = ends = [

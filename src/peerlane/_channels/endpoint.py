@@ -14,22 +14,22 @@ from peerlane import _tracing
 from peerlane._arguments import size_text
 from peerlane._buffers.context import Context
 from peerlane._channels import members
-from peerlane._channels.channel import LOCK_SECONDS, STOPPED_HOLDER, Attachment
-from peerlane._channels.codec import Cargo, Letter, check
+from peerlane._channels.channel import LOCK_SECONDS, STOPPED_HOLDER, MappedChannel
+from peerlane._channels.codec import Codec, OutgoingMessage, check
 from peerlane._channels.file import QueueFile
 from peerlane._channels.options import Backpressure, Spec
 from peerlane._channels.segments import FIRST_SEGMENT
 from peerlane._channels.watcher import Notification
 from peerlane._devices.quarantine import BRIEFLY
 from peerlane._errors import ClosedError, OutOfMemoryError, PeerLostError, ShutDown
-from peerlane._native import Interest, Parcel, Port, Refusal, Role
+from peerlane._native import BlockRef, Interest, Port, Refusal, Role
 from peerlane._runtime.waiting import Pause, Steps, block
 from peerlane._sharing.rendezvous import Server
 from peerlane._transfer.transfer import until_begun, until_copied
 
 _Result = TypeVar("_Result")
 
-Taken: TypeAlias = tuple[int, bytes, list[Parcel], int, Attachment]
+Taken: TypeAlias = tuple[int, bytes, list[BlockRef], int, MappedChannel]
 """A message as it has left the ring: its kind, payload, blocks, checksum and channel."""
 
 OTHER_END = {Role.SENDS: Role.RECEIVES, Role.RECEIVES: Role.SENDS}
@@ -43,8 +43,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 1e-2
 class Member(NamedTuple):
     """What an endpoint has once it has joined. There is a new one whenever its roles change."""
 
-    channel: Attachment
-    cargo: Cargo
+    channel: MappedChannel
+    codec: Codec
     roles: frozenset[Role | None]
 
 
@@ -118,9 +118,9 @@ class Endpoint:
             raise TypeError("a broadcast is sent on the queue, and received from its reader(i)")
         try:
             channel = file.attach(spec)
-            cargo = member.cargo if member else Cargo(channel, spec, reader, self._context)
+            codec = member.codec if member else Codec(channel, spec, reader, self._context)
             if role == _RECEIVES:
-                cargo.device()  # a GPU that this process cannot see must not cost it a message
+                codec.device()  # a GPU that this process cannot see must not cost it a message
             channel.join(_RECEIVES if self.reader is not None else role or 0)
         except OSError as error:
             cause = "it has all the processes that it can" if error.errno == errno.EUSERS else error
@@ -128,9 +128,9 @@ class Endpoint:
         if role == _RECEIVES:
             channel.attend(reader, Interest.RECEIVES)
         channel.endpoints.add(self)
-        self._port.plug(channel, reader, cargo.staged, spec.options.dtype is not None)
+        self._port.plug(channel, reader, codec.staged, spec.options.dtype is not None)
         roles = frozenset([role, None, *(member.roles if member else ())])
-        self.member = member = Member(channel, cargo, roles)
+        self.member = member = Member(channel, codec, roles)
         members.leave_at_exit(channel)
         if self.closed:  # by another thread, meanwhile
             self._leave()
@@ -153,7 +153,7 @@ class Endpoint:
         if server:
             server.close()
         if member:
-            member.cargo.close()
+            member.codec.close()
 
     def after_fork(self) -> None:
         """A forked child is no member until it joins."""
@@ -177,7 +177,7 @@ class Endpoint:
             elif self.reader is not None and all(each.reader != self.reader for each in others):
                 channel.attend(self.reader, Interest.NONE)
             for role in Role:
-                channel.ring(role)  # other threads may be waiting on this endpoint
+                channel.notify(role)  # other threads may be waiting on this endpoint
 
     # The other end
 
@@ -202,54 +202,54 @@ class Endpoint:
 
     # Sending
 
-    def send(self, letter: Letter) -> Steps[None]:
+    def send(self, outgoing: OutgoingMessage) -> Steps[None]:
         """Waits for the message's copies, and then for room."""
-        if letter.transfers:
-            yield from _until_filled(letter)
-        self.join(_SENDS).cargo.seal(letter)
+        if outgoing.transfers:
+            yield from _until_filled(outgoing)
+        self.join(_SENDS).codec.seal(outgoing)
         yield from self.share_the_loop()
-        if self.offer(letter, letter.deadline > 0) is not None:
-            yield from self._until_sent(letter)
+        if self.offer(outgoing, outgoing.deadline > 0) is not None:
+            yield from self._until_sent(outgoing)
 
-    def send_now(self, letter: Letter) -> None:
-        """Does what `block(send(letter))` does, but quicker."""
-        if letter.transfers:
-            block(_until_filled(letter))
-        self.join(_SENDS).cargo.seal(letter)
-        if self.offer(letter, letter.deadline > 0) is not None:
-            block(self._until_sent(letter))
+    def send_now(self, outgoing: OutgoingMessage) -> None:
+        """Does what `block(send(outgoing))` does, but quicker."""
+        if outgoing.transfers:
+            block(_until_filled(outgoing))
+        self.join(_SENDS).codec.seal(outgoing)
+        if self.offer(outgoing, outgoing.deadline > 0) is not None:
+            block(self._until_sent(outgoing))
 
-    def offer(self, letter: Letter, spin: bool = False) -> Refusal | None:
+    def offer(self, outgoing: OutgoingMessage, spin: bool = False) -> Refusal | None:
         """Puts a message that is filled and sealed into the ring, or says why it cannot now."""
-        channel, cargo, _ = self.join(_SENDS)
-        if self.held_up_by_streams == _SENDS and letter.parcels:
-            arrays = max(1, len(letter.parcels) // cargo.places)
-            if self._awaits_streams(channel, arrays, letter.weight) and not self.is_shut_down():
+        channel, codec, _ = self.join(_SENDS)
+        if self.held_up_by_streams == _SENDS and outgoing.block_refs:
+            arrays = max(1, len(outgoing.block_refs) // codec.places)
+            if self._awaits_streams(channel, arrays, outgoing.weight) and not self.is_shut_down():
                 return Refusal.QUARANTINE
         while True:
             sent, refusal = self._port.send(
-                letter.kind,
-                letter.payload,
-                letter.sent,
-                letter.count,
-                letter.parcels,
-                letter.weight,
-                letter.checksum,
-                letter.staged,
+                outgoing.kind,
+                outgoing.payload,
+                outgoing.sent,
+                outgoing.count,
+                outgoing.block_refs,
+                outgoing.weight,
+                outgoing.checksum,
+                outgoing.staged,
                 spin,
             )
-            letter.sent += sent
-            if letter.sent == letter.count:
-                letter.parcels.clear()
+            outgoing.sent += sent
+            if outgoing.sent == outgoing.count:
+                outgoing.block_refs.clear()
                 return None
             if refusal == Refusal.RESIZE_RING:
-                size = len(letter.payload) // letter.count + 4 * len(letter.parcels)
-                channel.fit_ring(size + _HEADER_BYTES, letter.deadline)
+                size = len(outgoing.payload) // outgoing.count + 4 * len(outgoing.block_refs)
+                channel.fit_ring(size + _HEADER_BYTES, outgoing.deadline)
             elif not sent:
                 return refusal
 
-    def _until_sent(self, letter: Letter) -> Steps[None]:
-        return self.until(_SENDS, lambda: self.offer(letter), letter.deadline)
+    def _until_sent(self, outgoing: OutgoingMessage) -> Steps[None]:
+        return self.until(_SENDS, lambda: self.offer(outgoing), outgoing.deadline)
 
     # Receiving
 
@@ -277,10 +277,10 @@ class Endpoint:
 
     def decode(self, taken: Taken, *, copy: bool = False) -> Any:
         """Verifies a message and makes its object. With `copy`, its arrays are copies."""
-        kind, payload, parcels, _, channel = self.verified(taken)
+        kind, payload, block_refs, _, channel = self.verified(taken)
         member = self.member  # closing the endpoint now must not cost the message
-        cargo = member.cargo if member else Cargo(channel, self.spec, self.reader or 0, None)
-        return cargo.unload(kind, payload, parcels, copy=copy)
+        codec = member.codec if member else Codec(channel, self.spec, self.reader or 0, None)
+        return codec.unload(kind, payload, block_refs, copy=copy)
 
     def verified(self, taken: Taken) -> Taken:
         if self.spec.options.verify:
@@ -297,7 +297,7 @@ class Endpoint:
         interval: float = math.inf,
     ) -> Steps[_Result]:
         """Repeats `attempt` until it is not refused: at each notification, and each `interval`."""
-        start, ticket, pause, has_slept = time.monotonic(), None, 0.0, False
+        start, epoch, pause, has_slept = time.monotonic(), None, 0.0, False
         try:
             while True:
                 channel = self.join(role).channel
@@ -319,17 +319,17 @@ class Endpoint:
                     self._report_death(role, deaths, pid)
                 if left <= 0:
                     raise self._timed_out(role, channel, outcome)
-                if ticket is None:
+                if epoch is None:
                     if pause:
                         yield Pause(min(left, pause))
-                    ticket = channel.arm(role)  # and look once more, before sleeping on it
+                    epoch = channel.arm(role)  # and look once more, before sleeping on it
                 else:
                     has_slept = True
-                    yield Notification(channel, role, ticket, min(left, interval))
+                    yield Notification(channel, role, epoch, min(left, interval))
                     # Each `get` wakes all senders. One that keeps losing tries less often.
                     is_crowded = role == Role.SENDS and time.monotonic() < now + _LONGEST_PAUSE
                     pause = min(2 * pause or _FIRST_PAUSE, _LONGEST_PAUSE) if is_crowded else 0.0
-                    ticket = None
+                    epoch = None
         finally:
             if has_slept and _tracing.active:
                 _tracing.note(self._track, f"waiting for {_AWAITED[role]}", start)
@@ -348,7 +348,7 @@ class Endpoint:
         ends = f"{self.spec.source} -> {self.spec.destinations[self.reader or 0].device}"
         return f"queue {self.spec.options.name or f'{ends} #{self.spec.index}'}"
 
-    def _awaits_streams(self, channel: Attachment, arrays: int = 1, nbytes: int = 0) -> bool:
+    def _awaits_streams(self, channel: MappedChannel, arrays: int = 1, nbytes: int = 0) -> bool:
         """Whether dropped messages leave no room for one more of so many arrays and bytes.
 
         They count against the bounds until their GPU has finished with them.
@@ -374,7 +374,7 @@ class Endpoint:
                 "the queue still works, so carry on or start another"
             )
 
-    def _timed_out(self, role: Role, channel: Attachment, refusal: Refusal) -> Exception:
+    def _timed_out(self, role: Role, channel: MappedChannel, refusal: Refusal) -> Exception:
         kind = queue.Empty if role == Role.RECEIVES else queue.Full
         if refusal == Refusal.BUSY:
             return kind(STOPPED_HOLDER)
@@ -407,10 +407,10 @@ def _held_up_by_streams(spec: Spec) -> Role | None:
     return Role.SENDS if policy is Backpressure.BLOCK else Role.RECEIVES
 
 
-def _until_filled(letter: Letter) -> Steps[None]:
-    if letter.deadline < math.inf:
+def _until_filled(outgoing: OutgoingMessage) -> Steps[None]:
+    if outgoing.deadline < math.inf:
         try:
-            yield from until_begun(*letter.transfers, deadline=letter.deadline)
+            yield from until_begun(*outgoing.transfers, deadline=outgoing.deadline)
         except TimeoutError as error:
             raise queue.Full(f"nothing was sent: {error}") from None
-    yield from until_copied(*letter.transfers)
+    yield from until_copied(*outgoing.transfers)

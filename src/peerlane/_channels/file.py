@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from peerlane._channels.channel import Attachment
-from peerlane._channels.descriptors import Mailbox
+from peerlane._channels.channel import MappedChannel
+from peerlane._channels.descriptors import DescriptorStore
 from peerlane._channels.options import Spec
 from peerlane._errors import OutOfMemoryError
 from peerlane._native import Channel
@@ -22,15 +22,15 @@ _files: "weakref.WeakValueDictionary[str, QueueFile]" = weakref.WeakValueDiction
 
 
 class QueueFile(Offer):
-    """Takes over `fds`: the memory's, and for queues to GPUs, both ends of their mailbox."""
+    """Takes over `fds`: the memory's, and for queues to GPUs, both ends of their descriptor store."""
 
     def __init__(self, fds: list[int], key: str | None = None) -> None:
         super().__init__(key)
         self._fds, self.fd = fds, fds[0]
         weakref.finalize(self, os.close, self.fd).atexit = False
-        self.mailbox = Mailbox(*fds) if fds[1:] else None
-        self._attachments: weakref.WeakValueDictionary[int, Attachment]
-        self._attachments = weakref.WeakValueDictionary()
+        self.descriptor_store = DescriptorStore(*fds) if fds[1:] else None
+        self._mapped_channels: weakref.WeakValueDictionary[int, MappedChannel]
+        self._mapped_channels = weakref.WeakValueDictionary()
         _files[self.key] = self
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -44,12 +44,12 @@ class QueueFile(Offer):
     def answer(self) -> Iterator[tuple[object, list[int]]]:
         yield self.key, self._fds
 
-    def attach(self, spec: Spec) -> Attachment:
+    def attach(self, spec: Spec) -> MappedChannel:
         with _lock:
-            attachment = self._attachments.get(spec.stretch)
-            if attachment is None:
-                attachment = self._attachments[spec.stretch] = Attachment(self, spec)
-            return attachment
+            mapped_channel = self._mapped_channels.get(spec.stretch)
+            if mapped_channel is None:
+                mapped_channel = self._mapped_channels[spec.stretch] = MappedChannel(self, spec)
+            return mapped_channel
 
 
 def create(queues: int, *, for_gpus: bool) -> QueueFile:

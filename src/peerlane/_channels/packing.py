@@ -24,13 +24,13 @@ BYTES, RECORD, ARRAY, PICKLE = range(4)
 
 Packed = tuple[int, bytes, list[View]]
 Form = tuple[Callable[..., Any], tuple[Any, ...]]
-"""`land, details`: `land(landing, *details)` makes an array of the type that was sent."""
+"""`rebuild, details`: `rebuild(builder, *details)` makes an array of the type that was sent."""
 
 _ATOMS = frozenset((int, float, str, bool, type(None)))
 _INTEGERS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
 
-class Landing(Protocol):
+class ArrayBuilder(Protocol):
     """An array's memory, at the destination."""
 
     device: Device
@@ -71,7 +71,7 @@ def take_apart(array: Any) -> tuple[View, Form]:
     A subclass comes back as its base, and another library's array as a `P2PBuffer`.
     """
     details: tuple[Any, ...]
-    land: Callable[..., Any]
+    rebuild: Callable[..., Any]
     torch = frameworks.imported("torch", "nn")
     if torch is not None and isinstance(array, torch.Tensor):
         if type(array) is torch.Tensor and (plain := _take_apart_plain(array, torch)):
@@ -83,15 +83,19 @@ def take_apart(array: Any) -> tuple[View, Form]:
             if (permuted := _permuted_view(view, axes)).contiguous:
                 view, order = permuted, tuple(axes)
         is_parameter = type(array) is not torch.Tensor and isinstance(array, torch.nn.Parameter)
-        land = _land_parameter if is_parameter else _land_tensor
+        rebuild = _rebuild_parameter if is_parameter else _rebuild_tensor
         details = array.dtype, array.requires_grad, order
     elif isinstance(array, np.ndarray | np.generic):
         flipped = array.flags.fnc
-        view, land, details = view_of(array.T if flipped else array), _land_ndarray, (flipped,)
+        view, rebuild, details = (
+            view_of(array.T if flipped else array),
+            _rebuild_ndarray,
+            (flipped,),
+        )
     else:
-        view, land, details = view_of(array), _land_buffer, ()
+        view, rebuild, details = view_of(array), _rebuild_buffer, ()
     label = _label if _is_cacheable(dtype := view.dtype) else _label.__wrapped__
-    return view, (land, (label(dtype, view.shape), *details))
+    return view, (rebuild, (label(dtype, view.shape), *details))
 
 
 def _take_apart_tensor(thing: Any) -> tuple[View, Form] | None:
@@ -125,7 +129,7 @@ def _plain(
     torch_dtype: object, size: Sequence[int], requires_grad: bool
 ) -> tuple[Device, DType, tuple[int, ...], list[int], Form]:
     dtype, shape = dtypes.from_torch(torch_dtype), tuple(size)
-    form = _land_tensor, (_label(dtype, shape), torch_dtype, requires_grad, None)
+    form = _rebuild_tensor, (_label(dtype, shape), torch_dtype, requires_grad, None)
     return host_device(0), dtype, shape, views.dense_strides(shape, dtype.itemsize), form
 
 
@@ -140,10 +144,10 @@ def _is_cacheable(dtype: DType) -> bool:
     return dtype.metadata is None and dtype.type is not np.record
 
 
-def unpack(kind: int, payload: Any, landings: Sequence[Landing]) -> Any:
+def unpack(kind: int, payload: Any, builders: Sequence[ArrayBuilder]) -> Any:
     if kind == PICKLE:
-        return pickle.loads(payload, buffers=landings)
-    return _land_ndarray(landings[0], bytes(payload), False) if kind == ARRAY else bytes(payload)
+        return pickle.loads(payload, buffers=builders)
+    return _rebuild_ndarray(builders[0], bytes(payload), False) if kind == ARRAY else bytes(payload)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -157,13 +161,13 @@ def read_label(label: bytes) -> tuple[DType, tuple[int, ...]]:
 
 
 # An array is pickled as a call whose first argument is this marker, as an out-of-band buffer.
-# The unpickler puts the array's `Landing` in its place.
+# The unpickler puts the array's `ArrayBuilder` in its place.
 _MARKER = bytearray(1)
 
 
-def _landing_call(form: Form) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    land, details = form
-    return land, (pickle.PickleBuffer(_MARKER), *details)
+def _builder_call(form: Form) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    rebuild, details = form
+    return rebuild, (pickle.PickleBuffer(_MARKER), *details)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -172,7 +176,7 @@ def _pickled_alone(form: Form) -> bytes:
 
     class Array:
         def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-            return _landing_call(form)
+            return _builder_call(form)
 
     return pickle.dumps(Array(), 5, buffer_callback=_is_in_band)
 
@@ -225,7 +229,7 @@ class _Pickler(pickle.Pickler):
     def _beside(self, array: Any, view: View, form: Form) -> Any:
         self.arrays.append(view)
         self.originals.append(array)
-        return _landing_call(form)
+        return _builder_call(form)
 
 
 def _in_pytorchs_memory(tensor: Any, torch: Any) -> Any:
@@ -239,10 +243,10 @@ def _in_pytorchs_memory(tensor: Any, torch: Any) -> Any:
 _idle_picklers: list[_Pickler] = []
 
 
-def _land_ndarray(landing: Landing, label: bytes, flipped: bool) -> Any:
+def _rebuild_ndarray(builder: ArrayBuilder, label: bytes, flipped: bool) -> Any:
     dtype, shape = read_label(label)
-    array = landing.array(dtype, shape)
-    if landing.private_ndarrays:
+    array = builder.array(dtype, shape)
+    if builder.private_ndarrays:
         array = array.copy()
     if not flipped:
         return array
@@ -260,16 +264,16 @@ def _permuted_view(view: View, axes: Sequence[int]) -> View:
     return view.derive(view.dtype, 0, shape, strides)
 
 
-def _land_buffer(landing: Landing, label: bytes) -> P2PBuffer:
+def _rebuild_buffer(builder: ArrayBuilder, label: bytes) -> P2PBuffer:
     dtype, shape = read_label(label)
-    array = landing.array(dtype, shape)
+    array = builder.array(dtype, shape)
     if isinstance(array, P2PBuffer):
         return array
-    return P2PBuffer(_native.from_numpy(array, landing.device, dtype))
+    return P2PBuffer(_native.from_numpy(array, builder.device, dtype))
 
 
-def _land_tensor(
-    landing: Landing,
+def _rebuild_tensor(
+    builder: ArrayBuilder,
     label: bytes,
     torch_dtype: Any,
     requires_grad: bool,
@@ -277,21 +281,21 @@ def _land_tensor(
 ) -> Any:
     dtype, shape = read_label(label)
     torch = sys.modules["torch"]  # unpickling `torch_dtype` has loaded it
-    on_host = landing.device.capabilities.host_accessible
+    on_host = builder.device.capabilities.host_accessible
     if not (on_host or torch.cuda.is_initialized() or torch.cuda.is_available()):
         return _permuted(
-            landing.array(dtype, shape), np.argsort(order or range(len(shape))).tolist()
+            builder.array(dtype, shape), np.argsort(order or range(len(shape))).tolist()
         )
     if 0 in shape:
-        device = "cpu" if on_host else landing.device.id
+        device = "cpu" if on_host else builder.device.id
         return torch.empty(shape, dtype=torch_dtype, device=device, requires_grad=requires_grad)
     carrier = dtype if dtype.type.__module__ == "numpy" else _INTEGERS[dtype.itemsize]
-    raw = landing.array(carrier, shape, must_write=True)  # PyTorch has no read-only tensors
+    raw = builder.array(carrier, shape, must_write=True)  # PyTorch has no read-only tensors
     if on_host:
         tensor = torch.from_numpy(raw)
     else:  # no stream has touched the memory yet, so there is none to wait for
         tensor = torch.from_dlpack(raw.__dlpack__(stream=exports.NO_ORDERING))
-        gpus.open_to_pytorch(landing.device)
+        gpus.open_to_pytorch(builder.device)
     if carrier is not dtype:
         tensor = tensor.view(torch_dtype)
     if order:
@@ -299,8 +303,8 @@ def _land_tensor(
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def _land_parameter(landing: Landing, *details: Any) -> Any:
-    tensor = _land_tensor(landing, *details)
+def _rebuild_parameter(builder: ArrayBuilder, *details: Any) -> Any:
+    tensor = _rebuild_tensor(builder, *details)
     if isinstance(tensor, P2PBuffer):
         return tensor
     return sys.modules["torch"].nn.Parameter(tensor.detach(), tensor.requires_grad)

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from peerlane._arguments import MIB, round_up, size_text
 from peerlane._arrays.foreign import Borrowed
-from peerlane._channels.descriptors import Mailbox, Segment
+from peerlane._channels.descriptors import DescriptorStore, Segment
 from peerlane._devices import quarantine
 from peerlane._devices.cuda import gpus
 from peerlane._devices.device import Arena, Device
@@ -29,10 +29,10 @@ from peerlane._devices.polling import poll
 from peerlane._devices.quarantine import Quarantine
 from peerlane._errors import DeviceError, OutOfMemoryError, starting_threads
 from peerlane._memory.pool import empty_caches
-from peerlane._native import Parcel, Role
+from peerlane._native import BlockRef, Role
 
 if TYPE_CHECKING:
-    from peerlane._channels.channel import Attachment
+    from peerlane._channels.channel import MappedChannel
 
 FIRST_SEGMENT = 16 * MIB
 _RECALL_SECONDS = 0.01  # spent on dropped arrays before a queue grows
@@ -43,10 +43,12 @@ _Mapping = tuple[Arena, int]  # with its address
 
 
 class Segments:
-    def __init__(self, channel: "Attachment", index: int, mailbox: Mailbox | None) -> None:
-        """A queue without a mailbox has no segments. Its receivers upload into their pools."""
-        self._channel: Attachment = weakref.proxy(channel)
-        self._index, self._mailbox = index, mailbox
+    def __init__(
+        self, channel: "MappedChannel", index: int, descriptor_store: DescriptorStore | None
+    ) -> None:
+        """A queue without a descriptor store has no segments. Its receivers upload into their pools."""
+        self._channel: MappedChannel = weakref.proxy(channel)
+        self._index, self._descriptor_store = index, descriptor_store
         self._segments: list[Segment] = []  # the one that was last used first
         self._revision = 0
         self._mappings: dict[int, Future[_Mapping]] = {}  # by space
@@ -56,23 +58,23 @@ class Segments:
 
     # Blocks
 
-    def allocate(self, gpu: Device, sizes: Sequence[int], deadline: float) -> list[Parcel]:
+    def allocate(self, gpu: Device, sizes: Sequence[int], deadline: float) -> list[BlockRef]:
         """Raises `DeviceError` or `OSError` if this process cannot use that GPU's memory."""
         if not gpu.capabilities.shareable:
             raise DeviceError(f"{gpu} cannot share memory between processes")
-        if parcels := self._place(gpu, sizes, deadline):
-            return parcels
+        if block_refs := self._place(gpu, sizes, deadline):
+            return block_refs
         self._channel.reclaim(now=True)
         quarantine.recall_all(gpu.backend.memory.watch_streams, _RECALL_SECONDS)
-        while not (parcels := self._place(gpu, sizes, deadline)):
+        while not (block_refs := self._place(gpu, sizes, deadline)):
             needed = sum(round_up(size or 1, 256) for size in sizes)
             if self._make_room(gpu, needed, deadline):
                 self._grow(gpu, needed, deadline)
-        return parcels
+        return block_refs
 
-    def address_of(self, parcel: Parcel, gpu: Device, deadline: float = math.inf) -> int:
-        start = self._addresses.get(parcel.space) or self._map(parcel.space, gpu, deadline)
-        return start + parcel.address
+    def address_of(self, block_ref: BlockRef, gpu: Device, deadline: float = math.inf) -> int:
+        start = self._addresses.get(block_ref.space) or self._map(block_ref.space, gpu, deadline)
+        return start + block_ref.address
 
     def owner_of(self, memory: object, nbytes: int, gpu: Device) -> Borrowed:
         """The owner for views of what a receiver gets, which counts against the queue's bounds."""
@@ -115,28 +117,28 @@ class Segments:
         """Has those that wait free what they have dropped. The others do so in their next call."""
         with self._changing(deadline):
             pass
-        self._channel.ring(Role.RECEIVES)
+        self._channel.notify(Role.RECEIVES)
 
     def _remove_empty(self) -> int:
         self.refresh()
         held = {  # whole, so that no sender finds room in one meanwhile
-            each: parcels
+            each: block_refs
             for each in self._segments
-            if (parcels := self._channel.allocate_in(each.space, each.size, [each.size]))
+            if (block_refs := self._channel.allocate_in(each.space, each.size, [each.size]))
         }
         if not held:
             return 0
         with self._changing(math.inf) as present:
             removed = [each for each in held if present.pop(each, None) is not None]
-        self._channel.ring(Role.RECEIVES)  # those who wait there unmap them too
+        self._channel.notify(Role.RECEIVES)  # those who wait there unmap them too
         _in_thread(self._forget_removed().clear).join(_PATIENCE_SECONDS)
         return sum(each.size for each in removed)
 
     def _forget_removed(self) -> list[object]:
         """Returns their mappings."""
-        assert self._mailbox is not None
+        assert self._descriptor_store is not None
         mapped, revision = list(self._mappings), self._channel.segment_revision
-        segments = [each for each in self._mailbox.segments() if each.queue == self._index]
+        segments = [each for each in self._descriptor_store.segments() if each.queue == self._index]
         self._segments, self._revision = segments, revision
         gone = set(mapped) - {each.space for each in segments}
         for space in gone:
@@ -145,23 +147,23 @@ class Segments:
 
     # The segments
 
-    def _place(self, gpu: Device, sizes: Sequence[int], deadline: float) -> list[Parcel]:
+    def _place(self, gpu: Device, sizes: Sequence[int], deadline: float) -> list[BlockRef]:
         """Returns nothing if no segment has room."""
         while True:
             if self._channel.segment_revision % 2:
                 with self._changing(deadline):  # waits for that change, or ends a dead process's
                     pass
             self.refresh()
-            segments, revision, parcels = self._segments, self._revision, []
+            segments, revision, block_refs = self._segments, self._revision, []
             for each in segments:
                 if each.gpu == gpu.uuid and (
-                    parcels := self._channel.allocate_in(each.space, each.size, sizes)
+                    block_refs := self._channel.allocate_in(each.space, each.size, sizes)
                 ):
                     if each is not segments[0]:
                         segments[:] = sorted(segments, key=each.__ne__)
                     break
             if self._channel.segment_revision == revision and not revision % 2:
-                return parcels
+                return block_refs
 
     def _make_room(self, gpu: Device, needed: int, deadline: float) -> bool:
         """Returns True if the GPU has room for a new segment, and False to look again first."""
@@ -209,11 +211,11 @@ class Segments:
     @contextlib.contextmanager
     def _changing(self, deadline: float) -> Iterator[dict[Segment, int]]:
         """Gives the segments with their descriptors, for the block to change."""
-        assert self._mailbox is not None
-        with self._mailbox.locked(deadline), self._mailbox.opened() as present:
+        assert self._descriptor_store is not None
+        with self._descriptor_store.locked(deadline), self._descriptor_store.opened() as present:
             self._channel.segment_revision = self._channel.segment_revision + 1 | 1
             yield present
-            self._mailbox.replace(present)
+            self._descriptor_store.replace(present)
             self._channel.segment_revision += 1
 
     def _map(self, space: int, gpu: Device, deadline: float) -> int:
@@ -222,7 +224,7 @@ class Segments:
         mine: Future[_Mapping] = Future()
         if (mapping := self._mappings.setdefault(space, mine)) is mine:
             try:
-                _in_thread(_adopt, self._mailbox, self._index, space, gpu, mine)
+                _in_thread(_adopt, self._descriptor_store, self._index, space, gpu, mine)
             except BaseException:
                 del self._mappings[space]
                 raise
@@ -243,9 +245,11 @@ def _in_thread(function: Callable[..., object], *arguments: Any) -> threading.Th
     return thread
 
 
-def _adopt(mailbox: Mailbox, index: int, space: int, gpu: Device, done: Future[_Mapping]) -> None:
+def _adopt(
+    descriptor_store: DescriptorStore, index: int, space: int, gpu: Device, done: Future[_Mapping]
+) -> None:
     try:
-        with mailbox.opened() as present:
+        with descriptor_store.opened() as present:
             (segment,) = (each for each in present if each[:2] == (index, space))
             fd = os.dup(present[segment])
         try:

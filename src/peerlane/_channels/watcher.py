@@ -15,21 +15,21 @@ SWEEP_SECONDS = 0.1
 """How often those who wait look for processes that have died."""
 
 _lock = threading.RLock()
-_waiters: dict[tuple[Channel, Role], dict[Wake, int]] = {}  # each with its ticket, oldest first
+_waiters: dict[tuple[Channel, Role], dict[Wake, int]] = {}  # each with its epoch, oldest first
 _is_watching = False
 
 
 @dataclass(slots=True)
 class Notification:
-    """The next change of a queue that concerns `role`, after `ticket` was taken."""
+    """The next change of a queue that concerns `role`, after `epoch` was taken."""
 
     channel: Channel
     role: Role
-    ticket: int
+    epoch: int
     seconds: float
 
     def block(self, seconds: float) -> None:
-        self.channel.sleep(self.role, self.ticket, min(seconds, SWEEP_SECONDS))
+        self.channel.sleep(self.role, self.epoch, min(seconds, SWEEP_SECONDS))
 
     def watch(self, wake: Wake) -> bool:
         global _is_watching
@@ -38,8 +38,8 @@ class Notification:
                 with starting_threads():
                     threading.Thread(target=_watch, name="peerlane-queues", daemon=True).start()
                 _is_watching = True
-            _waiters.setdefault((self.channel, self.role), {})[wake] = self.ticket
-        _native.ring_watcher()
+            _waiters.setdefault((self.channel, self.role), {})[wake] = self.epoch
+        _native.notify_watcher()
         return True
 
     def unwatch(self, wake: Wake) -> None:
@@ -52,9 +52,9 @@ def _watch() -> None:
     global _is_watching
     swept_at = time.monotonic()
     while True:
-        ticket = _native.arm_watcher()
+        epoch = _native.arm_watcher()
         awaited = _wake_notified()
-        if not _native.sleep_on_all(awaited, ticket, SWEEP_SECONDS):
+        if not _native.sleep_on_all(awaited, epoch, SWEEP_SECONDS):
             with _lock:
                 if not _waiters:
                     _is_watching = False
@@ -69,8 +69,8 @@ def _wake_notified() -> list[tuple[Channel, Role, int]]:
     awaited = []
     with _lock:
         for (channel, role), waiters in list(_waiters.items()):
-            for wake, ticket in list(waiters.items()):
-                if channel.has_rung(role, ticket):
+            for wake, epoch in list(waiters.items()):
+                if channel.was_notified(role, epoch):
                     del waiters[wake]
                     wake()
             if waiters:

@@ -9,7 +9,7 @@ from peerlane._arrays import views
 from peerlane._arrays.hazards import explain, until_unclaimed
 from peerlane._arrays.tracking import Elements, Flow, Start
 from peerlane._coherence import conflicts, directory
-from peerlane._coherence.copies import Copy, Piece, fences_of
+from peerlane._coherence.copies import Copy, CopyRange, fences_of
 from peerlane._coherence.directory import lock, push, until_ended
 from peerlane._coherence.group import Domain, Move, transfers_of
 from peerlane._coherence.journal import Change
@@ -24,31 +24,31 @@ from peerlane._transfer.transfer import Transfer, job_of
 
 _ATTEMPTS = 4
 
-Finder: TypeAlias = Callable[[], list[Piece]]
+Finder: TypeAlias = Callable[[], list[CopyRange]]
 """Called under the lock, and again after each wait."""
 
 
 def until_agreed(
-    find: Finder, then: Callable[[list[Piece]], None], policy: Policy | None
+    find: Finder, then: Callable[[list[CopyRange]], None], policy: Policy | None
 ) -> Steps[None]:
-    """Ends the conflicts in some pieces, and calls `then` before another can arise."""
+    """Ends the conflicts in some ranges, and calls `then` before another can arise."""
     while True:
         with lock:
-            pieces = find()
-            if not (merges := conflicts.resolve(pieces, policy)):
-                return then(pieces)
+            copy_ranges = find()
+            if not (merges := conflicts.resolve(copy_ranges, policy)):
+                return then(copy_ranges)
         for merge in merges:
             yield from merge
 
 
 def until_current(
-    find: Finder, start: Callable[[list[Piece]], list[Change]], policy: Policy | None = None
+    find: Finder, start: Callable[[list[CopyRange]], list[Change]], policy: Policy | None = None
 ) -> Steps[None]:
     """Waits for the changes that `start` names. If one fails, it is taken back for another try."""
     changes: list[Change] = []
 
-    def begin(pieces: list[Piece]) -> None:
-        changes[:] = start(pieces)
+    def begin(copy_ranges: list[CopyRange]) -> None:
+        changes[:] = start(copy_ranges)
 
     for _ in range(_ATTEMPTS):
         yield from until_agreed(find, begin, policy)
@@ -69,10 +69,10 @@ def until_landed(find: Finder, view: View, *, readers: bool) -> Steps[None]:
         yield from until_unclaimed(view, readers=readers)
 
 
-def fetch(pieces: list[Piece], *, counted: bool = True) -> list[Change]:
-    """Starts to bring pieces up to date, and returns the changes that they then depend on."""
+def fetch(copy_ranges: list[CopyRange], *, counted: bool = True) -> list[Change]:
+    """Starts to bring ranges up to date, and returns the changes that they then depend on."""
     moves: dict[Domain, list[Move]] = {}
-    for copy, spans in pieces:
+    for copy, spans in copy_ranges:
         planned = copy.group.plan(copy, spans)
         if planned:
             moves.setdefault(copy.group.domain, []).extend(planned)
@@ -81,7 +81,9 @@ def fetch(pieces: list[Piece], *, counted: bool = True) -> list[Change]:
             copy.group.domain.counts.hits += not planned
     for domain, each in moves.items():
         domain.send(each)
-    return [change for copy, spans in pieces for change in copy.group.journal.filling(copy, spans)]
+    return [
+        change for copy, spans in copy_ranges for change in copy.group.journal.filling(copy, spans)
+    ]
 
 
 def hasten(changes: list[Change]) -> list[Change]:
@@ -95,15 +97,15 @@ def hasten(changes: list[Change]) -> list[Change]:
 
 def until_read(find: Finder, region: Elements) -> Steps[None]:
     """For a user who says so before reading, and after writing."""
-    noted: list[Piece] = []
+    noted: list[CopyRange] = []
 
-    def start(pieces: list[Piece]) -> list[Change]:
-        changes = hasten(fetch(pieces, counted=not noted))
-        for copy, spans in () if noted else pieces:
+    def start(copy_ranges: list[CopyRange]) -> list[Change]:
+        changes = hasten(fetch(copy_ranges, counted=not noted))
+        for copy, spans in () if noted else copy_ranges:
             copy.written_unannounced = True
             copy.expect_streams()
             copy.group.note(copy.device, spans, reads=True, writes=False)
-        noted.extend(pieces)
+        noted.extend(copy_ranges)
         return changes
 
     yield from until_current(find, start)
@@ -115,26 +117,28 @@ def until_read(find: Finder, region: Elements) -> Steps[None]:
 
 def until_written(find: Finder, *, reads: bool) -> Steps[None]:
     with lock:
-        pieces = find()
-        for copy, spans in pieces:
+        copy_ranges = find()
+        for copy, spans in copy_ranges:
             copy.written_unannounced = True
             copy.note_streams()
             copy.group.record(copy, spans)
             copy.group.note(copy.device, spans, reads=reads, writes=True)
-    yield from until_pushed(pieces)
+    yield from until_pushed(copy_ranges)
 
 
-def until_pushed(pieces: list[Piece]) -> Steps[None]:
+def until_pushed(copy_ranges: list[CopyRange]) -> Steps[None]:
     """Sends a write on to its followers. A conflict that has to be raised waits for a reader."""
     with lock:
-        pieces = [piece for piece in pieces if piece[0].group.followers(piece[0])]
-    if not pieces:
+        copy_ranges = [
+            copy_range for copy_range in copy_ranges if copy_range[0].group.followers(copy_range[0])
+        ]
+    if not copy_ranges:
         return
     started: list[Transfer] = []
-    domain = pieces[0][0].group.domain
+    domain = copy_ranges[0][0].group.domain
 
-    def find() -> list[Piece]:
-        tracked = [(copy, spans) for copy, spans in pieces if not copy.departed]
+    def find() -> list[CopyRange]:
+        tracked = [(copy, spans) for copy, spans in copy_ranges if not copy.departed]
         for copy, _ in tracked:
             copy.group.settle()
         return tracked
@@ -147,9 +151,9 @@ def until_pushed(pieces: list[Piece]) -> Steps[None]:
     yield from until_ended(started)
 
 
-def _push_writes(pieces: list[Piece]) -> list[Transfer]:
+def _push_writes(copy_ranges: list[CopyRange]) -> list[Transfer]:
     started = []
-    for copy, spans in pieces:
+    for copy, spans in copy_ranges:
         started += push(copy.group.plan_for(copy.group.followers(copy), spans))
     return started
 
@@ -169,7 +173,7 @@ class TransferObserver:
         block(until_agreed(observed.find_reads, observed.start, None))
         # The caller knows to leave the transfer's own arrays alone, but not the other copies.
         block(until_ended(observed.fetches_from_exposed))
-        for domain in {copy.group.domain for copy, _ in observed.pieces}:
+        for domain in {copy.group.domain for copy, _ in observed.copy_ranges}:
             domain.counts.seconds += time.perf_counter() - began
         return observed.transfer
 
@@ -180,24 +184,24 @@ class _ObservedTransfer:
     def __init__(self, flows: list[Flow], start: Start) -> None:
         self._flows, self._start = flows, start
 
-    def find_reads(self) -> list[Piece]:
+    def find_reads(self) -> list[CopyRange]:
         self._reads = [
-            (piece, target.view.device)
+            (copy_range, target.view.device)
             for source, target in self._flows
-            for piece in directory.locate(source)
+            for copy_range in directory.locate(source)
         ]
-        return joined(piece for piece, _ in self._reads)
+        return joined(copy_range for copy_range, _ in self._reads)
 
-    def start(self, reads: list[Piece]) -> None:
+    def start(self, reads: list[CopyRange]) -> None:
         needed = fetch(reads)
         self.fetches_from_exposed = transfers_of(each for each in needed if each.reads_exposed)
         writes = [
-            (piece, source.view.device)
+            (copy_range, source.view.device)
             for source, target in self._flows
-            for piece in directory.locate(target)
+            for copy_range in directory.locate(target)
         ]
-        self.pieces = reads + [piece for piece, _ in writes]
-        self.transfer = self._start(transfers_of(needed), fences_of(c for c, _ in self.pieces))
+        self.copy_ranges = reads + [copy_range for copy_range, _ in writes]
+        self.transfer = self._start(transfers_of(needed), fences_of(c for c, _ in self.copy_ranges))
         for (copy, spans), device in writes:
             copy.group.overwrite(copy, spans, self.transfer)
             copy.group.note(device, spans, reads=False, writes=True)
@@ -205,13 +209,13 @@ class _ObservedTransfer:
             copy.group.note(device, spans, reads=True, writes=False)
         # The transfer is under way, so its caller must get it. A follower fetches when it is read.
         with contextlib.suppress(PeerlaneError, ValueError):
-            _push_writes([piece for piece, _ in writes])
+            _push_writes([copy_range for copy_range, _ in writes])
 
 
-def joined(pieces: Iterable[Piece]) -> list[Piece]:
-    """One piece for each copy."""
+def joined(copy_ranges: Iterable[CopyRange]) -> list[CopyRange]:
+    """One range for each copy."""
     spans_of: dict[Copy, Spans] = {}
-    for copy, spans in pieces:
+    for copy, spans in copy_ranges:
         spans_of.setdefault(copy, []).extend(spans)
     return [(copy, union(spans)) for copy, spans in spans_of.items()]
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from peerlane._arrays.buffer import view_of
 from peerlane._coherence.addresses import as_bytes
-from peerlane._coherence.copies import Copy, Piece
+from peerlane._coherence.copies import Copy, CopyRange
 from peerlane._coherence.directory import lock
 from peerlane._coherence.group import transfers_of
 from peerlane._coherence.journal import Change
@@ -31,10 +31,10 @@ class Conflict(NamedTuple):
     versions: Versions
 
 
-def resolve(pieces: Iterable[Piece], policy: Policy | None = None) -> list[Steps[None]]:
+def resolve(copy_ranges: Iterable[CopyRange], policy: Policy | None = None) -> list[Steps[None]]:
     """Under the lock. Returns the merges, for the caller to run outside it, and to look again."""
     merges = []
-    for conflict in _conflicts(pieces):
+    for conflict in _conflicts(copy_ranges):
         group = conflict.reader.group
         chosen = group.domain.policy if policy is None else policy
         if chosen is ConflictPolicy.RAISE:
@@ -48,10 +48,10 @@ def resolve(pieces: Iterable[Piece], policy: Policy | None = None) -> list[Steps
     return merges
 
 
-def _conflicts(pieces: Iterable[Piece]) -> list[Conflict]:
+def _conflicts(copy_ranges: Iterable[CopyRange]) -> list[Conflict]:
     found = {
         (copy.group, entry[0]): Conflict(copy, *entry)
-        for copy, spans in pieces
+        for copy, spans in copy_ranges
         if copy.group.state.conflicts
         for span in spans
         for entry in copy.group.state.conflicts.touching(*span)

@@ -7,7 +7,14 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from peerlane._arrays.buffer import Family, P2PBuffer, family_of, last_view_of, view_of, wrap
+from peerlane._arrays.buffer import (
+    P2PBuffer,
+    SharedState,
+    last_view_of,
+    shared_state_of,
+    view_of,
+    wrap,
+)
 from peerlane._arrays.foreign import users_of
 from peerlane._arrays.imports import watch_storage
 from peerlane._coherence.addresses import Footprint
@@ -56,7 +63,7 @@ class Copy:
         self._handle: weakref.ref[Any] | None = None
         with contextlib.suppress(TypeError):  # a bytearray has no weak references
             self._handle = weakref.ref(buffer)
-        self._family = None if self.anchor else weakref.ref(family_of(buffer))
+        self._shared_state = None if self.anchor else weakref.ref(shared_state_of(buffer))
         self._memory: P2PBuffer | None = _private(wrap(buffer))
 
     @property
@@ -69,19 +76,19 @@ class Copy:
         return self._handle() if self._handle else None
 
     @property
-    def family(self) -> Family | None:
+    def shared_state(self) -> SharedState | None:
         """None unless the user has a buffer, a view or an export of it."""
-        return self._family() if self._family else None
+        return self._shared_state() if self._shared_state else None
 
     @property
     def is_wanted(self) -> bool:
-        return not self.departed and (not self.placed or self.family is not None)
+        return not self.departed and (not self.placed or self.shared_state is not None)
 
     @property
     def is_exposed(self) -> bool:
         """Whether other code can reach the memory without waiting for transfers."""
-        family = self.family
-        return self.anchor is not None or (family is not None and family.exports > 0)
+        shared_state = self.shared_state
+        return self.anchor is not None or (shared_state is not None and shared_state.exports > 0)
 
     @property
     def is_writable(self) -> bool:
@@ -102,8 +109,11 @@ class Copy:
             return _foreign(self.view)
         handle = self.handle
         if handle is None or handle.closed:
-            handle = P2PBuffer(self.view, self.family)
-            self._handle, self._family = weakref.ref(handle), weakref.ref(family_of(handle))
+            handle = P2PBuffer(self.view, self.shared_state)
+            self._handle, self._shared_state = (
+                weakref.ref(handle),
+                weakref.ref(shared_state_of(handle)),
+            )
         return handle  # type: ignore[no-any-return]
 
     def note_streams(self) -> None:
@@ -138,7 +148,7 @@ class Copy:
         self.stream_work = StreamWork()
 
 
-Piece: TypeAlias = tuple[Copy, Spans]
+CopyRange: TypeAlias = tuple[Copy, Spans]
 
 
 def fences_of(copies: Iterable[Copy]) -> list[Fence]:
@@ -147,14 +157,14 @@ def fences_of(copies: Iterable[Copy]) -> list[Fence]:
 
 
 def _private(buffer: P2PBuffer) -> P2PBuffer:
-    """A handle that is not of the user's family, but notices a resized tensor as that does."""
-    family = Family()
-    family.still_there = family_of(buffer).still_there
-    return P2PBuffer(view_of(buffer), family)
+    """A handle that is not of the user's shared state, but notices a resized tensor as that does."""
+    shared_state = SharedState()
+    shared_state.still_there = shared_state_of(buffer).still_there
+    return P2PBuffer(view_of(buffer), shared_state)
 
 
 def _foreign(view: View) -> P2PBuffer:
     """What `wrap` would give, if the array that the user passed were still there."""
-    family = Family()
-    family.exports, family.still_there = 1, watch_storage(view)
-    return P2PBuffer(view, family)
+    shared_state = SharedState()
+    shared_state.exports, shared_state.still_there = 1, watch_storage(view)
+    return P2PBuffer(view, shared_state)

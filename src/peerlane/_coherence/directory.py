@@ -14,9 +14,9 @@ from typing import TypeAlias
 
 from peerlane import _native
 from peerlane._arrays import tracking
-from peerlane._arrays.buffer import Family, P2PBuffer, last_view_of, leave_family
+from peerlane._arrays.buffer import P2PBuffer, SharedState, last_view_of, leave_shared_state
 from peerlane._arrays.tracking import Observer, Region
-from peerlane._coherence.copies import Copy, Piece
+from peerlane._coherence.copies import Copy, CopyRange
 from peerlane._coherence.group import Group, Move
 from peerlane._coherence.ranges import RangeMap, Span
 from peerlane._errors import PeerlaneError
@@ -26,18 +26,18 @@ from peerlane._runtime.jobs import until_done
 from peerlane._runtime.waiting import Steps, block
 from peerlane._transfer.transfer import Transfer, job_of
 
-_Chore: TypeAlias = Callable[[], list[Transfer]]
+_DeferredAction: TypeAlias = Callable[[], list[Transfer]]
 
 
 class Lock:
-    """A buffer can be dropped anywhere, even inside this lock. Its chore then waits its turn."""
+    """A buffer can be dropped anywhere, even inside this lock. Its deferred action then waits its turn."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self._lock, self._depth = threading.RLock(), 0
-        self._chores: deque[_Chore] = deque()
+        self._deferred_actions: deque[_DeferredAction] = deque()
 
     def __enter__(self) -> None:
         interrupts.hold()
@@ -56,55 +56,55 @@ class Lock:
     def acquire(self) -> None:
         self._lock.acquire()
         self._depth += 1
-        if self._chores:
+        if self._deferred_actions:
             try:
-                self._do_chores()
+                self._do_deferred_actions()
             except BaseException:
                 self._leave()
                 raise
 
     def release(self) -> None:
         self._leave()
-        if self._chores:
+        if self._deferred_actions:
             self._attend()
 
-    def do(self, chore: _Chore, *, patience: float = 0) -> None:
-        """Runs `chore` under the lock and waits for its transfers.
+    def do(self, deferred_action: _DeferredAction, *, patience: float = 0) -> None:
+        """Runs `deferred_action` under the lock and waits for its transfers.
 
-        If the lock stays taken for `patience` seconds, the chore is left to its holder.
+        If the lock stays taken for `patience` seconds, the deferred action is left to its holder.
         """
         started = []
         with interrupts.Held():
             if self._lock.acquire(timeout=patience):  # first, or another thread might take it
                 try:
-                    self.defer(chore)
+                    self.defer(deferred_action)
                     started = self._attend()
                 finally:
                     self._lock.release()
             else:
-                self.defer(chore)
+                self.defer(deferred_action)
             started += self._attend()
         block(until_ended(started))
 
-    def defer(self, chore: _Chore) -> None:
-        self._chores.append(chore)
+    def defer(self, deferred_action: _DeferredAction) -> None:
+        self._deferred_actions.append(deferred_action)
 
     def _attend(self) -> list[Transfer]:
         started: list[Transfer] = []
-        while self._chores and self._lock.acquire(blocking=False):
+        while self._deferred_actions and self._lock.acquire(blocking=False):
             self._depth += 1
             try:
                 if self._depth > 1:
                     break
-                started += self._do_chores()
+                started += self._do_deferred_actions()
             finally:
                 self._leave()
         return started
 
-    def _do_chores(self) -> list[Transfer]:
+    def _do_deferred_actions(self) -> list[Transfer]:
         started = []
-        while self._depth == 1 and self._chores:
-            started += self._chores.popleft()()
+        while self._depth == 1 and self._deferred_actions:
+            started += self._deferred_actions.popleft()()
         return started
 
     def _leave(self) -> None:
@@ -153,18 +153,18 @@ def near(view: View) -> frozenset[Copy]:
     return entries[0][2] if len(entries) == 1 else _NONE.union(*(entry[2] for entry in entries))
 
 
-def locate(region: Region) -> list[Piece]:
+def locate(region: Region) -> list[CopyRange]:
     """The tracked bytes of a region. Their groups are settled."""
-    pieces = []
+    copy_ranges = []
     for copy in near(region.view) if region.view.size else ():
         if copy.anchor and copy.anchor.has_moved:
             lock.defer(functools.partial(leave, copy))
         elif spans := copy.footprint.find(region, copy.span[0]):
             copy.group.settle()
-            pieces.append((copy, spans))
+            copy_ranges.append((copy, spans))
             if copy.group.leaving:  # the caller may be about to fetch what they are kept for
                 lock.defer(functools.partial(tidy, copy.group))
-    return pieces
+    return copy_ranges
 
 
 def enter(copy: Copy, observer: Observer) -> None:
@@ -174,16 +174,16 @@ def enter(copy: Copy, observer: Observer) -> None:
     tracking.observer = observer
     if copy.placed:
         return
-    if (owner := copy.anchor.referent if copy.anchor else copy.family) is not None:
+    if (owner := copy.anchor.referent if copy.anchor else copy.shared_state) is not None:
         _when_dropped(owner, copy, functools.partial(leave, copy))
 
 
 def lend(copy: Copy) -> P2PBuffer:
     """A handle for the user. It keeps a placed copy, and with that its group, from going."""
-    is_new = copy.placed and copy.family is None
+    is_new = copy.placed and copy.shared_state is None
     buffer = copy.buffer()
     if is_new:
-        _when_dropped(copy.family, copy, lambda: tidy(copy.group))
+        _when_dropped(copy.shared_state, copy, lambda: tidy(copy.group))
     return buffer
 
 
@@ -272,10 +272,10 @@ def _strike(copy: Copy) -> None:
         tracking.observer = None
 
 
-def _when_dropped(owner: object, copy: Copy, chore: _Chore) -> None:
-    if isinstance(owner, Family):
+def _when_dropped(owner: object, copy: Copy, deferred_action: _DeferredAction) -> None:
+    if isinstance(owner, SharedState):
         owner.on_close = _closing
-    watcher = weakref.finalize(owner, lock.do, chore)
+    watcher = weakref.finalize(owner, lock.do, deferred_action)
     watcher.atexit = False
     copy.watchers = [*(each for each in copy.watchers if each.alive), watcher]
 
@@ -288,7 +288,7 @@ def _closing(buffer: P2PBuffer) -> None:
             copy for copy in near(last_view_of(buffer)) if copy.handle is buffer and not copy.placed
         ]
         started = [transfer for copy in closed for transfer in leave(copy)]
-        leave_family(buffer)
+        leave_shared_state(buffer)
         return started
 
     lock.do(leave_closed, patience=threading.TIMEOUT_MAX)

@@ -1,6 +1,6 @@
 """Keeps validity true when a transfer that it has counted on fails.
 
-A change takes effect in `expected` as soon as its transfer is scheduled, since the ledger orders
+A change takes effect in `expected` as soon as its transfer is scheduled, since the hazard tracker orders
 whatever comes later behind it. It takes effect in a second, settled state once its transfer and all
 earlier ones have ended. After a failure, `expected` is made again from that and the changes left.
 """
@@ -29,7 +29,7 @@ class Change:
     """Its bytes come, perhaps by way of other fetches, from memory that other code can write."""
     in_background: bool = False
     covers_fetch: bool = False
-    """It was scheduled over a pending fetch, whose failure the ledger would pass on to it."""
+    """It was scheduled over a pending fetch, whose failure the hazard tracker would pass on to it."""
 
 
 class Journal:
@@ -38,7 +38,7 @@ class Journal:
         self._changes: deque[Change] = deque()
         self.running: dict[Change, Job] = {}
         self._harmless: list[Job] = []
-        """Failed jobs against whose bytes the ledger need not guard, once they have retired."""
+        """Failed jobs against whose bytes the hazard tracker need not guard, once they have retired."""
 
     @property
     def states(self) -> tuple[Validity, Validity]:
@@ -108,5 +108,5 @@ class Journal:
         was_in_time = transfer.cancelled() and not job.moved
         if was_in_time and change.covers_fetch:
             self._harmless.append(job)
-        elif job.spoiled or not was_in_time:
+        elif job.poisoned or not was_in_time:
             change.apply = lambda state: state.spoil(target, spans)

@@ -11,13 +11,13 @@ from typing import Any, TypeAlias
 from peerlane import _tracing
 from peerlane._arguments import member
 from peerlane._arrays import views
-from peerlane._arrays.buffer import P2PBuffer, family_of, view_of, wrap
+from peerlane._arrays.buffer import P2PBuffer, shared_state_of, view_of, wrap
 from peerlane._arrays.hazards import until_unclaimed
 from peerlane._arrays.tracking import Elements, whole
 from peerlane._buffers.context import Context
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._coherence import access, directory, membership
-from peerlane._coherence.copies import Copy, Piece
+from peerlane._coherence.copies import Copy, CopyRange
 from peerlane._coherence.directory import lock
 from peerlane._coherence.group import Domain
 from peerlane._coherence.journal import Change
@@ -279,7 +279,7 @@ class P2PMemoryCoherenceManager(Component):
         with self._domain.timed(), lock:
             wanted = access.joined(
                 (copy, spans)
-                for each, spans in self._pieces(whole(view_of(buffer)))
+                for each, spans in self._copy_ranges(whole(view_of(buffer)))
                 for copy in each.group.copies
                 if chosen is None or copy.device in chosen
             )
@@ -320,7 +320,7 @@ class P2PMemoryCoherenceManager(Component):
         """
         view, user = view_of(buffer), registry.device(device)
         with self._domain.timed(), lock:
-            if not self._pieces(whole(view)) or not (
+            if not self._copy_ranges(whole(view)) or not (
                 found := membership.holder(self._domain, view)
             ):
                 return wrap(buffer)
@@ -346,7 +346,7 @@ class P2PMemoryCoherenceManager(Component):
             if (handle.shape, handle.dtype) == (view.shape, view.dtype):
                 return handle
             part = views.dense(view_of(handle), view.dtype, view.shape, start - best.span[0])
-            return P2PBuffer(part, family_of(handle))
+            return P2PBuffer(part, shared_state_of(handle))
 
     # Statistics
 
@@ -370,12 +370,14 @@ class P2PMemoryCoherenceManager(Component):
         view, _, size = _region("source", source, offset, count)
         return view.shape if size == view.size else size, view.dtype
 
-    def _pieces(self, region: Elements) -> list[Piece]:
+    def _copy_ranges(self, region: Elements) -> list[CopyRange]:
         """Under the lock. All of the region has to be tracked, and by this manager."""
         self._check_open()
         view = region.view
-        pieces = directory.locate(region if region.size else whole(view))
-        found = sum([length(spans) for copy, spans in pieces if copy.group.domain is self._domain])
+        copy_ranges = directory.locate(region if region.size else whole(view))
+        found = sum(
+            [length(spans) for copy, spans in copy_ranges if copy.group.domain is self._domain]
+        )
         # Elements of a broadcast view share their bytes, so those cannot be counted.
         least = 1 if 0 in view.strides or not region.size else region.size * view.dtype.itemsize
         if view.size and found < least:
@@ -383,7 +385,7 @@ class P2PMemoryCoherenceManager(Component):
                 f"the buffer on {view.device} is not tracked by this manager"
                 f"{', or not all of it' * bool(found)}; call track() or replicate() first"
             )
-        return pieces if region.size else []
+        return copy_ranges if region.size else []
 
     def _until_tracked(
         self, buffer: Any, source: Any, offset: int, count: int | None, link: object, sync: object
@@ -402,7 +404,7 @@ class P2PMemoryCoherenceManager(Component):
     def _copies_of(self, buffer: Any) -> list[Copy]:
         """Also finds a tensor that has been given other memory since it was tracked."""
         try:
-            return [copy for copy, _ in self._pieces(whole(view_of(buffer)))]
+            return [copy for copy, _ in self._copy_ranges(whole(view_of(buffer)))]
         except ValueError:
             copies = (copy for group in self._domain.groups for copy in group.copies)
             if moved := [copy for copy in copies if copy.handle is buffer]:
@@ -413,7 +415,7 @@ class P2PMemoryCoherenceManager(Component):
         self, buffer: Any, kind: object, offset: int, count: int | None
     ) -> Steps[None]:
         kind, region = member(AccessKind, "access", kind), _region("buffer", buffer, offset, count)
-        find = functools.partial(self._pieces, region)
+        find = functools.partial(self._copy_ranges, region)
         if kind is AccessKind.READ:
             return access.until_read(find, region)
         return access.until_written(find, reads=kind is AccessKind.READ_WRITE)
@@ -424,18 +426,18 @@ class P2PMemoryCoherenceManager(Component):
         region = _region("buffer", buffer, offset, count)
         if writes and not region.view.writable:
             raise ValueError("the buffer is read-only; write a replica of a writable array")
-        find = functools.partial(self._pieces, region)
+        find = functools.partial(self._copy_ranges, region)
         with lock:
             find()
         ends = self._domain, self._buffers, wrap(buffer)
         return OpenRange(*ends, region, find, writes=writes, timeout=timeout)
 
     def _until_synchronized(self, buffer: Any, on_conflict: Policy | str | None) -> Steps[None]:
-        def start(pieces: list[Piece]) -> list[Change]:
-            copies = {each: None for copy, _ in pieces for each in copy.group.copies}
+        def start(copy_ranges: list[CopyRange]) -> list[Change]:
+            copies = {each: None for copy, _ in copy_ranges for each in copy.group.copies}
             return access.hasten(access.fetch([(c, [c.span]) for c in copies], counted=False))
 
-        find = functools.partial(self._pieces, whole(view_of(buffer)))
+        find = functools.partial(self._copy_ranges, whole(view_of(buffer)))
         policy = None if on_conflict is None else as_policy(on_conflict)
         return access.until_current(find, start, policy)
 

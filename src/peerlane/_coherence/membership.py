@@ -7,7 +7,7 @@ from peerlane._arrays.buffer import view_of
 from peerlane._arrays.tracking import whole
 from peerlane._coherence import directory
 from peerlane._coherence.access import observer, until_agreed
-from peerlane._coherence.copies import Copy, Piece
+from peerlane._coherence.copies import Copy, CopyRange
 from peerlane._coherence.directory import lock
 from peerlane._coherence.group import Domain, Group
 from peerlane._coherence.options import SyncMode
@@ -62,12 +62,12 @@ def until_tracked(
 def until_written_back(group: Group) -> Steps[None]:
     """Brings the copies that are nobody's replica up to date, conflicts last."""
 
-    def find() -> list[Piece]:
+    def find() -> list[CopyRange]:
         group.settle()
         return [(copy, [copy.span]) for copy in group.copies if copy.source is None]
 
-    def write_back(pieces: list[Piece]) -> None:
-        if moves := [move for copy, spans in pieces for move in group.plan_for([copy], spans)]:
+    def write_back(copy_ranges: list[CopyRange]) -> None:
+        if moves := [move for copy, spans in copy_ranges for move in group.plan_for([copy], spans)]:
             started.append(group.domain.send(moves))
 
     started: list[Transfer] = []

@@ -7,7 +7,7 @@ from peerlane._arrays.tracking import Elements
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._coherence import access, directory
 from peerlane._coherence.addresses import as_bytes
-from peerlane._coherence.copies import Copy, Piece, fences_of
+from peerlane._coherence.copies import Copy, CopyRange, fences_of
 from peerlane._coherence.directory import lock
 from peerlane._coherence.group import Domain
 from peerlane._coherence.journal import Change
@@ -38,7 +38,7 @@ class OpenRange:
     ) -> None:
         self._domain, self._buffers, self._buffer = domain, buffers, buffer
         self._region, self._find, self._writes, self._timeout = region, find, writes, timeout
-        self._pieces: list[Piece] | None = None
+        self._copy_ranges: list[CopyRange] | None = None
         self._copies: list[Copy] = []
         self._is_noted = False
         self._gathered: View | None = None
@@ -75,7 +75,7 @@ class OpenRange:
     @property
     def is_open(self) -> bool:
         """For a write that is yet to be recorded."""
-        return self._pieces is not None
+        return self._copy_ranges is not None
 
     def _until_open(self) -> Steps[None]:
         self._is_noted = False
@@ -89,17 +89,17 @@ class OpenRange:
             self._part = self._buffer.reshape(-1)[offset : offset + size]
         yield from access.until_landed(self._find, view_of(self._part), readers=self._writes)
 
-    def _start(self, pieces: list[Piece]) -> list[Change]:
+    def _start(self, copy_ranges: list[CopyRange]) -> list[Change]:
         self._shut()
-        self._copies = [copy for copy, _ in pieces]
+        self._copies = [copy for copy, _ in copy_ranges]
         changes = access.hasten(
-            access.fetch(pieces, counted=not self._writes and not self._is_noted)
+            access.fetch(copy_ranges, counted=not self._writes and not self._is_noted)
         )
         if self._writes:
-            self._pieces = pieces
-            for copy, spans in pieces:
+            self._copy_ranges = copy_ranges
+            for copy, spans in copy_ranges:
                 copy.open_writes.append(spans)
-        for copy, spans in () if self._is_noted else pieces:
+        for copy, spans in () if self._is_noted else copy_ranges:
             copy.group.note(copy.device, spans, reads=not self._writes, writes=self._writes)
             copy.group.prefetch_ahead(copy)
         self._is_noted = True
@@ -116,13 +116,15 @@ class OpenRange:
                 yield from self._until_exchanged(self._gathered, outward=True)
         finally:
             with lock:
-                pieces = [each for each in self._pieces or () if each[0].group.is_tracked]
-                for copy, spans in pieces:
+                copy_ranges = [each for each in self._copy_ranges or () if each[0].group.is_tracked]
+                for copy, spans in copy_ranges:
                     copy.group.settle()
                     copy.group.overwrite(copy, spans)
-                is_lost = any(copy.source for copy, _ in self._pieces or ()) and self._is_too_late()
+                is_lost = (
+                    any(copy.source for copy, _ in self._copy_ranges or ()) and self._is_too_late()
+                )
                 self._shut()
-                left = [copy for copy, _ in pieces if copy.departed]  # closed inside the block
+                left = [copy for copy, _ in copy_ranges if copy.departed]  # closed inside the block
                 started = [transfer for copy in left for transfer in directory.hand_over(copy)]
         if is_lost:
             raise ClosedError(
@@ -130,7 +132,7 @@ class OpenRange:
                 "leave the block before closing it"
             )
         yield from directory.until_ended(started)
-        yield from access.until_pushed(pieces)
+        yield from access.until_pushed(copy_ranges)
 
     def _note_streams(self) -> None:
         """A fetch must neither read what a stream has yet to write, nor overwrite what it reads."""
@@ -146,8 +148,8 @@ class OpenRange:
 
     def _shut(self) -> None:
         with lock:
-            pieces, self._pieces = self._pieces or [], None
-            for copy, spans in pieces:
+            copy_ranges, self._copy_ranges = self._copy_ranges or [], None
+            for copy, spans in copy_ranges:
                 copy.open_writes.remove(spans)
                 if copy.departed:
                     lock.defer(functools.partial(directory.tidy, copy.group))

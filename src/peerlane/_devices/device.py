@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 
-from peerlane._native import Courier, Gpu, Staging, Stream, View
+from peerlane._native import Gpu, NetworkQueue, Staging, Stream, View
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +89,7 @@ class Backend(Protocol):
 class RemoteBackend(Backend, Protocol):
     """Of the devices of one process on another host."""
 
-    courier: Courier
+    network_queue: NetworkQueue
     slot_size: int
     transport: str
     gb_per_s: float

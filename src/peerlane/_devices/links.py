@@ -38,7 +38,7 @@ class Probe:
 
 TRUSTED = Probe(_GUESSED_RATES, untested="PEERLANE_P2P=trust skips the probe")
 
-_scouted: dict[Pair, Probe] = {}  # a scout takes a second or more, so its findings are kept
+_probed: dict[Pair, Probe] = {}  # a probe process takes a second or more, so its findings are kept
 
 
 def is_trusted(a: Device, b: Device) -> bool:
@@ -103,7 +103,7 @@ def enable(a: Device, b: Device) -> str | None:
 
 
 def probe_enabled(a: Device, b: Device) -> Probe:
-    """The last resort for peers that no scout could test: a copy that hangs here never ends."""
+    """The last resort for peers that no probe process could test: a copy that hangs here never ends."""
     outcome: Future[Probe] = Future()
     is_copying = threading.Event()
 
@@ -130,8 +130,8 @@ def _is_host(device: Device) -> bool:
 
 def _probe_here(a: Device, b: Device) -> Probe | None:
     backends = [gpus.backend_of(end) for end in (a, b) if not _is_host(end)]
-    if (a, b) in _scouted:
-        return _scouted[a, b]
+    if (a, b) in _probed:
+        return _probed[a, b]
     if backends and are_peers(a, b):
         if is_offered(a, b):
             return None
@@ -154,7 +154,7 @@ def _probe_here(a: Device, b: Device) -> Probe | None:
 
 
 def _probe_elsewhere(wanted: list[Pair], afresh: bool) -> dict[Pair, Probe]:
-    """Takes what other processes have found, and has a scout probe the rest."""
+    """Takes what other processes have found, and has a probe process probe the rest."""
     cache, found = ProbeCache(), dict[Pair, Probe]()
 
     def unknown(pairs: list[Pair]) -> list[Pair]:
@@ -165,10 +165,10 @@ def _probe_elsewhere(wanted: list[Pair], afresh: bool) -> dict[Pair, Probe]:
 
     if unknown(wanted):
         with cache.turn(probing.START_SECONDS):  # the ranks of a job all come here at once
-            # Starting a scout takes longer than probing all that may be asked for later.
+            # Starting a probe process takes longer than probing all that may be asked for later.
             others = _other_peers(wanted) if unknown(wanted) and not afresh else []
             while left := unknown(wanted):
-                _scout(left + unknown(others), found, cache)
+                _probe_process(left + unknown(others), found, cache)
                 others = []  # each link that hangs costs a timeout
     return {pair: found[pair] for pair in wanted}
 
@@ -176,21 +176,23 @@ def _probe_elsewhere(wanted: list[Pair], afresh: bool) -> dict[Pair, Probe]:
 def _other_peers(wanted: list[Pair]) -> list[Pair]:
     if not any(are_peers(*pair) for pair in wanted):
         return []
-    known = set(map(frozenset, [*wanted, *_scouted]))
+    known = set(map(frozenset, [*wanted, *_probed]))
     pairs = itertools.combinations(gpus.visible(), 2)
     return [pair for pair in pairs if is_offered(*pair) and frozenset(pair) not in known]
 
 
-def _scout(pairs: list[Pair], found: dict[Pair, Probe], cache: ProbeCache) -> None:
-    """Adds at least the first pair to `found`. A scout whose copy fails is not used again."""
+def _probe_process(pairs: list[Pair], found: dict[Pair, Probe], cache: ProbeCache) -> None:
+    """Adds at least the first pair to `found`. A probe process whose copy fails is not used again."""
     try:
-        with probing.scout(*(end.uuid or end.id for pair in pairs for end in pair)) as scout:
+        with probing.probe_process(
+            *(end.uuid or end.id for pair in pairs for end in pair)
+        ) as probe_process:
             for pair in pairs:
-                if obstacle := scout.report(probing.START_SECONDS):
+                if obstacle := probe_process.report(probing.START_SECONDS):
                     _keep(pair, _untested(obstacle), found)
                     continue
                 try:
-                    rates = scout.report(probe_seconds())
+                    rates = probe_process.report(probe_seconds())
                 except TimeoutError:
                     _remember(cache, *pair, [None, None], hung_for=probe_seconds())
                     return _keep(pair, _hung(*pair), found)
@@ -208,8 +210,8 @@ def _scout(pairs: list[Pair], found: dict[Pair, Probe], cache: ProbeCache) -> No
 def _keep(pair: Pair, probe: Probe, found: dict[Pair, Probe]) -> None:
     found[pair] = probe
     if not probe.untested or are_peers(*pair):  # others can be probed here, once they are in use
-        _scouted[pair] = probe
-        _scouted[pair[::-1]] = replace(probe, gb_per_s=probe.gb_per_s[::-1])
+        _probed[pair] = probe
+        _probed[pair[::-1]] = replace(probe, gb_per_s=probe.gb_per_s[::-1])
 
 
 def _remember(

@@ -75,13 +75,13 @@ class Registration:
 class PinnedOwner:
     """The owner of a view that `pin` has made."""
 
-    loan = 0
+    export_state = 0
 
     def __init__(self, registration: Registration, owner: object) -> None:
         self.registration, self._owner = registration, owner
 
     def __del__(self) -> None:
-        if self.loan and self.registration.is_made:
+        if self.export_state and self.registration.is_made:
             _dropped.add(self.registration.size, [self.registration, self._owner].clear)
 
 

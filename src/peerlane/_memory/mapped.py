@@ -18,7 +18,7 @@ from peerlane._runtime import process
 
 _LOOKS = 200  # for a shorter mapping to go, a millisecond apart
 
-# The ledger orders by address, so a file must have only one.
+# The hazard tracker orders by address, so a file must have only one.
 _by_inode: "weakref.WeakValueDictionary[tuple[int, int], Mapping]" = weakref.WeakValueDictionary()
 _lock = threading.RLock()
 

@@ -60,7 +60,7 @@ class PoolStatistics:
     """The part of `reserved_bytes` that is for pinned buffers."""
 
 
-class _Shelf(NamedTuple):
+class _Cache(NamedTuple):
     """One kind of a device's memory: ordinary or pinned."""
 
     heap: _native.Heap
@@ -126,14 +126,16 @@ class DeviceBufferPool(Component):
         return self._limit
 
     def __repr__(self) -> str:
-        return f"<DeviceBufferPool on {self._device}, {self._books.allocated_bytes} bytes in use>"
+        return (
+            f"<DeviceBufferPool on {self._device}, {self._counters.allocated_bytes} bytes in use>"
+        )
 
     def allocate(self, nbytes: int, *, pooled: bool = True, pinned: bool = False) -> P2PBuffer:
         """A `uint8` buffer. Unless `pooled`, its memory is new and goes back to the system.
 
         GPUs copy to and from a `pinned` host buffer without staging.
         """
-        heap = self._shelf(True).heap if pinned else self._heap
+        heap = self._cache(True).heap if pinned else self._heap
         view = heap.take(nbytes) if pooled else None
         return P2PBuffer(
             view if view is not None else self._allocate_slowly(nbytes, pooled, pinned)
@@ -142,7 +144,7 @@ class DeviceBufferPool(Component):
     async def aallocate(
         self, nbytes: int, *, pooled: bool = True, pinned: bool = False
     ) -> P2PBuffer:
-        view = self._shelf(pinned).heap.take(nbytes) if pooled else None
+        view = self._cache(pinned).heap.take(nbytes) if pooled else None
         if view is None:
             view = await in_thread(self._allocate_slowly, nbytes, pooled, pinned)
         return P2PBuffer(view)
@@ -188,20 +190,20 @@ class DeviceBufferPool(Component):
 
     def statistics(self) -> PoolStatistics:
         self._collect()
-        books, mapped, stores = self._books, self._mapped, self._stores
-        allocations = books.allocations + mapped.allocations
-        deallocations = books.deallocations + mapped.deallocations
+        counters, mapped, stores = self._counters, self._mapped, self._stores
+        allocations = counters.allocations + mapped.allocations
+        deallocations = counters.deallocations + mapped.deallocations
         return PoolStatistics(
             device=self._device,
-            allocated_bytes=books.allocated_bytes,
+            allocated_bytes=counters.allocated_bytes,
             cached_bytes=sum(store.warm.bytes for store in stores),
             reserved_bytes=self._reserved_bytes,
-            peak_bytes=books.peak_bytes,
+            peak_bytes=counters.peak_bytes,
             mapped_bytes=mapped.nbytes,
             active_buffers=allocations - deallocations,
             allocations=allocations,
             deallocations=deallocations,
-            hit_rate=books.hits / allocations if allocations else 0.0,
+            hit_rate=counters.hits / allocations if allocations else 0.0,
             pinned_bytes=sum(store.reserved_bytes for store in stores[1:]),
         )
 
@@ -210,32 +212,32 @@ class DeviceBufferPool(Component):
         return sum(store.reserved_bytes for store in self._stores)
 
     def _start_empty(self) -> None:
-        self._books = _native.Books(min(self._limit, _LARGEST_SIZE))
+        self._counters = _native.Counters(min(self._limit, _LARGEST_SIZE))
         self._mapped = _MappedCounts()
         self._stores: list[Store] = []
         on_gpu = not self._device.capabilities.host_accessible
-        self._shelves = {False: self._new_shelf(self._device.backend.memory, streams_reach=on_gpu)}
-        self._heap = self._shelves[False].heap
+        self._caches = {False: self._new_cache(self._device.backend.memory, streams_reach=on_gpu)}
+        self._heap = self._caches[False].heap
         # A pool that is dropped should not leave its cache to its last buffer.
-        self._shut = weakref.finalize(self, _shut, self._books, self._stores)
+        self._shut = weakref.finalize(self, _shut, self._counters, self._stores)
         self._shut.atexit = False
 
-    def _shelf(self, pinned: bool) -> _Shelf:
-        if pinned and True not in self._shelves:
+    def _cache(self, pinned: bool) -> _Cache:
+        if pinned and True not in self._caches:
             with self._lock:
-                if True not in self._shelves:
+                if True not in self._caches:
                     memory = self._device.backend.pinned_memory
-                    self._shelves[True] = (
-                        self._new_shelf(memory, streams_reach=True)
+                    self._caches[True] = (
+                        self._new_cache(memory, streams_reach=True)
                         if memory
-                        else self._shelves[False]
+                        else self._caches[False]
                     )
-        return self._shelves[bool(pinned)]
+        return self._caches[bool(pinned)]
 
-    def _new_shelf(self, memory: Memory, *, streams_reach: bool) -> _Shelf:
+    def _new_cache(self, memory: Memory, *, streams_reach: bool) -> _Cache:
         self._stores.append(store := Store(memory, self._limit))
         settings = self._device, _BYTE, store, self._alignment, streams_reach, memory.joinable
-        return _Shelf(_native.Heap(self._books, store.warm, *settings), store)
+        return _Cache(_native.Heap(self._counters, store.warm, *settings), store)
 
     def _collect(self) -> None:
         _native.reap()
@@ -247,9 +249,9 @@ class DeviceBufferPool(Component):
             quarantine.recall_all(store.memory.watch_streams, seconds)
 
     def _allocate_slowly(self, nbytes: int, pooled: bool, pinned: bool) -> View:
-        nbytes, shelf = at_least(0, "nbytes", nbytes), self._shelf(pinned)
+        nbytes, cache = at_least(0, "nbytes", nbytes), self._cache(pinned)
         try:
-            return self._try_to_allocate(shelf, nbytes, pooled)
+            return self._try_to_allocate(cache, nbytes, pooled)
         except OutOfMemoryError:
             if nbytes > self._limit:
                 raise
@@ -257,24 +259,24 @@ class DeviceBufferPool(Component):
         finish_transfers(self._device.id)
         tracking.collect()
         self._recall(math.inf)
-        return self._try_to_allocate(shelf, nbytes, pooled)
+        return self._try_to_allocate(cache, nbytes, pooled)
 
-    def _try_to_allocate(self, shelf: _Shelf, nbytes: int, pooled: bool) -> View:
+    def _try_to_allocate(self, cache: _Cache, nbytes: int, pooled: bool) -> View:
         self._collect()
         # A host that runs far ahead of its streams waits for them, but never for good.
-        dropped = shelf.store.quarantine
-        far_ahead = dropped.nbytes > max(_FAR_AHEAD, 2 * self._books.peak_bytes)
+        dropped = cache.store.quarantine
+        far_ahead = dropped.nbytes > max(_FAR_AHEAD, 2 * self._counters.peak_bytes)
         dropped.recall(_CATCH_UP_SECONDS if far_ahead else 0)
-        if pooled and (view := shelf.heap.take(nbytes)) is not None:
+        if pooled and (view := cache.heap.take(nbytes)) is not None:
             return view
         quarantine.recall_all(dropped.watch, but=dropped)  # such as those of closed pools
         with self._lock:
             self._check_open()
-            if pooled and (view := shelf.heap.take(nbytes)) is not None:
+            if pooled and (view := cache.heap.take(nbytes)) is not None:
                 return view
             try:
                 with interrupts.Held():
-                    return self._grow(shelf, nbytes, pooled)
+                    return self._grow(cache, nbytes, pooled)
             except OutOfMemoryError as error:
                 cause = str(error)
             except OSError as error:
@@ -284,11 +286,11 @@ class DeviceBufferPool(Component):
             "close other buffers, raise that limit, or use allocate_memory_mapped()"
         )
 
-    def _grow(self, shelf: _Shelf, nbytes: int, pooled: bool) -> View:
-        in_use = self._books.allocated_bytes + nbytes
+    def _grow(self, cache: _Cache, nbytes: int, pooled: bool) -> View:
+        in_use = self._counters.allocated_bytes + nbytes
         if in_use > self._limit:
             raise self._over_limit()
-        peak = max(self._books.peak_bytes, in_use)
+        peak = max(self._counters.peak_bytes, in_use)
         step = self._growth_step(peak) if pooled else self._page
         size = round_up(nbytes or 1, step)
         self._trim_to(int(min(peak, _LARGEST_SIZE) * _MOST_RESERVED_OF_PEAK) - size)
@@ -298,14 +300,14 @@ class DeviceBufferPool(Component):
             if not self._trim_to(room - size):
                 raise self._over_limit()
         try:
-            address = shelf.store.commit(size, step)
+            address = cache.store.commit(size, step)
         except OutOfMemoryError:
             empty_caches(self._device)
-            address = shelf.store.commit(size, step)
+            address = cache.store.commit(size, step)
         used = round_up(nbytes or 1, self._alignment) if pooled else size
-        shelf.store.warm.add(address + used, size - used)
+        cache.store.warm.add(address + used, size - used)
         self._log.debug("%s: reserved %d more bytes", self._device, size)
-        return shelf.heap.adopt(address, used, nbytes, pooled)
+        return cache.heap.adopt(address, used, nbytes, pooled)
 
     def _growth_step(self, peak: int) -> int:
         """Large pages are far cheaper, once the pool is big enough for their rounding."""
@@ -324,7 +326,7 @@ class DeviceBufferPool(Component):
         kept = sum(store.warm.bytes for store in self._stores if not store.memory.discardable)
         return OutOfMemoryError(
             f"the pool's limit is {size_text(self._limit)}, "
-            f"with {size_text(self._books.allocated_bytes)} in use "
+            f"with {size_text(self._counters.allocated_bytes)} in use "
             f"and {size_text(self._reserved_bytes)} reserved"
             + (f", of which {size_text(held)} until other processes close it" if held else "")
             + (f"; this kernel cannot take back {size_text(kept)} between buffers" if kept else "")
@@ -339,7 +341,7 @@ class DeviceBufferPool(Component):
         super()._after_fork()
         self._shut()
         self._start_empty()
-        self._books.closed = self._closed
+        self._counters.closed = self._closed
 
 
 def empty_caches(device: Device) -> None:
@@ -355,7 +357,7 @@ def empty_caches(device: Device) -> None:
         frameworks.empty_cache()
 
 
-def _shut(books: _native.Books, stores: list[Store]) -> None:
-    books.closed = True
+def _shut(counters: _native.Counters, stores: list[Store]) -> None:
+    counters.closed = True
     for store in stores:
         store.close()

@@ -40,15 +40,17 @@ class Store:
 
     def __init__(self, memory: Memory, limit: int) -> None:
         self.memory = memory
-        # A piece goes back only whole, so one small block must not hold much of the limit.
+        # An extent goes back only whole, so one small block must not hold much of the limit.
         fraction = round_up(limit // 32 or 1, memory.large_page_size)
         self._step = _COMMIT_STEP if memory.divisible else min(_COMMIT_STEP, fraction)
         self.warm = FreeList()
         self._cold = FreeList()
         self._arenas: list[Arena] = []
         self._address_space = 0
-        self._pieces: dict[int, int] = {}  # the size of each commit, unless the memory is divisible
-        self._gap = 0 if memory.joinable else memory.page_size  # keeps free pieces from merging
+        self._extents: dict[
+            int, int
+        ] = {}  # the size of each commit, unless the memory is divisible
+        self._gap = 0 if memory.joinable else memory.page_size  # keeps free extents from merging
         self.quarantine = Quarantine(memory.watch_streams)
         self._held: dict[int, _HeldBlock] = {}  # by serial number
         self._shared: dict[int, SharedBlock] = {}  # by address
@@ -57,7 +59,7 @@ class Store:
 
     @property
     def reserved_bytes(self) -> int:
-        return self._address_space - self._cold.bytes - self._gap * len(self._pieces)
+        return self._address_space - self._cold.bytes - self._gap * len(self._extents)
 
     @property
     def held_bytes(self) -> int:
@@ -70,11 +72,11 @@ class Store:
         if address is None:
             address = self._reserve(size + self._gap)
         step = self._step if self.memory.joinable else size
-        pieces = {address + done: min(step, size - done) for done in range(0, size, step)}
+        extents = {address + done: min(step, size - done) for done in range(0, size, step)}
         if not self.memory.divisible:
-            self._pieces |= pieces
+            self._extents |= extents
         try:
-            for start, length in pieces.items():
+            for start, length in extents.items():
                 if start > address:
                     interrupts.let_through()
                     self._check_headroom(address + size - start)
@@ -87,7 +89,7 @@ class Store:
         return address
 
     def trim(self, wanted: int, unit: int) -> int:
-        """Gives back warm memory in whole `unit`s or pieces, the smallest ranges first."""
+        """Gives back warm memory in whole `unit`s or extents, the smallest ranges first."""
         if self.memory.discardable:
             return self._discard_warm(wanted, unit)
         trimmed = 0
@@ -146,8 +148,10 @@ class Store:
 
     def _discard_warm(self, wanted: int, unit: int) -> int:
         trimmed = 0
-        pieces = sorted(self._pieces.copy().items(), key=lambda piece: -piece[1]) if wanted else []
-        while trimmed < wanted and (taken := self._take_warm(wanted - trimmed, unit, pieces)):
+        extents = (
+            sorted(self._extents.copy().items(), key=lambda extent: -extent[1]) if wanted else []
+        )
+        while trimmed < wanted and (taken := self._take_warm(wanted - trimmed, unit, extents)):
             self._discard(*taken)
             trimmed += taken[1]
         return trimmed
@@ -157,7 +161,7 @@ class Store:
             return self.warm.take_up_to(most, unit)
         while untried:
             address, size = untried.pop()
-            if self._pieces.get(address) == size and self.warm.remove(address, size):
+            if self._extents.get(address) == size and self.warm.remove(address, size):
                 return address, size
         return None
 
@@ -180,7 +184,7 @@ class Store:
             self._discard_warm(self.warm.bytes, self.memory.page_size)
             self._arenas, self._address_space, self._cold = [], 0, FreeList()
             self._held.clear()
-            self._pieces.clear()
+            self._extents.clear()
 
     def _arena_of(self, address: int) -> Arena:
         return next(each for each in self._arenas.copy() if 0 <= address - each.address < each.size)
@@ -188,14 +192,14 @@ class Store:
     def _drop_if_unused(self, arena: Arena) -> int:
         """Gives back a whole arena if all its memory is warm, and returns the size of that."""
         span = range(arena.address, arena.address + arena.size)
-        pieces = [piece for piece in self._pieces.copy().items() if piece[0] in span]
-        taken = list(itertools.takewhile(lambda piece: self.warm.remove(*piece), pieces))
-        if len(taken) < len(pieces):
-            for piece in taken:
-                self.warm.add(*piece)
+        extents = [extent for extent in self._extents.copy().items() if extent[0] in span]
+        taken = list(itertools.takewhile(lambda extent: self.warm.remove(*extent), extents))
+        if len(taken) < len(extents):
+            for extent in taken:
+                self.warm.add(*extent)
             return 0
-        for piece in taken:
-            self._discard(*piece)
+        for extent in taken:
+            self._discard(*extent)
         if self._cold.remove(arena.address, arena.size):  # unless a commit has just taken some
             self._address_space -= arena.size
             self._arenas.remove(arena)
@@ -206,7 +210,7 @@ class Store:
             self.memory.discard(address, size)
         finally:
             for start in range(address, address + size, self._step):
-                self._pieces.pop(start, None)
+                self._extents.pop(start, None)
             self._cold.add(address, size + self._gap)
 
     def _reserve(self, size: int) -> int:

@@ -28,17 +28,17 @@ CLOSED_THERE = "has closed its fabric, or exited"
 _numbers = itertools.count(1)
 
 
-class Claim:
+class RemoteRef:
     """What the peer gives for this is kept there while this lives. Any thread may use it."""
 
-    def __init__(self, peer: Peer) -> None:
+    def __init__(self, peer: ClientSession) -> None:
         self.peer, self.number = peer, next(_numbers)
         weakref.finalize(self, peer.node.soon, peer.send, Kind.DROP, self.number).atexit = False
 
     @property
     def has_lapsed(self) -> bool:
         """With its connection. A new one may succeed."""
-        return self.peer.fate is not None or self.peer.node.process != os.getpid()
+        return self.peer.close_reason is not None or self.peer.node.process != os.getpid()
 
     def call(self, service: Service, *arguments: Any, seconds: float = math.inf) -> Future[Any]:
         """Runs it there. Cancelling the future cancels that.
@@ -56,18 +56,18 @@ class Claim:
         return block(result_of(self.call(service, *arguments), "another host"))
 
     def view(self, region: Region, device: str) -> View:
-        """Of memory that a service has lent. It keeps the claim."""
+        """Of memory that a service has lent. It keeps the remote reference."""
         return self.peer.memory.view(self, region, device)
 
 
-class Peer:
+class ClientSession:
     """Its methods run on the network's thread."""
 
     def __init__(self, node: Node, address: Address, name: str) -> None:
         self.node, self.address, self.name = node, address, name
         self.session = int.from_bytes(os.urandom(8))
         self.memory = RemoteMemory(self)
-        self.fate: str | None = None
+        self.close_reason: str | None = None
         """Why it is gone for good."""
         self._replies: dict[int, Future[Any]] = {}
         self._is_silent = False
@@ -85,7 +85,7 @@ class Peer:
             self.send(Kind.HELLO, os.getpid(), self.node.address)
 
     def send(self, kind: Kind, number: int = 0, body: object = None) -> None:
-        if self.fate is None:
+        if self.close_reason is None:
             self.node.send(self.address.agent, Message(kind, self.session, number, body))
 
     def call(self, reply: Future[Any], body: object, seconds: float) -> None:
@@ -98,8 +98,8 @@ class Peer:
             self.send(Kind.CALL, number, body)
         except Exception as error:  # it cannot be pickled
             self._settle(number, None, error)
-        if self.fate:
-            self._settle(number, None, self.error(self.fate))
+        if self.close_reason:
+            self._settle(number, None, self.error(self.close_reason))
         elif self._is_silent and seconds < self.node.timeout:
             self.node.loop.call_later(seconds, self._give_up, number)
 
@@ -132,10 +132,10 @@ class Peer:
                 self._give_up(number)
             self.memory.give_up()
 
-    def end(self, fate: str) -> None:
-        self.fate = fate
+    def end(self, close_reason: str) -> None:
+        self.close_reason = close_reason
         for number in list(self._replies):
-            self._settle(number, None, self.error(fate))
+            self._settle(number, None, self.error(close_reason))
         self.memory.close()
 
     def _give_up(self, number: int) -> None:

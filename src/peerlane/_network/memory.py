@@ -22,24 +22,24 @@ from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._devices.device import Device, DeviceCapabilities
 from peerlane._devices.host import host_device
 from peerlane._errors import DeviceError, TransferError
-from peerlane._native import Courier, Staging, Stream, View
+from peerlane._native import NetworkQueue, Staging, Stream, View
 from peerlane._network.agent import DisconnectedError, Region
 
 if TYPE_CHECKING:
-    from peerlane._network.client import Claim, Peer
+    from peerlane._network.client import ClientSession, RemoteRef
 
 SLOT_SIZE = 4 * MIB
 _WINDOW = 3  # chunks on the network; also the most that can be in quarantine
 _SLOTS = _WINDOW + 2
 
-# The ledger orders transfers by address, so each region gets some that no local memory can have.
+# The hazard tracker orders transfers by address, so each region gets some that no local memory can have.
 _REGION_BITS, _FIRST_WINDOW, _WINDOWS = 44, 1 << 18, 1 << 18
 _BYTE = np.dtype(np.uint8)
 
 
 @dataclass(eq=False)
 class _Lent:
-    claim: Claim
+    remote_ref: RemoteRef
     region: Region
     is_known: bool = False  # to NIXL
 
@@ -49,7 +49,7 @@ _windows = itertools.cycle(range(_FIRST_WINDOW, _FIRST_WINDOW + _WINDOWS))
 
 
 @dataclass
-class _Errand:
+class _NetworkRequest:
     number: int
     request: int
     lent: list[_Lent]
@@ -62,14 +62,14 @@ class RemoteMemory:
     pinned_memory = None
     slot_size = SLOT_SIZE
 
-    def __init__(self, peer: Peer) -> None:
+    def __init__(self, peer: ClientSession) -> None:
         self._peer, self._node = peer, peer.node
-        self.courier, agent = Courier(peer.node.bell), peer.node.agent
+        self.network_queue, agent = NetworkQueue(peer.node.event_fd), peer.node.agent
         self.transport, self.gb_per_s = agent.transport, agent.gb_per_s
         self._lock = threading.Lock()
         self._devices: dict[str, Device] = {}
         self._stagings: dict[tuple[bool, bool], Staging] = {}
-        self._errands: list[_Errand] = []
+        self._network_requests: list[_NetworkRequest] = []
         self._next: tuple[int, bool, bytes] | None = None  # taken, to start its clock
 
     # As a back end
@@ -106,12 +106,12 @@ class RemoteMemory:
         buffers = self._node.context.buffers
         return buffers.create(P2PBuffer(view), host_device(0), asynchronous=False).numpy()
 
-    def view(self, claim: Claim, region: Region, device: str) -> View:
+    def view(self, remote_ref: RemoteRef, region: Region, device: str) -> View:
         if not (0 < region.address < 1 << 63 and 0 < region.size < 1 << _REGION_BITS):
             raise TransferError(f"{self._peer.address.name} has described impossible memory")
         with self._lock:
             window = next(each for each in _windows if each not in _lent)
-            _lent[window] = lent = _Lent(claim, region)
+            _lent[window] = lent = _Lent(remote_ref, region)
             if device not in self._devices:
                 self._devices[device] = self._device(device)
         layout = _BYTE, window << _REGION_BITS, [region.size], [1]
@@ -128,40 +128,42 @@ class RemoteMemory:
 
     @property
     def is_busy(self) -> bool:
-        return self._next is not None or any(not each.is_abandoned for each in self._errands)
+        return self._next is not None or any(
+            not each.is_abandoned for each in self._network_requests
+        )
 
     @property
     def has_chunks_out(self) -> bool:
-        return bool(self._errands)
+        return bool(self._network_requests)
 
     def advance(self) -> bool:
         """Whether anything has begun or ended."""
-        ended = [each for each in list(self._errands) if self._has_ended(each)]
+        ended = [each for each in list(self._network_requests) if self._has_ended(each)]
         started = False
         while True:
             if self._next is None:
                 self._peer.expect()
-                self._next = self.courier.take()
-            if self._next is not None and self._peer.fate:
+                self._next = self.network_queue.take()
+            if self._next is not None and self._peer.close_reason:
                 self.give_up()
-            if self._next is None or len(self._errands) >= _WINDOW:
+            if self._next is None or len(self._network_requests) >= _WINDOW:
                 return bool(ended) or started
             self._start(*self._next)
             started = True
 
     def give_up(self) -> None:
         """Fails every transfer that is waiting for the network."""
-        for errand in self._errands:
-            if not errand.is_abandoned:
-                errand.is_abandoned = True
-                self.courier.end(errand.number, False, True)
-        while waiting := self._next or self.courier.take():
+        for network_request in self._network_requests:
+            if not network_request.is_abandoned:
+                network_request.is_abandoned = True
+                self.network_queue.end(network_request.number, False, True)
+        while waiting := self._next or self.network_queue.take():
             self._next = None
-            self.courier.end(waiting[0], False, False)
+            self.network_queue.end(waiting[0], False, False)
 
     def close(self) -> None:
         """Chunks that are under way stay in quarantine until `advance` sees their end."""
-        self.courier.close()
+        self.network_queue.close()
         for job in self.pending():
             job.lose()
         self.give_up()
@@ -189,24 +191,24 @@ class RemoteMemory:
             self._node.disconnect(name, error)
             return
         self._next = None
-        self._errands.append(_Errand(number, request, lent))
+        self._network_requests.append(_NetworkRequest(number, request, lent))
 
-    def _has_ended(self, errand: _Errand) -> bool:
+    def _has_ended(self, network_request: _NetworkRequest) -> bool:
         try:
-            if not self._node.agent.has_ended(errand.request):
+            if not self._node.agent.has_ended(network_request.request):
                 return False
         except DisconnectedError as error:
-            self._end(errand, arrived=False)
-            if not self._peer.fate:
+            self._end(network_request, arrived=False)
+            if not self._peer.close_reason:
                 self._node.disconnect(self._peer.address.agent, error)
             return True
         self._peer.note_life()
-        self._end(errand, arrived=True)
+        self._end(network_request, arrived=True)
         return True
 
-    def _end(self, errand: _Errand, *, arrived: bool) -> None:
-        self._errands.remove(errand)
-        if errand.is_abandoned:
-            self.courier.release(errand.number)
+    def _end(self, network_request: _NetworkRequest, *, arrived: bool) -> None:
+        self._network_requests.remove(network_request)
+        if network_request.is_abandoned:
+            self.network_queue.release(network_request.number)
         else:
-            self.courier.end(errand.number, arrived, False)
+            self.network_queue.end(network_request.number, arrived, False)

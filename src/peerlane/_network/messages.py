@@ -1,7 +1,7 @@
 """What two processes say to each other, in NIXL's notifications.
 
-A *peer* calls, and the other process answers it as its *guest*. All that a guest has been given
-belongs to one of its *claims*, and is kept until it drops that claim or its connection ends.
+A *peer* calls, and the other process answers it as its *client*. All that a client has been given
+belongs to one of its *remote references*, and is kept until it drops that remote reference or its connection ends.
 """
 
 import enum
@@ -33,9 +33,9 @@ class Kind(enum.Enum):
 class Message(NamedTuple):
     kind: Kind
     session: int
-    """Names one peer and its guest. A new connection begins a new one."""
+    """Names one peer and its client. A new connection begins a new one."""
     number: int = 0
-    """Of a call or a claim."""
+    """Of a call or a remote reference."""
     body: Any = None
     """An error, if it could not be unpickled."""
 

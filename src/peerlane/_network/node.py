@@ -18,10 +18,10 @@ from peerlane._buffers.context import Context, ContextUser
 from peerlane._memory.pool import DeviceBufferPool
 from peerlane._native import View
 from peerlane._network.agent import Agent, DisconnectedError, Region
-from peerlane._network.client import CLOSED_HERE, CLOSED_THERE, Claim, Peer
+from peerlane._network.client import CLOSED_HERE, CLOSED_THERE, ClientSession, RemoteRef
 from peerlane._network.messages import Kind, Message
 from peerlane._network.remote import buffers, queues, versions
-from peerlane._network.server import Guest
+from peerlane._network.server import ServerSession
 from peerlane._sharing.blocks import OpenedBlock
 from peerlane._sharing.hosts import Address
 from peerlane._sharing.offers import Ticket
@@ -36,7 +36,7 @@ _connections: collections.Counter[str] = collections.Counter()  # to each proces
 
 class Node:
     is_in_haste = False
-    """Closing waits for no guest."""
+    """Closing waits for no client."""
 
     def __init__(self, interface: str, timeout: float, log: logging.Logger) -> None:
         self.interface, self.timeout, self._log = interface, timeout, log
@@ -47,19 +47,19 @@ class Node:
         )
         self.context_user = ContextUser()
         self.staging_pool = DeviceBufferPool("cpu:0")  # as all staging, outside `memory_limit`
-        self.bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        weakref.finalize(self, os.close, self.bell).atexit = False
+        self.event_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        weakref.finalize(self, os.close, self.event_fd).atexit = False
         self._lock = threading.RLock()
         self._leaving: Future[None] | None = None
         self._is_closing = False
-        self._peers: dict[str, Peer] = {}
-        self._lost: list[Peer] = []  # until their transfers have ended
-        self._guests: dict[int, Guest] = {}
-        self._stagings: dict[Region, tuple[Peer, View]] = {}
+        self._peers: dict[str, ClientSession] = {}
+        self._lost: list[ClientSession] = []  # until their transfers have ended
+        self._server_sessions: dict[int, ServerSession] = {}
+        self._stagings: dict[Region, tuple[ClientSession, View]] = {}
         self._active_at = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
         self.loop = asyncio.new_event_loop()
-        self.loop.add_reader(self.bell, self._answer_bell)
+        self.loop.add_reader(self.event_fd, self._answer_event_fd)
         self.loop.call_soon(self._poll)
         self._thread = threading.Thread(
             target=self.loop.run_forever, name="peerlane-network", daemon=True
@@ -81,27 +81,27 @@ class Node:
                 self.loop.call_soon_threadsafe(action, *arguments)
             return not self._is_closing
 
-    def claim(self, address: Address) -> Claim:
+    def remote_ref(self, address: Address) -> RemoteRef:
         with self._lock:
             if (peer := self._peers.get(address.agent)) is None:
                 # Routes are kept by their devices' ids, so each connection gets new ones.
                 _connections[address.name] += 1
                 nth = _connections[address.name]
                 name = address.name + f"#{nth}" * (nth > 1)
-                peer = self._peers[address.agent] = Peer(self, address, name)
+                peer = self._peers[address.agent] = ClientSession(self, address, name)
                 self.soon(peer.greet)
-        return Claim(peer)
+        return RemoteRef(peer)
 
     def open_block(self, ticket: Ticket, place: str) -> OpenedBlock:
         assert ticket.address is not None
-        return buffers.open_block(self.claim(ticket.address), ticket, place)
+        return buffers.open_block(self.remote_ref(ticket.address), ticket, place)
 
-    def open_board(self, handle: PublisherHandle) -> versions.RemoteBoard:
-        return versions.RemoteBoard(handle)
+    def open_slot(self, handle: PublisherHandle) -> versions.RemoteSlot:
+        return versions.RemoteSlot(handle)
 
     reopen_queue = staticmethod(queues.reopen_anywhere)
 
-    def register_staging(self, peer: Peer, view: View) -> None:
+    def register_staging(self, peer: ClientSession, view: View) -> None:
         """It is kept until the peer is lost, and the network has finished with it."""
         # Not through the network's thread, which may be waiting for the caller's router.
         with self._lock:
@@ -148,22 +148,24 @@ class Node:
         self._log.debug("the connection to agent %s has ended: %s", agent, str(cause))
         self._lose(agent, "has ended, or its connection has; get new handles from its successor")
         self.agent.forget(agent)
-        for guest in [each for each in self._guests.values() if each.address.agent == agent]:
-            self._guests.pop(guest.session).end(died=True)
+        for server_session in [
+            each for each in self._server_sessions.values() if each.address.agent == agent
+        ]:
+            self._server_sessions.pop(server_session.session).end(died=True)
 
     def staging_tag(self, address: int) -> int:
         return next(r.tag for r in list(self._stagings) if 0 <= address - r.address < r.size)
 
-    def _lose(self, agent: str, fate: str) -> None:
+    def _lose(self, agent: str, close_reason: str) -> None:
         with self._lock:
             peer = self._peers.pop(agent, None)
         if peer:
             self._lost.append(peer)
-            peer.end(fate)
+            peer.end(close_reason)
 
-    def _answer_bell(self) -> None:
+    def _answer_event_fd(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            os.eventfd_read(self.bell)
+            os.eventfd_read(self.event_fd)
         self._wake()
 
     def _wake(self) -> None:
@@ -196,8 +198,8 @@ class Node:
             if peer.memory.advance():
                 self._active_at = now - _EAGER_SECONDS  # a chunk takes longer than that
             peer.watch(now)
-        for guest in list(self._guests.values()):
-            guest.watch(now)
+        for server_session in list(self._server_sessions.values()):
+            server_session.watch(now)
         for peer in list(self._lost):
             peer.memory.advance()
             if not (peer.memory.has_chunks_out or peer.memory.pending()):
@@ -218,14 +220,16 @@ class Node:
                 peer.hear(message)
         elif kind is Kind.HELLO:
             message.body.check()
-            if any(each.address.agent == agent for each in self._guests.values()):
+            if any(each.address.agent == agent for each in self._server_sessions.values()):
                 self.disconnect(agent, "it has begun another")  # or answers would take the old one
             if self.connect(message.body):
-                self._guests[session] = Guest(self, session, message.body, message.number)
-        elif kind is Kind.GOODBYE and session in self._guests:
-            self._guests.pop(session).end(died=False)
-        elif guest := self._guests.get(session):
-            guest.hear(message)
+                self._server_sessions[session] = ServerSession(
+                    self, session, message.body, message.number
+                )
+        elif kind is Kind.GOODBYE and session in self._server_sessions:
+            self._server_sessions.pop(session).end(died=False)
+        elif server_session := self._server_sessions.get(session):
+            server_session.hear(message)
         elif kind in (Kind.CALL, Kind.PING):
             if isinstance(message.body, Address):  # which has been forgotten with its connection
                 self.connect(message.body)
@@ -234,15 +238,20 @@ class Node:
                 self.send(agent, Message(each, session, 0, "has lost its connection to this one"))
 
     async def _take_leave(self) -> None:
-        for guest in (guests := self._guests.values()):
-            guest.note_waiting_calls()
-        await _poll_until(lambda: self.is_in_haste or not any(each.is_busy for each in guests))
+        for server_session in (server_sessions := self._server_sessions.values()):
+            server_session.note_waiting_calls()
+        await _poll_until(
+            lambda: self.is_in_haste or not any(each.is_busy for each in server_sessions)
+        )
         with self._lock:
             self._is_closing = True
         await asyncio.sleep(0)  # for what other threads have asked until now
-        has_company = bool(self._guests or self._peers)
-        for guest in list(self._guests.values()):
-            self.send(guest.address.agent, Message(Kind.DISMISSAL, guest.session, 0, CLOSED_THERE))
+        has_company = bool(self._server_sessions or self._peers)
+        for server_session in list(self._server_sessions.values()):
+            self.send(
+                server_session.address.agent,
+                Message(Kind.DISMISSAL, server_session.session, 0, CLOSED_THERE),
+            )
         for agent, peer in list(self._peers.items()):
             if not peer.memory.has_chunks_out:  # which the other process must go on expecting
                 peer.send(Kind.GOODBYE)
@@ -251,9 +260,9 @@ class Node:
         await _poll_until(lambda: not any(peer.memory.pending() for peer in self._lost))
         self.agent.close()
         self._poll_in(0)  # that is, never again
-        self.loop.remove_reader(self.bell)
-        while self._guests:
-            self._guests.popitem()[1].end(died=False)
+        self.loop.remove_reader(self.event_fd)
+        while self._server_sessions:
+            self._server_sessions.popitem()[1].end(died=False)
         others = asyncio.all_tasks() - {asyncio.current_task()}
         await asyncio.gather(*others, return_exceptions=True)
         self._stagings.clear()

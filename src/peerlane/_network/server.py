@@ -19,54 +19,54 @@ if TYPE_CHECKING:
     from peerlane._network.node import Node
 
 Service = Callable[..., Awaitable[Any]]
-"""A module's coroutine function, which is called with a `Holding` and the peer's arguments."""
+"""A module's coroutine function, which is called with a `ReferenceState` and the peer's arguments."""
 
 
-class Holding:
-    """What belongs to one claim."""
+class ReferenceState:
+    """What belongs to one remote reference."""
 
-    def __init__(self, guest: Guest) -> None:
-        self.guest = guest
+    def __init__(self, server_session: ServerSession) -> None:
+        self.server_session = server_session
         self.thing: Any = None
-        """For the services of this claim."""
+        """For the services of this remote reference."""
         self.on_silence: Callable[[], None] | None = None
         self.is_busy: Callable[[], bool] = bool
-        """Whether closing the network should wait for the guest."""
+        """Whether closing the network should wait for the client."""
         self.cleanup = contextlib.ExitStack()
         self.used_at = time.monotonic()
 
     @property
     def is_in_use(self) -> bool:
-        return time.monotonic() < self.used_at + self.guest.node.timeout
+        return time.monotonic() < self.used_at + self.server_session.node.timeout
 
     @property
     def context(self) -> Context:
-        return self.guest.node.context
+        return self.server_session.node.context
 
-    def other(self, claim: int) -> Holding:
-        return self.guest.holdings[claim]
+    def other(self, remote_ref: int) -> ReferenceState:
+        return self.server_session.states[remote_ref]
 
     def lend(self, view: View) -> Region:
-        """Lets the guest read and write contiguous memory, which is kept until the claim ends."""
-        agent = self.guest.node.agent
+        """Lets the client read and write contiguous memory, which is kept until the remote reference ends."""
+        agent = self.server_session.node.agent
         region = agent.register(view)
         self.cleanup.callback(lambda _: agent.deregister(region), view)
         return region
 
 
-class Guest:
+class ServerSession:
     """Silence frees nothing: a write that a cut link holds up will land when it is mended."""
 
     def __init__(self, node: Node, session: int, address: Address, pid: int) -> None:
         self.node, self.session, self.address, self.pid = node, session, address, pid
-        self.holdings: dict[int, Holding] = {}
+        self.states: dict[int, ReferenceState] = {}
         self._calls: dict[int, tuple[int, asyncio.Task[None]]] = {}
         self._heard = self._pinged = time.monotonic()
         self.is_missed = False
 
     @property
     def is_busy(self) -> bool:
-        return not self.is_missed and any(each.is_busy() for each in self.holdings.values())
+        return not self.is_missed and any(each.is_busy() for each in self.states.values())
 
     def hear(self, message: Message) -> None:
         self._heard, self.is_missed = time.monotonic(), False
@@ -74,11 +74,11 @@ class Guest:
             case Kind.CALL if isinstance(message.body, Exception):
                 self._send(Kind.REPLY, message.number, (None, message.body))
             case Kind.CALL:
-                claim, service, arguments = message.body
-                holding = self.holdings.setdefault(claim, Holding(self))
-                holding.used_at = self._heard
-                answer = self._answer(message.number, holding, service, arguments)
-                self._calls[message.number] = claim, self.node.loop.create_task(answer)
+                remote_ref, service, arguments = message.body
+                state = self.states.setdefault(remote_ref, ReferenceState(self))
+                state.used_at = self._heard
+                answer = self._answer(message.number, state, service, arguments)
+                self._calls[message.number] = remote_ref, self.node.loop.create_task(answer)
             case Kind.CANCEL if message.number in self._calls:
                 self._calls.pop(message.number)[1].cancel()
             case Kind.DROP:
@@ -87,9 +87,9 @@ class Guest:
                 self._send(Kind.PONG)
 
     def note_waiting_calls(self) -> None:
-        """However long ago they began, their claims are in use."""
-        for claim, _ in self._calls.values():
-            self.holdings[claim].used_at = time.monotonic()
+        """However long ago they began, their remote references are in use."""
+        for remote_ref, _ in self._calls.values():
+            self.states[remote_ref].used_at = time.monotonic()
 
     def watch(self, now: float) -> None:
         if now - self._pinged > self.node.timeout / 4:
@@ -101,32 +101,32 @@ class Guest:
     def end(self, *, died: bool) -> None:
         if died:
             self._miss()
-        for claim in list(self.holdings):
-            self._drop(claim)
+        for remote_ref in list(self.states):
+            self._drop(remote_ref)
 
     def _miss(self) -> None:
-        for holding in [] if self.is_missed else self.holdings.values():
-            if holding.on_silence:
-                holding.on_silence()
+        for state in [] if self.is_missed else self.states.values():
+            if state.on_silence:
+                state.on_silence()
         self.is_missed = True
 
-    def _drop(self, claim: int) -> None:
-        for number in [number for number, call in self._calls.items() if call[0] == claim]:
+    def _drop(self, remote_ref: int) -> None:
+        for number in [number for number, call in self._calls.items() if call[0] == remote_ref]:
             self._calls.pop(number)[1].cancel()
-        if holding := self.holdings.pop(claim, None):
-            holding.cleanup.close()
-            holding.thing, holding.on_silence, holding.is_busy = None, None, bool
+        if state := self.states.pop(remote_ref, None):
+            state.cleanup.close()
+            state.thing, state.on_silence, state.is_busy = None, None, bool
 
     async def _answer(
-        self, number: int, holding: Holding, service: Service, arguments: Any
+        self, number: int, state: ReferenceState, service: Service, arguments: Any
     ) -> None:
         reply: tuple[object, Exception | None]
         try:
-            reply = await service(holding, *arguments), None
+            reply = await service(state, *arguments), None
         except Exception as error:
             reply = None, error.with_traceback(None)
         self._calls.pop(number, None)
-        holding.used_at = time.monotonic()
+        state.used_at = time.monotonic()
         try:
             self._send(Kind.REPLY, number, reply)
         except Exception as error:  # it cannot be pickled

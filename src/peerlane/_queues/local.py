@@ -19,15 +19,15 @@ from peerlane._arrays.buffer import P2PBuffer
 from peerlane._arrays.foreign import fences_for
 from peerlane._arrays.hazards import until_unclaimed
 from peerlane._channels import packing
-from peerlane._channels.channel import Attachment
-from peerlane._channels.codec import SCHEDULED_FROM, Cargo, Letter, Loaned
+from peerlane._channels.channel import MappedChannel
+from peerlane._channels.codec import SCHEDULED_FROM, Codec, Loaned, OutgoingMessage
 from peerlane._channels.endpoint import Endpoint, Member, Taken
 from peerlane._channels.options import Backpressure, QueueMode
 from peerlane._channels.packing import ARRAY, BYTES, PICKLE, RECORD
 from peerlane._devices import streams
 from peerlane._devices.quarantine import BRIEFLY
 from peerlane._errors import ClosedError, OutOfMemoryError
-from peerlane._native import Parcel, Port, Refusal, Role, View
+from peerlane._native import BlockRef, Port, Refusal, Role, View
 from peerlane._queues import records
 from peerlane._queues.backend import NO_LOANS, Loan, QueueStatistics
 from peerlane._runtime import waiting
@@ -100,12 +100,12 @@ class LocalQueue(Port):
         if self._of_streams:
             self._of_streams.close()
 
-    def _join(self, role: Role) -> Cargo:
+    def _join(self, role: Role) -> Codec:
         """Joins, and opens the short ways that the endpoint's roles allow."""
         endpoint = self.endpoint
         if (member := endpoint.join(role)) is not self._plugged:
             self.plug(
-                member.channel, self.reader or 0, member.cargo.staged, self._dtype is not None
+                member.channel, self.reader or 0, member.codec.staged, self._dtype is not None
             )
             must_ask = bool(endpoint.deferred) or endpoint.held_up_by_streams == _RECEIVES
             self.allow(_SENDS, self._has_shortcuts and _SENDS in member.roles)
@@ -115,7 +115,7 @@ class LocalQueue(Port):
             self._plugged = None if endpoint.deferred else member
             if endpoint.closed:  # by another thread, meanwhile
                 self._unplug()
-        return member.cargo
+        return member.codec
 
     def _unplug(self) -> None:
         self._plugged = None
@@ -139,7 +139,7 @@ class LocalQueue(Port):
         return self.endpoint.send(self._join(_SENDS).load(packed, deadline))
 
     def send_many(self, messages: Any, deadline: float) -> Steps[None]:
-        sent, begun = 0, list[Letter]()
+        sent, begun = 0, list[OutgoingMessage]()
         try:
             if self._is_batch(messages):
                 yield from self.endpoint.share_the_loop()
@@ -149,11 +149,11 @@ class LocalQueue(Port):
                 if sent == len(messages):
                     return
                 messages = messages[sent:]
-            for letter in self._letters(messages, deadline):
-                begun.append(letter)
-                yield from self.endpoint.send(letter)
+            for outgoing in self._load_many(messages, deadline):
+                begun.append(outgoing)
+                yield from self.endpoint.send(outgoing)
         except BaseException as error:
-            vars(error)["sent"] = sent + sum(letter.sent for letter in begun)
+            vars(error)["sent"] = sent + sum(outgoing.sent for outgoing in begun)
             raise
 
     def lend(self, shape: Any, dtype: Any, deadline: float) -> Steps[Loan]:
@@ -173,11 +173,11 @@ class LocalQueue(Port):
 
         The first array to be `put` that covers it exactly goes uncopied.
         """
-        parcel = self.endpoint.join(_SENDS).channel.new_parcel(nbytes, math.inf)
-        memory = np.ndarray(nbytes, np.uint8, parcel)
+        block_ref = self.endpoint.join(_SENDS).channel.new_block_ref(nbytes, math.inf)
+        memory = np.ndarray(nbytes, np.uint8, block_ref)
         if self._lent is None:
             self._lent = weakref.WeakValueDictionary()
-        self._lent[os.getpid(), parcel.address, nbytes] = memory  # a child holds none of these
+        self._lent[os.getpid(), block_ref.address, nbytes] = memory  # a child holds none of these
         return memory
 
     def _put_lone_array(self, array: Any, block: object, timeout: Any) -> bool:
@@ -186,10 +186,12 @@ class LocalQueue(Port):
         if (label := packing.lone_label(array)) is None or tracking.concerns(array):
             return False
         outcome = self.send_array(ARRAY, label, array, block, timeout)
-        if isinstance(outcome, Parcel):  # filled, but the queue had no room
+        if isinstance(outcome, BlockRef):  # filled, but the queue had no room
             weight, staged = len(label) + array.nbytes, self._join(_SENDS).staged
             deadline = self.deadline(block, timeout)
-            self.endpoint.send_now(Letter(ARRAY, label, weight, staged, deadline, [outcome]))
+            self.endpoint.send_now(
+                OutgoingMessage(ARRAY, label, weight, staged, deadline, [outcome])
+            )
         return outcome is not None
 
     def _send_loan(self, loaned: Loaned, meta: Any, deadline: float) -> Steps[None]:
@@ -201,18 +203,20 @@ class LocalQueue(Port):
         packed = self._pack(buffer if meta is None else (buffer, meta))
         yield from self.endpoint.send(self._join(_SENDS).load(packed, deadline, loaned))
 
-    def _load_in_place(self, message: Any, deadline: float) -> Letter:
+    def _load_in_place(self, message: Any, deadline: float) -> OutgoingMessage:
         kind, payload, arrays = self._pack(message)
         in_place = list(map(self._take_back, arrays))
-        copied = [array for array, parcel in zip(arrays, in_place, strict=True) if parcel is None]
-        letter = self._join(_SENDS).load((kind, payload, copied), deadline)
-        for position, parcel in enumerate(in_place):
-            if parcel is not None:
-                letter.parcels.insert(position, parcel)
-                letter.weight += arrays[position].nbytes
-        return letter
+        copied = [
+            array for array, block_ref in zip(arrays, in_place, strict=True) if block_ref is None
+        ]
+        outgoing = self._join(_SENDS).load((kind, payload, copied), deadline)
+        for position, block_ref in enumerate(in_place):
+            if block_ref is not None:
+                outgoing.block_refs.insert(position, block_ref)
+                outgoing.weight += arrays[position].nbytes
+        return outgoing
 
-    def _take_back(self, array: View) -> Parcel | None:
+    def _take_back(self, array: View) -> BlockRef | None:
         key = os.getpid(), array.address, array.nbytes
         memory = self._lent.pop(key, None) if self._lent and array.contiguous else None
         return None if memory is None else memory.base
@@ -226,22 +230,22 @@ class LocalQueue(Port):
         is_flat = type(messages) is ndarray and messages.ndim == 1 and len(messages) > 0
         return is_flat and self._dtype is not None and messages.dtype == self._dtype
 
-    def _letters(self, messages: Iterable[Any], deadline: float) -> Iterable[Letter]:
+    def _load_many(self, messages: Iterable[Any], deadline: float) -> Iterable[OutgoingMessage]:
         """In a list, a message that cannot be packed raises before any is sent."""
-        cargo, options = self._join(_SENDS), self.spec.options
+        codec, options = self._join(_SENDS), self.spec.options
         if options.dtype is None:
             packed: Iterable[packing.Packed] = map(self._pack, messages)
             if isinstance(messages, list | tuple):  # a generator may reuse its arrays
                 packed = list(packed)
-            return (cargo.load(each, deadline) for each in packed)
+            return (codec.load(each, deadline) for each in packed)
         batch, size = records.to_bytes(messages, options.dtype, batch=True), options.dtype.itemsize
         step = size if options.verify else len(batch) or 1  # each has a checksum of its own
         return [
-            Letter(
+            OutgoingMessage(
                 RECORD,
                 batch[start : start + step],
                 size,
-                cargo.staged,
+                codec.staged,
                 deadline,
                 count=step // size,
             )
@@ -273,19 +277,19 @@ class LocalQueue(Port):
 
     def receive_packed(self, most: int, deadline: float) -> Steps[list[packing.Packed]]:
         """Takes up to `most` messages as they were packed, or with 0 looks at the next."""
-        cargo, endpoint = self._join(_RECEIVES), self.endpoint
+        codec, endpoint = self._join(_RECEIVES), self.endpoint
         first = yield from self._until_taken(endpoint.take if most else endpoint.peek, deadline)
         return self._decode_many(
-            first, most, lambda each: cargo.contents(*endpoint.verified(each)[:3])
+            first, most, lambda each: codec.contents(*endpoint.verified(each)[:3])
         )
 
     def decode(self, taken: Taken, copy: bool = False) -> Any:
-        kind, payload, parcels, _, _ = taken
+        kind, payload, block_refs, _, _ = taken
         if kind == ARRAY and self._is_plain and not copy:
             dtype, shape = packing.read_label(payload)
-            array = ndarray(shape, dtype, parcels[0])
+            array = ndarray(shape, dtype, block_refs[0])
             return array.copy() if self.spec.like_multiprocessing else array
-        if kind == PICKLE and not parcels and self._has_shortcuts:
+        if kind == PICKLE and not block_refs and self._has_shortcuts:
             return pickle.loads(payload)
         if kind == RECORD:
             return np.frombuffer(bytearray(self.endpoint.verified(taken)[1]), self._dtype)[0]
@@ -389,7 +393,7 @@ class LocalQueue(Port):
             latency=sum(reader.latency_nanoseconds for reader in readers) / (samples or 1) / 1e9,
         )
 
-    def _channels(self) -> tuple[Attachment, Attachment]:
+    def _channels(self) -> tuple[MappedChannel, MappedChannel]:
         """Those of its messages and of its streams."""
         return self.endpoint.join().channel, self.endpoint.file.attach(self.spec.for_pieces())
 

@@ -21,7 +21,7 @@ from peerlane._queues.backend import Backend, Forwarding
 from peerlane._queues.backend import QueueStatistics as QueueStatistics
 from peerlane._queues.local import LocalQueue
 from peerlane._queues.streams import sender
-from peerlane._queues.streams.channel import Lane
+from peerlane._queues.streams.channel import StreamChannels
 from peerlane._queues.streams.receiver import ArrayStream
 from peerlane._runtime import waiting
 from peerlane._sharing import hosts, offers
@@ -220,8 +220,8 @@ class P2PMessageQueue(members.Handle):
         """For `async for`."""
         return ArrayStream(self._backend, timeout)
 
-    def _sending_stream(self, timeout: Any) -> Lane:
-        return Lane(*self._backend.stream_endpoints(), Role.SENDS, timeout)
+    def _sending_stream(self, timeout: Any) -> StreamChannels:
+        return StreamChannels(*self._backend.stream_endpoints(), Role.SENDS, timeout)
 
     # The whole queue
 

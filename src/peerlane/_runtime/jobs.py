@@ -75,11 +75,11 @@ class Notifier(threading.Thread):
             listening = self._deliver()
 
     def dismiss(self) -> None:
-        """The thread ends once it has delivered the news so far."""
+        """The thread ends once it has delivered the completions so far."""
         _native.next_listener()
 
     def _deliver(self) -> bool:
-        jobs, listening = _native.wait_for_news(self._turn)
+        jobs, listening = _native.wait_for_completions(self._turn)
         for job in jobs:
             with _lock:
                 callbacks = _callbacks.pop(job.serial, [])

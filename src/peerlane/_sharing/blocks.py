@@ -92,5 +92,5 @@ def open_block(ticket: Ticket, place: str) -> OpenedBlock:
     finally:
         for fd in fds:
             os.close(fd)
-    block = OpenedBlock(replace(ticket, claim=""), place, device, address, size, (arena, lease))
+    block = OpenedBlock(replace(ticket, hold=""), place, device, address, size, (arena, lease))
     return _opened.setdefault(ticket.key, block)

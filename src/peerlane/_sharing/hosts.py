@@ -34,12 +34,12 @@ class Network(Protocol):
 
     address: Address
 
-    def claim(self, address: Address) -> Any:
+    def remote_ref(self, address: Address) -> Any:
         """Returns a new remote reference on the process at `address`."""
 
     def open_block(self, ticket: "Ticket", place: str) -> "OpenedBlock": ...
 
-    def open_board(self, handle: Any) -> Any:
+    def open_slot(self, handle: Any) -> Any:
         """For the handle of a publisher."""
 
     @staticmethod

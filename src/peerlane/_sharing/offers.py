@@ -25,7 +25,7 @@ class Ticket:
     host: str
     address: Address | None
     """For other hosts, if the network was on."""
-    claim: str = ""
+    hold: str = ""
     """Ends the hold on an argument of a `Process`."""
 
     @property
@@ -37,7 +37,7 @@ class Ticket:
         if self.is_remote:
             raise hosts.out_of_reach(subject)
         try:
-            return rendezvous.ask(self.server, f"{self.key} {self.claim}", subject)
+            return rendezvous.ask(self.server, f"{self.key} {self.hold}", subject)
         except LookupError:
             raise StaleHandleError(
                 f"the handle of {subject} is stale: the process that made it has closed that, or "
@@ -59,12 +59,12 @@ class Offer:
         """While a `Process` is being started, `holder` is kept until its child has the thing."""
         self._server = _own_server()
         _offers[self.key] = self
-        claim = ""
+        hold = ""
         if starting := process_being_started():
-            _claims[claim := os.urandom(8).hex()] = holder
-            weakref.finalize(starting, _claims.pop, claim, None).atexit = False
+            _holds[hold := os.urandom(8).hex()] = holder
+            weakref.finalize(starting, _holds.pop, hold, None).atexit = False
         place = hosts.this_host(), hosts.network.address if hosts.network else None
-        return Ticket(rendezvous.VERSION, self._server.name, self.key, *place, claim)
+        return Ticket(rendezvous.VERSION, self._server.name, self.key, *place, hold)
 
     def serve(self, kind: str, name: str, extra: object) -> Server:
         """Lets `look_up` find the thing, with `extra`, for as long as the server lives."""
@@ -88,7 +88,7 @@ class Offer:
 
 _lock = threading.RLock()
 _offers: "weakref.WeakValueDictionary[str, Offer]" = weakref.WeakValueDictionary()
-_claims: dict[str, object] = {}
+_holds: dict[str, object] = {}
 _servers: "weakref.WeakValueDictionary[int, Server]" = weakref.WeakValueDictionary()
 
 
@@ -121,19 +121,19 @@ def _own_server() -> Server:
 
 @contextlib.contextmanager
 def _answer(request: str) -> Iterator[tuple[object, list[int]]]:
-    key, _, claim = request.partition(" ")
+    key, _, hold = request.partition(" ")
     try:
         with _offers[key].answer() as reply:
             yield reply
     finally:
-        _claims.pop(claim, None)
+        _holds.pop(hold, None)
 
 
 def _start_afresh() -> None:
     global _lock
     _lock = threading.RLock()
     _offers.clear()
-    _claims.clear()
+    _holds.clear()
 
 
 process.on(process.InChild.MODULES, _start_afresh)

@@ -113,7 +113,7 @@ class P2PCapabilityDetector(Component):
             probes = {pair: links.TRUSTED for pair in pairs if links.is_trusted(*pair)}
         wanted = [pair for pair in pairs if pair not in probes]
         probes |= zip(wanted, links.probe(wanted), strict=True)
-        # Staged links are rated by their hops, which one scout had better probe together.
+        # Staged links are rated by their hops, which one probe process had better probe together.
         self.capabilities(
             (end, host_near(end)) for pair in probes if probes[pair].fault for end in pair
         )

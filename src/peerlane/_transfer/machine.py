@@ -126,7 +126,7 @@ class Machine:
             if plan.kind is not TransferKind.MULTIPATH or not routes or rate < least * self.pace:
                 return None
             links = {link for route in routes for link in links_of(route)}
-            self.detector.capabilities(links)  # together, they take one scout
+            self.detector.capabilities(links)  # together, they take one probe process
             failed = [link for link in links if not self.detector.connect(*link).direct]
             if not failed:
                 bound = plan.bound_gb_per_s * self.pace

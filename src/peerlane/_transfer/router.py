@@ -49,14 +49,14 @@ class Router:
         self, source: View, target: View, strategy: StrategyLike, streams: bool, nbytes: int = 0
     ) -> PlannedRoute:
         arrays, ends = _examine(source, target), (source.device, target.device)
-        outlook = self._outlook(ends, nbytes) if nbytes >= self._machine.plans_from else None
-        key = (ends[0].id, ends[1].id, strategy, streams, arrays, outlook)
+        plan_key = self._plan_key(ends, nbytes) if nbytes >= self._machine.plans_from else None
+        key = (ends[0].id, ends[1].id, strategy, streams, arrays, plan_key)
         routes = self._known(key)
         if routes and not (nbytes > 2 * MIB and routes[0].is_outgrown()):
             return routes[0]
         chosen = _as_strategy(strategy)
         order = Order(chosen, streams or chosen.kind is TransferKind.STREAMING, arrays)
-        routes = self._spread(ends, nbytes if outlook else 0, order) or [self._single(ends, order)]
+        routes = self._spread(ends, nbytes if plan_key else 0, order) or [self._single(ends, order)]
         return self._keep(key, routes)[0]
 
     def trees(
@@ -104,7 +104,7 @@ class Router:
         if self._closed:
             raise ClosedError("the P2PTransferScheduler is closed")
 
-    def _outlook(self, ends: Link, nbytes: int) -> object:
+    def _plan_key(self, ends: Link, nbytes: int) -> object:
         """What a plan depends on; None where none could gain."""
         if not self._machine.has_plans_for(ends):
             return None
@@ -180,7 +180,7 @@ class Router:
             with self._lock:
                 self.start(with_gpus=not on_host((ends[0], ends[1])))
                 size = max(nbytes, self._machine.plans_from)
-                return self.builder.spread(plan, ends[0], ends[1:], size, order)
+                return self.builder.multipath(plan, ends[0], ends[1:], size, order)
         except (OutOfMemoryError, DeviceError) as error:
             if faulty := self._machine.drop_faulty_relays(but=ends):
                 self._log.warning("%s relays no more: %s", ", ".join(map(str, faulty)), str(error))

@@ -137,7 +137,7 @@ class RouteBuilder:
         route.meter = meter
         return route
 
-    def spread(
+    def multipath(
         self, plan: Plan, source: Device, targets: Sequence[Device], nbytes: int, order: Order
     ) -> list[PlannedRoute]:
         """A route for each target, of which the first deals chunks to the plan's paths or trees."""
@@ -152,7 +152,7 @@ class RouteBuilder:
             for links in shapes
         ]
         depths = list(map(_depth, shapes))
-        natural = self._spread_chunk_size(plan, nbytes, max(depths))
+        natural = self._multipath_chunk_size(plan, nbytes, max(depths))
         last_rests = [
             staging.rests_between(source, target, through_file=False)[0]
             for target in targets
@@ -173,7 +173,7 @@ class RouteBuilder:
         # They have the hops of a way, from which the core learns whether a GPU reads strides.
         routes = [self._route((source, target), hops, plan, order) for target in targets]
         for number, each in enumerate(routes):
-            each.spread(ways, 0 if number else len(targets))
+            each.multipath(ways, 0 if number else len(targets))
         routes[0].ways = watched
         return routes
 
@@ -242,8 +242,17 @@ class RouteBuilder:
         slots = self.stagings[rest] if rest else None
         source, target = (end.backend.open() for end in link)
         self._meters[link].track = _tracing.track_number(f"{link[0]} -> {link[1]}")
-        courier = far.courier if (far := remote_among(*link)) else None
-        return Hop(lane, self._meters[link], slots, source, target, station, wires, courier=courier)
+        network_queue = far.network_queue if (far := remote_among(*link)) else None
+        return Hop(
+            lane,
+            self._meters[link],
+            slots,
+            source,
+            target,
+            station,
+            wires,
+            network_queue=network_queue,
+        )
 
     def _describe(self, links: list[Link]) -> Route:
         edges, shared_seconds, own_seconds = [], 0.0, []
@@ -258,7 +267,7 @@ class RouteBuilder:
             own_seconds.append(1 / rate)
         return Route(tuple(edges), 1 / max(shared_seconds, *own_seconds))
 
-    def _spread_chunk_size(self, plan: Plan, nbytes: int, depth: int) -> int:
+    def _multipath_chunk_size(self, plan: Plan, nbytes: int, depth: int) -> int:
         fills_quickly = nbytes / (_FILLS * len(plan.routes) * depth)
         hop_rate = sum(route.gb_per_s * len(route.edges) for route in plan.routes) * 1e9
         least = max(_SMALLEST_PACED_CHUNK, hop_rate * _LAUNCH_SECONDS)

@@ -25,7 +25,7 @@ def acquire(user: object, *, with_gpus: bool) -> None:
         with starting_threads():
             _native.start_workers(copy_threads())
             if with_gpus:
-                _native.start_pump()
+                _native.start_progress_thread()
             if _notifier is None and not _exiting:
                 notifier = Notifier()
                 notifier.start()

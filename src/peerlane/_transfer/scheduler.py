@@ -13,7 +13,7 @@ from numpy import ndarray
 from peerlane import _native
 from peerlane._arguments import member
 from peerlane._arrays import tracking
-from peerlane._arrays.buffer import P2PBuffer, family_of, note_transfer, view_of
+from peerlane._arrays.buffer import P2PBuffer, note_transfer, shared_state_of, view_of
 from peerlane._arrays.foreign import fences_between, users_of
 from peerlane._arrays.hazards import explain
 from peerlane._arrays.tracking import Flow
@@ -198,8 +198,8 @@ class P2PTransferScheduler(Component):
         fills: bool = False,
     ) -> Transfer | None:
         """The short way for a tiny copy, where every call counts. None if it does not apply."""
-        family = family_of(target) if isinstance(target, P2PBuffer) else None
-        if family is not None and family.chunk_size:
+        shared_state = shared_state_of(target) if isinstance(target, P2PBuffer) else None
+        if shared_state is not None and shared_state.chunk_size:
             return None
         if tracking.observer and (tracking.concerns(source) or tracking.concerns(target)):
             return None
@@ -214,8 +214,8 @@ class P2PTransferScheduler(Component):
             transfer = Transfer(copied[0], copied[1], self._log)
         else:
             return None
-        if family is not None:
-            family.transfer = transfer
+        if shared_state is not None:
+            shared_state.transfer = transfer
         return transfer
 
     def _submit(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from peerlane._transfer.bundles import Numbers
-from peerlane._versions.manifest import Catalog
+from peerlane._versions.manifest import Manifest
 from peerlane._versions.nest import is_tensor, name
 
 
@@ -17,16 +17,16 @@ class Runs(NamedTuple):
     sizes: Numbers
 
     @classmethod
-    def whole(cls, catalog: Catalog, arrays: Numbers) -> "Runs":
-        return cls(arrays, np.zeros_like(arrays), catalog.sizes[arrays])
+    def whole(cls, manifest: Manifest, arrays: Numbers) -> "Runs":
+        return cls(arrays, np.zeros_like(arrays), manifest.sizes[arrays])
 
     @classmethod
     def join(cls, *several: "Runs") -> "Runs":
         return cls(*map(np.concatenate, zip(*several, strict=True)))
 
-    def merged(self, catalog: Catalog) -> "Runs":
+    def merged(self, manifest: Manifest) -> "Runs":
         """The same bytes, in order and once each: the targets of a transfer must not overlap."""
-        firsts = np.cumsum(catalog.sizes + 1) - catalog.sizes - 1  # with a gap between two arrays
+        firsts = np.cumsum(manifest.sizes + 1) - manifest.sizes - 1  # with a gap between two arrays
         starts = firsts[self.arrays] + self.offsets
         order = np.argsort(starts, kind="stable")
         starts, reach = starts[order], np.maximum.accumulate((starts + self.sizes)[order])
@@ -51,9 +51,9 @@ def repeated(counts: Numbers) -> tuple[Numbers, Numbers]:
 class Hints:
     """Reads the `changed` of an update."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self._rows = np.array([shape[0] if shape else 0 for _, shape in catalog.types], np.int64)
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._rows = np.array([shape[0] if shape else 0 for _, shape in manifest.types], np.int64)
         # Each row of each array gets a number, with a gap between two arrays.
         self._first_rows = np.cumsum(self._rows + 1) - self._rows - 1
 
@@ -71,20 +71,20 @@ class Hints:
                 continue
             partial += arrays
             rows += [self._row_numbers(array, given) for array in arrays]
-        if overlaps := self._catalog.overlaps:  # what changes one array changes those over it
+        if overlaps := self._manifest.overlaps:  # what changes one array changes those over it
             named = {*whole, *partial}
             whole.update(b for pair in overlaps for a, b in (pair, pair[::-1]) if a in named)
-        runs = Runs.whole(self._catalog, np.array(sorted(whole), np.int64))
+        runs = Runs.whole(self._manifest, np.array(sorted(whole), np.int64))
         return Runs.join(runs, self._merged(partial, rows, whole)) if rows else runs
 
     @functools.cached_property
     def _by_key(self) -> dict[object, list[int]]:
         """A key is a path or the start of one: as a tuple, with dots, or as its only step."""
         found: dict[object, list[int]] = {}
-        for path, twin in zip(self._catalog.paths, self._catalog.twins.tolist(), strict=True):
+        for path, alias in zip(self._manifest.paths, self._manifest.aliases.tolist(), strict=True):
             starts = [path[:length] for length in range(1, len(path) + 1)]
             for key in {*path[:1], *starts, *(".".join(map(str, start)) for start in starts)}:
-                found.setdefault(key, []).append(twin)
+                found.setdefault(key, []).append(alias)
         return found
 
     def _arrays(self, key: object) -> list[int]:
@@ -103,7 +103,7 @@ class Hints:
             return np.flatnonzero(rows)
         if rows.size and rows.dtype.kind not in "iu":
             raise TypeError(
-                f"the rows of {name(self._catalog.paths[array])} must be integers, a slice or a "
+                f"the rows of {name(self._manifest.paths[array])} must be integers, a slice or a "
                 f"mask of {count}, not {rows.dtype} {rows.shape}"
             )
         return rows.astype(np.int64, copy=False).reshape(-1)
@@ -112,14 +112,14 @@ class Hints:
         arrays, rows = np.repeat(partial, list(map(len, listed))), np.concatenate(listed)
         counts = self._rows[arrays]
         for wrong in np.flatnonzero((rows < -counts) | (rows >= counts))[:1]:
-            subject = name(self._catalog.paths[arrays[wrong]])
+            subject = name(self._manifest.paths[arrays[wrong]])
             raise IndexError(f"{subject} has {counts[wrong]} rows, and no row {rows[wrong]}")
         numbers = self._first_rows[arrays] + np.where(rows < 0, rows + counts, rows)
         numbers = np.sort(numbers[~np.isin(arrays, list(whole))] if whole else numbers)
         firsts = numbers[np.diff(numbers, prepend=-2) > 1]
         lasts = numbers[np.diff(numbers, append=np.iinfo(np.int64).max) > 1]
         arrays = np.searchsorted(self._first_rows, firsts, "right") - 1
-        width = self._catalog.sizes[arrays] // self._rows[arrays]
+        width = self._manifest.sizes[arrays] // self._rows[arrays]
         return Runs(
             arrays, (firsts - self._first_rows[arrays]) * width, (lasts - firsts + 1) * width
         )

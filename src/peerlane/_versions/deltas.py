@@ -13,7 +13,7 @@ from peerlane._errors import TransferError
 from peerlane._runtime.waiting import Pause, Steps
 from peerlane._transfer.bundles import Bundle, Numbers
 from peerlane._versions.changes import Runs, repeated
-from peerlane._versions.manifest import Catalog
+from peerlane._versions.manifest import Manifest
 
 _STRETCH = 4 * MIB  # gets a code of its own, or goes whole if too much of it has changed
 _BATCH = 64 * MIB  # between two chances for Ctrl-C and for other tasks
@@ -36,13 +36,13 @@ class Changes(NamedTuple):
 
 
 def encode(
-    catalog: Catalog, old: Bundle, new: Bundle, suspects: Runs
+    manifest: Manifest, old: Bundle, new: Bundle, suspects: Runs
 ) -> Steps[tuple[Changes, list[NDArray[np.uint8]]]]:
     """Also gives the codes, in pieces."""
-    runs = _stretches(catalog, suspects)
-    before, after = (catalog.starts(each, *runs[:2]).addresses() for each in (old, new))
+    runs = _stretches(manifest, suspects)
+    before, after = (manifest.starts(each, *runs[:2]).addresses() for each in (old, new))
     room = runs.sizes // 4 + _LONGEST_ENTRY
-    rows = np.stack([before, after, runs.sizes, _widths(catalog, runs), room], axis=1)
+    rows = np.stack([before, after, runs.sizes, _widths(manifest, runs), room], axis=1)
     codes, batches = [], list(_batches(rows))
     code = np.empty(max(batch[:, 4].sum() for batch in batches), np.uint8)
     for batch in batches:
@@ -54,25 +54,25 @@ def encode(
 
 
 def apply(
-    catalog: Catalog, runs: Runs, codes: Numbers, lengths: Numbers, targets: Numbers
+    manifest: Manifest, runs: Runs, codes: Numbers, lengths: Numbers, targets: Numbers
 ) -> Steps[None]:
     """`codes` and `targets` are each run's addresses."""
-    rows = np.stack([codes, targets, runs.sizes, _widths(catalog, runs), lengths], axis=1)
+    rows = np.stack([codes, targets, runs.sizes, _widths(manifest, runs), lengths], axis=1)
     for batch in _batches(rows):
         if not _native.apply_deltas(batch, _threads(batch)):
             raise TransferError("a version's delta is damaged; pull again to get all of it")
         yield Pause(0)
 
 
-def _widths(catalog: Catalog, runs: Runs) -> Numbers:
+def _widths(manifest: Manifest, runs: Runs) -> Numbers:
     """An element that is wider than 8 bytes, or no power of two, counts as several."""
-    itemsizes = catalog.itemsizes[runs.arrays]
+    itemsizes = manifest.itemsizes[runs.arrays]
     return (itemsizes & -itemsizes).clip(max=8)
 
 
-def _stretches(catalog: Catalog, runs: Runs) -> Runs:
+def _stretches(manifest: Manifest, runs: Runs) -> Runs:
     """Cuts between elements, so that each can also be copied into a strided array."""
-    itemsizes = catalog.itemsizes[runs.arrays]
+    itemsizes = manifest.itemsizes[runs.arrays]
     longest = np.maximum(_STRETCH // itemsizes, 1) * itemsizes
     parents, nth = repeated(-(-runs.sizes // longest))
     skipped = nth * longest[parents]

@@ -21,16 +21,16 @@ _ALIGNMENT = 256
 _MOST_LISTED = 12
 
 
-class Catalog:
+class Manifest:
     """A snapshot has one block on each of its `places`, and holds each array in C order."""
 
     def __init__(self, given: Any, nest: Nest, homes: Sequence[Device]) -> None:
         self.paths = nest.paths
         self.types = [(view.dtype, view.shape) for view in nest.views]
         self.itemsizes: Numbers = np.array([dtype.itemsize for dtype, _ in self.types], np.int64)
-        self.sizes, self.twins = nest.bundle.sizes, nest.twins()
-        self.stored: Numbers = np.flatnonzero(self.twins == np.arange(len(self.paths)))
-        self.overlaps = nest.overlaps(self.twins)
+        self.sizes, self.aliases = nest.bundle.sizes, nest.aliases()
+        self.stored: Numbers = np.flatnonzero(self.aliases == np.arange(len(self.paths)))
+        self.overlaps = nest.overlaps(self.aliases)
         self._libraries = list(map(_library, nest.arrays))
         self._skeleton = _skeleton(given, len(self.paths))
         numbers = {device: number for number, device in enumerate(dict.fromkeys(homes))}
@@ -41,7 +41,7 @@ class Catalog:
         for array in self.stored.tolist():
             offsets[array] = start = self.block_sizes[block := self.blocks[array]]
             self.block_sizes[block] = round_up(start + int(self.sizes[array]), _ALIGNMENT)
-        self.offsets: Numbers = offsets[self.twins]
+        self.offsets: Numbers = offsets[self.aliases]
 
     @property
     def nbytes(self) -> int:
@@ -57,14 +57,14 @@ class Catalog:
         block = snapshot.views[self.blocks[array]]
         return views.dense(block, *self.types[array], int(self.offsets[array]))
 
-    def dress(self, snapshot: Bundle, *, writable: bool) -> Any:
+    def rebuild(self, snapshot: Bundle, *, writable: bool) -> Any:
         """The nest, with each array as the type that was published where that can live there."""
 
         @functools.cache
-        def array(twin: int, library: str) -> Any:
-            return _as_library(self.view(snapshot, twin), library, writable)
+        def array(alias: int, library: str) -> Any:
+            return _as_library(self.view(snapshot, alias), library, writable)
 
-        leaves = map(array, self.twins.tolist(), self._libraries)
+        leaves = map(array, self.aliases.tolist(), self._libraries)
         return nests.rebuild(pickle.loads(self._skeleton), leaves)
 
     def check(self, nest: Nest, subject: str) -> None:

@@ -54,15 +54,15 @@ class Nest:
         """PyTorch's counts of changes in place, which Peerlane's own writes do not raise."""
         return list(map(operator.attrgetter("_version"), self._counted))
 
-    def twins(self) -> Numbers:
+    def aliases(self) -> Numbers:
         """For each array, the first that is the very same memory, as tied weights are."""
         first: dict[object, int] = {}
         keys = ((v.address, v.dtype, v.shape, v.strides) if v.size else v for v in self.views)
         return np.array([first.setdefault(key, i) for i, key in enumerate(keys)], np.int64)
 
-    def overlaps(self, twins: Numbers) -> Overlaps:
+    def overlaps(self, aliases: Numbers) -> Overlaps:
         """Other than ties, as between a fused weight and its parts."""
-        distinct = np.unique(twins).tolist()
+        distinct = np.unique(aliases).tolist()
         pairs = checks.sharing_pairs([self.views[array] for array in distinct])
         return {(pair := (distinct[i], distinct[j])): self.relation(*pair) for i, j in pairs}
 

@@ -16,7 +16,7 @@ from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._devices.host import host_near
 from peerlane._devices.registry import DeviceLike
-from peerlane._native import Parcel
+from peerlane._native import BlockRef
 from peerlane._runtime.component import Component
 from peerlane._runtime.waiting import Steps, Turns, block, suspend
 from peerlane._transfer.bundles import Bundle, Starts
@@ -25,9 +25,9 @@ from peerlane._transfer.transfer import Transfer, cancelling, until_copied
 from peerlane._versions import deltas
 from peerlane._versions.changes import Hints, Runs
 from peerlane._versions.deltas import Changes
-from peerlane._versions.manifest import Catalog
+from peerlane._versions.manifest import Manifest
 from peerlane._versions.nest import Nest, name
-from peerlane._versions.slot import Board, Notice, PublisherHandle, Version
+from peerlane._versions.slot import PublisherHandle, Version, VersionHeader, VersionSlot
 
 Delta = bool | Literal["auto"]
 
@@ -47,9 +47,9 @@ class PublisherStatistics:
 
 @dataclass(eq=False)
 class _Snapshot:
-    blocks: list[Parcel]
+    blocks: list[BlockRef]
     memory: Bundle
-    lacks: list[Runs] | None = None
+    dirty: list[Runs] | None = None
     """What has changed since it was the latest. None if anything may have."""
 
 
@@ -74,21 +74,21 @@ class Publisher(Component):
         self._scheduler, self._arrays, self._delta = scheduler, arrays, delta
         self._nest = Nest(arrays)
         homes = [_home(view.device, snapshot_device, delta) for view in self._nest.views]
-        self._catalog = Catalog(arrays, self._nest, homes)
-        self._hints = Hints(self._catalog)
-        self._board = Board.create(self._catalog.devices(), name)
-        self._enclosed_catalog: Parcel | None = self._board.enclose(self._catalog)
+        self._manifest = Manifest(arrays, self._nest, homes)
+        self._hints = Hints(self._manifest)
+        self._slot = VersionSlot.create(self._manifest.devices(), name)
+        self._manifest_blob: BlockRef | None = self._slot.write_blob(self._manifest)
         self._snapshots: list[_Snapshot] = []  # the latest last
         self._turns, self._process = Turns(), os.getpid()
         self._versions = self._bytes_moved = 0
         self._base = 0  # the version in the latest snapshot, or 0 if that may not be pinned up
         self._has_lost_hints = False
-        weakref.finalize(self, self._board.close).atexit = False
+        weakref.finalize(self, self._slot.close).atexit = False
 
     def __repr__(self) -> str:
         named = f" {self.name!r}" if self.name else ""
         state = "closed" if self._closed else f"at version {self.version}"
-        return f"<Publisher{named} of {len(self._catalog.paths)} arrays, {state}>"
+        return f"<Publisher{named} of {len(self._manifest.paths)} arrays, {state}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """It arrives as its handle."""
@@ -96,11 +96,11 @@ class Publisher(Component):
 
     @property
     def name(self) -> str | None:
-        return self._board.name
+        return self._slot.name
 
     @property
     def version(self) -> int:
-        return self._board.shown
+        return self._slot.shown
 
     def update(self, changed: Any = None, *, version: int | None = None) -> int:
         """Makes the next version from the arrays' present contents, and returns its number.
@@ -115,13 +115,13 @@ class Publisher(Component):
         return await suspend(self._update_in_turn(changed, version))
 
     def statistics(self) -> PublisherStatistics:
-        counts = self._versions, self._catalog.nbytes, self._bytes_moved, len(self._snapshots)
+        counts = self._versions, self._manifest.nbytes, self._bytes_moved, len(self._snapshots)
         return PublisherStatistics(*counts)
 
     def _begin(self) -> Steps["Publisher"]:
         try:
             yield from self._update(None, None)
-            self.handle = self._board.announce()
+            self.handle = self._slot.announce()
         except BaseException:
             self.close()
             raise
@@ -140,40 +140,40 @@ class Publisher(Component):
 
     def _update(self, changed: Any, version: int | None) -> Steps[int]:
         self._check_open()
-        yield from self._board.settle()
-        catalog, base, start = self._catalog, self._base, time.monotonic()
+        yield from self._slot.settle()
+        manifest, base, start = self._manifest, self._base, time.monotonic()
         least = self.version + 1
         number = least if version is None else at_least(least, "version", version)
         takes_hints, self._has_lost_hints = not self._has_lost_hints, False
         latest, spare = self._snapshots[-1] if base else None, self._spare()
-        lacks, spare.lacks = spare.lacks, None  # in case this is interrupted
+        dirty, spare.dirty = spare.dirty, None  # in case this is interrupted
         catching_up = []  # meanwhile, the hints are read
         if latest and takes_hints and changed is not None:
-            behind = Runs.whole(catalog, catalog.stored)
-            if lacks:
-                behind = Runs.join(*lacks).merged(catalog) if lacks[1:] else lacks[0]
-            catching_up = [self._copy(catalog.starts(latest.memory, *behind[:2]), spare, behind)]
+            behind = Runs.whole(manifest, manifest.stored)
+            if dirty:
+                behind = Runs.join(*dirty).merged(manifest) if dirty[1:] else dirty[0]
+            catching_up = [self._copy(manifest.starts(latest.memory, *behind[:2]), spare, behind)]
         with cancelling(catching_up):
             hinted = None if changed is None else self._hints.runs(changed)
             arrays = self._present_arrays()
         yield from until_copied(*catching_up)
         hinted = hinted if catching_up else None
-        runs = hinted or Runs.whole(catalog, catalog.stored)
+        runs = hinted or Runs.whole(manifest, manifest.stored)
         yield from until_copied(self._copy(Starts(arrays, *runs[:2]), spare, runs))
 
         changes = None
         if latest and self._wants_delta():
-            found, codes = yield from deltas.encode(catalog, latest.memory, spare.memory, runs)
-            changes = self._board.enclose(found, *(code.data for code in codes))
+            found, codes = yield from deltas.encode(manifest, latest.memory, spare.memory, runs)
+            changes = self._slot.write_blob(found, *(code.data for code in codes))
         elif hinted:
-            changes = self._board.enclose(Changes.of_runs(hinted))
+            changes = self._slot.write_blob(Changes.of_runs(hinted))
         self._check_open()
         self._base = 0
         self._promote(spare, hinted)
-        assert self._enclosed_catalog is not None
-        notice = Notice(number, base if changes else 0)
-        pinned = Version(notice, self._enclosed_catalog, spare.blocks, changes)
-        yield from self._board.pin_up(pinned)
+        assert self._manifest_blob is not None
+        header = VersionHeader(number, base if changes else 0)
+        pinned = Version(header, self._manifest_blob, spare.blocks, changes)
+        yield from self._slot.publish(pinned)
         self._base, self._versions = number, self._versions + 1
         self._drop_surplus()
         _tracing.note("versions", f"update to {number}", start, publisher=self.name)
@@ -181,16 +181,16 @@ class Publisher(Component):
 
     def _present_arrays(self) -> Bundle:
         if not self._nest.is_current():
-            nest, catalog = Nest(self._arrays, self._catalog.paths), self._catalog
-            catalog.check(nest, "the arrays of an update")
-            twins = nest.twins()
-            untied = np.flatnonzero(twins != twins[catalog.twins])
-            parted = [(int(catalog.twins[array]), int(array)) for array in untied]
+            nest, manifest = Nest(self._arrays, self._manifest.paths), self._manifest
+            manifest.check(nest, "the arrays of an update")
+            aliases = nest.aliases()
+            untied = np.flatnonzero(aliases != aliases[manifest.aliases])
+            parted = [(int(manifest.aliases[array]), int(array)) for array in untied]
             parted += [
-                pair for pair, how in catalog.overlaps.items() if nest.relation(*pair) != how
+                pair for pair, how in manifest.overlaps.items() if nest.relation(*pair) != how
             ]
             for pair in parted[:1]:
-                names = " and ".join(name(catalog.paths[each]) for each in pair)
+                names = " and ".join(name(manifest.paths[each]) for each in pair)
                 raise ValueError(f"{names} are no longer tied; publish them anew")
             self._nest = nest
         return self._nest.bundle
@@ -199,50 +199,50 @@ class Publisher(Component):
         """A snapshot that nobody reads, and that nobody can begin to read."""
         free = self._free_snapshots()
         if not free and self._snapshots[1:]:
-            self._board.channel.reclaim(now=True)  # their readers may have died
+            self._slot.channel.reclaim(now=True)  # their readers may have died
             free = self._free_snapshots()
         if free:
             return free[-1]
-        devices, sizes = self._catalog.devices(), self._catalog.block_sizes
-        blocks = list(map(self._board.allocate, devices, sizes))
-        self._snapshots.insert(0, _Snapshot(blocks, self._board.snapshot(blocks, devices, sizes)))
+        devices, sizes = self._manifest.devices(), self._manifest.block_sizes
+        blocks = list(map(self._slot.allocate, devices, sizes))
+        self._snapshots.insert(0, _Snapshot(blocks, self._slot.snapshot(blocks, devices, sizes)))
         return self._snapshots[0]
 
     def _free_snapshots(self) -> list[_Snapshot]:
-        return [each for each in self._snapshots[:-1] if all(map(Parcel.is_sole, each.blocks))]
+        return [each for each in self._snapshots[:-1] if all(map(BlockRef.is_sole, each.blocks))]
 
     def _copy(self, taken: Starts, snapshot: _Snapshot, runs: Runs) -> Transfer:
-        placed = self._catalog.starts(snapshot.memory, *runs[:2])
+        placed = self._manifest.starts(snapshot.memory, *runs[:2])
         self._bytes_moved += runs.nbytes
         return copy_runs(self._scheduler, taken, placed, runs.sizes)
 
     def _wants_delta(self) -> bool:
         if self._delta != "auto":
             return self._delta
-        on_host = all(each.capabilities.host_accessible for each in self._catalog.devices())
-        return on_host and self._board.deltas_are_wanted()
+        on_host = all(each.capabilities.host_accessible for each in self._manifest.devices())
+        return on_host and self._slot.deltas_are_wanted()
 
     def _promote(self, fresh: _Snapshot, hinted: Runs | None) -> None:
         others = [each for each in self._snapshots if each is not fresh]
         for each in others:
-            if hinted and each.lacks is not None and len(each.lacks) < _LONGEST_BACKLOG:
-                each.lacks.append(hinted)
+            if hinted and each.dirty is not None and len(each.dirty) < _LONGEST_BACKLOG:
+                each.dirty.append(hinted)
             else:
-                each.lacks = None
-        fresh.lacks, self._snapshots = [], [*others, fresh]
+                each.dirty = None
+        fresh.dirty, self._snapshots = [], [*others, fresh]
 
     def _drop_surplus(self) -> None:
         if self._snapshots[2:]:
-            self._board.channel.reclaim(now=True)
+            self._slot.channel.reclaim(now=True)
         surplus = self._free_snapshots()[:-1]
         self._snapshots = [each for each in self._snapshots if each not in surplus]
         surplus.clear()
-        self._board.channel.trim()
+        self._slot.channel.trim()
 
     def _release(self) -> None:
-        self._snapshots, self._enclosed_catalog, self._arrays = [], None, None
+        self._snapshots, self._manifest_blob, self._arrays = [], None, None
         self._nest = Nest(())
-        self._board.close()
+        self._slot.close()
 
 
 def _home(device: Device, asked: DeviceLike | None, delta: Delta) -> Device:

@@ -1,6 +1,6 @@
 """Where a publisher pins up its latest version, and subscribers look at it.
 
-It is a queue that subscribers only peek at. A version is a message whose parcels are its snapshot,
+It is a queue that subscribers only peek at. A version is a message whose block references are its snapshot,
 so a snapshot outlives its publisher, and lasts exactly as long as somebody holds it. The publisher
 puts the next version behind the last, and then takes that one out.
 """
@@ -18,8 +18,8 @@ import numpy as np
 
 from peerlane._arrays.foreign import Borrowed
 from peerlane._channels import file, locks, packing
-from peerlane._channels.channel import STOPPED_HOLDER, Attachment
-from peerlane._channels.codec import Letter
+from peerlane._channels.channel import STOPPED_HOLDER, MappedChannel
+from peerlane._channels.codec import OutgoingMessage
 from peerlane._channels.endpoint import Endpoint
 from peerlane._channels.options import (
     UNBOUNDED,
@@ -30,12 +30,12 @@ from peerlane._channels.options import (
 )
 from peerlane._devices.device import Device
 from peerlane._errors import ClosedError, PeerLostError, ShutDown
-from peerlane._native import Lease, Parcel, Refusal, Role, make_view
+from peerlane._native import BlockRef, Lease, Refusal, Role, make_view
 from peerlane._runtime.waiting import Steps, block
 from peerlane._sharing import hosts, offers
 from peerlane._sharing.offers import Ticket
 from peerlane._transfer.bundles import Bundle
-from peerlane._versions.manifest import Catalog
+from peerlane._versions.manifest import Manifest
 
 _BYTE = np.dtype(np.uint8)
 
@@ -51,7 +51,7 @@ class PublisherHandle:
         return f"<PublisherHandle {self.ticket.key[:8]}>"
 
 
-class Notice(NamedTuple):
+class VersionHeader(NamedTuple):
     version: int
     base: int
     """The version that its changes start from, or 0 if it has none."""
@@ -59,19 +59,19 @@ class Notice(NamedTuple):
 
 
 class Version(NamedTuple):
-    notice: Notice
-    catalog: Parcel
-    blocks: list[Parcel]
-    changes: Parcel | None
+    header: VersionHeader
+    manifest: BlockRef
+    blocks: list[BlockRef]
+    changes: BlockRef | None
 
 
-class Board:
+class VersionSlot:
     """The latest version of one publisher, as one publisher or subscriber sees it."""
 
     bytes_fetched = 0
     """From another host."""
     _publisher = 0  # its process
-    _seen = -1, Notice(0, 0)  # with the number of messages that had been taken before it
+    _seen = -1, VersionHeader(0, 0)  # with the number of messages that had been taken before it
     _shown = 0
     _coming = 0, 0  # the place in the queue of the version that is being pinned up, and its number
 
@@ -81,23 +81,23 @@ class Board:
         self._wishes: list[Lease] = []
 
     @classmethod
-    def create(cls, devices: Sequence[Device], name: str | None) -> "Board":
+    def create(cls, devices: Sequence[Device], name: str | None) -> "VersionSlot":
         on_host = [device.id for device in devices if device.capabilities.host_accessible]
         end = Destination(on_host[0] if on_host else "cpu:0", True, QueueMode.DIRECT)
         options = P2PMessageQueueOptions(capacity=2, max_bytes=UNBOUNDED, name=name)
         memory = file.create(1, for_gpus=len(on_host) < len(devices))
-        board = cls(
+        slot = cls(
             memory, Spec(0, end.device, (end,), False, options, reports_deaths=False), "Publisher"
         )
-        board._endpoint.join(Role.SENDS)
-        board._publisher, board._endpoint.before_leaving = os.getpid(), board._mark_last
-        return board
+        slot._endpoint.join(Role.SENDS)
+        slot._publisher, slot._endpoint.before_leaving = os.getpid(), slot._mark_last
+        return slot
 
     @classmethod
-    def open(cls, source: str | PublisherHandle) -> "Board":
+    def open(cls, source: str | PublisherHandle) -> "VersionSlot":
         if isinstance(source, PublisherHandle) and source.ticket.is_remote:
             network = hosts.network_to(source.ticket.address, "the publisher")
-            return cast(Board, network.open_board(source))
+            return cast(VersionSlot, network.open_slot(source))
         if isinstance(source, PublisherHandle):
             memory, spec = file.adopt(*source.ticket.redeem("a publisher")), source.spec
         elif isinstance(source, str):
@@ -112,18 +112,18 @@ class Board:
         self._endpoint.close()
 
     @property
-    def channel(self) -> Attachment:
+    def channel(self) -> MappedChannel:
         return self._endpoint.join(Role.SENDS if self._publisher else Role.RECEIVES).channel
 
-    def snapshot(self, blocks: list[Parcel], devices: list[Device], sizes: list[int]) -> Bundle:
+    def snapshot(self, blocks: list[BlockRef], devices: list[Device], sizes: list[int]) -> Bundle:
         views = []
-        for parcel, device, size in zip(blocks, devices, sizes, strict=True):
-            address, owner = parcel.address, Borrowed(parcel, size, None)
-            if parcel.space:
+        for block_ref, device, size in zip(blocks, devices, sizes, strict=True):
+            address, owner = block_ref.address, Borrowed(block_ref, size, None)
+            if block_ref.space:
                 segments = self.channel.segments
                 address, owner = (
-                    segments.address_of(parcel, device),
-                    segments.owner_of(parcel, size, device),
+                    segments.address_of(block_ref, device),
+                    segments.owner_of(block_ref, size, device),
                 )
             views.append(make_view(owner, device, _BYTE, address, [size], [1], True, -1))
         return Bundle(views)
@@ -136,43 +136,43 @@ class Board:
             self._endpoint.serve("publisher", self.name, spec)
         return PublisherHandle(memory.ticket(memory), spec)
 
-    def allocate(self, device: Device, size: int) -> Parcel:
+    def allocate(self, device: Device, size: int) -> BlockRef:
         if device.capabilities.host_accessible:
-            return self.channel.new_parcel(size, math.inf)
-        return self.channel.new_gpu_parcels(device, [size], math.inf)[0]
+            return self.channel.new_block_ref(size, math.inf)
+        return self.channel.new_gpu_block_refs(device, [size], math.inf)[0]
 
-    def enclose(self, value: object, *more: memoryview) -> Parcel:
+    def write_blob(self, value: object, *more: memoryview) -> BlockRef:
         """A pickle, and after it any further bytes."""
         pieces = [memoryview(pickle.dumps(value, 5)), *more]
-        parcel = self.channel.new_parcel(8 + sum(map(len, pieces)), math.inf)
-        memory, start = memoryview(parcel), 0
+        block_ref = self.channel.new_block_ref(8 + sum(map(len, pieces)), math.inf)
+        memory, start = memoryview(block_ref), 0
         for piece in (memoryview(len(pieces[0]).to_bytes(8, "little")), *pieces):
             memory[start : (start := start + len(piece))] = piece
-        return parcel
+        return block_ref
 
-    def pin_up(self, version: Version) -> Steps[None]:
-        parcels = [version.catalog, *version.blocks, *filter(None, [version.changes])]
-        letter = Letter(
-            packing.BYTES, pickle.dumps(tuple(version.notice)), 1, False, math.inf, parcels
+    def publish(self, version: Version) -> Steps[None]:
+        block_refs = [version.manifest, *version.blocks, *filter(None, [version.changes])]
+        outgoing = OutgoingMessage(
+            packing.BYTES, pickle.dumps(tuple(version.header)), 1, False, math.inf, block_refs
         )
         self._shown = self.shown
-        self._coming = self.channel.state().sent, version.notice.version
+        self._coming = self.channel.state().sent, version.header.version
         try:
-            yield from self._insist(lambda: self._endpoint.offer(letter))
+            yield from self._insist(lambda: self._endpoint.offer(outgoing))
             yield from self.settle()
         except BaseException:
             with contextlib.suppress(ClosedError):
-                self._take_down()
+                self._retire()
             raise
-        self.channel.ring(Role.RECEIVES)
+        self.channel.notify(Role.RECEIVES)
 
     def settle(self) -> Steps[None]:
-        """Before `pin_up`: an interrupted one may have left its version behind the last."""
-        return self._insist(self._take_down)
+        """Before `publish`: an interrupted one may have left its version behind the last."""
+        return self._insist(self._retire)
 
     @property
     def shown(self) -> int:
-        """The version that subscribers see. Only the queue knows how far a `pin_up` has come."""
+        """The version that subscribers see. Only the queue knows how far a `publish` has come."""
         (place, number), member = self._coming, self._endpoint.member
         if member and (state := member.channel.state()).sent > place <= state.readers[0].taken:
             return number
@@ -182,7 +182,7 @@ class Board:
         if step() is not None:
             yield from self._endpoint.until(Role.SENDS, step, math.inf)
 
-    def _take_down(self) -> Refusal | None:
+    def _retire(self) -> Refusal | None:
         if self.channel.state().backlog(0)[0] < 2:
             return None
         return Refusal.BUSY if isinstance(self._endpoint.take(), Refusal) else None
@@ -195,10 +195,10 @@ class Board:
         if self._publisher == os.getpid() and self._endpoint.member:
             self._endpoint.file.withdraw()
             with contextlib.suppress(TimeoutError):
-                self._take_down()
-                if isinstance(last := self._peek(), Version) and not last.notice.is_last:
-                    final = last._replace(notice=last.notice._replace(is_last=True))
-                    block(self.pin_up(final))
+                self._retire()
+                if isinstance(last := self._peek(), Version) and not last.header.is_last:
+                    final = last._replace(header=last.header._replace(is_last=True))
+                    block(self.publish(final))
         self._shown = self.shown
 
     # The subscribers' side
@@ -215,11 +215,11 @@ class Board:
                     self._wishes, self._endpoint.file.fd, locks.WANTS_DELTAS, only=False
                 )
 
-    def catalog(self) -> Steps[Catalog]:
-        return cast(Catalog, disclose((yield from self.latest(1)).catalog)[0])
+    def manifest(self) -> Steps[Manifest]:
+        return cast(Manifest, read_blob((yield from self.latest(1)).manifest)[0])
 
     def latest_number(self) -> Steps[int]:
-        return (yield from self.latest(1)).notice.version
+        return (yield from self.latest(1)).header.version
 
     def latest(self, least: int, deadline: float = math.inf) -> Steps[Version]:
         """Once it is at least this."""
@@ -227,20 +227,20 @@ class Board:
         def attempt() -> Version | Refusal:
             deaths, pid = self.channel.deaths(Role.SENDS)  # first: its last version precedes it
             # Peeking takes a lock, in which a subscriber that is stopped would stall the publisher.
-            taken, (seen_at, notice) = self.channel.state().readers[0].taken, self._seen
-            if taken != seen_at or notice.version >= least:
+            taken, (seen_at, header) = self.channel.state().readers[0].taken, self._seen
+            if taken != seen_at or header.version >= least:
                 if isinstance(found := self._peek(), Refusal):
                     return found
-                self._seen = taken, (notice := found.notice)
-                if notice.version >= least:
+                self._seen = taken, (header := found.header)
+                if header.version >= least:
                     return found
-            if notice.is_last:
+            if header.is_last:
                 raise ShutDown(
-                    f"the publisher has closed, and version {notice.version} is its last"
+                    f"the publisher has closed, and version {header.version} is its last"
                 )
             if deaths:
                 raise PeerLostError(
-                    f"the publisher (process {pid}) was killed, and version {notice.version} is "
+                    f"the publisher (process {pid}) was killed, and version {header.version} is "
                     "its last; subscribe to its successor"
                 )
             return Refusal.NONE
@@ -254,13 +254,13 @@ class Board:
     def _peek(self) -> Version | Refusal:
         if isinstance(found := self._endpoint.peek(), Refusal):
             return found
-        notice, (catalog, *blocks) = Notice(*pickle.loads(found[1])), found[2]
-        changes = blocks.pop() if notice.base else None
-        return Version(notice, catalog, blocks, changes)
+        header, (manifest, *blocks) = VersionHeader(*pickle.loads(found[1])), found[2]
+        changes = blocks.pop() if header.base else None
+        return Version(header, manifest, blocks, changes)
 
 
-def disclose(parcel: Parcel) -> tuple[Any, memoryview]:
-    """What `enclose` has pickled, and the further bytes."""
-    memory = memoryview(parcel)
+def read_blob(block_ref: BlockRef) -> tuple[Any, memoryview]:
+    """What `write_blob` has pickled, and the further bytes."""
+    memory = memoryview(block_ref)
     end = 8 + int.from_bytes(memory[:8], "little")
     return pickle.loads(memory[8:end]), memory[end:]

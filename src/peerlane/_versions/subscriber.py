@@ -24,10 +24,10 @@ from peerlane._runtime.waiting import Steps, Turns, block, deadline_of, suspend
 from peerlane._transfer.bundles import Bundle
 from peerlane._versions.changes import Runs
 from peerlane._versions.deltas import Changes
-from peerlane._versions.manifest import Catalog
+from peerlane._versions.manifest import Manifest
 from peerlane._versions.nest import name
-from peerlane._versions.slot import Board, PublisherHandle, Version, disclose
-from peerlane._versions.target import Mirror
+from peerlane._versions.slot import PublisherHandle, Version, VersionSlot, read_blob
+from peerlane._versions.target import PullTarget
 
 # Finding and applying a delta takes about as long as sending everything at twice this rate.
 _DELTAS_BELOW_GB_PER_S = 1.0
@@ -47,7 +47,7 @@ class SubscriberStatistics:
 class Subscriber(Component):
     """From `fabric.coherence.subscribe`."""
 
-    _mirror: Mirror | None = None
+    _pull_target: PullTarget | None = None
     _is_inherited = False
 
     def __init__(
@@ -62,17 +62,17 @@ class Subscriber(Component):
             raise ValueError("pass into or device, not both: the arrays of into have their devices")
         self._device = None if device is None else registry.device(device)
         super().__init__(logger, "versions")
-        self._buffers, self._board, self._turns = buffers, Board.open(source), Turns()
-        weakref.finalize(self, self._board.close).atexit = False
-        self._name = self._board.name
+        self._buffers, self._slot, self._turns = buffers, VersionSlot.open(source), Turns()
+        weakref.finalize(self, self._slot.close).atexit = False
+        self._name = self._slot.name
         self._version = self._pulls = self._partial_pulls = self._bytes_moved = 0
         self._arrays = into
         self._shared: Bundle | None = None  # a snapshot that has yet to be made into arrays
         try:
-            self._catalog = block(self._board.catalog())
-            self._places = _places(self._catalog)
+            self._manifest = block(self._slot.manifest())
+            self._places = _places(self._manifest)
             if into is not None:
-                self._mirror = Mirror(self._catalog, into, None, buffers)
+                self._pull_target = PullTarget(self._manifest, into, None, buffers)
         except BaseException:
             self.close()
             raise
@@ -86,7 +86,10 @@ class Subscriber(Component):
         """`into`; or else a nest like the publisher's, which is None before the first pull."""
         with self._lock:
             if self._shared is not None:
-                self._arrays, self._shared = self._catalog.dress(self._shared, writable=False), None
+                self._arrays, self._shared = (
+                    self._manifest.rebuild(self._shared, writable=False),
+                    None,
+                )
             return self._arrays
 
     @property
@@ -96,7 +99,7 @@ class Subscriber(Component):
 
     @property
     def latest_version(self) -> int:
-        return block(self._board.latest_number())
+        return block(self._slot.latest_number())
 
     def pull(
         self, timeout: float | None = None, *, version: int | None = None, whole: bool = False
@@ -116,7 +119,7 @@ class Subscriber(Component):
         return await suspend(self._pull(timeout, version, whole))
 
     def statistics(self) -> SubscriberStatistics:
-        counts = self._pulls, self._partial_pulls, self._bytes_moved, self._board.bytes_fetched
+        counts = self._pulls, self._partial_pulls, self._bytes_moved, self._slot.bytes_fetched
         return SubscriberStatistics(*counts)
 
     def _pull(self, timeout: float | None, asked: int | None, whole: bool) -> Steps[int]:
@@ -127,83 +130,87 @@ class Subscriber(Component):
             least = asked = at_least(1, "version", asked)
             if asked == self._version and not whole:
                 return asked
-        self._board.recall()
-        found = yield from self._board.latest(least, deadline)
-        if asked is not None and found.notice.version != asked:
+        self._slot.recall()
+        found = yield from self._slot.latest(least, deadline)
+        if asked is not None and found.header.version != asked:
             raise VersionGoneError(
-                f"version {asked} is gone, or was skipped: the latest is {found.notice.version}; "
+                f"version {asked} is gone, or was skipped: the latest is {found.header.version}; "
                 "pull that, or have the publisher wait for its subscribers"
             )
         return (yield from self._turns.take(self._adopt(found, whole, deadline), deadline))
 
     def _adopt(self, found: Version, whole: bool, deadline: float) -> Steps[int]:
-        number, start = found.notice.version, time.monotonic()
+        number, start = found.header.version, time.monotonic()
         if number < self._version + (not whole):  # another thread has been quicker
             return self._version
-        snapshot = self._board.snapshot(found.blocks, self._places, self._catalog.block_sizes)
-        if self._mirror is None and (self._device is None or self._places == [self._device]):
+        snapshot = self._slot.snapshot(found.blocks, self._places, self._manifest.block_sizes)
+        if self._pull_target is None and (self._device is None or self._places == [self._device]):
             with self._lock:
                 self._arrays, self._shared = None, snapshot
         else:
             yield from self._copy(found, snapshot, whole, deadline)
-        self._board.recall()
+        self._slot.recall()
         self._version, self._pulls = number, self._pulls + 1
         _tracing.note("versions", f"pull of {number}", start, publisher=self._name)
         return number
 
     def _copy(self, found: Version, snapshot: Bundle, whole: bool, deadline: float) -> Steps[None]:
-        mirror = self._present_mirror()
-        mirror.check_ties(snapshot)
-        follows = found.notice.base == self._version and not whole and mirror.is_untouched()
-        changes, codes = Changes.of_runs(Runs.whole(self._catalog, self._catalog.stored)), None
+        pull_target = self._present_pull_target()
+        pull_target.check_ties(snapshot)
+        follows = found.header.base == self._version and not whole and pull_target.is_untouched()
+        changes, codes = Changes.of_runs(Runs.whole(self._manifest, self._manifest.stored)), None
         if follows and found.changes:
-            changes, further = disclose(found.changes)
+            changes, further = read_blob(found.changes)
             code = np.frombuffer(further, np.uint8, int(changes.lengths.sum()))
-            codes = P2PBuffer(from_numpy(code, self._board.channel.host, code.dtype))
+            codes = P2PBuffer(from_numpy(code, self._slot.channel.host, code.dtype))
         for each in live_components():  # this one, and any other that follows into these arrays
-            if isinstance(each, Subscriber) and each._follows_into(mirror):
+            if isinstance(each, Subscriber) and each._follows_into(pull_target):
                 each._version = 0
-        transfer, fetched = yield from mirror.fill(snapshot, changes, codes, deadline)
+        transfer, fetched = yield from pull_target.fill(snapshot, changes, codes, deadline)
         self._bytes_moved += fetched
         self._partial_pulls += codes is not None
-        could_use_deltas = codes is None and mirror.takes_deltas.any()
+        could_use_deltas = codes is None and pull_target.takes_deltas.any()
         if could_use_deltas and 0 < transfer.plan.gb_per_s < _DELTAS_BELOW_GB_PER_S:
-            self._board.ask_for_deltas()
+            self._slot.ask_for_deltas()
 
-    def _follows_into(self, mirror: Mirror) -> bool:
-        return (own := self._mirror) is not None and (own is mirror or mirror.shares_memory(own))
+    def _follows_into(self, pull_target: PullTarget) -> bool:
+        return (own := self._pull_target) is not None and (
+            own is pull_target or pull_target.shares_memory(own)
+        )
 
-    def _present_mirror(self) -> Mirror:
-        if self._mirror is None:
+    def _present_pull_target(self) -> PullTarget:
+        if self._pull_target is None:
             assert self._device is not None
-            empty, sizes = self._buffers.create_empty, self._catalog.block_sizes
+            empty, sizes = self._buffers.create_empty, self._manifest.block_sizes
             blocks = Bundle([view_of(empty(self._device, size)) for size in sizes])
-            self._arrays = self._catalog.dress(blocks, writable=True)
-        if self._mirror is None or not self._mirror.nest.is_current():
-            self._mirror = Mirror(self._catalog, self._arrays, self._device, self._buffers)
+            self._arrays = self._manifest.rebuild(blocks, writable=True)
+        if self._pull_target is None or not self._pull_target.nest.is_current():
+            self._pull_target = PullTarget(
+                self._manifest, self._arrays, self._device, self._buffers
+            )
         if self._is_inherited and self._device is None:
-            for array in self._mirror.in_shared_memory[:1]:
+            for array in self._pull_target.in_shared_memory[:1]:
                 raise ValueError(
-                    f"in into, {name(self._catalog.paths[array])} is in shared memory, so a pull "
+                    f"in into, {name(self._manifest.paths[array])} is in shared memory, so a pull "
                     "in this forked child would write its parent's array; subscribe anew here"
                 )
-        return self._mirror
+        return self._pull_target
 
     def _after_fork(self) -> None:
         super()._after_fork()
         self._turns, self._is_inherited = Turns(), True
-        if self._mirror is not None and self._device is not None:  # it is in the parent's pool
-            self._mirror, self._arrays, self._version = None, None, 0
+        if self._pull_target is not None and self._device is not None:  # it is in the parent's pool
+            self._pull_target, self._arrays, self._version = None, None, 0
 
     def _release(self) -> None:
-        self._mirror = None
-        self._board.recall(BRIEFLY)
-        self._board.close()
+        self._pull_target = None
+        self._slot.recall(BRIEFLY)
+        self._slot.close()
 
 
-def _places(catalog: Catalog) -> list[Device]:
+def _places(manifest: Manifest) -> list[Device]:
     try:
-        return catalog.devices()
+        return manifest.devices()
     except DeviceError as error:
         raise type(error)(
             f"the publisher keeps its snapshots on a GPU that this process cannot use ({error}); "

@@ -29,36 +29,36 @@ from peerlane._transfer.transfer import (
 from peerlane._versions import deltas
 from peerlane._versions.changes import Runs, repeated
 from peerlane._versions.deltas import Changes
-from peerlane._versions.manifest import Catalog
+from peerlane._versions.manifest import Manifest
 from peerlane._versions.nest import Nest, name
 
 
-class Mirror:
+class PullTarget:
     """Made anew whenever an array is replaced. It refuses arrays that cannot hold a version."""
 
     def __init__(
-        self, catalog: Catalog, arrays: Any, device: Device | None, buffers: P2PBufferFactory
+        self, manifest: Manifest, arrays: Any, device: Device | None, buffers: P2PBufferFactory
     ) -> None:
-        self._catalog, self._buffers = catalog, buffers
-        self.nest = nest = Nest(arrays, catalog.paths, device)
-        catalog.check(nest, "into")
-        twins = nest.twins()
-        distinct = np.flatnonzero(twins == np.arange(len(twins)))
+        self._manifest, self._buffers = manifest, buffers
+        self.nest = nest = Nest(arrays, manifest.paths, device)
+        manifest.check(nest, "into")
+        aliases = nest.aliases()
+        distinct = np.flatnonzero(aliases == np.arange(len(aliases)))
         _check_writable(nest, distinct.tolist())
-        self._layers = _layers(catalog, nest, twins)
+        self._layers = _layers(manifest, nest, aliases)
         # Ties may differ between the two sides, so a stored array has any number of targets.
-        self._targets = distinct[np.argsort(catalog.twins[distinct], kind="stable")]
-        self._counts = np.bincount(catalog.twins[distinct], minlength=len(twins))
+        self._targets = distinct[np.argsort(manifest.aliases[distinct], kind="stable")]
+        self._counts = np.bincount(manifest.aliases[distinct], minlength=len(aliases))
         self._must_agree = [
-            (int(twins[array]), array)
-            for array in np.flatnonzero(catalog.twins != catalog.twins[twins]).tolist()
+            (int(aliases[array]), array)
+            for array in np.flatnonzero(manifest.aliases != manifest.aliases[aliases]).tolist()
         ]
         on_host = np.array([view.device.capabilities.host_accessible for view in nest.views], bool)
         self.takes_deltas: NDArray[np.bool] = on_host & (nest.bundle.kinds != LOOSE)
         self._edits: list[int] | None = None
-        self._met = weakref.WeakKeyDictionary[Mirror, bool]()
+        self._met = weakref.WeakKeyDictionary[PullTarget, bool]()
 
-    def shares_memory(self, other: "Mirror") -> bool:
+    def shares_memory(self, other: "PullTarget") -> bool:
         if other not in self._met:
             both, count = [*self.nest.views, *other.nest.views], len(self.nest.views)
             self._met[other] = any(checks.sharing_pairs(both, across=count))
@@ -79,9 +79,9 @@ class Mirror:
 
     def check_ties(self, snapshot: Bundle) -> None:
         for pair in self._must_agree:
-            first, second = (_bytes(self._catalog.view(snapshot, array)) for array in pair)
+            first, second = (_bytes(self._manifest.view(snapshot, array)) for array in pair)
             if not np.array_equal(first, second):
-                names = " and ".join(name(self._catalog.paths[array]) for array in pair)
+                names = " and ".join(name(self._manifest.paths[array]) for array in pair)
                 raise ValueError(
                     f"{names} are tied in into, but differ in this version; untie them"
                 )
@@ -100,7 +100,7 @@ class Mirror:
         into = np.concatenate([into, coded_into[~takes]])
         for layer in reversed(range(self._layers.max(initial=0) + 1)):
             part = runs.pick(chosen := self._layers[into] == layer)
-            taken = self._catalog.starts(snapshot, *part[:2])
+            taken = self._manifest.starts(snapshot, *part[:2])
             placed = Starts(self.nest.bundle, into[chosen], part.offsets)
             transfer = copy_runs(Context.of(self._buffers).scheduler, taken, placed, part.sizes)
             yield from until_begun(transfer, deadline=deadline, any_cause=False)
@@ -118,13 +118,13 @@ class Mirror:
         touched = [self.nest.views[array] for array in np.unique(targets).tolist()]
         if (device := touched[0].device) != codes.device:
             codes = self._buffers.create(codes, device)
-        for view in (view_of(codes), *touched):  # the deltas are applied outside the ledger
+        for view in (view_of(codes), *touched):  # the deltas are applied outside the hazard tracker
             yield from until_released((job for job, _ in _native.blockers(view)), deadline, False)
             yield from until_unclaimed(view)
         runs, lengths = changes.coded.pick(which), changes.lengths
         starts = view_of(codes).address + (np.cumsum(lengths) - lengths)[which]
         addresses = Starts(self.nest.bundle, targets, runs.offsets).addresses()
-        yield from deltas.apply(self._catalog, runs, starts, lengths[which], addresses)
+        yield from deltas.apply(self._manifest, runs, starts, lengths[which], addresses)
 
     def _fan_out(self, runs: Runs) -> tuple[Numbers, Numbers]:
         """Each run's number, once for each of its targets, and those targets."""
@@ -142,12 +142,12 @@ def _check_writable(nest: Nest, distinct: list[int]) -> None:
             raise ValueError(f"in into, {name(nest.paths[array])}: {error}") from None
 
 
-def _layers(catalog: Catalog, nest: Nest, twins: Numbers) -> Numbers:
+def _layers(manifest: Manifest, nest: Nest, aliases: Numbers) -> Numbers:
     """Arrays that overlap as the publisher's do get the same bytes, but in separate transfers."""
-    layers = np.zeros_like(twins)
-    for first, second in sorted(nest.overlaps(twins)):
-        a, b = sorted((first, second), key=lambda array: int(catalog.twins[array]))
-        if catalog.overlaps.get((catalog.twins[a], catalog.twins[b])) != nest.relation(a, b):
+    layers = np.zeros_like(aliases)
+    for first, second in sorted(nest.overlaps(aliases)):
+        a, b = sorted((first, second), key=lambda array: int(manifest.aliases[array]))
+        if manifest.overlaps.get((manifest.aliases[a], manifest.aliases[b])) != nest.relation(a, b):
             raise ValueError(
                 f"in into, {name(nest.paths[first])} and {name(nest.paths[second])} overlap, and "
                 "not as the publisher's do; give each array its own memory, or tie them"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
-RING, BELL = "native/channels/ring.cpp", "native/channels/shared.hpp"
+RING, EVENT_COUNT = "native/channels/ring.cpp", "native/channels/shared.hpp"
 WAIT = "src/peerlane/_channels/endpoint.py"
 
 
@@ -59,24 +59,24 @@ POSITION = "load(POSITION(cursor), position, ACQUIRE)"
 SHUT_DOWN = "load(SHUT_DOWN, is_shut, ACQUIRE)"
 END = "load(POSITION(TAIL), other_position[cursor], ACQUIRE)"
 INTENT = "intended_position[cursor] = latest[POSITION(cursor)] + 1;"
-BOTH_BELLS = "ring(MESSAGES_BELL); ring(ROOM_BELL);"
+BOTH_EVENT_COUNTS = "notify(MESSAGES_EVENT_COUNT); notify(ROOM_EVENT_COUNT);"
 FAULTS = {
     "no fence in arm": Fault(
         PAIR, "sleeps_with_cause", "fence() /* in arm */", "skip",
-        (BELL, r"fetch_or\(kArmed\).*\n.*thread_fence\(std::memory_order_seq_cst"),
+        (EVENT_COUNT, r"fetch_or\(kArmed\).*\n.*thread_fence\(std::memory_order_seq_cst"),
     ),
-    "no fence in ring": Fault(
-        PAIR, "sleeps_with_cause", "fence(); /* in ring */", "",
-        (BELL, r"void ring\(\) {\n.*thread_fence\(std::memory_order_seq_cst"),
+    "no fence in notify": Fault(
+        PAIR, "sleeps_with_cause", "fence(); /* in notify */", "",
+        (EVENT_COUNT, r"void notify\(\) {\n.*thread_fence\(std::memory_order_seq_cst"),
     ),
     "no second look before sleeping": Fault(
         PAIR, "sleeps_with_cause", "/* and look once more */", "; sleep()",
-        (WAIT, r"ticket = channel.arm\(role\).*\n +else:\n.*\n +yield"),
+        (WAIT, r"epoch = channel.arm\(role\).*\n +else:\n.*\n +yield"),
     ),
-    "a bell's word that does not count up": Fault(
-        TWO_SLEEPERS, "sleeps_with_cause", "write(bell, 1);",
-        "write(bell, 1); each_process(i) { has_rung[i] = has_rung[i] && ticket[i] != bell }",
-        (BELL, r"compare_exchange_strong\(word, word \+ 1\)"),
+    "a event_count's word that does not count up": Fault(
+        TWO_SLEEPERS, "sleeps_with_cause", "write(event_count, 1);",
+        "write(event_count, 1); each_process(i) { was_notified[i] = was_notified[i] && epoch[i] != event_count }",
+        (EVENT_COUNT, r"compare_exchange_strong\(word, word \+ 1\)"),
     ),
     "a position stored without release": Fault(
         PAIR, "bytes_are_there", "intended_position[cursor], RELEASE",
@@ -98,7 +98,7 @@ FAULTS = {
     ),
     "the tail loaded before shut_down": Fault(
         PAIR, "nothing_is_left", f"{SHUT_DOWN}; {END}", f"{END}; {SHUT_DOWN}",
-        (RING, r"= books_.shut_down;.*\n.*tail.position.load"),
+        (RING, r"= header_.shut_down;.*\n.*tail.position.load"),
     ),
     "counts intended before their position": Fault(
         PAIR, "counts_are_right", INTENT,
@@ -111,11 +111,11 @@ FAULTS = {
     ),
     "no recount in recovery": Fault(
         PAIR, "no_block_is_leaked", "references[j] = places", "skip",
-        (RING, r"depot_.recount\("),
+        (RING, r"shared_heap_.recount\("),
     ),
-    "no bells after recovery": Fault(
-        PAIR, "sleeps_with_cause", f"{BOTH_BELLS} /* in recover */", "",
-        (RING, r"memory_.punch.*\n +books_.messages.ring\(\), books_.room.ring"),
+    "no event_counts after recovery": Fault(
+        PAIR, "sleeps_with_cause", f"{BOTH_EVENT_COUNTS} /* in recover */", "",
+        (RING, r"memory_.punch.*\n +header_.messages.notify\(\), header_.room.notify"),
     ),
 }  # fmt: skip
 

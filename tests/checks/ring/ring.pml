@@ -2,7 +2,7 @@
  *
  * The sizes and switches are those of `Scenario` in check.py. A message fills one slot and has one
  * block. Left out: `resize`, which holds every lock; a lock that is `Busy`, which changes nothing;
- * the depot's own records; and the members' leases, for which each death is taken to be found.
+ * the shared_heap's own records; and the members' leases, for which each death is taken to be found.
  */
 
 /* Cursors, each with its lock. Those of the readers follow the tail. */
@@ -14,8 +14,8 @@
 #define COUNT(cursor) (LOCKS + cursor)
 #define SHUT_DOWN (2 * LOCKS)
 #define RELEASED_LOCATIONS (SHUT_DOWN + 1)
-#define MESSAGES_BELL (SHUT_DOWN + 1)
-#define ROOM_BELL (SHUT_DOWN + 2)
+#define MESSAGES_EVENT_COUNT (SHUT_DOWN + 1)
+#define ROOM_EVENT_COUNT (SHUT_DOWN + 2)
 /* How far the plain bytes have been written (for the tail) or read. */
 #define BYTES(cursor) (SHUT_DOWN + 3 + cursor)
 #define LOCATIONS (SHUT_DOWN + 3 + LOCKS)
@@ -29,10 +29,10 @@ byte intended_position[LOCKS], intended_count[LOCKS];
 byte other_position[LOCKS], other_count;
 byte references[LARGEST];
 
-/* A bell's word is kept as its lowest bit. Each process has the bell that it has a ticket of, and
+/* A event_count's word is kept as its lowest bit. Each process has the event_count that it has a epoch of, and
  * whether the word has moved on since. */
-byte ticket[PROCESSES];
-bool has_rung[PROCESSES], asleep[PROCESSES];
+byte epoch[PROCESSES];
+bool was_notified[PROCESSES], asleep[PROCESSES];
 
 #define READER_OF(process) (1 + (process - SENDERS) / RECEIVERS)
 #define backlog(r) (latest[POSITION(TAIL)] - latest[POSITION(r)])
@@ -56,8 +56,8 @@ inline count_places(message) {
 }
 
 /* The time limit would hide a lost wake-up. So it counts only after a death, and then only as for a
- * task, which stays asleep unless the bell has rung. */
-#define is_awake(p) (!asleep[p] || (deaths > 0 && has_rung[p]))
+ * task, which stays asleep unless the event_count has rung. */
+#define is_awake(p) (!asleep[p] || (deaths > 0 && was_notified[p]))
 
 /* What has to hold once every process has ended or is asleep. */
 inline judge() {
@@ -70,7 +70,7 @@ inline judge() {
     :: at_rest ->
        each_process(j) {
          check(sleeps_with_cause, !asleep[j] || (!latest[SHUT_DOWN] &&
-           (ticket[j] == ROOM_BELL -> is_full : backlog(READER_OF(j)) == 0)))
+           (epoch[j] == ROOM_EVENT_COUNT -> is_full : backlog(READER_OF(j)) == 0)))
        }
        for (j : TAIL .. READERS) {
          check(counts_are_right, latest[COUNT(j)] == latest[POSITION(j)])
@@ -85,31 +85,31 @@ inline judge() {
   }
 }
 
-/* --- Bell --- */
+/* --- EventCount --- */
 
-inline arm(bell) {
+inline arm(event_count) {
   yield;
-  write(bell, 1);
-  ticket[_pid] = bell;
+  write(event_count, 1);
+  epoch[_pid] = event_count;
   fence() /* in arm */
 }
 
-inline drop_ticket() { ticket[_pid] = 0; has_rung[_pid] = false }
+inline drop_epoch() { epoch[_pid] = 0; was_notified[_pid] = false }
 
-inline ring(bell) {
+inline notify(event_count) {
 #if SLEEPS
-  fence(); /* in ring */
-  load(bell, armed, RELAXED);
+  fence(); /* in notify */
+  load(event_count, armed, RELAXED);
   if
   :: d_step {
        armed;
-       start_again(bell);
-       each_process(i) { has_rung[i] = has_rung[i] || ticket[i] == bell }
+       start_again(event_count);
+       each_process(i) { was_notified[i] = was_notified[i] || epoch[i] == event_count }
        armed = false
      }
      mortal();
      yield;
-     each_process(i) { asleep[i] = asleep[i] && ticket[i] != bell }
+     each_process(i) { asleep[i] = asleep[i] && epoch[i] != event_count }
   :: else
   fi;
 #endif
@@ -118,17 +118,17 @@ inline ring(bell) {
 
 inline sleep() {
   yield;
-  asleep[_pid] = !has_rung[_pid];
+  asleep[_pid] = !was_notified[_pid];
   judge();
   yield_until(is_awake(_pid));
   asleep[_pid] = false;
-  drop_ticket()
+  drop_epoch()
 }
 
-inline after_refusal(bell) {
+inline after_refusal(event_count) {
   if
   :: !SLEEPS
-  :: SLEEPS && ticket[_pid] == 0 -> arm(bell) /* and look once more */
+  :: SLEEPS && epoch[_pid] == 0 -> arm(event_count) /* and look once more */
   :: else -> sleep()
   fi
 }
@@ -222,7 +222,7 @@ inline put() {
      }
      commit(TAIL);
      unlock(TAIL);
-     ring(MESSAGES_BELL)
+     notify(MESSAGES_EVENT_COUNT)
   :: else -> unlock(TAIL)
   fi
 }
@@ -238,7 +238,7 @@ inline take(cursor) {
   :: latest[POSITION(cursor)] < other_position[cursor] ->
      advance(cursor);
      unlock(cursor);
-     ring(ROOM_BELL);
+     notify(ROOM_EVENT_COUNT);
      outcome = served
   :: else ->
      check(nothing_is_left, !is_shut || backlog(cursor) == 0);
@@ -251,7 +251,7 @@ inline take(cursor) {
 inline recover() {
   for (r : TAIL .. READERS) { guard(r) }
   for (j : 0 .. LARGEST - 1) { count_places(j); references[j] = places }
-  ring(MESSAGES_BELL); ring(ROOM_BELL); /* in recover */
+  notify(MESSAGES_EVENT_COUNT); notify(ROOM_EVENT_COUNT); /* in recover */
   for (r : TAIL .. READERS) { unlock(r) }
 }
 
@@ -262,8 +262,8 @@ inline send() {
   :: sent < MESSAGES ->
      put();
      if
-     :: outcome == served -> sent++; drop_ticket()
-     :: outcome == refused -> check(never_full, !DROPS); after_refusal(ROOM_BELL)
+     :: outcome == served -> sent++; drop_epoch()
+     :: outcome == refused -> check(never_full, !DROPS); after_refusal(ROOM_EVENT_COUNT)
      :: outcome == again
      :: outcome == shut_down -> break
      fi
@@ -271,7 +271,7 @@ inline send() {
   :: sent == MESSAGES && _pid == 0 && SHUTS_DOWN ->
      guard(TAIL);
      store(SHUT_DOWN, 1, RELEASE);
-     ring(MESSAGES_BELL); ring(ROOM_BELL); /* in shut_down */
+     notify(MESSAGES_EVENT_COUNT); notify(ROOM_EVENT_COUNT); /* in shut_down */
      unlock(TAIL);
      break
   od
@@ -281,8 +281,8 @@ inline receive() {
   do
   :: take(READER_OF(_pid));
      if
-     :: outcome == served -> drop_ticket()
-     :: outcome == refused -> after_refusal(MESSAGES_BELL)
+     :: outcome == served -> drop_epoch()
+     :: outcome == refused -> after_refusal(MESSAGES_EVENT_COUNT)
      :: outcome == shut_down -> break
      fi
   od
@@ -301,12 +301,12 @@ active [PROCESSES] proctype member() {
 killed: /* It now stands for the member whose sweep finds the death, and may die as well. */
     deaths++;
     hand_on_locks();
-    drop_ticket();
+    drop_epoch();
     sent = 0; position = 0; count = 0; least_position = 0; least_count = 0;
     damaged = false; is_shut = false; outcome = 0;
     recover();
 gone:
-    drop_ticket();
+    drop_epoch();
     sent = 0; outcome = 0;
     finished[_pid] = true;
     judge();

@@ -60,7 +60,7 @@ class Ports:
         return f"NV{count}" if count else self.pcie_paths.get(other.index)
 
 
-def census() -> list[GpuFacts]:
+def device_list() -> list[GpuFacts]:
     """The visible GPUs. It initializes CUDA, after which a forked child cannot use it."""
     try:
         driver.call("cuInit", 0)

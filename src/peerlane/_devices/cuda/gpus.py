@@ -23,10 +23,10 @@ def visible() -> list[Device]:
     if driver.missing():
         return []
     if driver.is_initialized():
-        return _found.setdefault(None, list(map(_device, facts.census())))
+        return _found.setdefault(None, list(map(_device, facts.device_list())))
     settings = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER")
     if settings not in _found:
-        _found[settings] = list(map(_device, probing.census()))
+        _found[settings] = list(map(_device, probing.device_list()))
     return _found[settings]
 
 

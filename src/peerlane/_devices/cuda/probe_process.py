@@ -15,7 +15,7 @@ from peerlane._errors import PeerlaneError
 def main(ids: list[str]) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        found = facts.census()
+        found = facts.device_list()
         if not ids:
             _report(list(map(dataclasses.asdict, found)))
         for a, b in zip(ids[::2], ids[1::2], strict=True):

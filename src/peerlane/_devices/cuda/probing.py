@@ -23,7 +23,7 @@ START_SECONDS = 120.0
 REPORT_MARK = "peerlane-report "  # anything else that it prints is a library's chatter
 
 
-class Scout:
+class ProbeProcess:
     def __init__(
         self, process: "subprocess.Popen[bytes]", selector: selectors.BaseSelector
     ) -> None:
@@ -57,7 +57,7 @@ class Scout:
 
 
 @contextlib.contextmanager
-def scout(*arguments: str) -> Iterator[Scout]:
+def probe_process(*arguments: str) -> Iterator[ProbeProcess]:
     """Raises `OSError` if no process can be started."""
     if not sys.executable or getattr(sys, "frozen", False):
         raise OSError("this program has no Python interpreter to start")
@@ -71,7 +71,7 @@ def scout(*arguments: str) -> Iterator[Scout]:
     )
     try:
         with selectors.PollSelector() as selector:
-            yield Scout(process, selector)
+            yield ProbeProcess(process, selector)
     finally:
         process.kill()
         try:
@@ -80,13 +80,13 @@ def scout(*arguments: str) -> Iterator[Scout]:
             threading.Thread(target=process.communicate, daemon=True).start()
 
 
-def census() -> list[facts.GpuFacts]:
+def device_list() -> list[facts.GpuFacts]:
     try:
-        with scout() as helper:
+        with probe_process() as helper:
             return [facts.GpuFacts(**gpu) for gpu in helper.report(START_SECONDS)]
     except TimeoutError:
         raise DeviceError(
             f"the CUDA driver did not start within {START_SECONDS:g} s; check nvidia-smi and dmesg"
         ) from None
     except OSError:
-        return facts.census()
+        return facts.device_list()

@@ -20,8 +20,8 @@ from peerlane._errors import ClosedError, PeerLostError, ShutDown, StaleHandleEr
 from peerlane._native import Role
 from peerlane._network.agent import Region
 from peerlane._network.remote import wire
-from peerlane._network.remote.wire import Manifest, Pieces, bytes_view
-from peerlane._network.server import Holding
+from peerlane._network.remote.wire import Contents, WireMessage, bytes_view
+from peerlane._network.server import ReferenceState
 from peerlane._queues.local import LocalQueue
 from peerlane._runtime.waiting import calling, deadline_of, suspend
 from peerlane._sharing import offers
@@ -34,7 +34,7 @@ class _Delivery:
     """Messages that have left the queue, and are kept until the other host has them."""
 
     number: int
-    messages: list[Pieces]
+    messages: list[WireMessage]
 
 
 # Those that a connection's end has interrupted, by their handle, which may connect again.
@@ -82,38 +82,42 @@ class _Proxy:
         has_news = queue.endpoint.is_shut_down() and not self._knows_of_shutdown
         return bool(self.delivery or queue.qsize() or has_news)
 
-    def close(self, holding: Holding) -> None:
-        if self.delivery and holding.guest.is_missed:
-            # Copies, since parcels would keep the file.
-            for _, pieces in self.delivery.messages:
-                pieces[:] = [view_of(P2PBuffer(piece).numpy().copy()) for piece in pieces]
+    def close(self, state: ReferenceState) -> None:
+        if self.delivery and state.server_session.is_missed:
+            # Copies, since block references would keep the file.
+            for _, parts in self.delivery.messages:
+                parts[:] = [view_of(P2PBuffer(part).numpy().copy()) for part in parts]
             _stranded.setdefault(self._file, {})[self._token] = self.delivery
         self._queue.close()
 
 
-async def attach(holding: Holding, key: str, spec: Spec, reader: int | None, token: bytes) -> None:
+async def attach(
+    state: ReferenceState, key: str, spec: Spec, reader: int | None, token: bytes
+) -> None:
     if not isinstance(file := offers.own(key), QueueFile):
         raise StaleHandleError(
             "the handle of a queue is stale: the process that made it has closed the queue; keep "
             "it until the other host has opened the handle"
         )
-    holding.thing = proxy = _Proxy(file, spec, reader, token, holding.context)
-    holding.on_silence = functools.partial(proxy.report_death, holding.guest.pid)
-    holding.is_busy = lambda: holding.is_in_use and proxy.is_draining()
-    holding.cleanup.callback(proxy.close, holding)
+    state.thing = proxy = _Proxy(file, spec, reader, token, state.context)
+    state.on_silence = functools.partial(proxy.report_death, state.server_session.pid)
+    state.is_busy = lambda: state.is_in_use and proxy.is_draining()
+    state.cleanup.callback(proxy.close, state)
 
 
-async def lend_scratch(holding: Holding, size: int) -> Region:
-    """Memory for the bulk of messages. Other calls name it by its claim."""
-    allocate = functools.partial(holding.context.buffers.create_empty, "cpu", size, pooled=False)
-    holding.thing = view_of(await suspend(calling(allocate)))  # this thread has pings to answer
-    return holding.lend(holding.thing)
+async def lend_scratch(state: ReferenceState, size: int) -> Region:
+    """Memory for the bulk of messages. Other calls name it by its remote reference."""
+    allocate = functools.partial(state.context.buffers.create_empty, "cpu", size, pooled=False)
+    state.thing = view_of(await suspend(calling(allocate)))  # this thread has pings to answer
+    return state.lend(state.thing)
 
 
-async def put(holding: Holding, manifest: Manifest, scratch: int, seconds: float | None) -> None:
-    messages = wire.unstow(manifest, holding.other(scratch).thing if scratch else None)
-    with holding.thing.acting(Role.SENDS) as queue:
-        deadline, cargo = deadline_of(True, seconds), queue.endpoint.join(Role.SENDS).cargo
+async def put(
+    state: ReferenceState, contents: Contents, scratch: int, seconds: float | None
+) -> None:
+    messages = wire.decode(contents, state.other(scratch).thing if scratch else None)
+    with state.thing.acting(Role.SENDS) as queue:
+        deadline, codec = deadline_of(True, seconds), queue.endpoint.join(Role.SENDS).codec
         for sent, (kind, (payload, *arrays)) in enumerate(messages):
             data = bytes(P2PBuffer(payload))
             try:
@@ -121,51 +125,51 @@ async def put(holding: Holding, manifest: Manifest, scratch: int, seconds: float
                     records = np.frombuffer(data, queue.spec.options.dtype)
                     await suspend(queue.send_many(records, deadline))
                     continue
-                load = functools.partial(cargo.load, (kind, data, arrays), deadline)
+                load = functools.partial(codec.load, (kind, data, arrays), deadline)
                 # Backing a large message's memory takes long, and this thread has pings to answer.
                 is_large = len(data) + sum(array.nbytes for array in arrays) >= _LARGE
-                letter = await suspend(calling(load)) if is_large else load()
-                await suspend(queue.endpoint.send(letter))
+                outgoing = await suspend(calling(load)) if is_large else load()
+                await suspend(queue.endpoint.send(outgoing))
             except Exception as error:
                 vars(error).setdefault("sent", sent)
                 raise
 
 
 async def take(
-    holding: Holding, most: int, received: int, seconds: float | None
-) -> tuple[int, Manifest]:
+    state: ReferenceState, most: int, received: int, seconds: float | None
+) -> tuple[int, Contents]:
     """Gives the delivery's number, or 0 for a mere look, which `most=0` asks for."""
-    proxy: _Proxy = holding.thing
-    await acknowledge(holding, received)
+    proxy: _Proxy = state.thing
+    await acknowledge(state, received)
     with proxy.acting(Role.RECEIVES) as queue:
         if proxy.delivery is None or not proxy.delivery.number:
             messages = await _take(queue, most, seconds)
             proxy.delivery = _Delivery(received + 1 if most else 0, messages)
-    return proxy.delivery.number, wire.stow(proxy.delivery.messages)[0]
+    return proxy.delivery.number, wire.encode(proxy.delivery.messages)[0]
 
 
-async def unload(holding: Holding, scratch: int) -> None:
+async def unload(state: ReferenceState, scratch: int) -> None:
     """Copies the bulk of the delivery to where the other host can read it."""
-    _, bulk = wire.stow(holding.thing.delivery.messages)
-    berths = wire.berths(bulk, holding.other(scratch).thing)
-    await holding.context.scheduler.schedule_many(map(P2PBuffer, bulk), berths)
+    _, bulk = wire.encode(state.thing.delivery.messages)
+    bulk_places = wire.bulk_places(bulk, state.other(scratch).thing)
+    await state.context.scheduler.schedule_many(map(P2PBuffer, bulk), bulk_places)
 
 
-async def acknowledge(holding: Holding, received: int) -> None:
-    if holding.thing.delivery and holding.thing.delivery.number <= received:
-        holding.thing.delivery = None
+async def acknowledge(state: ReferenceState, received: int) -> None:
+    if state.thing.delivery and state.thing.delivery.number <= received:
+        state.thing.delivery = None
 
 
-async def ask(holding: Holding, name: str, *arguments: Any) -> Any:
+async def ask(state: ReferenceState, name: str, *arguments: Any) -> Any:
     """Calls one of the methods that concern the whole queue."""
-    with holding.thing.acting() as queue:
+    with state.thing.acting() as queue:
         return getattr(queue, name)(*arguments)
 
 
-async def _take(queue: LocalQueue, most: int, seconds: float | None) -> list[Pieces]:
+async def _take(queue: LocalQueue, most: int, seconds: float | None) -> list[WireMessage]:
     deadline = deadline_of(True, seconds)
     if queue.spec.options.dtype is not None:
         taking = queue.receive_many(most, deadline) if most else queue.receive_one(deadline, True)
-        return [Pieces(RECORD, [bytes_view((await suspend(taking)).tobytes())])]
+        return [WireMessage(RECORD, [bytes_view((await suspend(taking)).tobytes())])]
     messages = await suspend(queue.receive_packed(most, deadline))
-    return [Pieces(kind, [bytes_view(body), *arrays]) for kind, body, arrays in messages]
+    return [WireMessage(kind, [bytes_view(body), *arrays]) for kind, body, arrays in messages]

@@ -22,11 +22,11 @@ from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._errors import OutOfMemoryError, ShutDown, TransferError
 from peerlane._native import View
-from peerlane._network.client import Claim
-from peerlane._network.connection import Line
-from peerlane._network.remote import queue_services as home
+from peerlane._network.client import RemoteRef
+from peerlane._network.connection import Connection
+from peerlane._network.remote import queue_services as owner
 from peerlane._network.remote import wire
-from peerlane._network.remote.wire import Manifest, Pieces, bytes_view
+from peerlane._network.remote.wire import Contents, WireMessage, bytes_view
 from peerlane._queues import records
 from peerlane._queues.backend import NO_LOANS, Forwarding, Loan
 from peerlane._queues.queue import handle_of, reopen
@@ -51,7 +51,7 @@ def reopen_anywhere(kind: Any, ticket: Ticket, spec: Spec, reader: int | None) -
 
 @dataclass
 class _Scratch:
-    claim: Claim
+    remote_ref: RemoteRef
     view: View
 
 
@@ -64,17 +64,17 @@ class RemoteQueue(Forwarding):
         self._ticket, self.spec, self.reader, self.deadline = ticket, spec, reader, spec.deadline
         self.identity = ticket.key, spec.index
         token = functools.cache(lambda _: os.urandom(12))  # one for each process
-        self._line = Line(
-            ticket, "a queue", home.attach, lambda: (spec, reader, token(os.getpid()))
+        self._connection = Connection(
+            ticket, "a queue", owner.attach, lambda: (spec, reader, token(os.getpid()))
         )
         self._scratches: list[_Scratch] = []
         self._getting = Turns()
-        self._arrived: collections.deque[Pieces] = collections.deque()
+        self._arrived: collections.deque[WireMessage] = collections.deque()
         self._received, self._is_drained = 0, False
 
     @property
     def closed(self) -> bool:
-        return self._line.closed
+        return self._connection.closed
 
     def describe(self) -> str:
         named = f" {self.spec.options.name!r}" if self.spec.options.name else ""
@@ -85,10 +85,10 @@ class RemoteQueue(Forwarding):
         return reopen_anywhere, (kind, self._ticket, self.spec, self.reader)
 
     def check_open(self) -> None:
-        self._line.check_open()
+        self._connection.check_open()
 
-    def connect(self) -> Claim:
-        return waiting.block(self._line.claim())
+    def connect(self) -> RemoteRef:
+        return waiting.block(self._connection.remote_ref())
 
     def open_reader(self, number: int) -> "RemoteQueue":
         self.check_open()
@@ -100,7 +100,7 @@ class RemoteQueue(Forwarding):
         raise TypeError("streams do not cross hosts; publish() the arrays, or put() each")
 
     def ask(self, name: str, *arguments: Any) -> Any:
-        return waiting.block(self._line.call(self.connect(), home.ask, name, *arguments))
+        return waiting.block(self._connection.call(self.connect(), owner.ask, name, *arguments))
 
     def qsize(self) -> int:
         return super().qsize() + len(self._arrived)
@@ -110,7 +110,7 @@ class RemoteQueue(Forwarding):
         return super().cleanup()
 
     def close(self) -> None:
-        self._line.close()
+        self._connection.close()
         self._scratches.clear()
 
     def send_one(self, message: Any, deadline: float) -> Steps[None]:
@@ -129,43 +129,45 @@ class RemoteQueue(Forwarding):
         return (yield from self.receive_many(0 if peek else 1, deadline))[0]
 
     def _buffers(self) -> Steps[P2PBufferFactory]:
-        return (yield from self._line.claim()).peer.node.context.buffers
+        return (yield from self._connection.remote_ref()).peer.node.context.buffers
 
-    def _scratch(self, claim: Claim, size: int) -> Steps[_Scratch]:
+    def _scratch(self, remote_ref: RemoteRef, size: int) -> Steps[_Scratch]:
         """`_keep` it only after a success, since the network may still reach it after a failure."""
         while self._scratches:
             with contextlib.suppress(IndexError):  # another thread has been quicker
                 kept = self._scratches.pop()
-                if kept.claim.peer is claim.peer and kept.view.nbytes >= size:
+                if kept.remote_ref.peer is remote_ref.peer and kept.view.nbytes >= size:
                     return kept
         if size <= _LARGEST_KEPT_SCRATCH:
             size = max(_SMALLEST_SCRATCH, 1 << (size - 1).bit_length())
-        own = Claim(claim.peer)
-        view = own.view((yield from self._line.call(own, home.lend_scratch, size)), "cpu:0")
+        own = RemoteRef(remote_ref.peer)
+        view = own.view((yield from self._connection.call(own, owner.lend_scratch, size)), "cpu:0")
         if view.nbytes < size:
-            raise TransferError(f"{claim.peer.name} has lent less memory than was asked for")
+            raise TransferError(f"{remote_ref.peer.name} has lent less memory than was asked for")
         return _Scratch(own, view)
 
     def _keep(self, scratch: _Scratch) -> None:
-        if scratch.view.nbytes <= _LARGEST_KEPT_SCRATCH and not self._line.closed:
+        if scratch.view.nbytes <= _LARGEST_KEPT_SCRATCH and not self._connection.closed:
             self._scratches.append(scratch)
 
-    def _pack(self, message: Any) -> list[Pieces]:
+    def _pack(self, message: Any) -> list[WireMessage]:
         if (dtype := self.spec.options.dtype) is not None:
             return [
-                Pieces(packing.RECORD, [bytes_view(records.to_bytes(message, dtype, batch=False))])
+                WireMessage(
+                    packing.RECORD, [bytes_view(records.to_bytes(message, dtype, batch=False))]
+                )
             ]
         kind, payload, arrays = packing.pack(
             message, self.spec.like_multiprocessing, for_another_host=True
         )
-        return [Pieces(kind, [bytes_view(payload), *arrays])]
+        return [WireMessage(kind, [bytes_view(payload), *arrays])]
 
     def send_many(self, messages: Any, deadline: float) -> Steps[None]:
         sent = 0
         try:
             if (dtype := self.spec.options.dtype) is not None:
                 batch = bytes_view(records.to_bytes(messages, dtype, batch=True))
-                yield from self._put([Pieces(packing.RECORD, [batch])], deadline)
+                yield from self._put([WireMessage(packing.RECORD, [batch])], deadline)
             elif isinstance(messages, list | tuple):
                 yield from self._put([self._pack(each)[0] for each in messages], deadline)
             else:  # a generator may reuse its arrays
@@ -176,30 +178,30 @@ class RemoteQueue(Forwarding):
             vars(error)["sent"] = sent + vars(error).get("sent", 0)
             raise
 
-    def _put(self, messages: list[Pieces], deadline: float) -> Steps[None]:
-        claim = yield from self._line.claim(deadline)
-        manifest, bulk = wire.stow(messages)
+    def _put(self, messages: list[WireMessage], deadline: float) -> Steps[None]:
+        remote_ref = yield from self._connection.remote_ref(deadline)
+        contents, bulk = wire.encode(messages)
         if not bulk:
-            yield from self._line.call(
-                claim, home.put, manifest, 0, seconds_until(deadline), deadline=deadline
+            yield from self._connection.call(
+                remote_ref, owner.put, contents, 0, seconds_until(deadline), deadline=deadline
             )
             return
-        scratch = yield from self._scratch(claim, wire.bulk_size(manifest))
-        scheduler = claim.peer.node.context.scheduler
-        upload = scheduler.schedule_many(map(P2PBuffer, bulk), wire.berths(bulk, scratch.view))
+        scratch = yield from self._scratch(remote_ref, wire.bulk_size(contents))
+        scheduler = remote_ref.peer.node.context.scheduler
+        upload = scheduler.schedule_many(map(P2PBuffer, bulk), wire.bulk_places(bulk, scratch.view))
         try:
             yield from until_begun(upload, deadline=deadline)
         except TimeoutError as error:
             raise Full(f"nothing was sent: {error}") from None
         yield from until_copied(upload)
-        yield from self._line.call(
-            claim, home.put, manifest, scratch.claim.number, seconds_until(deadline)
+        yield from self._connection.call(
+            remote_ref, owner.put, contents, scratch.remote_ref.number, seconds_until(deadline)
         )
         self._keep(scratch)
 
     def receive_many(self, most: int, deadline: float) -> Steps[Any]:
         """Returns a list, or an array of records. With `most=0`, the one message stays."""
-        self._line.check_open()
+        self._connection.check_open()
         # First, since a GPU that this process lacks must not cost it a message.
         device = registry.device(self.spec.destinations[self.reader or 0].device)
         try:
@@ -214,15 +216,17 @@ class RemoteQueue(Forwarding):
             if most:
                 arrived.popleft()
                 if len(batch) > most:
-                    arrived.appendleft(Pieces(packing.RECORD, [bytes_view(batch[most:].tobytes())]))
+                    arrived.appendleft(
+                        WireMessage(packing.RECORD, [bytes_view(batch[most:].tobytes())])
+                    )
             return batch[: most or 1].copy()
         opened: list[Any] = []
         buffers = None if device.capabilities.host_accessible else (yield from self._buffers())
         while arrived and len(opened) < (most or 1):
             kind, (payload, *arrays) = arrived[0]
-            landings = [_Landing(array, device, buffers, not most) for array in arrays]
+            builders = [_Builder(array, device, buffers, not most) for array in arrays]
             try:
-                opened.append(packing.unpack(kind, P2PBuffer(payload).numpy().data, landings))
+                opened.append(packing.unpack(kind, P2PBuffer(payload).numpy().data, builders))
             except Exception as error:
                 if opened:  # the next call meets it again
                     break
@@ -233,35 +237,40 @@ class RemoteQueue(Forwarding):
                 arrived.popleft()
         return opened
 
-    def _fetch(self, most: int, deadline: float) -> Steps[collections.deque[Pieces]]:
+    def _fetch(self, most: int, deadline: float) -> Steps[collections.deque[WireMessage]]:
         if self._is_drained:
             raise ShutDown("the queue has been shut down")
-        claim = yield from self._line.claim(deadline)
-        request = home.take, most, self._received, seconds_until(deadline)
+        remote_ref = yield from self._connection.remote_ref(deadline)
+        request = owner.take, most, self._received, seconds_until(deadline)
         try:
-            number, manifest = yield from self._line.call(claim, *request, deadline=deadline)
+            number, contents = yield from self._connection.call(
+                remote_ref, *request, deadline=deadline
+            )
         except ShutDown:
             self._is_drained = True
             raise
-        messages = wire.unstow(manifest, (yield from self._fetch_bulk(claim, manifest)))
+        messages = wire.decode(contents, (yield from self._fetch_bulk(remote_ref, contents)))
         if number:
             self._arrived, self._received = collections.deque(messages), number
-        claim.call(home.acknowledge, self._received)
+        remote_ref.call(owner.acknowledge, self._received)
         return self._arrived if number else collections.deque(messages)
 
-    def _fetch_bulk(self, claim: Claim, manifest: Manifest) -> Steps[View | None]:
-        if not (size := wire.bulk_size(manifest)):
+    def _fetch_bulk(self, remote_ref: RemoteRef, contents: Contents) -> Steps[View | None]:
+        if not (size := wire.bulk_size(contents)):
             return None
-        buffers, scheduler = claim.peer.node.context
-        memory, scratch = buffers.create_empty("cpu", size), (yield from self._scratch(claim, size))
-        yield from self._line.call(claim, home.unload, scratch.claim.number)
+        buffers, scheduler = remote_ref.peer.node.context
+        memory, scratch = (
+            buffers.create_empty("cpu", size),
+            (yield from self._scratch(remote_ref, size)),
+        )
+        yield from self._connection.call(remote_ref, owner.unload, scratch.remote_ref.number)
         yield from until_copied(scheduler.schedule(P2PBuffer(scratch.view), memory, 0, 0, size))
         self._keep(scratch)
         return view_of(memory)
 
 
 @dataclass
-class _Landing:
+class _Builder:
     memory: View
     device: Device
     buffers: P2PBufferFactory | None

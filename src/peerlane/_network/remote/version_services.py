@@ -1,4 +1,4 @@
-"""A publisher's process shows its board to the subscribers on other hosts."""
+"""A publisher's process shows its version slot to the subscribers on other hosts."""
 
 import contextlib
 from typing import NamedTuple
@@ -9,75 +9,77 @@ from peerlane._errors import StaleHandleError
 from peerlane._native import View
 from peerlane._network.agent import Region
 from peerlane._network.remote.wire import bytes_view
-from peerlane._network.server import Holding
+from peerlane._network.server import ReferenceState
 from peerlane._runtime.waiting import block, deadline_of, suspend
 from peerlane._sharing import offers
 from peerlane._versions.deltas import Changes
-from peerlane._versions.manifest import Catalog
-from peerlane._versions.slot import Board, Notice, disclose
+from peerlane._versions.manifest import Manifest
+from peerlane._versions.slot import VersionHeader, VersionSlot, read_blob
 
 Lent = tuple[Region, str]  # with its device
 
 
-class Loan(NamedTuple):
-    """One version, which is kept until the claim that asked for it ends."""
+class SharedVersion(NamedTuple):
+    """One version, which is kept until the remote reference that asked for it ends."""
 
-    notice: Notice
+    header: VersionHeader
     changes: Changes | None
-    """If they lead from the version that the guest has, and are worth it."""
+    """If they lead from the version that the client has, and are worth it."""
     codes: Lent | None
     blocks: list[Lent]
     """None of them, if the codes say it all."""
 
 
 class _Follower:
-    def __init__(self, board: Board, catalog: Catalog) -> None:
-        self.board, self.catalog, self.version = board, catalog, 0
+    def __init__(self, slot: VersionSlot, manifest: Manifest) -> None:
+        self.slot, self.manifest, self.version = slot, manifest, 0
 
     def is_behind(self) -> bool:
-        return self.version < block(self.board.latest_number())
+        return self.version < block(self.slot.latest_number())
 
 
-async def attach(holding: Holding, key: str, spec: Spec) -> Catalog:
+async def attach(state: ReferenceState, key: str, spec: Spec) -> Manifest:
     if not isinstance(memory := offers.own(key), QueueFile):
         raise StaleHandleError("the handle of a publisher is stale: that publisher has closed")
-    board = holding.cleanup.enter_context(contextlib.closing(Board(memory, spec)))
-    catalog = await suspend(board.catalog())
-    holding.thing = follower = _Follower(board, catalog)
-    holding.is_busy = lambda: holding.is_in_use and follower.is_behind()
-    return catalog
+    slot = state.cleanup.enter_context(contextlib.closing(VersionSlot(memory, spec)))
+    manifest = await suspend(slot.manifest())
+    state.thing = follower = _Follower(slot, manifest)
+    state.is_busy = lambda: state.is_in_use and follower.is_behind()
+    return manifest
 
 
-async def wait(holding: Holding, least: int, seconds: float | None) -> int:
+async def wait(state: ReferenceState, least: int, seconds: float | None) -> int:
     """For the latest version's number, once that is at least this."""
-    follower: _Follower = holding.thing
-    found = await suspend(follower.board.latest(least, deadline_of(True, seconds)))
-    return found.notice.version
+    follower: _Follower = state.thing
+    found = await suspend(follower.slot.latest(least, deadline_of(True, seconds)))
+    return found.header.version
 
 
-async def note(holding: Holding, version: int, wants_deltas: bool) -> None:
-    """The guest has this version."""
-    holding.thing.version = version
+async def note(state: ReferenceState, version: int, wants_deltas: bool) -> None:
+    """The client has this version."""
+    state.thing.version = version
     if wants_deltas:
-        holding.thing.board.ask_for_deltas()
+        state.thing.slot.ask_for_deltas()
 
 
-async def lend(holding: Holding, follower_claim: int, version_there: int) -> Loan:
+async def lend(
+    state: ReferenceState, follower_remote_ref: int, version_there: int
+) -> SharedVersion:
     def lent(view: View) -> Lent:
-        return holding.lend(view), view.device.id
+        return state.lend(view), view.device.id
 
-    follower: _Follower = holding.other(follower_claim).thing
-    board, catalog = follower.board, follower.catalog
-    holding.thing = found = await suspend(board.latest(1))
-    holding.is_busy = lambda: True
+    follower: _Follower = state.other(follower_remote_ref).thing
+    slot, manifest = follower.slot, follower.manifest
+    state.thing = found = await suspend(slot.latest(1))
+    state.is_busy = lambda: True
     changes = codes = None
-    if found.changes and found.notice.base == version_there:
-        changes, further = disclose(found.changes)
-        if changes.copied.nbytes > catalog.nbytes // 2:
+    if found.changes and found.header.base == version_there:
+        changes, further = read_blob(found.changes)
+        if changes.copied.nbytes > manifest.nbytes // 2:
             changes = None
         elif length := int(changes.lengths.sum()):
             codes = lent(bytes_view(further[:length]))
     if changes and not changes.copied.nbytes:
-        return Loan(found.notice, changes, codes, [])
-    snapshot = board.snapshot(found.blocks, catalog.devices(), catalog.block_sizes)
-    return Loan(found.notice, changes, codes, list(map(lent, snapshot.views)))
+        return SharedVersion(found.header, changes, codes, [])
+    snapshot = slot.snapshot(found.blocks, manifest.devices(), manifest.block_sizes)
+    return SharedVersion(found.header, changes, codes, list(map(lent, snapshot.views)))

@@ -1,4 +1,4 @@
-"""Packed messages between two hosts: small pieces inside a call, and the *bulk* through memory."""
+"""Packed messages between two hosts: small parts inside a call, and the *bulk* through memory."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ _ALIGNMENT = 256
 _BYTE = np.dtype(np.uint8)
 
 
-class Pieces(NamedTuple):
+class WireMessage(NamedTuple):
     """One message, or a batch of records."""
 
     kind: int
@@ -24,15 +24,15 @@ class Pieces(NamedTuple):
     """Its payload, and then its arrays."""
 
 
-Manifest = list[tuple[int, list[bytes | int]]]
-"""Each message's kind and pieces. A number is the size of the next piece of the bulk."""
+Contents = list[tuple[int, list[bytes | int]]]
+"""Each message's kind and parts. A number is the size of the next part of the bulk."""
 
 
 def bytes_view(data: bytes | bytearray | memoryview) -> View:
     return view_of(np.frombuffer(data, _BYTE))
 
 
-def stow(messages: Sequence[Pieces]) -> tuple[Manifest, list[View]]:
+def encode(messages: Sequence[WireMessage]) -> tuple[Contents, list[View]]:
     """Also gives the bulk."""
     bulk, room = [], _MOST_INLINE
 
@@ -45,37 +45,37 @@ def stow(messages: Sequence[Pieces]) -> tuple[Manifest, list[View]]:
         bulk.append(view)
         return view.nbytes
 
-    return [(kind, list(map(listed, pieces))) for kind, pieces in messages], bulk
+    return [(kind, list(map(listed, parts))) for kind, parts in messages], bulk
 
 
-def bulk_size(manifest: Manifest) -> int:
-    sizes = [piece for _, pieces in manifest for piece in pieces if isinstance(piece, int)]
+def bulk_size(contents: Contents) -> int:
+    sizes = [part for _, parts in contents for part in parts if isinstance(part, int)]
     if min(sizes, default=1) <= 0:
         raise TransferError("a message from another host is damaged: it has an impossible size")
     return sum(round_up(size, _ALIGNMENT) for size in sizes)
 
 
-def berths(bulk: Sequence[View], memory: View) -> list[P2PBuffer]:
-    """Where in `memory` each piece of the bulk goes."""
+def bulk_places(bulk: Sequence[View], memory: View) -> list[P2PBuffer]:
+    """Where in `memory` each part of the bulk goes."""
     found, offset = [], 0
-    for piece in bulk:
-        found.append(P2PBuffer(views.dense(memory, piece.dtype, piece.shape, offset)))
-        offset += round_up(piece.nbytes, _ALIGNMENT)
+    for part in bulk:
+        found.append(P2PBuffer(views.dense(memory, part.dtype, part.shape, offset)))
+        offset += round_up(part.nbytes, _ALIGNMENT)
     return found
 
 
-def unstow(manifest: Manifest, memory: View | None) -> list[Pieces]:
+def decode(contents: Contents, memory: View | None) -> list[WireMessage]:
     """`memory` has the bulk."""
-    if bulk_size(manifest) > (memory.nbytes if memory else 0):
+    if bulk_size(contents) > (memory.nbytes if memory else 0):
         raise TransferError("a message from another host is damaged: it exceeds its memory")
     offset = 0
 
-    def found(piece: bytes | int) -> View:
+    def found(part: bytes | int) -> View:
         nonlocal offset
-        if not isinstance(piece, int):
-            return bytes_view(bytearray(piece))
+        if not isinstance(part, int):
+            return bytes_view(bytearray(part))
         assert memory is not None
-        start, offset = offset, offset + round_up(piece, _ALIGNMENT)
-        return views.dense(memory, _BYTE, (piece,), start)
+        start, offset = offset, offset + round_up(part, _ALIGNMENT)
+        return views.dense(memory, _BYTE, (part,), start)
 
-    return [Pieces(kind, list(map(found, pieces))) for kind, pieces in manifest]
+    return [WireMessage(kind, list(map(found, parts))) for kind, parts in contents]

@@ -1,6 +1,6 @@
 """The way that a queue's streams take, and what their two ends know of each other.
 
-Streams have a ring and a depot of their own, beside the queue's. So neither `get` nor a
+Streams have a ring and a shared heap of their own, beside the queue's. So neither `get` nor a
 back-pressure policy meets a piece, and what is left of a broken stream can be dropped at no cost to
 any message. A stream is an *opening*, whose place in that ring is the stream's number, and then its
 pieces. Each end holds a lease for as long as it takes part, which no way of leaving can outlast.
@@ -37,7 +37,7 @@ class Index(NamedTuple):
     failure: str | None
 
 
-class Lane:
+class StreamChannels:
     """One end's use of a queue's two channels, for one stream."""
 
     def __init__(self, messages: Endpoint, pieces: Endpoint, role: Role, timeout: Any) -> None:
@@ -46,7 +46,7 @@ class Lane:
         self.messages, self.pieces, self._role, self._timeout = messages, pieces, role, timeout
         self.deadline()  # which refuses a wrong timeout
         messages.join(role)
-        self.channel, self.cargo, _ = pieces.join(role)
+        self.channel, self.codec, _ = pieces.join(role)
         self._file = messages.file
 
     def deadline(self) -> float:
@@ -77,7 +77,7 @@ class Lane:
     def leave(self, leases: list[Lease]) -> None:
         leases.clear()
         for role in Role:
-            self.channel.ring(role)
+            self.channel.notify(role)
 
     def report_death(self, *, now: bool = False) -> None:
         """Raises `PeerLostError` for a death at the other end that is news to this handle."""

@@ -18,13 +18,13 @@ from peerlane import _native
 from peerlane._arrays import exports, views
 from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._arrays.dtypes import DType
-from peerlane._channels.channel import Attachment
+from peerlane._channels.channel import MappedChannel
 from peerlane._channels.endpoint import Taken
 from peerlane._channels.locks import SENDER
 from peerlane._errors import ClosedError, PeerLostError, TransferError
 from peerlane._native import Lease, Refusal, Role, View
 from peerlane._queues.backend import Backend
-from peerlane._queues.streams.channel import OPENING, Index, Lane
+from peerlane._queues.streams.channel import OPENING, Index, StreamChannels
 from peerlane._runtime import process
 from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._transfer.transfer import until_copied
@@ -34,7 +34,7 @@ Pair = tuple[Any, Any]
 _BYTE = np.dtype(np.uint8)
 
 # For each reader whose turn it is in this process: the thread or task, and its leases.
-_reading: weakref.WeakKeyDictionary[Attachment, dict[int, tuple[object, list[Lease]]]]
+_reading: weakref.WeakKeyDictionary[MappedChannel, dict[int, tuple[object, list[Lease]]]]
 _reading = weakref.WeakKeyDictionary()
 process.on(process.InChild.MODULES, _reading.clear)
 
@@ -46,7 +46,9 @@ class ArrayStream:
     """
 
     def __init__(self, channel: Backend, timeout: Any) -> None:
-        self._receiver = _Receiver(Lane(*channel.stream_endpoints(), Role.RECEIVES, timeout))
+        self._receiver = _Receiver(
+            StreamChannels(*channel.stream_endpoints(), Role.RECEIVES, timeout)
+        )
         self._queue = channel.describe()
         self._events = self._receiver.events()
         self._count, self._closed = 0, False
@@ -75,7 +77,7 @@ class ArrayStream:
 
     async def __anext__(self) -> Pair:
         try:
-            await suspend(self._receiver.lane.pieces.share_the_loop())
+            await suspend(self._receiver.channels.pieces.share_the_loop())
             for event in self._events:
                 if isinstance(event, tuple):
                     self._count += 1
@@ -121,48 +123,50 @@ class ArrayStream:
 
 
 class _Receiver:
-    def __init__(self, lane: Lane) -> None:
-        self.lane, self._reader = lane, lane.messages.reader or 0
+    def __init__(self, channels: StreamChannels) -> None:
+        self.channels, self._reader = channels, channels.messages.reader or 0
         self.stream: int | None = None
         self.has_ended = False
         self._leases: list[Lease] = []
         self._dropped = 0
         self._pid = 0
-        self._sweeper = _Sweeper(lane.channel)
+        self._sweeper = _Sweeper(channels.channel)
 
     def events(self) -> Generator[Steps[None] | Pair, None, None]:
         """Yields the arrays, and between them the steps that the caller has to run first."""
-        lane, number = self.lane, 0
+        channels, number = self.channels, 0
         whole: P2PBuffer | None = None
         arrived: list[tuple[P2PBuffer | None, Index]] = []
         try:
-            yield lane.until(self._open, "its sender, or another receiver's to end")
+            yield channels.until(self._open, "its sender, or another receiver's to end")
             while True:
                 yield self._fetch_piece(number, arrived)
                 memory, index = arrived.pop()
-                landing = None if memory is None else self._landing(memory)
-                for name, (land, details), offset, nbytes, before, total in index.entries:
+                builder = None if memory is None else self._builder(memory)
+                for name, (rebuild, details), offset, nbytes, before, total in index.entries:
                     if nbytes == total:
-                        assert landing is not None
-                        landing.offset = offset
-                        yield name, land(landing, *details)
+                        assert builder is not None
+                        builder.offset = offset
+                        yield name, rebuild(builder, *details)
                         continue
-                    buffers, scheduler = lane.cargo.context
+                    buffers, scheduler = channels.codec.context
                     if whole is None:
-                        whole = lane.cargo.counted(buffers.create_empty(lane.cargo.device(), total))
+                        whole = channels.codec.counted(
+                            buffers.create_empty(channels.codec.device(), total)
+                        )
                     yield until_copied(scheduler.schedule(memory, whole, offset, before, nbytes))
                     if before + nbytes == total:
-                        yield name, land(self._landing(whole), *details)
+                        yield name, rebuild(self._builder(whole), *details)
                         whole = None
                 if index.failure is not None:
                     raise _broken(f"its sender raised {index.failure}")
                 if index.last:
                     self.has_ended = True
                     return
-                memory = landing = None
+                memory = builder = None
                 number += 1
         finally:
-            memory = landing = whole = None  # a traceback must not keep them
+            memory = builder = whole = None  # a traceback must not keep them
             arrived.clear()
             try:
                 self._leave()
@@ -175,72 +179,77 @@ class _Receiver:
                 while self.stream is not None and isinstance(self._take(), tuple):
                     pass
         finally:
-            self.lane.leave(self._leases)
+            self.channels.leave(self._leases)
             if self.stream is not None:
                 self._sweeper.start()
 
     def _open(self) -> Refusal | None:
         """Skips what is left of earlier streams."""
-        lane = self.lane
+        channels = self.channels
         if not self._leases and not self._take_turn():
             return Refusal.NONE
-        while not isinstance(head := lane.pieces.peek(), Refusal):
+        while not isinstance(head := channels.pieces.peek(), Refusal):
             stream = int(head[1]) if head[0] == OPENING else None
             if stream is not None:  # first, since the sender looks for it once the opening has gone
-                lane.lease(self._leases, self._reader, stream)
-            self._dropped = lane.channel.state().readers[self._reader].dropped
-            taken = lane.pieces.take()
+                channels.lease(self._leases, self._reader, stream)
+            self._dropped = channels.channel.state().readers[self._reader].dropped
+            taken = channels.pieces.take()
             if stream is not None and not isinstance(taken, Refusal) and taken[:2] == head[:2]:
                 self.stream, self._pid = stream, os.getpid()
                 return None
             del self._leases[1:]
         if head == Refusal.NONE:
-            lane.report_death()
+            channels.report_death()
         return head
 
     def _take_turn(self) -> bool:
         """Receivers take turns. One that asks anew has finished with the stream that it had."""
-        lane, asker = self.lane, _asker()
-        turns = _reading.setdefault(lane.channel, {})
+        channels, asker = self.channels, _asker()
+        turns = _reading.setdefault(channels.channel, {})
         earlier, leases = turns.get(self._reader, (None, []))
         if earlier == asker and leases:
-            lane.leave(leases)
-        if lane.lease(self._leases, self._reader, None):
+            channels.leave(leases)
+        if channels.lease(self._leases, self._reader, None):
             turns[self._reader] = asker, self._leases
         return bool(self._leases)
 
     def _fetch_piece(
         self, number: int, arrived: list[tuple[P2PBuffer | None, Index]]
     ) -> Steps[None]:
-        lane = self.lane
-        lane.channel.segments.recall()
-        if (taken := (yield from lane.until(self._take, "its next piece"))) is None:
-            if lane.channel.state().readers[self._reader].dropped > self._dropped:
+        channels = self.channels
+        channels.channel.segments.recall()
+        if (taken := (yield from channels.until(self._take, "its next piece"))) is None:
+            if channels.channel.state().readers[self._reader].dropped > self._dropped:
                 raise _broken("the queue was cleared")
-            yield from lane.report_death_of_leaver()
+            yield from channels.report_death_of_leaver()
             raise PeerLostError(
                 "the stream broke off: its sender has gone. The queue still works, so wait for "
                 "the next"
             )
-        memory, index = lane.pieces.decode(taken)
+        memory, index = channels.pieces.decode(taken)
         index = pickle.loads(index)
         if (index.stream, index.number) != (self.stream, number):
             raise _broken("the queue was cleared")
         if index.last:
-            lane.leave(self._leases)
+            channels.leave(self._leases)
         if memory is not None and memory.transfer is not None:  # an upload
             yield from until_copied(memory.transfer)
         arrived.append((memory, index))
 
     def _take(self) -> Taken | Refusal | None:
         """None if no more of the stream will come."""
-        lane = self.lane
+        channels = self.channels
         if self._pid != os.getpid():
             raise _broken("it belongs to the process from which this one was forked")
         if not self._leases:
             raise _broken("its reader has gone on to another get_stream()")
-        is_sending = lane.takes_part(SENDER, self.stream)  # first: its pieces come before its end
-        for look in (lane.pieces.peek, lane.pieces.take):  # the opening of the next stream stays
+        is_sending = channels.takes_part(
+            SENDER, self.stream
+        )  # first: its pieces come before its end
+        for look in (
+            channels.pieces.peek,
+            channels.pieces.take,
+        ):  # the opening of the next stream stays
             head = look()
             if isinstance(head, Refusal):
                 return head if is_sending or head != Refusal.NONE else None
@@ -248,18 +257,18 @@ class _Receiver:
                 return None
         return head
 
-    def _landing(self, memory: P2PBuffer) -> _Landing:
-        view, spec = view_of(memory), self.lane.messages.spec
+    def _builder(self, memory: P2PBuffer) -> _Builder:
+        view, spec = view_of(memory), self.channels.messages.spec
         on_host = view.device.capabilities.host_accessible
         # A tuple drops its last item first, so the sweep finds the memory free.
         owner = (_SweepWhenDropped(self._sweeper), view) if on_host else view.owner
-        return _Landing(view, owner, spec.broadcast, spec.like_multiprocessing)
+        return _Builder(view, owner, spec.broadcast, spec.like_multiprocessing)
 
 
 class _Sweeper:
     """Gives the memory of pieces back to the system, once their stream has no more use for it."""
 
-    def __init__(self, channel: Attachment) -> None:
+    def __init__(self, channel: MappedChannel) -> None:
         self._channel = channel
         self.sweep: Callable[[], int] = int  # nothing, until it starts
 
@@ -279,7 +288,7 @@ class _SweepWhenDropped:
     __del__ = property(operator.attrgetter("sweeper.sweep"))
 
 
-class _Landing:
+class _Builder:
     """For each array of a piece in turn."""
 
     def __init__(self, memory: View, owner: object, shared: bool, private_ndarrays: bool) -> None:

@@ -20,11 +20,11 @@ from peerlane._arrays.buffer import P2PBuffer
 from peerlane._arrays.dtypes import DType
 from peerlane._channels import packing
 from peerlane._channels.channel import ReaderState
-from peerlane._channels.codec import Letter, Loaned
+from peerlane._channels.codec import Loaned, OutgoingMessage
 from peerlane._channels.locks import SENDER
 from peerlane._errors import PeerlaneError, TransferError
 from peerlane._native import Lease, Refusal, View
-from peerlane._queues.streams.channel import OPENING, Entry, Index, Lane
+from peerlane._queues.streams.channel import OPENING, Entry, Index, StreamChannels
 from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._transfer.scheduler import shortcuts_of
 from peerlane._transfer.transfer import Transfer, until_cancelled, until_copied
@@ -37,9 +37,9 @@ _TURN = "another sender's to end"
 _ALL_THERE: tuple[type, ...] = list, tuple, dict, type({}.items())  # these reuse no array
 
 
-def put_stream(lane: Lane, named: Any, bucket_bytes: Any) -> None:
+def put_stream(channels: StreamChannels, named: Any, bucket_bytes: Any) -> None:
     pairs = iter(_pairs(named, Iterable))
-    sender = _Sender(lane, bucket_bytes, isinstance(named, _ALL_THERE))
+    sender = _Sender(channels, bucket_bytes, isinstance(named, _ALL_THERE))
     try:
         with sender:
             for pair in pairs:
@@ -51,13 +51,13 @@ def put_stream(lane: Lane, named: Any, bucket_bytes: Any) -> None:
         sender.leases.clear()  # Ctrl-C can cut `__exit__` short, but not this
 
 
-async def aput_stream(lane: Lane, named: Any, bucket_bytes: Any) -> None:
+async def aput_stream(channels: StreamChannels, named: Any, bucket_bytes: Any) -> None:
     pairs = _pairs(named, Iterable | AsyncIterable)
-    sender = _Sender(lane, bucket_bytes, isinstance(named, _ALL_THERE))
+    sender = _Sender(channels, bucket_bytes, isinstance(named, _ALL_THERE))
     try:
         with sender:
             async for pair in pairs if isinstance(pairs, AsyncIterable) else _one_by_one(pairs):
-                await suspend(lane.pieces.share_the_loop())
+                await suspend(channels.pieces.share_the_loop())
                 if rest := sender.add(pair):
                     await suspend(rest)
                 del pair
@@ -96,12 +96,12 @@ def _checked(pair: Any) -> tuple[Any, View, packing.Form]:
 
 
 class _Sender:
-    def __init__(self, lane: Lane, bucket_bytes: Any, all_there: bool) -> None:
+    def __init__(self, channels: StreamChannels, bucket_bytes: Any, all_there: bool) -> None:
         half = max(at_least(1, "bucket_bytes", bucket_bytes) // 2, _LEAST_PIECE)
         step = max(1 << half.bit_length() - 4, _LEAST_PIECE)
-        self._largest = half // step * step  # a size that the depot does not round up
-        self._lane, self._all_there = lane, all_there
-        self._shortcuts = shortcuts_of(lane.cargo.context.scheduler)
+        self._largest = half // step * step  # a size that the shared heap does not round up
+        self._channels, self._all_there = channels, all_there
+        self._shortcuts = shortcuts_of(channels.codec.context.scheduler)
         self.leases: list[Lease] = []
         self._stream: int | None = None
         self._has_had_input = self._is_waiting = False
@@ -124,9 +124,9 @@ class _Sender:
             self._drop_for_leavers()
         finally:
             self._piece = None
-            self._lane.leave(self.leases)
-            self._lane.channel.reclaim(now=True)
-            self._lane.channel.trim()
+            self._channels.leave(self.leases)
+            self._channels.channel.reclaim(now=True)
+            self._channels.channel.trim()
 
     def add(self, pair: Any) -> Steps[None] | None:
         """Copies a small array in host memory at once. For any other, returns the steps to run."""
@@ -142,20 +142,22 @@ class _Sender:
 
     def finish(self) -> Steps[None]:
         if self._stream is None:
-            yield from self._lane.until(self._open, _TURN)
+            yield from self._channels.until(self._open, _TURN)
         yield from self._send(last=True)
 
     def _schedule(self, name: Any, view: View, form: packing.Form) -> Steps[None]:
         """An array is split only if no piece can hold it."""
         if self._stream is None:
-            yield from self._lane.until(self._open, _TURN)
+            yield from self._channels.until(self._open, _TURN)
         source, total, itemsize, done = P2PBuffer(view), view.nbytes, view.dtype.itemsize, 0
         while True:
             if self._room <= 0 or total - done > self._room:
                 yield from self._next_piece(total, itemsize)
             count = min(total - done, self._room) // itemsize
             target = P2PBuffer(self._place(view.dtype, count))
-            self._transfers.append(self._lane.cargo.copy(source, target, done // itemsize, count))
+            self._transfers.append(
+                self._channels.codec.copy(source, target, done // itemsize, count)
+            )
             del target  # or it would keep its piece beside the next
             if not self._all_there:
                 yield from self._until_filled()
@@ -176,12 +178,14 @@ class _Sender:
 
     def _open(self) -> Refusal | None:
         """Senders take turns, so that the pieces of two streams never mix."""
-        lane = self._lane
-        if not lane.lease(self.leases, SENDER, None):
+        channels = self._channels
+        if not channels.lease(self.leases, SENDER, None):
             return Refusal.FULL
-        stream = lane.channel.state().sent
-        lane.lease(self.leases, SENDER, stream)
-        lane.pieces.send_now(Letter(OPENING, b"%d" % stream, 0, False, lane.deadline()))
+        stream = channels.channel.state().sent
+        channels.lease(self.leases, SENDER, stream)
+        channels.pieces.send_now(
+            OutgoingMessage(OPENING, b"%d" % stream, 0, False, channels.deadline())
+        )
         self._stream = stream
         return None
 
@@ -193,36 +197,36 @@ class _Sender:
         wanted = max(_FIRST_PIECE, whole, min(8 * self._bytes, _AMPLE_PIECE))
         size = min(1 << (wanted - 1).bit_length(), self._largest)
         self._size = size = max(size, self._size, round_up(itemsize, _ALIGNMENT))
-        lane = self._lane
+        channels = self._channels
         self._is_waiting = True
-        has_receiver = yield from lane.until(self._find_room, "its receiver")
+        has_receiver = yield from channels.until(self._find_room, "its receiver")
         self._is_waiting = False
         if not has_receiver:
-            yield from lane.report_death_of_leaver()
+            yield from channels.report_death_of_leaver()
             raise TransferError(
                 "the stream broke off: its receiver has stopped reading it, or the queue was "
                 "cleared. The queue still works, so send it again"
             )
-        self._piece = lane.cargo.loan(_BYTE, (size,), size, lane.deadline())
+        self._piece = channels.codec.loan(_BYTE, (size,), size, channels.deadline())
         self._room = size
 
     def _find_room(self) -> bool | Refusal:
         """False if the only receiver has left. A broadcast goes on without those that have."""
-        lane = self._lane
-        if lane.pieces.is_shut_down():
+        channels = self._channels
+        if channels.pieces.is_shut_down():
             return Refusal.SHUT_DOWN
-        if self._drop_for_leavers() and not lane.messages.spec.broadcast:
+        if self._drop_for_leavers() and not channels.messages.spec.broadcast:
             return False
-        state, has_room = lane.channel.state(), True
-        dropped = lane.channel.quarantined()[1]
+        state, has_room = channels.channel.state(), True
+        dropped = channels.channel.quarantined()[1]
         for number, reader in enumerate(state.readers):
             backlog = state.backlog(number)[1]
             if not backlog or backlog + self._size <= 2 * self._largest:
                 continue
             if not self._has_begun(reader):
-                lane.report_death()
-                if lane.messages.join().channel.state().readers[number].abandoned:
-                    lane.channel.clear(number)
+                channels.report_death()
+                if channels.messages.join().channel.state().readers[number].abandoned:
+                    channels.channel.clear(number)
                     continue
             has_room = False
         if not has_room:
@@ -237,14 +241,14 @@ class _Sender:
 
     def _drop_for_leavers(self) -> bool:
         """Whether any reader has left the stream. All that waits for it is of this stream."""
-        lane = self._lane
+        channels = self._channels
         leavers = [
             number
-            for number, reader in enumerate(lane.channel.state().readers)
-            if self._has_begun(reader) and not lane.takes_part(number, self._stream)
+            for number, reader in enumerate(channels.channel.state().readers)
+            if self._has_begun(reader) and not channels.takes_part(number, self._stream)
         ]
         for number in leavers:
-            lane.channel.clear(number)
+            channels.channel.clear(number)
         return bool(leavers)
 
     def _until_filled(self) -> Steps[None]:
@@ -252,24 +256,24 @@ class _Sender:
         self._transfers.clear()
 
     def _send(self, *, last: bool, failure: str | None = None) -> Steps[None]:
-        lane, piece = self._lane, self._piece
+        channels, piece = self._channels, self._piece
         assert self._stream is not None
         yield from self._until_filled()
         index = Index(self._stream, self._pieces, self._entries, last, failure)
         memory = piece and P2PBuffer(views.dense(piece.view, _BYTE, (self._used,)))
         packed = packing.pack((memory, pickle.dumps(index, 5)), False)
-        letter = lane.cargo.load(packed, lane.deadline(), piece)
-        letter.weight = self._used + self._room
-        self._transfers += letter.transfers  # to the other devices of a broadcast
+        outgoing = channels.codec.load(packed, channels.deadline(), piece)
+        outgoing.weight = self._used + self._room
+        self._transfers += outgoing.transfers  # to the other devices of a broadcast
         yield from self._until_filled()
-        lane.pieces.send_now(letter)
+        channels.pieces.send_now(outgoing)
         self._pieces += 1
         self._bytes += self._used
         self._piece, self._used, self._room, self._entries = None, 0, 0, []
 
     def _break_off(self, error: BaseException) -> None:
         """Tells the readers why, after the arrays that are complete."""
-        lane = self._lane
+        channels = self._channels
         if self._transfers:
             block(until_cancelled(self._transfers))
             self._transfers, self._piece, self._entries = [], None, []
@@ -277,6 +281,6 @@ class _Sender:
             return  # it was refused, and never began
         block(self._send(last=True, failure=f"{type(error).__name__}: {error}"))
         if self._is_waiting:  # a stream that nobody came for is taken back, to spare the next
-            for number, reader in enumerate(lane.channel.state().readers):
+            for number, reader in enumerate(channels.channel.state().readers):
                 if reader.taken == self._stream:
-                    lane.channel.clear(number)
+                    channels.channel.clear(number)
