@@ -1,4 +1,4 @@
-// One process's mapping to a queue: its mappings, and its place among the queue's members.
+// One process's view of a channel: its mappings, and its place among the queue's members.
 // Unlike the ring and the shared heap, it needs the caller's lock against other threads.
 #pragma once
 
@@ -11,7 +11,8 @@ namespace peerlane::queue {
 
 enum Role : uint32_t { kSends = 1, kReceives = 2 };
 
-// In a broadcast's reader. Holding one counts only until some process has received from it.
+// A process's interest in one reader of a broadcast. That it merely holds the reader's handle
+// counts only until some process has received from that reader.
 enum class Interest { none, holds, receives };
 
 class Channel {

@@ -76,7 +76,8 @@ class alignas(128) EventCount {
     if ((word & kArmed) && word_.compare_exchange_strong(word, word + 1)) wake();
   }
   bool was_notified(uint32_t epoch) const { return word_ != epoch; }
-  // True if it has rung. A process that is killed in `notify` wakes nobody, so keep `most` short.
+  // True if it has been notified. A process that is killed in `notify` wakes nobody, so keep `most`
+  // short.
   bool sleep(uint32_t epoch, std::chrono::nanoseconds most);
   // The same for several, each with its epoch. Those that the kernel cannot wait for are polled.
   static bool sleep(std::span<const std::pair<EventCount*, uint32_t>> event_counts,

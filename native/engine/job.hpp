@@ -86,7 +86,7 @@ struct Job {
   std::vector<Edge> blockers, dependents;
   std::vector<TraceSpan> trace_spans;  // while a trace is on
 
-  // A futex word: it changes whenever there is completions for those who wait.
+  // A futex word: it changes whenever those who wait have something to look at.
   std::atomic<uint32_t> changes = 0;
   int waiters = 0;
   bool watched = false;

@@ -150,7 +150,7 @@ std::vector<ProgressThread::Head> ProgressThread::heads() {
   return found;
 }
 
-// The driver's own waits cover one event, cannot be rung, and its callbacks stop after an error.
+// The driver's own waits cover one event, cannot be woken, and its callbacks stop after an error.
 // So this polls: without a pause at first, and then ever more slowly.
 void ProgressThread::await(std::vector<Head>& heads) {
   constexpr Clock::duration kBetweenJobs = 200us, kEager = 1ms, kLongestPause = 1ms;

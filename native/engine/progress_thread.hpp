@@ -30,7 +30,7 @@ class ProgressThread {
 
   // Whether a job of one chunk, which is ready, would be the next on its link and find room there.
   bool would_launch(const Job& job) const;
-  // Launches a chunk at once. A thread other than the progress thread's has to ring it afterwards.
+  // Launches a chunk at once. Any other thread has to `wake` this one afterwards.
   void launch(Lock& lock, Step step);
   // Launches a chunk at once, behind `fences`, on a stream that only `waiter` depends on.
   void launch_for(Lock& lock, Address waiter, Step step, std::span<const cuda::Fence> fences);

@@ -139,13 +139,13 @@ class Fabric(Component):
         return await in_thread(self.calibrate)
 
     def throttle(self, source: DeviceLike, target: DeviceLike, factor: float) -> None:
-        """In a rehearsal, slows one direction of a link, and does not tell the planner."""
+        """Slows one direction of a link in a rehearsal, and does not tell the planner."""
         if not isinstance(self._machine, Rehearsal):
             raise TypeError("only a rehearsal's links can be throttled; see Fabric.rehearse()")
         self._machine.throttle((registry.device(source), registry.device(target)), factor)
 
     def trace(self, path: str | os.PathLike[str]) -> Trace:
-        """For `with`: writes a timeline of all that this process does meanwhile, for Perfetto."""
+        """Writes a timeline for Perfetto, of all that this process does within a `with` block."""
         self._check_open()
         return Trace(path)
 

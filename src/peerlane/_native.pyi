@@ -464,13 +464,13 @@ def notify_watcher() -> None: ...
 def sleep_on_all(
     awaited: Sequence[tuple[Channel, Role, int]], epoch: int, seconds: float, /
 ) -> bool:
-    """Sleeps on these event counts, and on the watcher's own with `ticket`. True if any has rung."""
+    """Sleeps on these event counts and the watcher's own. True if any has been notified."""
 
 def keep_block_refs_with(keep: Callable[[int, object], None], /) -> None:
-    """`keep` gets the serial number and the hold of each dropped block reference that was live at a fork."""
+    """Has `keep` get each dropped block reference that was live at a fork, and its serial."""
 
 class Channel:
-    """`native/channels/channel.hpp` describes it. An event count is named by the role that waits on it."""
+    """See `native/channels/channel.hpp`. An event count goes by the role that waits on it."""
 
     SPAN: ClassVar[int]
     MOST_READERS: ClassVar[int]
@@ -528,7 +528,7 @@ class Port:
     def send_array(
         self, kind: int, label: bytes, array: NDArray[Any], block: object, timeout: object
     ) -> Literal[True] | BlockRef | None:
-        """None if nothing has happened. If the queue had no room, the block reference that it has filled."""
+        """Returns None if nothing has happened, and the filled block if there was no room."""
     def allow(self, role: Role, allowed: bool, /) -> None: ...
     def send(
         self,

@@ -37,7 +37,7 @@ _numbers = itertools.count(1)
 
 
 def track_number(name: str) -> int:
-    """For the core, which keeps no names."""
+    """Returns a number for a track, since the core keeps no names."""
     return _tracks.setdefault(name, next(_numbers))
 
 

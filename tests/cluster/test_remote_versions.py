@@ -151,7 +151,8 @@ def test_positions_from_another_host_are_checked(lasting, damage):
             return make([notice, changes, *more])
 
         train(0.01), publisher.update()
-        patch = mock.patch.object(services.SharedVersion, "__new__", lambda _, *fields: damaged(*fields))
+        kind = services.SharedVersion
+        patch = mock.patch.object(kind, "__new__", lambda _, *fields: damaged(*fields))
         patch.start() and None
     """)
     try:

@@ -80,7 +80,7 @@ def fences_for(view: View) -> list[Fence]:
 
 
 def fences_between(part: Part) -> list[Fence]:
-    """For both arrays of a part. It is quick where the target adds no user to the source's."""
+    """Returns the fences for both arrays of a part, quickly where they have the same users."""
     source, target = part.source_owner, part.target_owner
     if (
         isinstance(source, Foreign)
@@ -93,7 +93,7 @@ def fences_between(part: Part) -> list[Fence]:
 
 
 def users_of(arrays: Iterable[tuple[Device, object]]) -> Users:
-    """For arrays that are given by their device and their owner."""
+    """Returns the users of arrays, each of which is given by its device and its owner."""
     found, export_states = Users(), dict[Device, int]()
     askers: dict[Callable[[], Users], None] = {}  # all tensors on a GPU have the same one
     for device, held in arrays:

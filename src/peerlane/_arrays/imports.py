@@ -82,7 +82,7 @@ def _in_bytes(strides: tuple[int, ...], itemsize: int) -> list[int]:
 
 @functools.cache
 def _gpu_of(torch: Any, device: Any) -> tuple[Device, Callable[[], Users]]:
-    """Also a function that gives the users of PyTorch's tensors there: its current stream."""
+    """Returns the GPU, and a function that gives PyTorch's current stream there as its user."""
     gpu, current_stream = registry.device(device), frameworks.stream_getter(torch)
     users_on = functools.lru_cache(maxsize=64)(lambda handle: Users([streams.on(gpu, handle)]))
     index = device.index
@@ -90,7 +90,7 @@ def _gpu_of(torch: Any, device: Any) -> tuple[Device, Callable[[], Users]]:
 
 
 def watch_storage(view: View) -> Callable[[], bool] | None:
-    """For a view of a tensor: tells whether its storage still has the memory that it has now."""
+    """Returns a test of whether a tensor's storage still has the memory that it has now."""
     storage: Any = view.owner.memory if isinstance(view.owner, Foreign) else view.owner
     if not type(storage).__module__.startswith("torch."):
         return None
@@ -111,7 +111,7 @@ def _import_dlpack(array: Any, *, read_only: bool) -> View:
 
 
 def _request_capsule(array: Any, place: Device) -> tuple[object, list[Fence]]:
-    """Also the fences behind the producer's work, which it shows by holding up a stream of ours."""
+    """Returns the capsule, and fences behind the work for which its producer makes us wait."""
     gpu = place.backend.open()
     ours = [gpu.new_stream()] if gpu else []
     request = functools.partial(array.__dlpack__, **({"stream": ours[0].handle} if ours else {}))

@@ -56,7 +56,7 @@ class Entry:
 
     @property
     def dtype_name(self) -> str | None:
-        """As NumPy and PyTorch spell it. None for types of less than a byte."""
+        """The name of its type in NumPy and PyTorch, or None for a type of less than a byte."""
         return _DTYPES.get(self.code)
 
 

@@ -58,7 +58,7 @@ def concerns(buffer: Any) -> bool:
 
 
 def collect() -> None:
-    """For a pool that is full: a closed copy is held until its transfers are seen to end."""
+    """Frees the closed copies whose transfers have ended, for a pool that is full."""
     if watching := observer:
         watching.collect()
 

@@ -59,7 +59,7 @@ def reshaped(view: View, shape: tuple[int, ...]) -> View:
 
 
 def retyped(view: View, dtype: DType) -> View:
-    """As in NumPy, a change of element size is taken up by the last axis."""
+    """Views the bytes as another type. As in NumPy, the last axis takes up a change of size."""
     shape, strides, itemsize = view.shape, view.strides, view.dtype.itemsize
     if dtype.subdtype:
         raise TypeError(f"cannot view as {dtype}; view as {dtype.base}, then reshape")

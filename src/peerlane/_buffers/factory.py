@@ -198,7 +198,7 @@ class P2PBufferFactory(Component):
         return await self._acopy(source, view, start, order)
 
     def connect(self, a: DeviceLike, b: DeviceLike) -> bool:
-        """True where a direct link is now enabled both ways, and verified or trusted."""
+        """Enables a direct link both ways. Returns whether it is now verified or trusted."""
         self._check_open()
         ends = registry.device(a), registry.device(b)
         both = self._detector.connect(*ends), self._detector.connect(*reversed(ends))
@@ -283,7 +283,7 @@ class P2PBufferFactory(Component):
 
 
 def _until_safe(transfer: Transfer, source: View, exposed: bool, asynchronous: bool) -> Steps[None]:
-    """Until other code may change the source."""
+    """Waits until other code may change the source."""
     if asynchronous and not exposed:
         return
     if asynchronous and not source.device.capabilities.host_accessible:

@@ -1,4 +1,4 @@
-"""One process's share in a queue: its membership, and the memory that it takes for messages."""
+"""`MappedChannel`: this process's mapping of a channel, its counters, and allocation in it."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ class MappedChannel(Channel):
         return State._make([*counts, list(map(ReaderState._make, readers))])
 
     def new_block_ref(self, size: int, deadline: float, *, trims: bool = False) -> BlockRef:
-        """In host memory. If it `trims`, free blocks that do not fit go before more is taken."""
+        """Allocates host memory. With `trims`, free blocks that do not fit are given back first."""
         try:
             if size > _CHECK_EVERY and size > self.host.capabilities.memory_bytes:
                 raise OutOfMemoryError("that is more than the machine has")
@@ -118,7 +118,7 @@ class MappedChannel(Channel):
     def new_gpu_block_refs(
         self, gpu: Device, sizes: Sequence[int], deadline: float
     ) -> list[BlockRef]:
-        """They are mapped. Raises `DeviceError` or `OSError` if this process cannot do that."""
+        """Allocates and maps GPU memory. Raises `DeviceError` or `OSError` where it cannot."""
         # A call that must not wait still waits for its own copy, and so for this as well.
         deadline = _with_grace(deadline) if deadline else math.inf
         try:

@@ -1,4 +1,4 @@
-"""Puts a message's arrays into the queue's memory, and makes arrays of that memory again."""
+"""`Codec`: copies a message's arrays into a channel's blocks, and makes arrays of those again."""
 
 import functools
 import logging
@@ -145,7 +145,7 @@ class Codec:
     def _on_gpu(
         self, place: str, sizes: list[int], deadline: float
     ) -> list[tuple[BlockRef, View]] | None:
-        """None if this process cannot reach that GPU's memory."""
+        """Allocates blocks on a GPU, or returns None if this process cannot reach its memory."""
         try:
             gpu = self._find(place)
             block_refs = self._channel.new_gpu_block_refs(gpu, sizes, deadline) if sizes else []

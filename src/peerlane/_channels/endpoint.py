@@ -60,7 +60,7 @@ class Endpoint:
         *,
         subject: str = "queue",
     ) -> None:
-        """`reader` is None but at the receiving end of a broadcast. Errors name the `subject`."""
+        """Takes a `reader` only at the receiving end of a broadcast. Errors name the `subject`."""
         self.member: Member | None = None
         self.spec, self.reader, self._context, self._subject = spec, reader, context, subject
         self._file: QueueFile | None = file

@@ -1,4 +1,4 @@
-"""The shared memory of the queues that one call has made. Each has a sparse stretch of it."""
+"""The memory file of the channels that one call has made. Each has a sparse stretch of it."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _files: "weakref.WeakValueDictionary[str, QueueFile]" = weakref.WeakValueDiction
 
 
 class QueueFile(Offer):
-    """Takes over `fds`: the memory's, and for queues to GPUs, both ends of their descriptor store."""
+    """Owns `fds`: the memory's, and for queues to GPUs, both ends of their descriptor store."""
 
     def __init__(self, fds: list[int], key: str | None = None) -> None:
         super().__init__(key)

@@ -87,7 +87,7 @@ class Spec:
 
     @property
     def stretch(self) -> int:
-        """Of the file."""
+        """The number of the channel's stretch of its file."""
         return 2 * self.index + self.of_pieces
 
     def deadline(self, block: object, timeout: Any) -> float:

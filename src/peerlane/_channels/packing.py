@@ -66,7 +66,7 @@ def pack(message: Any, with_reducers: bool, *, for_another_host: bool = False) -
 
 
 def take_apart(array: Any) -> tuple[View, Form]:
-    """Its elements, in the order in which they travel, and what makes an array of them again.
+    """Returns an array's elements, in the order of their travel, and how to rebuild it.
 
     A subclass comes back as its base, and another library's array as a `P2PBuffer`.
     """
@@ -99,7 +99,7 @@ def take_apart(array: Any) -> tuple[View, Form]:
 
 
 def _take_apart_tensor(thing: Any) -> tuple[View, Form] | None:
-    """None for all but a `torch.Tensor` whose elements are all that there is to it."""
+    """Takes a plain `torch.Tensor` apart, and returns None for anything else."""
     torch = frameworks.imported("torch", "nn")
     if torch is None or type(thing) is not torch.Tensor:
         return None
@@ -134,7 +134,7 @@ def _plain(
 
 
 def lone_label(array: NDArray[Any]) -> bytes | None:
-    """None for an array that needs the pickler."""
+    """Returns the header of an array that travels alone, or None if it needs the pickler."""
     dtype = array.dtype
     return None if array.flags.fnc or not _is_cacheable(dtype) else _label(dtype, array.shape)
 

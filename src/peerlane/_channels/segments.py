@@ -46,7 +46,7 @@ class Segments:
     def __init__(
         self, channel: "MappedChannel", index: int, descriptor_store: DescriptorStore | None
     ) -> None:
-        """A queue without a descriptor store has no segments. Its receivers upload into their pools."""
+        """Without a descriptor store there are no segments, and receivers upload into pools."""
         self._channel: MappedChannel = weakref.proxy(channel)
         self._index, self._descriptor_store = index, descriptor_store
         self._segments: list[Segment] = []  # the one that was last used first

@@ -52,7 +52,7 @@ class Bench:
         return [tensor.load() for tensor in next(iter(self._batches()))]
 
     def run(self, advance: Callable[[int], None]) -> list[Rate]:
-        """`advance` is told of progress, in steps, while nothing is being timed."""
+        """Runs the benchmark, and tells `advance` of its progress while nothing is being timed."""
         for batch in self._batches():
             originals = [tensor.load() for tensor in batch]
             returned = [array.copy() for array in originals]

@@ -46,7 +46,7 @@ _Strokes = Sequence[tuple[Route, _Pen]]
 def drawing(
     topology: Topology, plan: Plan, ends: Sequence[str], title: str, ways: Sequence[str]
 ) -> str:
-    """`ends` are the ids of the root and the targets, and `ways` says each route in words."""
+    """Draws a plan. `ends` are the ids of root and targets, and `ways` has each route in words."""
     picture = _Picture(topology, ends)
     pens = (
         _Pen(colour, 2 + 3 * route.gb_per_s / plan.routes[0].gb_per_s)
@@ -285,7 +285,7 @@ def _unit(step: Point) -> Point:
 
 
 def _arrow(points: list[Point], pen: _Pen, *, dashed: bool = False) -> str:
-    """It stops at the rim of the node that it points to."""
+    """Draws an arrow, which stops at the rim of the node that it points to."""
     ahead = _unit(points[-1] - points[-2])
     tip = points[-1] - ahead * _RADIUS
     base, wing = tip - ahead * (8 + pen.width), ahead * (3 + pen.width * 0.8) * 1j

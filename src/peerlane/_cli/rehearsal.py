@@ -38,7 +38,7 @@ class Stage:
         self.buffers[0].numpy()[:] = np.random.default_rng(0).integers(1, 256, nbytes, np.uint8)
 
     def transfer(self, strategy: str = "auto", share: float = 1) -> tuple[float, bool]:
-        """From the first device to the last."""
+        """Times a transfer from the first device to the last."""
         schedule = functools.partial(self._scheduler.schedule, strategy=strategy)
         return self._time(self.buffers[-1:], share, lambda source, to: [schedule(source, to[0])])
 
@@ -87,7 +87,7 @@ def fastest_chain(topology: Topology) -> list[int]:
 
 
 def measure(topology: Topology, pace: float | None) -> tuple[float, int, list[Rehearsed]]:
-    """Also gives the pace, and the bytes of each copy."""
+    """Rehearses a machine. Returns the pace, the bytes of each copy, and the results."""
     last = len(topology.devices) - 1
     if last < 1:
         raise ValueError("a rehearsal needs a machine with at least two GPUs")

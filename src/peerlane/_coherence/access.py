@@ -60,7 +60,7 @@ def until_current(
 
 
 def until_landed(find: Finder, view: View, *, readers: bool) -> Steps[None]:
-    """For the transfers that coherence does not count on, such as those from before `track`."""
+    """Waits for the transfers that coherence does not count on, as those from before `track`."""
     try:
         yield from until_unclaimed(view, readers=readers)
     except TransferError:
@@ -96,7 +96,7 @@ def hasten(changes: list[Change]) -> list[Change]:
 
 
 def until_read(find: Finder, region: Elements) -> Steps[None]:
-    """For a user who says so before reading, and after writing."""
+    """Brings a range up to date, for a user who records reads before and writes after them."""
     noted: list[CopyRange] = []
 
     def start(copy_ranges: list[CopyRange]) -> list[Change]:

@@ -22,7 +22,7 @@ class Footprint:
         self._contiguous = view.contiguous
 
     def offset_of(self, view: View) -> int | None:
-        """In bytes, if `view` is one range of the flattened array, in the same order."""
+        """Returns the byte offset of `view`, if it is one range of the flat array, in order."""
         if self._contiguous and view.contiguous:
             low, high = view.hull
             return low - self.hull[0] if self.hull[0] <= low and high <= self.hull[1] else None

@@ -34,7 +34,7 @@ class Anchor:
 
     @property
     def referent(self) -> Any:
-        """None if it is gone, or if there is no telling when it goes."""
+        """Returns the array, or None if it is gone or if there is no telling when it goes."""
         return self._weak() if self._weak else None
 
     @property
@@ -46,7 +46,7 @@ class Anchor:
         return storage is None or (storage.data_ptr(), storage.nbytes()) != self._extent
 
     def loosen(self) -> bool:
-        """False if it has to be held for good."""
+        """Holds the array weakly from now on. Returns False if it has to be held for good."""
         if self._weak:
             self._held = None
         return self._held is None

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class Copy:
-    """It holds the memory but not the user's buffer, so that its bytes outlast a drop.
+    """One tracked array. It holds the memory but not the user's buffer, and so outlasts a drop.
 
     Another library's array is its memory, so that is held for as long as it has a fellow copy.
     """
@@ -77,7 +77,7 @@ class Copy:
 
     @property
     def shared_state(self) -> SharedState | None:
-        """None unless the user has a buffer, a view or an export of it."""
+        """The state of the user's buffers, or None if they have no buffer, view or export of it."""
         return self._shared_state() if self._shared_state else None
 
     @property
@@ -104,7 +104,7 @@ class Copy:
             copy = copy.source
 
     def buffer(self) -> P2PBuffer:
-        """For the user: the handle that they have, or else a new one."""
+        """Returns a buffer for the user: the one that they have, or else a new one."""
         if self.anchor:
             return _foreign(self.view)
         handle = self.handle
@@ -117,7 +117,7 @@ class Copy:
         return handle  # type: ignore[no-any-return]
 
     def note_streams(self) -> None:
-        """For the end of an access: later transfers wait for what it has put on streams."""
+        """Has later transfers wait for what an access that is ending has put on streams."""
         if self.device.kind != "cuda":
             return
         if self._memory is None:
@@ -128,7 +128,7 @@ class Copy:
             )
 
     def expect_streams(self) -> None:
-        """For a read that is announced beforehand, and whose end nobody will tell."""
+        """Remembers the streams of a read that is announced, and whose end nobody will tell."""
         if self.device.kind == "cuda":
             self.stream_work.expect(streams.current_of_pytorch(self.device))
 
@@ -138,7 +138,7 @@ class Copy:
             self._memory = None
 
     def tighten(self) -> bool:
-        """False if its user has let it go meanwhile."""
+        """Holds the memory strongly again. Returns False if its user has let it go meanwhile."""
         if self._memory is None and self.anchor and (owner := self.anchor.tighten()) is not None:
             self._memory = _foreign(self.footprint.view.owned_by(owner))
         return self._memory is not None
@@ -157,7 +157,7 @@ def fences_of(copies: Iterable[Copy]) -> list[Fence]:
 
 
 def _private(buffer: P2PBuffer) -> P2PBuffer:
-    """A handle that is not of the user's shared state, but notices a resized tensor as that does."""
+    """Returns a buffer that is apart from the user's, but also notices a resized tensor."""
     shared_state = SharedState()
     shared_state.still_there = shared_state_of(buffer).still_there
     return P2PBuffer(view_of(buffer), shared_state)

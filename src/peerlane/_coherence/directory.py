@@ -30,7 +30,7 @@ _DeferredAction: TypeAlias = Callable[[], list[Transfer]]
 
 
 class Lock:
-    """A buffer can be dropped anywhere, even inside this lock. Its deferred action then waits its turn."""
+    """The directory's lock. What a dropped buffer asks for while it is held is deferred."""
 
     def __init__(self) -> None:
         self.reset()
@@ -234,7 +234,7 @@ def push(moves: list[Move]) -> list[Transfer]:
 
 
 def until_ended(transfers: Iterable[Transfer]) -> Steps[None]:
-    """Not for those behind a future, which this very thread may be the one to resolve."""
+    """Waits for transfers, but not for those behind a future, which this thread may resolve."""
     if serials := {job_of(each).serial for each in transfers if not job_of(each).done}:
         yield from until_done(job for job in _native.pending(gated=False) if job.serial in serials)
 

@@ -201,7 +201,7 @@ class Group:
         return moves
 
     def plan_for(self, targets: Iterable[Copy], spans: Spans) -> list[Move]:
-        """For copies that nobody is reading, and that may as well stay stale if they must."""
+        """Plans moves into copies that nobody is reading, and that may stay stale if they must."""
         return [move for copy in targets if copy.is_writable for move in self.plan(copy, spans)]
 
     def prefetch_ahead(self, copy: Copy) -> None:

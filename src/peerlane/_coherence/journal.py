@@ -1,6 +1,6 @@
 """Keeps validity true when a transfer that it has counted on fails.
 
-A change takes effect in `expected` as soon as its transfer is scheduled, since the hazard tracker orders
+A change takes effect in `expected` as soon as its transfer is scheduled, since the engine orders
 whatever comes later behind it. It takes effect in a second, settled state once its transfer and all
 earlier ones have ended. After a failure, `expected` is made again from that and the changes left.
 """
@@ -29,7 +29,7 @@ class Change:
     """Its bytes come, perhaps by way of other fetches, from memory that other code can write."""
     in_background: bool = False
     covers_fetch: bool = False
-    """It was scheduled over a pending fetch, whose failure the hazard tracker would pass on to it."""
+    """It was scheduled over a pending fetch, whose failure would be passed on to it."""
 
 
 class Journal:
@@ -38,7 +38,7 @@ class Journal:
         self._changes: deque[Change] = deque()
         self.running: dict[Change, Job] = {}
         self._harmless: list[Job] = []
-        """Failed jobs against whose bytes the hazard tracker need not guard, once they have retired."""
+        """Returns the failed jobs whose bytes need no guarding once they have retired."""
 
     @property
     def states(self) -> tuple[Validity, Validity]:

@@ -241,7 +241,7 @@ class P2PMemoryCoherenceManager(Component):
         *,
         timeout: float | None = None,
     ) -> OpenRange:
-        """For `with` or `async with`: the range, flat and up to date."""
+        """Gives the range, flat and up to date, to a `with` or an `async with`."""
         return self._open(buffer, offset, count, timeout, writes=False)
 
     def write(
@@ -402,7 +402,7 @@ class P2PMemoryCoherenceManager(Component):
         yield from until_unclaimed(view)  # its user may write it from now on
 
     def _copies_of(self, buffer: Any) -> list[Copy]:
-        """Also finds a tensor that has been given other memory since it was tracked."""
+        """Returns a buffer's copies, also if it is a tensor that has other memory by now."""
         try:
             return [copy for copy, _ in self._copy_ranges(whole(view_of(buffer)))]
         except ValueError:

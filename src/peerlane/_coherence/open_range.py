@@ -74,7 +74,7 @@ class OpenRange:
 
     @property
     def is_open(self) -> bool:
-        """For a write that is yet to be recorded."""
+        """Whether a write has begun and is yet to be recorded."""
         return self._copy_ranges is not None
 
     def _until_open(self) -> Steps[None]:
@@ -106,7 +106,7 @@ class OpenRange:
         return changes
 
     def _until_recorded(self) -> Steps[None]:
-        """Also after an exception, since the block may have written before it raised."""
+        """Records the access, also after an exception: the block may have written before it."""
         if not self._writes:
             self._note_streams()
             return

@@ -43,7 +43,7 @@ class _Proposal(NamedTuple):
 
 
 class Placer:
-    """Its decisions depend on the usage and on the copies that exist, so they are made once."""
+    """Decides where copies belong, from the usage and the present copies. It is used once."""
 
     def __init__(
         self, domain: Domain, buffers: P2PBufferFactory, devices: list[Device] | None, rate: Rate
@@ -141,7 +141,7 @@ class Placer:
         return copy is not None
 
     def _place(self, group: Group, device: Device, span: Span) -> Copy | None:
-        """None if the device has no room, or if the copies that had the range have gone."""
+        """Makes a copy. Returns None if there is no room, or the range's copies have gone."""
         pool = self._buffers.pool(device)
         if pool.statistics().allocated_bytes + _size(span) > pool.limit:
             return None

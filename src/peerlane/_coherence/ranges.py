@@ -94,7 +94,7 @@ class RangeMap(Generic[_Value]):
         return subtract(spans, self.inside(spans))
 
     def put(self, start: int, end: int, value: _Value) -> bool:
-        """False if all of the range had that value already."""
+        """Sets the value of a range. Returns False if all of it had that value already."""
         for low, high, old in self.touching(start - 1, end + 1):
             if old == value:
                 if low <= start and end <= high:

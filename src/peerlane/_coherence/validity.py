@@ -54,7 +54,7 @@ class Validity:
         return not self.stale[copy] and not self.conflicts.touching(*copy.span)
 
     def only_in(self, copy: Copy) -> Spans:
-        """Its valid bytes that no other tracked copy has."""
+        """Returns the copy's valid bytes that no other tracked copy has."""
         alone = self.conflicts.outside(self.valid(copy, [copy.span]))
         for other in self.stale:
             if alone and other is not copy and not other.departed:

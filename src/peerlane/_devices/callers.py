@@ -55,7 +55,7 @@ class Caller:
 
     @contextlib.contextmanager
     def _made_current(self) -> Iterator[None]:
-        """It changes only what differs, since naming a GPU makes a context on it."""
+        """Makes them current. It changes only what differs: naming a GPU makes a context on it."""
         with contextlib.ExitStack() as stack:
             if self._torch:
                 cuda = self._torch.cuda

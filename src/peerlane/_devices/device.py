@@ -74,7 +74,7 @@ class Backend(Protocol):
 
     @property
     def pinned_memory(self) -> Memory | None:
-        """For `pinned=True`, where that makes a difference."""
+        """The memory for `pinned=True`, or None where that makes no difference."""
 
     @property
     def dlpack_device(self) -> tuple[int, int]: ...
@@ -87,7 +87,7 @@ class Backend(Protocol):
 
 
 class RemoteBackend(Backend, Protocol):
-    """Of the devices of one process on another host."""
+    """The back end of the devices of one process on another host."""
 
     network_queue: NetworkQueue
     slot_size: int

@@ -103,7 +103,7 @@ def enable(a: Device, b: Device) -> str | None:
 
 
 def probe_enabled(a: Device, b: Device) -> Probe:
-    """The last resort for peers that no probe process could test: a copy that hangs here never ends."""
+    """Probes peers in this process, as a last resort: a copy that hangs here never ends."""
     outcome: Future[Probe] = Future()
     is_copying = threading.Event()
 
@@ -182,7 +182,7 @@ def _other_peers(wanted: list[Pair]) -> list[Pair]:
 
 
 def _probe_process(pairs: list[Pair], found: dict[Pair, Probe], cache: ProbeCache) -> None:
-    """Adds at least the first pair to `found`. A probe process whose copy fails is not used again."""
+    """Adds at least the first pair to `found`. A process whose copy fails is not used again."""
     try:
         with probing.probe_process(
             *(end.uuid or end.id for pair in pairs for end in pair)

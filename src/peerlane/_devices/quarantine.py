@@ -39,7 +39,7 @@ class Quarantine:
     """The dropped memory of one pool or queue. It takes no lock, since destructors add to it."""
 
     def __init__(self, watch: Watch, on_change: Callable[[], object] = int) -> None:
-        """`on_change` is called when `awaited` may have changed."""
+        """Makes one that calls `on_change` whenever `awaited` may have changed."""
         self.watch, self._on_change = watch, on_change
         self._newest = _Batch()
         self._batches: list[_Batch] = []
@@ -117,7 +117,7 @@ def recall_all(
 
 
 def _ask(watch: Watch) -> Callable[[], bool] | None:
-    """None if the context cannot be asked now."""
+    """Records the event and returns its test, or None if the context cannot be asked now."""
     try:
         return watch()
     except DriverError as error:

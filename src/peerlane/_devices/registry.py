@@ -61,7 +61,7 @@ def device(id: DeviceLike) -> Device:
 
 
 def is_remote(id: str) -> bool:
-    """Those are like "cpu:0@192.0.2.1/4711", with a host and a process."""
+    """Tells whether an id names a host and a process, as "cpu:0@192.0.2.1/4711" does."""
     return "@" in id
 
 

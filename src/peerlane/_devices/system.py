@@ -91,7 +91,7 @@ def _memory_limits(root: Path) -> list[tuple[Path, Path, str]]:
 
 @functools.cache
 def _cgroups(controller: str, root: Path) -> tuple[Path, ...]:
-    """This process's cgroups and their ancestors, in version 1 and version 2 hierarchies."""
+    """Returns this process's cgroups and their ancestors, in hierarchies of version 1 and 2."""
     membership = read_text(root / "proc/self/cgroup")
     paths = {
         name: Path(path)

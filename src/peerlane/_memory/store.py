@@ -140,7 +140,7 @@ class Store:
                 self._free(block.address, block.size, block.pooled)
 
     def close(self) -> None:
-        """From now on nothing is cached, and the arenas go with the last block."""
+        """Stops caching. The arenas go with the last block."""
         self._closed = True
         if self._pid == os.getpid():
             self.collect()

@@ -79,7 +79,7 @@ class Agent:
         return self._agent is not None
 
     def close(self) -> None:
-        """Once this returns, the network touches no memory."""
+        """Closes the agent. Once this returns, the network touches no memory."""
         for request in list(self._requests):
             self._release(request)
         self._agent = None
@@ -132,7 +132,7 @@ class Agent:
         return request
 
     def has_ended(self, request: int) -> bool:
-        """After a yes or an error, the request is no more."""
+        """Tells whether a request has ended. After a yes or an error, it is released."""
         with self._releasing(request):
             if self._agent.getXferStatus(request) == self._nixl.NIXL_IN_PROG:
                 return False
@@ -140,7 +140,7 @@ class Agent:
         return True
 
     def _release(self, request: int) -> None:
-        """It does not stop the bytes."""
+        """Releases a request, which does not stop its bytes."""
         self._requests.discard(request)
         with contextlib.suppress(*self._errors):
             self._agent.releaseXferReq(request)
@@ -169,7 +169,7 @@ class Agent:
 
 
 def _bindings() -> ModuleType:
-    """Its Python wrapper cannot set the thread's pause."""
+    """Imports NIXL's bindings, since its Python wrapper cannot set the thread's pause."""
     for package in ("nixl_cu12", "nixl_cu13"):
         with contextlib.suppress(ModuleNotFoundError):
             return importlib.import_module(f"{package}._bindings")
@@ -189,7 +189,7 @@ def ip_of(interface: str) -> str:
 
 
 def _rate_of(interface: str) -> float:
-    """In GB/s. Many virtual interfaces name none."""
+    """Returns an interface's GB/s. Many virtual ones name none."""
     with contextlib.suppress(OSError, ValueError):
         if (megabits := int(Path("/sys/class/net", interface, "speed").read_text())) > 0:
             return megabits / 8000
@@ -197,7 +197,7 @@ def _rate_of(interface: str) -> float:
 
 
 def _rdma_adapter(interface: str) -> str | None:
-    """As UCX names the port behind an interface."""
+    """Returns UCX's name for the RDMA port behind an interface, if there is one."""
     folder = Path("/sys/class/net", interface)
     if set(os.environ.get("UCX_TLS", "all").split(",")) <= {"tcp", "cuda_copy", "self", "sm"}:
         return None
@@ -209,7 +209,7 @@ def _rdma_adapter(interface: str) -> str | None:
 
 @contextlib.contextmanager
 def _environment(variables: dict[str, str]) -> Iterator[None]:
-    """For libraries that read them once, as they load."""
+    """Sets variables meanwhile, for libraries that read them once, as they load."""
     former = {key: os.environ[key] for key in variables if key in os.environ}
     os.environ.update(variables)
     try:

@@ -1,4 +1,4 @@
-"""A process on another host, as one that calls it sees it."""
+"""The client's side of RPC: its session with another host's process, and its remote references."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class RemoteRef:
 
     @property
     def has_lapsed(self) -> bool:
-        """With its connection. A new one may succeed."""
+        """Whether it has ended with its connection. A new one may succeed."""
         return self.peer.close_reason is not None or self.peer.node.process != os.getpid()
 
     def call(self, service: Service, *arguments: Any, seconds: float = math.inf) -> Future[Any]:
@@ -56,12 +56,12 @@ class RemoteRef:
         return block(result_of(self.call(service, *arguments), "another host"))
 
     def view(self, region: Region, device: str) -> View:
-        """Of memory that a service has lent. It keeps the remote reference."""
+        """Returns a view of memory that a service has lent. The view keeps this reference."""
         return self.peer.memory.view(self, region, device)
 
 
 class ClientSession:
-    """Its methods run on the network's thread."""
+    """This process's session with a peer that it calls. It runs on the network's thread."""
 
     def __init__(self, node: Node, address: Address, name: str) -> None:
         self.node, self.address, self.name = node, address, name

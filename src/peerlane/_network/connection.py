@@ -1,4 +1,4 @@
-"""A handle's standing remote reference on another host, which is made again if its connection ends."""
+"""`Connection`: a handle's remote reference, which is made again after its session has ended."""
 
 import math
 import time
@@ -18,7 +18,7 @@ class Connection:
     def __init__(
         self, ticket: Ticket, subject: str, attach: Service, identity: Callable[[], tuple[Any, ...]]
     ) -> None:
-        """Each new remote reference begins with a call of `attach`, with the ticket's key and `identity()`."""
+        """Begins each new reference by calling `attach`, with the key and `identity()`."""
         rendezvous.check_version(ticket.version, subject)
         self._ticket, self._subject, self._attach = ticket, subject, attach
         self._identity = identity

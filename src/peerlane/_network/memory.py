@@ -32,7 +32,7 @@ SLOT_SIZE = 4 * MIB
 _WINDOW = 3  # chunks on the network; also the most that can be in quarantine
 _SLOTS = _WINDOW + 2
 
-# The hazard tracker orders transfers by address, so each region gets some that no local memory can have.
+# Transfers are ordered by address, so each region gets some that no local memory can have.
 _REGION_BITS, _FIRST_WINDOW, _WINDOWS = 44, 1 << 18, 1 << 18
 _BYTE = np.dtype(np.uint8)
 

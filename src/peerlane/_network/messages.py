@@ -1,7 +1,7 @@
-"""What two processes say to each other, in NIXL's notifications.
+"""The RPC messages that two processes exchange, in NIXL's notifications.
 
-A *peer* calls, and the other process answers it as its *client*. All that a client has been given
-belongs to one of its *remote references*, and is kept until it drops that remote reference or its connection ends.
+A client calls, and a server answers. All that a client has been given belongs to one of its remote
+references, and is kept until it drops that reference or its session ends.
 """
 
 import enum

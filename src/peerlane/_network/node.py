@@ -102,7 +102,7 @@ class Node:
     reopen_queue = staticmethod(queues.reopen_anywhere)
 
     def register_staging(self, peer: ClientSession, view: View) -> None:
-        """It is kept until the peer is lost, and the network has finished with it."""
+        """Registers staging, until the peer is lost and the network has finished with it."""
         # Not through the network's thread, which may be waiting for the caller's router.
         with self._lock:
             if self._is_closing:
@@ -111,7 +111,7 @@ class Node:
                 self._stagings[self.agent.register(view)] = peer, view
 
     def close(self) -> None:
-        """After Ctrl-C, call it again."""
+        """Serves those who are still busy, and ends the thread. After Ctrl-C, call it again."""
         with self._lock:
             if self._leaving is None:
                 self._leaving = asyncio.run_coroutine_threadsafe(self._take_leave(), self.loop)

@@ -1,4 +1,4 @@
-"""What this process holds for one on another host. Everything here runs on the network's thread."""
+"""The server's side of RPC: what it keeps for each client. It all runs on the network's thread."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from peerlane._network.node import Node
 
 Service = Callable[..., Awaitable[Any]]
-"""A module's coroutine function, which is called with a `ReferenceState` and the peer's arguments."""
+"""A module's coroutine function, called with a `ReferenceState` and the client's arguments."""
 
 
 class ReferenceState:
@@ -47,7 +47,7 @@ class ReferenceState:
         return self.server_session.states[remote_ref]
 
     def lend(self, view: View) -> Region:
-        """Lets the client read and write contiguous memory, which is kept until the remote reference ends."""
+        """Lets the client read and write contiguous memory, until the reference ends."""
         agent = self.server_session.node.agent
         region = agent.register(view)
         self.cleanup.callback(lambda _: agent.deregister(region), view)

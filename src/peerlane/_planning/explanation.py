@@ -42,7 +42,7 @@ def gain_text(plan: Plan) -> str:
 
 
 def wires_text(wires: Sequence[Wire]) -> str:
-    """Those that leave or enter one node are named together."""
+    """Names wires, and together those that leave or enter one node."""
     left, named = list(wires), list[str]()
     while left and len(named) < _MOST_NAMED:
         sides = Counter((end, wire[end]) for wire in left for end in (0, 1))

@@ -17,7 +17,7 @@ _NOISE = 1e-9
 
 
 class Flows:
-    """From the root to any one target. Shared wires make it a linear program."""
+    """The flows from the root to one target. Shared wires make them a linear program."""
 
     def __init__(self, network: Network) -> None:
         self._network, self._ports = network, network.ports()

@@ -44,7 +44,7 @@ def route_broadcast(own: Network, helped: Network) -> tuple[Cut, float, list[Sha
 
 
 def _single_trees(network: Network) -> list[Shares]:
-    """From the shallowest to the widest."""
+    """Returns single trees, from the shallowest to the widest."""
     line = trees.chain(network)
     found = [line] if line else []
     if not line or network.rate(line) < network.ports().gb_per_s:
@@ -150,7 +150,7 @@ class _Packing:
         return tree
 
     def _thinned(self, shares: Shares) -> Shares:
-        """Without the lightest trees, for as long as the others make up for them."""
+        """Drops the lightest trees, for as long as the others make up for them."""
         enough = CLOSE * total(shares)
         for tree, column in self._columns.items():
             self._program.allow(column, tree in shares)

@@ -14,7 +14,7 @@ NO_LOANS = "a queue of records has no loans; use put_many()"
 
 @dataclass(frozen=True)
 class QueueStatistics:
-    """Of all processes together. For the sending end of a broadcast, of all readers too."""
+    """A queue's counts, of all processes. A broadcast's sending end counts all readers too."""
 
     sent: int
     received: int
@@ -65,7 +65,7 @@ class Backend(Protocol):
 
     def send_one(self, message: Any, deadline: float) -> Steps[None]: ...
     def send_many(self, messages: Any, deadline: float) -> Steps[None]:
-        """If it raises, the error's `sent` counts the messages that have gone."""
+        """Sends messages in order. If it raises, the error's `sent` counts those that have gone."""
 
     def lend(self, shape: Any, dtype: Any, deadline: float) -> Steps[Loan]: ...
     def receive_one(self, deadline: float, peek: bool) -> Steps[Any]: ...

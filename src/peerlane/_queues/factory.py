@@ -111,7 +111,7 @@ class P2PMessageQueueFactory(Component):
     def create_bidirectional(
         self, a: DeviceLike, b: DeviceLike, options: Options = None, **overrides: Any
     ) -> tuple[P2PMessageQueue, P2PMessageQueue]:
-        """From `a` to `b`, and back. With a `name`, they are `name/0` and `name/1`."""
+        """Makes queues from `a` to `b` and back. With a `name`, they are `name/0` and `name/1`."""
         a, b = registry.device(a), registry.device(b)
         forward, reverse = self._create([(a, [b]), (b, [a])], options, overrides)
         return forward, reverse
@@ -119,7 +119,7 @@ class P2PMessageQueueFactory(Component):
     def create_ring(
         self, devices: Iterable[DeviceLike], options: Options = None, **overrides: Any
     ) -> list[P2PMessageQueue]:
-        """From each device to the next, and from the last to the first."""
+        """Makes a queue from each device to the next, and from the last to the first."""
         stops = _several(devices, "ring")
         routes = [(a, [b]) for a, b in itertools.pairwise([*stops, stops[0]])]
         return self._create(routes, options, overrides)
@@ -127,7 +127,7 @@ class P2PMessageQueueFactory(Component):
     def create_mesh(
         self, devices: Iterable[DeviceLike], options: Options = None, **overrides: Any
     ) -> dict[tuple[str, str], P2PMessageQueue]:
-        """From each device to each other one, by their ids. A queue costs nothing until its use."""
+        """Makes a queue for each pair of ids, each way. One costs nothing until it is used."""
         pairs = list(itertools.permutations(_several(devices, "mesh"), 2))
         queues = self._create([(a, [b]) for a, b in pairs], options, overrides, lazily=True)
         return {(a.id, b.id): queue for (a, b), queue in zip(pairs, queues, strict=True)}

@@ -38,7 +38,7 @@ _SENDS, _RECEIVES = Role.SENDS, Role.RECEIVES
 
 
 class LocalQueue(Port):
-    """Its `put` and `get` are native. They move short `bytes` alone, and call in here for all else.
+    """A local queue, whose native `put` and `get` move short `bytes` and call in here for the rest.
 
     Messages without arrays, lone NumPy arrays and records also have short ways past the endpoint.
     """
@@ -231,7 +231,7 @@ class LocalQueue(Port):
         return is_flat and self._dtype is not None and messages.dtype == self._dtype
 
     def _load_many(self, messages: Iterable[Any], deadline: float) -> Iterable[OutgoingMessage]:
-        """In a list, a message that cannot be packed raises before any is sent."""
+        """Loads messages. Of a list, one that cannot be packed raises before any is sent."""
         codec, options = self._join(_SENDS), self.spec.options
         if options.dtype is None:
             packed: Iterable[packing.Packed] = map(self._pack, messages)
@@ -394,7 +394,7 @@ class LocalQueue(Port):
         )
 
     def _channels(self) -> tuple[MappedChannel, MappedChannel]:
-        """Those of its messages and of its streams."""
+        """Returns the channel of its messages, and that of its streams."""
         return self.endpoint.join().channel, self.endpoint.file.attach(self.spec.for_pieces())
 
     def _own_readers(self) -> range:
@@ -403,7 +403,7 @@ class LocalQueue(Port):
         return range(self.reader, self.reader + 1)
 
     def _backlog(self) -> tuple[int, int]:
-        """Of the slowest reader that holds senders up."""
+        """Returns the messages and bytes that wait for the slowest reader that holds senders up."""
         state = self.endpoint.join().channel.state()
         number = state.slowest() if self.reader is None else self.reader
         return (0, 0) if number is None else state.backlog(number)

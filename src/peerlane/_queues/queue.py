@@ -74,7 +74,7 @@ class P2PMessageQueue(members.Handle):
 
     @property
     def destination(self) -> Device:
-        """For the sending end of a broadcast, the first reader's."""
+        """The device on which arrays arrive. For a broadcast's sending end, the first reader's."""
         return registry.device(self._backend.spec.destinations[self._backend.reader or 0].device)
 
     @property
@@ -206,7 +206,7 @@ class P2PMessageQueue(members.Handle):
     async def aput_stream(
         self, named_arrays: Any, bucket_bytes: int = 256 * MIB, *, timeout: float | None = None
     ) -> None:
-        """It takes an asynchronous iterable too."""
+        """Does what `put_stream` does, and takes an asynchronous iterable too."""
         await sender.aput_stream(self._sending_stream(timeout), named_arrays, bucket_bytes)
 
     def get_stream(self, timeout: float | None = None) -> ArrayStream:
@@ -217,7 +217,7 @@ class P2PMessageQueue(members.Handle):
         return ArrayStream(self._backend, timeout)
 
     def aget_stream(self, timeout: float | None = None) -> ArrayStream:
-        """For `async for`."""
+        """Does what `get_stream` does, for `async for`."""
         return ArrayStream(self._backend, timeout)
 
     def _sending_stream(self, timeout: Any) -> StreamChannels:

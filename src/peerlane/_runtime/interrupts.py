@@ -50,7 +50,7 @@ def release() -> None:
 
 
 def let_through() -> None:
-    """For a point at which the caller can be interrupted, unless another has a hold too."""
+    """Raises a Ctrl-C that has been put off, unless an outer caller has a hold too."""
     if len(_replaced) == 1 and _noted_at and threading.current_thread() is threading.main_thread():
         _deliver()
 

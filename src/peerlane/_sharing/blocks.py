@@ -42,7 +42,7 @@ class SharedBlock(Offer):
         self._leases, self._number = leases, number
 
     def is_leased(self) -> bool:
-        """Once the block has been withdrawn, no stays no."""
+        """Tells whether another process has it open. After `withdraw`, no new one can."""
         return Lease.is_held(self._leases.fd, self._number)
 
     @contextlib.contextmanager

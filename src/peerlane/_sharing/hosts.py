@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Address:
-    """Of a process whose network is on."""
+    """The address of a process whose network is on."""
 
     name: str
     """For people: its host's address, and its process."""
@@ -40,7 +40,7 @@ class Network(Protocol):
     def open_block(self, ticket: "Ticket", place: str) -> "OpenedBlock": ...
 
     def open_slot(self, handle: Any) -> Any:
-        """For the handle of a publisher."""
+        """Returns the version slot for the handle of a publisher."""
 
     @staticmethod
     def reopen_queue(kind: Any, ticket: "Ticket", spec: Any, reader: int | None) -> Any:
@@ -73,7 +73,7 @@ def out_of_reach(subject: str) -> StaleHandleError:
 
 
 def network_to(address: Address | None, subject: str) -> Network:
-    """For a handle from another host."""
+    """Returns the network that reaches a handle from another host, or raises."""
     if address is None:
         raise out_of_reach(subject)
     if network is None:

@@ -61,7 +61,7 @@ class Server:
         _servers.add(self)
 
     def close(self) -> None:
-        """Once this returns, the name is free."""
+        """Stops answering. Once this returns, the name is free."""
         self._stop()
         if self._thread is not threading.current_thread():
             self._thread.join(_PATIENCE_SECONDS)

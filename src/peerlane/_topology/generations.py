@@ -41,7 +41,7 @@ _BY_NVLINKS = {8: "a100", 12: "a100", 18: "h100"}
 
 
 def named(name: str) -> Generation | None:
-    """For a name such as `h100`, `Tesla V100-SXM2-16GB` or `sm_80`."""
+    """Finds a generation by a name such as `h100`, `Tesla V100-SXM2-16GB` or `sm_80`."""
     for generation in GENERATIONS.values():
         if re.search(rf"(?<![a-z0-9])({generation.names})(?![a-z0-9])", name.lower()):
             return generation

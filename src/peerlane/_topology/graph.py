@@ -40,7 +40,7 @@ class Topology(Graph):
         nvlink_gb_per_s: float | None = None,
         pcie_gb_per_s: float | None = None,
     ) -> Topology:
-        """From a print-out of any known kind, or from what `save` wrote.
+        """Reads a print-out of any known kind, or what `save` wrote.
 
         `gpu`, such as `"h100"`, and the one-way rates of one NVLink and of a GPU's PCIe link
         replace what would be inferred. Measured rates beat them all.
@@ -66,7 +66,7 @@ class Topology(Graph):
         return topology_of(sources.understand(list(map(sources.fetch, (path, *more))), overrides))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As versioned JSON, which `load` reads."""
+        """Writes it as versioned JSON, which `load` reads."""
         from peerlane._topology import sources
 
         sources.store(self, path)

@@ -58,7 +58,7 @@ class Graph:
         return f"<Topology of {', '.join(self.devices)}>"
 
     def link(self, i: Any, j: Any) -> Link:
-        """From one device to another, each given by its number or as a device."""
+        """Returns the link from one device to another, each given by its number or as a device."""
         return self._links[self.number(i), self.number(j)]
 
     def number(self, device: Any) -> int:

@@ -15,7 +15,7 @@ _BETWEEN_PROCESSORS = 10 / 15.75
 
 
 class PcieTree:
-    """`rates` has the GB/s of each GPU's own link. Those in `ported` get a switch of their own."""
+    """A tree of switches. `rates` has each GPU's GB/s; those in `ported` get their own switch."""
 
     def __init__(
         self,

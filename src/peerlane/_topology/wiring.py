@@ -156,7 +156,7 @@ class _Wiring:
         return {(a, b): rate for (a, b), rate in rates.items() if a != b and rate > 0}, staged
 
     def _host_rates(self) -> dict[Pair, float]:
-        """As measured, or as the copies between GPUs suggest: a label would favour relays."""
+        """Returns the rates to the host, as measured or inferred: a label would favour relays."""
         uploads, downloads = self._survey.upload_rates, self._survey.download_rates
         measured = {(HOST, gpu): rate for gpu, rate in uploads.items() if rate > 0}
         measured |= {(gpu, HOST): rate for gpu, rate in downloads.items() if rate > 0}

@@ -33,7 +33,7 @@ def check_pair(source: View, target: View) -> None:
 
 
 def checked_range(side: str, size: int, offset: Any, count: Any) -> tuple[int, int]:
-    """`offset` and `count` as integers within an array of `size`. No count means all the rest."""
+    """Returns `offset` and `count`, checked against `size`. No count means all the rest."""
     offset = at_least(0, f"the {side} offset", offset)
     count = max(0, size - offset) if count is None else at_least(0, "count", count)
     if offset + count > size:

@@ -29,7 +29,7 @@ _ANY_LARGE_SIZE = 64 * GIB
 
 
 class Machine:
-    """This machine. Its wiring is looked at only when a plan could gain by it."""
+    """Plans transfers for this machine, whose wiring it reads only when a plan could gain by it."""
 
     plans_from = 16 * MIB
     """Below this size, planning takes longer than it can save."""
@@ -140,7 +140,7 @@ class Machine:
         return frozenset(staged | set(map(self._pair, {*self.faster_staged, *self._distrusted})))
 
     def _run_as(self, route: Route, ends: Sequence[Device]) -> Route:
-        """With the ids of the devices that do the work, and at their pace."""
+        """Returns the route with the ids of the devices that do the work, and at their pace."""
         edges = tuple((self._id(a, ends), self._id(b, ends), kind) for a, b, kind in route.edges)
         return dataclasses.replace(route, edges=edges, gb_per_s=route.gb_per_s * self.pace)
 
@@ -159,7 +159,7 @@ class Machine:
 
 
 class Rehearsal(Machine):
-    """`cpu:N` stands for GPU N of a topology, each of whose wires carries `pace` times its rate."""
+    """A simulated machine: `cpu:N` stands for GPU N, and each wire has `pace` times its rate."""
 
     plans_from = MIB
     devices: list[Device]

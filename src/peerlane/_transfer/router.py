@@ -112,7 +112,7 @@ class Router:
         return (relays, nbytes.bit_length()) if relays else None
 
     def _known(self, key: Key) -> Sequence[PlannedRoute] | None:
-        """None if they have to be chosen, or chosen again."""
+        """Returns the cached routes, or None if they have to be chosen, or chosen again."""
         try:
             routes = self._routes[key, self._machine.revision]
         except (KeyError, TypeError):

@@ -82,7 +82,7 @@ class Order(NamedTuple):
 
 
 class RouteBuilder:
-    """Not thread-safe, but for its statistics: the router's lock guards it."""
+    """Builds routes. The router's lock guards it, but for its statistics."""
 
     def __init__(
         self, detector: P2PCapabilityDetector, machine: Machine, pools: Pools, log: logging.Logger

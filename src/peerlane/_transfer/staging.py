@@ -64,7 +64,7 @@ def rests_between(source: Device, target: Device, *, through_file: bool) -> list
 
 
 class Stagings:
-    """Not thread-safe: the router's lock guards it."""
+    """A scheduler's staging buffers. The router's lock guards them."""
 
     def __init__(self, pools: Pools, log: logging.Logger) -> None:
         self._pools, self._log = pools, log

@@ -1,4 +1,4 @@
-"""Changes by element, for which `native/copy/delta.hpp` has the code. They work on the host alone."""
+"""Finds and applies changes by element, on the host. `native/copy/delta.hpp` has their code."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -38,7 +38,7 @@ class Changes(NamedTuple):
 def encode(
     manifest: Manifest, old: Bundle, new: Bundle, suspects: Runs
 ) -> Steps[tuple[Changes, list[NDArray[np.uint8]]]]:
-    """Also gives the codes, in pieces."""
+    """Compares two snapshots. Returns their changes, and the codes of those in several arrays."""
     runs = _stretches(manifest, suspects)
     before, after = (manifest.starts(each, *runs[:2]).addresses() for each in (old, new))
     room = runs.sizes // 4 + _LONGEST_ENTRY
@@ -56,7 +56,7 @@ def encode(
 def apply(
     manifest: Manifest, runs: Runs, codes: Numbers, lengths: Numbers, targets: Numbers
 ) -> Steps[None]:
-    """`codes` and `targets` are each run's addresses."""
+    """Applies the codes of runs. `codes` and `targets` are each run's addresses."""
     rows = np.stack([codes, targets, runs.sizes, _widths(manifest, runs), lengths], axis=1)
     for batch in _batches(rows):
         if not _native.apply_deltas(batch, _threads(batch)):

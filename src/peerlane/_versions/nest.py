@@ -22,7 +22,7 @@ Overlaps: TypeAlias = dict[tuple[int, int], object]
 
 class Nest:
     def __init__(self, nest: Any, order: Sequence[Path] = (), device: Device | None = None) -> None:
-        """If it has the paths of `order`, its arrays come in that order.
+        """Flattens a nest. If it has the paths of `order`, its arrays come in that order.
 
         `device` is where they are known to be: an array cannot tell one host device from another.
         """
@@ -45,7 +45,7 @@ class Nest:
             self._watches += [_watch(tensors, data_ptr), _watch_layouts(tensors)]
 
     def is_current(self) -> bool:
-        """False once an array has been replaced, or given other memory or another layout."""
+        """Tells whether no array has been replaced, or given other memory or another layout."""
         leaves, outline = nests.flatten(self._nest)
         is_same = outline == self._outline and all(map(operator.is_, leaves, self._leaves))
         return is_same and all(holds() for holds in self._watches)
@@ -55,7 +55,7 @@ class Nest:
         return list(map(operator.attrgetter("_version"), self._counted))
 
     def aliases(self) -> Numbers:
-        """For each array, the first that is the very same memory, as tied weights are."""
+        """Returns for each array the first that is the very same memory, as tied weights are."""
         first: dict[object, int] = {}
         keys = ((v.address, v.dtype, v.shape, v.strides) if v.size else v for v in self.views)
         return np.array([first.setdefault(key, i) for i, key in enumerate(keys)], np.int64)

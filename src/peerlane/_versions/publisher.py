@@ -54,7 +54,7 @@ class _Snapshot:
 
 
 class Publisher(Component):
-    """From `fabric.coherence.publish`. A dropped one closes."""
+    """Makes versions of arrays. It comes from `fabric.coherence.publish`. Dropping it closes it."""
 
     handle: PublisherHandle
 
@@ -67,7 +67,7 @@ class Publisher(Component):
         snapshot_device: DeviceLike | None,
         logger: logging.Logger | None,
     ) -> None:
-        """`_begin` makes the first version."""
+        """Prepares a publisher, whose first version `_begin` makes."""
         if delta is not True and delta is not False and delta != "auto":
             raise ValueError(f"delta must be True, False or 'auto', not {delta!r}")
         super().__init__(logger, "versions")
@@ -81,7 +81,7 @@ class Publisher(Component):
         self._snapshots: list[_Snapshot] = []  # the latest last
         self._turns, self._process = Turns(), os.getpid()
         self._versions = self._bytes_moved = 0
-        self._base = 0  # the version in the latest snapshot, or 0 if that may not be pinned up
+        self._base = 0  # the version in the latest snapshot, or 0 if that may not be published
         self._has_lost_hints = False
         weakref.finalize(self, self._slot.close).atexit = False
 
@@ -91,7 +91,7 @@ class Publisher(Component):
         return f"<Publisher{named} of {len(self._manifest.paths)} arrays, {state}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """It arrives as its handle."""
+        """Pickles it as its handle."""
         return PublisherHandle, (self.handle.ticket, self.handle.spec)
 
     @property
@@ -172,8 +172,8 @@ class Publisher(Component):
         self._promote(spare, hinted)
         assert self._manifest_blob is not None
         header = VersionHeader(number, base if changes else 0)
-        pinned = Version(header, self._manifest_blob, spare.blocks, changes)
-        yield from self._slot.publish(pinned)
+        fresh = Version(header, self._manifest_blob, spare.blocks, changes)
+        yield from self._slot.publish(fresh)
         self._base, self._versions = number, self._versions + 1
         self._drop_surplus()
         _tracing.note("versions", f"update to {number}", start, publisher=self.name)

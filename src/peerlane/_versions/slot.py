@@ -1,8 +1,8 @@
-"""Where a publisher pins up its latest version, and subscribers look at it.
+"""`VersionSlot`: where a publisher puts its latest version, and subscribers find it.
 
-It is a queue that subscribers only peek at. A version is a message whose block references are its snapshot,
-so a snapshot outlives its publisher, and lasts exactly as long as somebody holds it. The publisher
-puts the next version behind the last, and then takes that one out.
+A version is a message in a channel, at which subscribers only peek. Its blocks are the snapshot, so
+that outlives its publisher, and lasts exactly as long as somebody holds it. The publisher puts the
+next version behind the last, and then retires that one.
 """
 
 import contextlib
@@ -73,7 +73,7 @@ class VersionSlot:
     _publisher = 0  # its process
     _seen = -1, VersionHeader(0, 0)  # with the number of messages that had been taken before it
     _shown = 0
-    _coming = 0, 0  # the place in the queue of the version that is being pinned up, and its number
+    _coming = 0, 0  # the place in the queue of the version that is being published, and its number
 
     def __init__(self, memory: file.QueueFile, spec: Spec, subject: str = "Subscriber") -> None:
         self.name = spec.options.name
@@ -167,7 +167,7 @@ class VersionSlot:
         self.channel.notify(Role.RECEIVES)
 
     def settle(self) -> Steps[None]:
-        """Before `publish`: an interrupted one may have left its version behind the last."""
+        """Retires the version that an interrupted `publish` may have left before the latest."""
         return self._insist(self._retire)
 
     @property
@@ -222,7 +222,7 @@ class VersionSlot:
         return (yield from self.latest(1)).header.version
 
     def latest(self, least: int, deadline: float = math.inf) -> Steps[Version]:
-        """Once it is at least this."""
+        """Waits until the latest version is at least `least`, and returns it."""
 
         def attempt() -> Version | Refusal:
             deaths, pid = self.channel.deaths(Role.SENDS)  # first: its last version precedes it

@@ -45,7 +45,7 @@ class SubscriberStatistics:
 
 
 class Subscriber(Component):
-    """From `fabric.coherence.subscribe`."""
+    """Follows a publisher's versions. It comes from `fabric.coherence.subscribe`."""
 
     _pull_target: PullTarget | None = None
     _is_inherited = False
@@ -83,7 +83,7 @@ class Subscriber(Component):
 
     @property
     def arrays(self) -> Any:
-        """`into`; or else a nest like the publisher's, which is None before the first pull."""
+        """The nest `into`; or else one like the publisher's, or None before the first pull."""
         with self._lock:
             if self._shared is not None:
                 self._arrays, self._shared = (
@@ -94,7 +94,7 @@ class Subscriber(Component):
 
     @property
     def version(self) -> int:
-        """Of `.arrays`. It is 0 while they are no whole version."""
+        """The version of `.arrays`. It is 0 while they are no whole version."""
         return self._version
 
     @property

@@ -1,4 +1,4 @@
-"""Arrays that are kept equal to a version, in place."""
+"""`PullTarget`: a subscriber's own arrays, into which a pull copies a version."""
 
 import functools
 import weakref

@@ -44,7 +44,7 @@ _Result = TypeVar("_Result")
 
 
 def default_fabric(network: bool | str | None = None, network_timeout: float = 10.0) -> Fabric:
-    """This process's fabric. If it has been closed, a new one.
+    """Returns `peerlane.default_fabric()`, the process's one fabric.
 
     `network` is an interface, True for the one with Ray's node address, or False. None is what an
     earlier call has said, and else False. Trusted networks only: NIXL has no authentication, so
@@ -102,7 +102,7 @@ class _Follower(Component):
         raise NotImplementedError
 
     def _let_go(self) -> None:
-        """Of the present answer."""
+        """Closes what has been made of the present answer."""
         raise NotImplementedError
 
     def _call(self, use: Callable[[Any], Steps[_Result]], deadline: float) -> Steps[_Result]:
@@ -210,12 +210,12 @@ class ActorSubscriber(_Follower):
 
     @property
     def version(self) -> int:
-        """Of `.arrays`. A successor counts anew."""
+        """The version of `.arrays`. A successor counts anew."""
         subscriber = self._subscriber
         return subscriber.version if subscriber else self._version
 
     def pull(self, timeout: float | None = None, **options: Any) -> int:
-        """As a `Subscriber`'s. `PeerLostError` if the actor does not answer within `timeout`."""
+        """Pulls as a `Subscriber` does. Raises `PeerLostError` if the actor answers too late."""
         return block(self._pull(deadline_after(timeout), options))
 
     @on_callers_streams

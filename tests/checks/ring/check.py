@@ -73,9 +73,10 @@ FAULTS = {
         PAIR, "sleeps_with_cause", "/* and look once more */", "; sleep()",
         (WAIT, r"epoch = channel.arm\(role\).*\n +else:\n.*\n +yield"),
     ),
-    "a event_count's word that does not count up": Fault(
+    "an event count that does not count up": Fault(
         TWO_SLEEPERS, "sleeps_with_cause", "write(event_count, 1);",
-        "write(event_count, 1); each_process(i) { was_notified[i] = was_notified[i] && epoch[i] != event_count }",
+        "write(event_count, 1); each_process(i) "
+        "{ was_notified[i] = was_notified[i] && epoch[i] != event_count }",
         (EVENT_COUNT, r"compare_exchange_strong\(word, word \+ 1\)"),
     ),
     "a position stored without release": Fault(
@@ -113,7 +114,7 @@ FAULTS = {
         PAIR, "no_block_is_leaked", "references[j] = places", "skip",
         (RING, r"shared_heap_.recount\("),
     ),
-    "no event_counts after recovery": Fault(
+    "no notification after recovery": Fault(
         PAIR, "sleeps_with_cause", f"{BOTH_EVENT_COUNTS} /* in recover */", "",
         (RING, r"memory_.punch.*\n +header_.messages.notify\(\), header_.room.notify"),
     ),

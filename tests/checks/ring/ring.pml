@@ -1,4 +1,4 @@
-/* The ring of native/channels/ and the wait of `Handle._attempts`, under the names they have there.
+/* The ring of native/channels/ and the wait of `Endpoint.until`, under the names they have there.
  *
  * The sizes and switches are those of `Scenario` in check.py. A message fills one slot and has one
  * block. Left out: `resize`, which holds every lock; a lock that is `Busy`, which changes nothing;

@@ -62,7 +62,7 @@ def describe(gpu: Device) -> Check:
 
 
 def ask_nvml(found: list[Device]) -> tuple[Check, dict[Device, facts.Ports]]:
-    """On a thread that can be left behind, since NVML waits for a GPU that is stuck."""
+    """Asks NVML on a thread that can be left behind, since it waits for a GPU that is stuck."""
     cards = [gpus.backend_of(gpu).facts for gpu in found]
     answer: queue.SimpleQueue[list[facts.Ports] | None] = queue.SimpleQueue()
     threading.Thread(target=lambda: answer.put(facts.ports(cards)), daemon=True).start()

@@ -47,7 +47,7 @@ def _board(cards: board.Cards, root: Path) -> Iterator[Check]:
 
 
 def _guarded(name: str, checks: Iterator[Check]) -> Iterator[Check]:
-    """On a broken machine, the error is the finding."""
+    """Runs the checks. On a broken machine, the error that they raise is the finding."""
     try:
         yield from checks
     except (PeerlaneError, OSError, MemoryError) as error:

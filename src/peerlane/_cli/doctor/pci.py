@@ -42,7 +42,7 @@ class PciDevice:
 
     @property
     def bridges(self) -> list["PciDevice"]:
-        """From the one that it is plugged into, up to the processor's root port."""
+        """Returns the bridges from the one that it is plugged into, up to the root port."""
         return [PciDevice(above) for above in self.folder.parents if _BUS_ID.fullmatch(above.name)]
 
     @property

@@ -51,7 +51,7 @@ lock = threading.RLock()
 
 
 def _renew_lock() -> None:
-    """For where its holder will never run again: in a forked child, and while Python shuts down."""
+    """Replaces the lock where its holder will never run again: after a fork, and at shutdown."""
     global lock
     lock = threading.RLock()
 
@@ -124,7 +124,7 @@ def insist(name: str, *arguments: object) -> int:
 
 
 def destructor(release: Callable[[Any], None]) -> Callable[[Any], None]:
-    """For one that calls the driver. At exit it may run after Python has emptied the modules."""
+    """Wraps a destructor that calls the driver, which may run after Python has emptied modules."""
 
     def run(self: object, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         try:

@@ -135,7 +135,7 @@ def _facts(index: int, count: int) -> GpuFacts:
 
 
 def link_kind(source: GpuFacts | None, target: GpuFacts | None) -> str:
-    """As `nvidia-smi topo -m` writes it, or the link to the host, which is `None`."""
+    """Returns a link's kind as `nvidia-smi topo -m` writes it. An end of None is the host."""
     if source == target:
         return "device memory"
     with _nvml() as nvml:
@@ -163,7 +163,7 @@ def driver_release() -> str | None:
 
 
 def ports(gpus: Sequence[GpuFacts]) -> list[Ports] | None:
-    """Those of each GPU, or `None` where NVML is absent or does not know the GPUs."""
+    """Returns each GPU's ports, or None where NVML is absent or does not know the GPUs."""
     with _nvml() as nvml:
         if nvml is not None:
             handles = {gpu.index: nvml.nvmlDeviceGetHandleByPciBusId(gpu.bus_id) for gpu in gpus}

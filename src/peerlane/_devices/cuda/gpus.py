@@ -40,7 +40,7 @@ def backend_of(gpu: Device) -> CudaBackend:
 
 
 def by_id(id: str) -> Device:
-    """For `cuda:N`, the start of a UUID, or `cuda`: the current GPU, or else the first."""
+    """Finds a GPU by `cuda:N`, by the start of a UUID, or as `cuda`: the current or the first."""
     if cause := driver.missing():
         raise UnknownDeviceError(f"cannot use {id!r}: {cause}")
     gpus = visible()

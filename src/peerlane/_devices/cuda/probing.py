@@ -34,7 +34,7 @@ class ProbeProcess:
         self._last_words = "nothing"
 
     def report(self, seconds: float) -> Any:
-        """Its next one. Raises `TimeoutError`, or `DeviceError` if it has failed."""
+        """Waits for its next report. Raises `TimeoutError`, or `DeviceError` if it has failed."""
         deadline = time.monotonic() + seconds
         while True:
             chatter, mark, report = self._line(deadline).partition(REPORT_MARK)

@@ -1,4 +1,4 @@
-"""Shared buffers, on another host."""
+"""Opens a buffer that a process on another host has shared."""
 
 import threading
 import weakref

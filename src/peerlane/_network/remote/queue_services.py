@@ -1,4 +1,4 @@
-"""A queue's *home*, the process that made its pickle, acts for the handles on other hosts."""
+"""The services by which a queue's owner, the process that pickled it, acts for other hosts."""
 
 import contextlib
 import functools

@@ -56,7 +56,7 @@ class _Scratch:
 
 
 class RemoteQueue(Forwarding):
-    """The backend of a queue on another host. Each call is a round trip to the queue's home."""
+    """The backend of a queue on another host. Each call is a round trip to the queue's owner."""
 
     mode = QueueMode.RDMA
 
@@ -132,7 +132,7 @@ class RemoteQueue(Forwarding):
         return (yield from self._connection.remote_ref()).peer.node.context.buffers
 
     def _scratch(self, remote_ref: RemoteRef, size: int) -> Steps[_Scratch]:
-        """`_keep` it only after a success, since the network may still reach it after a failure."""
+        """Gets memory at the owner. `_keep` it only after a success, when no write is due."""
         while self._scratches:
             with contextlib.suppress(IndexError):  # another thread has been quicker
                 kept = self._scratches.pop()

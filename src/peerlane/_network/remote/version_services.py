@@ -1,4 +1,4 @@
-"""A publisher's process shows its version slot to the subscribers on other hosts."""
+"""The services by which a publisher's process gives its versions to other hosts."""
 
 import contextlib
 from typing import NamedTuple
@@ -49,7 +49,7 @@ async def attach(state: ReferenceState, key: str, spec: Spec) -> Manifest:
 
 
 async def wait(state: ReferenceState, least: int, seconds: float | None) -> int:
-    """For the latest version's number, once that is at least this."""
+    """Waits until the latest version is at least `least`, and returns its number."""
     follower: _Follower = state.thing
     found = await suspend(follower.slot.latest(least, deadline_of(True, seconds)))
     return found.header.version

@@ -1,6 +1,6 @@
-"""`RemoteSlot`: a host's own version slot, for a publisher that is on another.
+"""`RemoteSlot`: this host's copy of the latest version of a publisher that is on another.
 
-The host's subscribers share it. Whichever first wants a version fetches it and pins it up, and then
+The host's subscribers share it. Whichever first wants a version fetches and publishes it, and then
 all go on as if the publisher were here. So a pull that the network breaks has touched no array.
 """
 
@@ -118,7 +118,7 @@ class RemoteSlot(VersionSlot):
         return None if isinstance(found, Refusal) or found.header.version < least else found
 
     def _obtain(self, least: int, deadline: float) -> Steps[Version | None]:
-        """None after waiting a while for another subscriber, which is fetching."""
+        """Fetches a version, or returns None after waiting a while for a subscriber that does."""
         channel, leases = self.channel, list[Lease]()
         epoch = channel.arm(Role.RECEIVES)
         if found := self._held(least):
@@ -220,7 +220,7 @@ class RemoteSlot(VersionSlot):
 
 
 def _find_or_make(key: str) -> tuple[file.QueueFile, Server | None]:
-    """If another process makes it in the same moment, the second look finds that."""
+    """Opens this host's slot for a publisher, or makes it. Another process may be quicker."""
     for _ in range(3):
         with contextlib.suppress(StaleHandleError):
             (file_key, _), fds = offers.look_up(_KIND, key)

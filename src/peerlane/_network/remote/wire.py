@@ -33,7 +33,7 @@ def bytes_view(data: bytes | bytearray | memoryview) -> View:
 
 
 def encode(messages: Sequence[WireMessage]) -> tuple[Contents, list[View]]:
-    """Also gives the bulk."""
+    """Returns the messages' contents for a call, and their bulk."""
     bulk, room = [], _MOST_INLINE
 
     def listed(view: View) -> bytes | int:
@@ -65,7 +65,7 @@ def bulk_places(bulk: Sequence[View], memory: View) -> list[P2PBuffer]:
 
 
 def decode(contents: Contents, memory: View | None) -> list[WireMessage]:
-    """`memory` has the bulk."""
+    """Makes messages from the contents of a call, and from the bulk in `memory`."""
     if bulk_size(contents) > (memory.nbytes if memory else 0):
         raise TransferError("a message from another host is damaged: it exceeds its memory")
     offset = 0

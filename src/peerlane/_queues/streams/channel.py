@@ -1,9 +1,9 @@
-"""The way that a queue's streams take, and what their two ends know of each other.
+"""The channel that carries a queue's streams, and what their two ends know of each other.
 
-Streams have a ring and a shared heap of their own, beside the queue's. So neither `get` nor a
+Streams have a channel of their own, beside that of the messages. So neither `get` nor a
 back-pressure policy meets a piece, and what is left of a broken stream can be dropped at no cost to
-any message. A stream is an *opening*, whose place in that ring is the stream's number, and then its
-pieces. Each end holds a lease for as long as it takes part, which no way of leaving can outlast.
+any message. A stream is an opening message, whose place in the channel is the stream's number, and
+then its pieces. Each end holds a lease while it takes part, which no way of leaving can outlast.
 """
 
 from collections.abc import Callable

@@ -109,7 +109,7 @@ class ArrayStream:
         self.close()
 
     def _interrupt(self) -> None:
-        """Before a stream has begun, nothing is lost, and it can be waited for again."""
+        """Ends the stream after an error. One that has not begun can be waited for again."""
         self._events.close()
         if self._receiver.stream is None and not self._closed:
             self._events = self._receiver.events()
@@ -237,7 +237,7 @@ class _Receiver:
         arrived.append((memory, index))
 
     def _take(self) -> Taken | Refusal | None:
-        """None if no more of the stream will come."""
+        """Takes the next piece, or returns None if no more of the stream will come."""
         channels = self.channels
         if self._pid != os.getpid():
             raise _broken("it belongs to the process from which this one was forked")
@@ -289,7 +289,7 @@ class _SweepWhenDropped:
 
 
 class _Builder:
-    """For each array of a piece in turn."""
+    """The array builder for each array of a piece in turn."""
 
     def __init__(self, memory: View, owner: object, shared: bool, private_ndarrays: bool) -> None:
         self.device, self.offset = memory.device, 0

@@ -211,7 +211,7 @@ class _Sender:
         self._room = size
 
     def _find_room(self) -> bool | Refusal:
-        """False if the only receiver has left. A broadcast goes on without those that have."""
+        """Looks for room. Returns False if the only receiver has left; a broadcast goes on."""
         channels = self._channels
         if channels.pieces.is_shut_down():
             return Refusal.SHUT_DOWN

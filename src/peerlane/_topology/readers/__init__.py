@@ -24,7 +24,7 @@ _MOST_ON_A_SCREEN = 1_000_000
 
 
 def read(content: str | bytes, name: str = "the text") -> Survey:
-    """All that the print-outs in `content` say about one machine. Errors begin with `name`."""
+    """Reads all that the print-outs in `content` say of one machine. Errors begin with `name`."""
     raw = decode(content, name)
     try:
         survey = _survey(Text(raw, name))

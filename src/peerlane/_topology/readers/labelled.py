@@ -54,7 +54,7 @@ class Table:
         return any(re.fullmatch(pattern, word) for row in rows for word in row.words[:width])
 
     def cells(self, pattern: str, diagonal: str, *, alone: bool = True) -> dict[Pair, str]:
-        """Those between GPUs, all checked. Unless they are `alone`, other columns may follow."""
+        """Returns the checked cells between GPUs. Unless `alone`, other columns may follow."""
         text, columns, known = self.text, self.columns or self.gpus, re.compile(pattern)
         if missing := set(columns) - set(self.rows):
             raise text.error(self.end, f"the matrix lacks the row of GPU{min(missing)}")
@@ -113,7 +113,7 @@ def _header(above: str) -> tuple[str, list[int], str]:
 
 
 def _rows(text: Text, name: re.Match[str], columns: set[int]) -> tuple[dict[int, Row], int]:
-    """From the row of that name on, and where the last one ends."""
+    """Returns the rows from the one of that name on, and where the last one ends."""
     rows: dict[int, Row] = {}
     while True:
         gpu, start = int(name[1]), name.end(1)

@@ -13,7 +13,7 @@ _PATHS = {"PIX", "PXB", "PHB", "NODE", "SYS", "SOC"}
 
 
 def merge(surveys: Sequence[Survey]) -> Survey:
-    """All that they say. They are left as they are."""
+    """Returns all that the surveys say, and leaves them as they are."""
     merged = Survey()
     for number, survey in enumerate(surveys, 1):
         try:

@@ -36,7 +36,7 @@ class _Element:
 
     @property
     def branch(self) -> tuple["_Element", ...]:
-        """Its processor, and the switches on the way down from there."""
+        """Returns its processor, and the switches on the way down from there."""
         return tuple(e for e in self.slot.above if e.tag in ("cpu", "pci"))
 
 
@@ -120,7 +120,7 @@ class _System:
         return [e for e in self._elements if e.tag == tag and e["class"].startswith(kind)]
 
     def _gpus(self) -> dict[int, _Element]:
-        """By their numbers, in order. A file without `<gpu>` has only their PCI class to go by."""
+        """Returns the GPUs by number. A file without `<gpu>` has only their PCI class to go by."""
         cards = self._tagged("pci", "0x0302") or self._tagged("pci", "0x03")
         gpus: dict[int, _Element] = {}
         for gpu in self._tagged("gpu"):
@@ -188,7 +188,7 @@ def _socket(cpu: _Element) -> str:
 
 
 def _pcie_rate(slot: _Element) -> float:
-    """In GB/s, after the line code; 0 where the file does not say."""
+    """Returns a slot's GB/s after the line code, or 0 where the file does not say."""
     speed = re.match(r"(\d{1,3}(?:\.\d{1,3})?)GT/s", slot["link_speed"])
     if not speed or not re.fullmatch(r"\d{1,2}", slot["link_width"]):
         return 0

@@ -80,7 +80,7 @@ def _header(text: Text, at: int, lines: Lines) -> tuple[int, int]:
 
 
 def _row(text: Text, above: int, lines: Lines, row: int, margin: int) -> tuple[int, list[str]]:
-    """Its place, and the words after its number."""
+    """Finds a row, and returns its place and the words after its number."""
     for at, words in _nearby(lines):
         for start, word in enumerate(words[:-1]):
             cell = FLAG if start == margin and words[start + 1].isdecimal() else RATE

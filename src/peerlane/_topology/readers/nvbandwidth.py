@@ -31,7 +31,7 @@ def read(text: Text) -> Findings:
 
 
 def _test(text: Text, title: re.Match[str]) -> str:
-    """Its name, as tests of all GPUs at once have the same titles as those of one."""
+    """Returns a test's name, since tests of all GPUs at once have the titles of those of one."""
     above = list(_TEST.finditer(text.before(title.start(), 300)))
     if above and above[-1][0].startswith("Running"):
         return above[-1][1]

@@ -34,7 +34,7 @@ def exchange(obj: Any, group: "dist.ProcessGroup | None" = None) -> list[Any]:
 
 
 async def aexchange(obj: Any, group: "dist.ProcessGroup | None" = None) -> list[Any]:
-    """If it is cancelled, the exchange goes on for the other ranks' sake."""
+    """Awaits `exchange`. If it is cancelled, the exchange goes on for the other ranks' sake."""
     return await in_thread(exchange, obj, group)  # NCCL uses the caller's GPU
 
 

@@ -153,7 +153,7 @@ def _places(device: Any, names: list[str]) -> dict[str, list[Device]]:
 
 
 def _place_of(name: str, by_module: dict[str, Device]) -> Device:
-    """That of the innermost module that has one."""
+    """Returns the device of the innermost module that has one."""
     module = name
     while module and module not in by_module:
         module = module.rpartition(".")[0]

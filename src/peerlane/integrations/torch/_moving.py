@@ -185,7 +185,7 @@ def _tensor_like(source: View, target: P2PBuffer) -> Any:
 
 
 def _memory_of(leaf: Any) -> View | None:
-    """None for what is no array of numbers, and for the tensors that only PyTorch can copy."""
+    """Returns a leaf's view, or None if it is no array or only PyTorch can copy it."""
     if isinstance(leaf, torch.Tensor):
         is_plain = is_dense(leaf) and _is_exportable(leaf.dtype)
         return view_of(leaf.resolve_conj().resolve_neg()) if is_plain else None

@@ -40,7 +40,7 @@ def _shared_fabric() -> Fabric:
 
 
 def device_of(device: DeviceLike) -> Device:
-    """As in PyTorch, a bare number is a GPU's."""
+    """Returns the device. As in PyTorch, a bare number is a GPU's."""
     return registry.device(f"cuda:{device}" if isinstance(device, int) else device)
 
 
