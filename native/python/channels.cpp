@@ -2,6 +2,7 @@
 // The GIL guards what belongs to this process, and is held for as long as any shared lock is.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include <cmath>
@@ -428,6 +429,14 @@ void bind_queues(nb::module_& module) {
   nb::class_<Lease>(module, "Lease")
       .def(nb::init<int, bool>())
       .def_static("lock", &Lease::lock)
+      .def_static(
+          "add_to",
+          [](nb::list leases, int fd, uint64_t byte, bool only) {
+            int locked = Lease::lock(fd, byte, only);
+            if (locked >= 0) leases.append(std::make_unique<Lease>(locked, false));
+            return locked >= 0;
+          },
+          "leases"_a, "fd"_a, "byte"_a, "only"_a)
       .def_static("is_held", &Lease::is_held);
 
   static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(BlockRef::get_buffer)},

@@ -440,6 +440,9 @@ class Lease:
     @staticmethod
     def lock(fd: int, byte: int, only: bool, /) -> int: ...
     @staticmethod
+    def add_to(leases: list[Lease], fd: int, byte: int, only: bool) -> bool:
+        """Locks and appends in one call, which Ctrl-C cannot split. False if it is taken."""
+    @staticmethod
     def is_held(fd: int, byte: int, /) -> bool: ...
 
 class BlockRef(mmap):  # it is no subclass, but NumPy's stubs know no other way to take its buffer

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import os
-import threading
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane._arguments import extents
-from peerlane._arrays import dtypes, exports, handles, imports, views
+from peerlane._arrays import dtypes, exports, handles, imports, tensors, views
 from peerlane._arrays.foreign import fences_for
 from peerlane._arrays.handles import BufferHandle
 from peerlane._arrays.hazards import until_unclaimed
@@ -22,7 +21,8 @@ from peerlane._devices.cuda import frameworks
 from peerlane._devices.device import Device
 from peerlane._errors import ClosedError, PeerlaneError
 from peerlane._native import BufferExporter, View
-from peerlane._runtime.component import in_thread
+from peerlane._runtime import interrupts
+from peerlane._runtime.component import Closing, in_thread
 from peerlane._runtime.waiting import block, suspend
 
 if TYPE_CHECKING:
@@ -41,11 +41,8 @@ class SharedState:
 
 _DLPACK_HOST = 1, 0
 
-# NumPy swallows every error of the buffer protocol, even Ctrl-C, and calls __array__ next.
-_swallowed = threading.local()
 
-
-class P2PBuffer(BufferExporter):
+class P2PBuffer(BufferExporter, Closing):
     """An array on a device. It comes from a pool, a factory or `peerlane.wrap`.
 
     Its memory goes back to the pool when the buffer, its views, its exports and its transfers have
@@ -183,7 +180,7 @@ class P2PBuffer(BufferExporter):
         return self.view(f"V{self.dtype.itemsize}").numpy().tobytes()  # with any padding
 
     def _buffer_exporter(self, with_format: bool) -> NDArray[Any]:
-        _swallowed.error = None
+        interrupts.keep_swallowed(None)
         if not self.device.capabilities.host_accessible:
             raise BufferError(f"the host cannot address {self.device}; .numpy() makes a copy")
         if with_format and not dtypes.has_buffer_format(self.dtype):
@@ -195,12 +192,11 @@ class P2PBuffer(BufferExporter):
         except PeerlaneError:  # it will come again
             raise
         except BaseException as error:
-            _swallowed.error = error
+            interrupts.keep_swallowed(error)  # by NumPy, which calls `__array__` next
             raise
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        if (error := vars(_swallowed).pop("error", None)) is not None:
-            raise error
+        interrupts.raise_swallowed()
         if copy is False and not self.device.capabilities.host_accessible:
             raise ValueError(f"NumPy can have a buffer on {self.device} only as a copy")
         return np.array(self.numpy(), dtype=dtype, copy=copy)
@@ -269,18 +265,8 @@ class P2PBuffer(BufferExporter):
         else:
             self.close()
 
-    def __enter__(self) -> Self:
+    def _check_open(self) -> None:
         view_of(self)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self.__enter__()
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
 
 
 class _WithoutBufferProtocol(type):
@@ -363,7 +349,7 @@ def wrap(array: Any, *, pin: bool = False) -> P2PBuffer:
     else:
         shared_state = SharedState()
         shared_state.exports = 1  # the array itself
-        shared_state.still_there = imports.watch_storage(view)
+        shared_state.still_there = tensors.watch_storage(view)
     pins = pin and view.device.capabilities.host_accessible
     return P2PBuffer(pinning.pin(view) if pins else view, shared_state)
 

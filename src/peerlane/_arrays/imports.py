@@ -1,7 +1,6 @@
 """Views of other libraries' arrays, without a copy."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,9 @@ from numpy.lib.format import descr_to_dtype
 
 from peerlane import _native
 from peerlane._arguments import extents
-from peerlane._arrays import dtypes, views
+from peerlane._arrays import dtypes, tensors, views
 from peerlane._arrays.foreign import Foreign, Users
 from peerlane._devices import registry, streams
-from peerlane._devices.cuda import frameworks
 from peerlane._devices.device import Device
 from peerlane._devices.host import host_device
 from peerlane._native import Fence, View
@@ -26,9 +24,9 @@ def import_array(array: Any) -> View:
         dtype = array.dtype
         dtypes.check_plain(dtype)
         return _native.from_numpy(array, host_device(0), dtype)
-    torch = frameworks.imported("torch", "nn")
+    torch = tensors.pytorch()
     if torch is not None and isinstance(array, torch.Tensor):
-        return _import_tensor(array, torch)
+        return tensors.import_tensor(array, torch)
     if isinstance(array, np.generic):
         return import_array(np.broadcast_to(array, ()))
     interface = getattr(array, "__cuda_array_interface__", None)
@@ -49,53 +47,6 @@ def import_array(array: Any) -> View:
         f"cannot use a {type(array).__name__} as a buffer ({refusal}); pass a P2PBuffer, "
         "or an array with DLPack, the buffer protocol or __cuda_array_interface__"
     )
-
-
-def _import_tensor(tensor: Any, torch: Any) -> View:
-    """DLPack would refuse parameters, and take several times as long."""
-    if type(tensor) is not torch.Tensor and hasattr(tensor, "to_local"):
-        raise TypeError("a DTensor is spread over processes; pass this one's shard, to_local()")
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise TypeError("only dense tensors can be moved; pass to_dense() or the tensor's parts")
-    if tensor.is_quantized:
-        raise TypeError("a quantized tensor would lose its scale; pass int_repr() or dequantize()")
-    if tensor.is_conj() or tensor.is_neg():
-        raise TypeError(
-            "the tensor's memory does not hold its values; pass resolve_conj().resolve_neg()"
-        )
-    place, users = (host_device(0), None) if tensor.is_cpu else _gpu_of(torch, tensor.device)
-    dtype = dtypes.from_torch(tensor.dtype)
-    address, storage = tensor.data_ptr(), tensor.untyped_storage()
-    if not (address and storage.data_ptr()) and tensor.numel():
-        raise TypeError(
-            f"the {type(tensor).__name__} has no memory of its own; pass a plain tensor"
-        )
-    owner = Foreign(storage, users) if users else storage
-    strides = _in_bytes(tensor.stride(), dtype.itemsize)
-    return _native.make_view(owner, place, dtype, address, tensor.shape, strides, True, -1)
-
-
-@functools.lru_cache(maxsize=1024)
-def _in_bytes(strides: tuple[int, ...], itemsize: int) -> list[int]:
-    return [stride * itemsize for stride in strides]
-
-
-@functools.cache
-def _gpu_of(torch: Any, device: Any) -> tuple[Device, Callable[[], Users]]:
-    """Returns the GPU, and a function that gives PyTorch's current stream there as its user."""
-    gpu, current_stream = registry.device(device), frameworks.stream_getter(torch)
-    users_on = functools.lru_cache(maxsize=64)(lambda handle: Users([streams.on(gpu, handle)]))
-    index = device.index
-    return gpu, lambda: users_on(current_stream(index))
-
-
-def watch_storage(view: View) -> Callable[[], bool] | None:
-    """Returns a test of whether a tensor's storage still has the memory that it has now."""
-    storage: Any = view.owner.memory if isinstance(view.owner, Foreign) else view.owner
-    if not type(storage).__module__.startswith("torch."):
-        return None
-    seen = storage.data_ptr(), storage.nbytes()
-    return lambda: (storage.data_ptr(), storage.nbytes()) == seen
 
 
 def _import_dlpack(array: Any, *, read_only: bool) -> View:

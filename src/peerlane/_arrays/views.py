@@ -1,6 +1,7 @@
 """New views of the same memory. None of this reads the memory, so it serves every device."""
 
 import math
+from collections.abc import Sequence
 
 from peerlane._arguments import integer
 from peerlane._arrays.dtypes import DType
@@ -74,3 +75,13 @@ def retyped(view: View, dtype: DType) -> View:
             f"which is no multiple of the {dtype.itemsize} of {dtype}"
         )
     return view.derive(dtype, 0, (*shape[:-1], extent), (*strides[:-1], dtype.itemsize))
+
+
+def read_only(view: View) -> View:
+    layout = view.dtype, view.address, view.shape, view.strides
+    return make_view(view.owner, view.device, *layout, False, -1)
+
+
+def permuted(view: View, axes: Sequence[int]) -> View:
+    shape, strides = ([numbers[axis] for axis in axes] for numbers in (view.shape, view.strides))
+    return view.derive(view.dtype, 0, shape, strides)

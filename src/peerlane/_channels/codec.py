@@ -15,6 +15,7 @@ from peerlane._arguments import MIB
 from peerlane._arrays import tracking, views
 from peerlane._arrays.buffer import P2PBuffer, shared_state_of, view_of
 from peerlane._arrays.dtypes import DType
+from peerlane._arrays.forms import ArrayBuilder
 from peerlane._buffers.context import Context, ContextUser
 from peerlane._channels import packing
 from peerlane._channels.channel import MappedChannel
@@ -66,9 +67,7 @@ class Codec:
         self, channel: MappedChannel, spec: Spec, reader: int, context: Context | None
     ) -> None:
         self._channel, self._spec, self._context = channel, spec, ContextUser(context)
-        self.has_private_ndarrays = spec.like_multiprocessing
         self._find = functools.cache(registry.device)  # a GPU's UUID takes a search
-        self.host = channel.host
         self._destination = spec.destinations[reader]
         self._strategy = TransferStrategy(verify=True) if spec.options.verify else None
         direct = [each for each in spec.destinations if each.mode is QueueMode.DIRECT]
@@ -174,9 +173,16 @@ class Codec:
         if block_refs and not self._destination.on_host:
             self._channel.segments.refresh()
             self._channel.segments.recall(_RECALL_FROM)
-        shared = self._spec.broadcast
-        builders = [_Builder(self, block_ref, device, shared, copy) for block_ref in block_refs]
+        upload = None if device.capabilities.host_accessible else self._upload
+        how = device, upload, self._spec.broadcast, copy, self._spec.like_multiprocessing
+        builders = [
+            ArrayBuilder(self.gpu_view(each, device) if each.space else each, *how)
+            for each in block_refs
+        ]
         return packing.unpack(kind, body, builders)
+
+    def _upload(self, buffer: P2PBuffer) -> P2PBuffer:
+        return self.counted(self.context.buffers.create(buffer, self.device()))
 
     def contents(self, kind: int, payload: bytes, block_refs: list[BlockRef]) -> packing.Packed:
         """A message as it was packed, though each array is bytes, with some to spare."""
@@ -210,13 +216,13 @@ class Codec:
 
     # Both
 
-    def gpu_view(self, block_ref: BlockRef, gpu: Device, *, writable: bool = True) -> View:
+    def gpu_view(self, block_ref: BlockRef, gpu: Device) -> View:
         segments = self._channel.segments
         address, owner = (
             segments.address_of(block_ref, gpu),
             segments.owner_of(block_ref, block_ref.nbytes, gpu),
         )
-        return _native.make_view(owner, gpu, _BYTE, address, [block_ref.nbytes], [1], writable, -1)
+        return _native.make_view(owner, gpu, _BYTE, address, [block_ref.nbytes], [1], True, -1)
 
     def counted(self, buffer: P2PBuffer) -> P2PBuffer:
         """A buffer of the receiver's pool, which counts against the queue's bounds once dropped."""
@@ -236,35 +242,6 @@ class Codec:
 
     def close(self) -> None:
         self._context.close()
-
-
-@dataclass(slots=True)
-class _Builder:
-    codec: Codec
-    block_ref: BlockRef
-    device: Device
-    shared: bool
-    """With other readers."""
-    copy: bool
-
-    @property
-    def private_ndarrays(self) -> bool:
-        return self.codec.has_private_ndarrays
-
-    def array(self, dtype: DType, shape: tuple[int, ...], *, must_write: bool = False) -> Any:
-        writable = must_write or not self.shared
-        if self.block_ref.space:
-            memory = self.codec.gpu_view(self.block_ref, self.device, writable=writable)
-            buffer = P2PBuffer(views.dense(memory, dtype, shape))
-            if not self.copy:
-                return buffer
-        else:
-            raw = self.block_ref if writable else memoryview(self.block_ref).toreadonly()
-            array = np.ndarray(shape, dtype, raw)
-            if self.device.capabilities.host_accessible:
-                return array.copy() if self.copy else array
-            buffer = P2PBuffer(_native.from_numpy(array, self.codec.host, dtype))
-        return self.codec.counted(self.codec.context.buffers.create(buffer, self.device))
 
 
 def check(payload: bytes, block_refs: list[BlockRef], checksum: int) -> None:

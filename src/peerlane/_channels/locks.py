@@ -4,7 +4,7 @@ A lease is an open-file-description lock, so it ends with its holder. Each chann
 of `Channel.SPAN` bytes, and `native/channels/channel.hpp` leases the first 2,048 for its members.
 """
 
-from peerlane._native import Channel, Lease
+from peerlane._native import Channel
 
 # In the first stretch, for the whole file
 WANTS_DELTAS = 1 << 29
@@ -24,11 +24,3 @@ def of_stream(stretch: int, party: int, stream: int | None) -> int:
     """Returns the byte for a party's part in a stream, or for its turn if `stream` is None."""
     row = 0 if stream is None else 1 + stream % _STREAMS
     return stretch * Channel.SPAN + _FIRST_OF_STREAMS + row * (SENDER + 1) + party
-
-
-def add_lease(leases: list[Lease], fd: int, byte: int, *, only: bool) -> bool:
-    """Appends a lease, unless it is to be the `only` one and another exists. Says which."""
-    # No bytecode runs between the lock and the list, so Ctrl-C cannot strand the lock.
-    count, locked = len(leases), filter((0).__le__, map(Lease.lock, [fd], [byte], [only]))
-    leases.extend(map(Lease, locked, [False]))
-    return len(leases) > count

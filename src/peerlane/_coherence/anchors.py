@@ -8,7 +8,7 @@ import numpy as np
 
 from peerlane._arrays.buffer import view_of
 from peerlane._arrays.foreign import Foreign
-from peerlane._arrays.imports import watch_storage
+from peerlane._arrays.tensors import watch_storage
 from peerlane._native import View
 
 

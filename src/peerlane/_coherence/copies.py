@@ -16,7 +16,7 @@ from peerlane._arrays.buffer import (
     wrap,
 )
 from peerlane._arrays.foreign import users_of
-from peerlane._arrays.imports import watch_storage
+from peerlane._arrays.tensors import watch_storage
 from peerlane._coherence.addresses import Footprint
 from peerlane._coherence.anchors import Anchor
 from peerlane._coherence.options import SyncMode

@@ -14,7 +14,7 @@ from numpy import ndarray
 from numpy.typing import NDArray
 
 from peerlane._arguments import extents
-from peerlane._arrays import dtypes, tracking
+from peerlane._arrays import dtypes, forms, tracking
 from peerlane._arrays.buffer import P2PBuffer
 from peerlane._arrays.foreign import fences_for
 from peerlane._arrays.hazards import until_unclaimed
@@ -183,7 +183,7 @@ class LocalQueue(Port):
     def _put_lone_array(self, array: Any, block: object, timeout: Any) -> bool:
         if not self._is_plain or self._dtype is not None or array.nbytes >= SCHEDULED_FROM:
             return False
-        if (label := packing.lone_label(array)) is None or tracking.concerns(array):
+        if (label := forms.lone_label(array)) is None or tracking.concerns(array):
             return False
         outcome = self.send_array(ARRAY, label, array, block, timeout)
         if isinstance(outcome, BlockRef):  # filled, but the queue had no room
@@ -286,7 +286,7 @@ class LocalQueue(Port):
     def decode(self, taken: Taken, copy: bool = False) -> Any:
         kind, payload, block_refs, _, _ = taken
         if kind == ARRAY and self._is_plain and not copy:
-            dtype, shape = packing.read_label(payload)
+            dtype, shape = forms.read_label(payload)
             array = ndarray(shape, dtype, block_refs[0])
             return array.copy() if self.spec.like_multiprocessing else array
         if kind == PICKLE and not block_refs and self._has_shortcuts:

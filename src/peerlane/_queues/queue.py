@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Iterator
-from typing import Any, Self, cast
+from typing import Any, cast
 
 from peerlane._arguments import MIB, at_least
 from peerlane._arrays.buffer import P2PBuffer
@@ -24,10 +24,11 @@ from peerlane._queues.streams import sender
 from peerlane._queues.streams.channel import StreamChannels
 from peerlane._queues.streams.receiver import ArrayStream
 from peerlane._runtime import waiting
+from peerlane._runtime.component import Closing
 from peerlane._sharing import hosts, offers
 
 
-class P2PMessageQueue(members.Handle):
+class P2PMessageQueue(members.Handle, Closing):
     """A queue in shared memory, for any number of threads and processes at each end.
 
     It comes from a `P2PMessageQueueFactory`, `peerlane.open_queue` or a pickle. `put` and `get`
@@ -266,21 +267,8 @@ class P2PMessageQueue(members.Handle):
         """Detaches this handle alone. Messages stay in the queue, and received arrays valid."""
         self._backend.close()
 
-    async def aclose(self) -> None:
-        self.close()
-
-    def __enter__(self) -> Self:
+    def _check_open(self) -> None:
         self._backend.check_open()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self.__enter__()
-
-    async def __aexit__(self, *exception: object) -> None:
-        self.close()
 
     def _deadline(self, timeout: Any) -> float:
         return self._backend.deadline(True, timeout)

@@ -20,6 +20,34 @@ async def in_thread(call: Callable[..., _Result], *args: object) -> _Result:
     return await asyncio.to_thread(call, *args)
 
 
+class Closing:
+    """Gives `aclose`, `with` and `async with` to a handle that has `close`."""
+
+    __slots__ = ()
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def _check_open(self) -> None:
+        """Raises if a `with` block must not begin."""
+
+
 class Component:
     def __init__(self, logger: logging.Logger | None, area: str) -> None:
         self._log = logger if logger is not None else logging.getLogger(f"peerlane.{area}")

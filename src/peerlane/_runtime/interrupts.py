@@ -3,6 +3,7 @@
 import _signal  # type: ignore[import-not-found]  # `signal` adds microseconds to each call
 import contextlib
 import functools
+import operator
 import threading
 import time
 import weakref
@@ -18,6 +19,8 @@ _Handler = Callable[[int, FrameType | None], object]
 
 _PATIENCE_SECONDS = 1.0
 _set_handler = functools.partial(_native.keeping_sigint_action, _signal.signal)
+
+_swallowed = threading.local()
 
 # All of this is the main thread's, since no other runs handlers.
 _replaced: list[_Handler | None] = []  # for each `hold` that has not been released
@@ -73,6 +76,21 @@ def _note(number: int, frame: FrameType | None) -> None:
     _noted_at.append(now := time.monotonic())
     if now > _noted_at[0] + _PATIENCE_SECONDS:
         _deliver()
+
+
+def keep_swallowed(error: BaseException | None) -> None:
+    """Keeps an error, perhaps Ctrl-C, that another library is about to swallow."""
+    _swallowed.error = error
+
+
+def raise_swallowed() -> None:
+    if (error := vars(_swallowed).pop("error", None)) is not None:
+        raise error
+
+
+def destructor_that_calls(attribute: str) -> Any:
+    """Returns a `__del__` that runs no bytecode, since a Ctrl-C within a destructor is lost."""
+    return property(operator.attrgetter(attribute))
 
 
 class InsistentExit:

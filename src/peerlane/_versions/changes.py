@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from peerlane._arrays.tensors import is_tensor
 from peerlane._transfer.bundles import Numbers
 from peerlane._versions.manifest import Manifest
-from peerlane._versions.nest import is_tensor, name
+from peerlane._versions.nest import name
 
 
 class Runs(NamedTuple):

@@ -11,11 +11,12 @@ import numpy as np
 from peerlane._arguments import round_up
 from peerlane._arrays import nests, views
 from peerlane._arrays.buffer import P2PBuffer
+from peerlane._arrays.tensors import can_live_on, is_tensor
 from peerlane._devices import registry
 from peerlane._devices.device import Device
-from peerlane._native import View, make_view
+from peerlane._native import View
 from peerlane._transfer.bundles import Bundle, Numbers, Starts
-from peerlane._versions.nest import Nest, is_tensor, name
+from peerlane._versions.nest import Nest, name
 
 _ALIGNMENT = 256
 _MOST_LISTED = 12
@@ -98,9 +99,7 @@ def _as_library(view: View, library: str, writable: bool) -> Any:
     on_host = view.device.capabilities.host_accessible
     if library == "torch":
         torch = importlib.import_module("torch")
-        if on_host or torch.cuda.is_available():
+        if can_live_on(view.device):
             return torch.from_dlpack(P2PBuffer(view))  # which has no read-only tensors
-    if not writable:
-        layout = view.dtype, view.address, view.shape, view.strides
-        view = make_view(view.owner, view.device, *layout, False, -1)
+    view = view if writable else views.read_only(view)
     return P2PBuffer(view).numpy() if library == "numpy" and on_host else P2PBuffer(view)

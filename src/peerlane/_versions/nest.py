@@ -10,7 +10,7 @@ import numpy as np
 from peerlane._arrays import nests, views
 from peerlane._arrays.buffer import view_of
 from peerlane._arrays.nests import Path
-from peerlane._devices.cuda import frameworks
+from peerlane._arrays.tensors import is_tensor, layout_guard
 from peerlane._devices.device import Device
 from peerlane._native import View
 from peerlane._transfer import checks
@@ -78,23 +78,9 @@ def _watch(arrays: list[Any], trait: Callable[[Any], object]) -> Callable[[], bo
 
 
 def _watch_layouts(tensors: list[Any]) -> Callable[[], bool]:
-    """The guards of PyTorch's compiler say yes in a third of the time.
-
-    They are private, and also say no for other reasons, such as autocast: so they are a shortcut.
-    """
     holds = _watch(tensors, lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype))
-    distinct = tuple({id(tensor): tensor for tensor in tensors}.values())
-    try:
-        kind = sys.modules["torch"]._C._dynamo.guards.TensorGuards  # noqa: SLF001
-        guards = kind(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    except (AttributeError, TypeError, RuntimeError):
-        return holds
-    return lambda: guards.check(*distinct) or holds()
-
-
-def is_tensor(array: object) -> bool:
-    torch = frameworks.imported("torch", "nn")
-    return torch is not None and isinstance(array, torch.Tensor)
+    quickly = layout_guard(tensors)  # in a third of the time
+    return lambda: quickly() or holds()
 
 
 def name(path: Path) -> str:

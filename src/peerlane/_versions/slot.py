@@ -211,9 +211,7 @@ class VersionSlot:
     def ask_for_deltas(self) -> None:
         with contextlib.suppress(OSError):
             if not self._wishes:
-                locks.add_lease(
-                    self._wishes, self._endpoint.file.fd, locks.WANTS_DELTAS, only=False
-                )
+                Lease.add_to(self._wishes, self._endpoint.file.fd, locks.WANTS_DELTAS, only=False)
 
     def manifest(self) -> Steps[Manifest]:
         return cast(Manifest, read_blob((yield from self.latest(1)).manifest)[0])

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import math
 import os
 from dataclasses import dataclass
 from queue import Empty, Full
@@ -12,9 +11,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from peerlane._arguments import MIB
-from peerlane._arrays import views
 from peerlane._arrays.buffer import P2PBuffer, view_of
-from peerlane._arrays.dtypes import DType
+from peerlane._arrays.forms import ArrayBuilder
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._channels import file, packing
 from peerlane._channels.options import QueueMode, Spec
@@ -221,10 +219,16 @@ class RemoteQueue(Forwarding):
                     )
             return batch[: most or 1].copy()
         opened: list[Any] = []
-        buffers = None if device.capabilities.host_accessible else (yield from self._buffers())
+        upload = None
+        if not device.capabilities.host_accessible:
+            create = (yield from self._buffers()).create
+            upload = lambda buffer: create(buffer, device)  # noqa: E731
         while arrived and len(opened) < (most or 1):
             kind, (payload, *arrays) = arrived[0]
-            builders = [_Builder(array, device, buffers, not most) for array in arrays]
+            builders = [
+                ArrayBuilder(P2PBuffer(array).numpy(), device, upload, copies=not most)
+                for array in arrays
+            ]
             try:
                 opened.append(packing.unpack(kind, P2PBuffer(payload).numpy().data, builders))
             except Exception as error:
@@ -267,22 +271,3 @@ class RemoteQueue(Forwarding):
         yield from until_copied(scheduler.schedule(P2PBuffer(scratch.view), memory, 0, 0, size))
         self._keep(scratch)
         return view_of(memory)
-
-
-@dataclass
-class _Builder:
-    memory: View
-    device: Device
-    buffers: P2PBufferFactory | None
-    """For a GPU."""
-    is_peeked: bool
-
-    @property
-    def private_ndarrays(self) -> bool:
-        return self.is_peeked and not self.buffers
-
-    def array(self, dtype: DType, shape: tuple[int, ...], *, must_write: bool = False) -> Any:
-        if math.prod(shape) * dtype.itemsize > self.memory.nbytes:
-            raise TransferError("a message from another host is damaged: an array lacks bytes")
-        buffer = P2PBuffer(views.dense(self.memory, dtype, shape))
-        return self.buffers.create(buffer, self.device) if self.buffers else buffer.numpy()

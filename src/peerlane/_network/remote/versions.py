@@ -124,7 +124,7 @@ class RemoteSlot(VersionSlot):
         if found := self._held(least):
             return found
         try:
-            if locks.add_lease(leases, self._endpoint.file.fd, locks.FETCHING, only=True):
+            if Lease.add_to(leases, self._endpoint.file.fd, locks.FETCHING, only=True):
                 yield from self.settle()
                 return self._held(least) or (yield from self._fetch())
         finally:

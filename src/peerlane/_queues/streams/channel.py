@@ -10,6 +10,7 @@ from collections.abc import Callable
 from queue import Empty, Full
 from typing import Any, NamedTuple, TypeVar
 
+from peerlane._arrays import forms
 from peerlane._channels import locks, packing
 from peerlane._channels.endpoint import Endpoint
 from peerlane._channels.watcher import SWEEP_SECONDS, Notification
@@ -22,7 +23,7 @@ _Result = TypeVar("_Result")
 OPENING = packing.BYTES  # as a kind of message
 _DYING_SECONDS = 0.02
 
-Entry = tuple[Any, packing.Form, int, int, int, int]
+Entry = tuple[Any, forms.Form, int, int, int, int]
 """An array's name and form; where its bytes are in the piece, their count, how many came before
 them, and how many there are in all."""
 
@@ -67,7 +68,7 @@ class StreamChannels:
         Returns False if another holds it.
         """
         try:
-            return locks.add_lease(leases, self._file.fd, self._byte(party, stream), only=True)
+            return Lease.add_to(leases, self._file.fd, self._byte(party, stream), only=True)
         except OSError as error:
             raise OutOfMemoryError(f"cannot begin a stream: {error}; see ulimit -a") from None
 

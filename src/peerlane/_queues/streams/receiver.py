@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import os
 import pickle
 import sys
@@ -14,18 +13,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from peerlane import _native
-from peerlane._arrays import exports, views
+from peerlane._arrays import exports
 from peerlane._arrays.buffer import P2PBuffer, view_of
-from peerlane._arrays.dtypes import DType
+from peerlane._arrays.forms import ArrayBuilder
 from peerlane._channels.channel import MappedChannel
 from peerlane._channels.endpoint import Taken
 from peerlane._channels.locks import SENDER
 from peerlane._errors import ClosedError, PeerLostError, TransferError
-from peerlane._native import Lease, Refusal, Role, View
+from peerlane._native import Lease, Refusal, Role, make_view
 from peerlane._queues.backend import Backend
 from peerlane._queues.streams.channel import OPENING, Index, StreamChannels
-from peerlane._runtime import process
+from peerlane._runtime import interrupts, process
+from peerlane._runtime.component import Closing
 from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._transfer.transfer import until_copied
 
@@ -39,7 +38,7 @@ _reading = weakref.WeakKeyDictionary()
 process.on(process.InChild.MODULES, _reading.clear)
 
 
-class ArrayStream:
+class ArrayStream(Closing):
     """The `(name, array)` of one stream, for `for` or `async for`.
 
     It ends only after the last array that the sender had. Closing or dropping it gives up the rest.
@@ -92,21 +91,6 @@ class ArrayStream:
         """Gives up the rest. Arrays that it has given stay valid."""
         self._closed = True
         self._events.close()
-
-    async def aclose(self) -> None:
-        self.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        self.close()
 
     def _interrupt(self) -> None:
         """Ends the stream after an error. One that has not begun can be waited for again."""
@@ -257,12 +241,18 @@ class _Receiver:
                 return None
         return head
 
-    def _builder(self, memory: P2PBuffer) -> _Builder:
-        view, spec = view_of(memory), self.channels.messages.spec
-        on_host = view.device.capabilities.host_accessible
-        # A tuple drops its last item first, so the sweep finds the memory free.
-        owner = (_SweepWhenDropped(self._sweeper), view) if on_host else view.owner
-        return _Builder(view, owner, spec.broadcast, spec.like_multiprocessing)
+    def _builder(self, piece: P2PBuffer) -> ArrayBuilder:
+        view, spec = view_of(piece), self.channels.messages.spec
+        memory: Any = make_view(
+            view.owner, view.device, _BYTE, view.address, [view.nbytes], [1], True, -1
+        )
+        if view.device.capabilities.host_accessible:
+            # A tuple drops its last item first, so the sweep finds the memory free.
+            owner = _SweepWhenDropped(self._sweeper), memory
+            memory = exports.described(memory.owned_by(owner))
+        return ArrayBuilder(
+            memory, view.device, None, spec.broadcast, False, spec.like_multiprocessing
+        )
 
 
 class _Sweeper:
@@ -284,26 +274,7 @@ class _SweepWhenDropped:
     def __init__(self, sweeper: _Sweeper) -> None:
         self.sweeper = sweeper
 
-    # It runs no bytecode: a Ctrl-C that is raised within a destructor is lost.
-    __del__ = property(operator.attrgetter("sweeper.sweep"))
-
-
-class _Builder:
-    """The array builder for each array of a piece in turn."""
-
-    def __init__(self, memory: View, owner: object, shared: bool, private_ndarrays: bool) -> None:
-        self.device, self.offset = memory.device, 0
-        self.private_ndarrays = private_ndarrays
-        layout = owner, memory.device, _BYTE, memory.address, [memory.nbytes], [1]
-        # By whether an array must be writable
-        self._views = [_native.make_view(*layout, each, -1) for each in (not shared, True)]
-        on_host = memory.device.capabilities.host_accessible
-        self._bytes = [exports.described(view) for view in self._views] if on_host else None
-
-    def array(self, dtype: DType, shape: tuple[int, ...], *, must_write: bool = False) -> Any:
-        if self._bytes:
-            return np.ndarray(shape, dtype, self._bytes[must_write], self.offset)
-        return P2PBuffer(views.dense(self._views[must_write], dtype, shape, self.offset))
+    __del__ = interrupts.destructor_that_calls("sweeper.sweep")
 
 
 def _asker() -> object:

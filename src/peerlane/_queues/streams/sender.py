@@ -15,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 from peerlane._arguments import KIB, MIB, at_least, round_up
-from peerlane._arrays import tracking, views
+from peerlane._arrays import forms, tracking, views
 from peerlane._arrays.buffer import P2PBuffer
 from peerlane._arrays.dtypes import DType
 from peerlane._channels import packing
@@ -82,14 +82,14 @@ async def _one_by_one(pairs: Iterable[Any]) -> AsyncIterable[Any]:
         del pair
 
 
-def _checked(pair: Any) -> tuple[Any, View, packing.Form]:
+def _checked(pair: Any) -> tuple[Any, View, forms.Form]:
     if not isinstance(pair, (tuple, list)) or len(pair) != 2:
         raise TypeError(f"a stream is made of (name, array), not of {type(pair).__name__}s")
     name, array = pair
     if type(name) is not str:
         pickle.dumps(name)
     try:
-        view, form = packing.take_apart(array)
+        view, form = forms.take_apart(array)
     except TypeError as error:
         raise TypeError(f"cannot stream {name!r:.200}: {error}") from None
     return name, view, form
@@ -145,7 +145,7 @@ class _Sender:
             yield from self._channels.until(self._open, _TURN)
         yield from self._send(last=True)
 
-    def _schedule(self, name: Any, view: View, form: packing.Form) -> Steps[None]:
+    def _schedule(self, name: Any, view: View, form: forms.Form) -> Steps[None]:
         """An array is split only if no piece can hold it."""
         if self._stream is None:
             yield from self._channels.until(self._open, _TURN)

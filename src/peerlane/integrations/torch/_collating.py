@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data._utils import collate as standard  # where PyTorch's manual says to extend it
 
+from peerlane._arrays.tensors import is_dense
 from peerlane._queues.drop_in import Queue, lend
-from peerlane.integrations.torch._tensors import is_dense
 
 
 def collate(batch: Any) -> Any:

@@ -10,6 +10,7 @@ import torch
 from peerlane._arguments import member
 from peerlane._arrays import dtypes, nests, views
 from peerlane._arrays.buffer import P2PBuffer, view_of
+from peerlane._arrays.tensors import is_dense
 from peerlane._devices.callers import Caller, in_thread, on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._fabric import Fabric
@@ -21,7 +22,6 @@ from peerlane.integrations.torch._tensors import (
     DeviceLike,
     as_tensor,
     device_of,
-    is_dense,
 )
 
 _END = object()

@@ -12,6 +12,7 @@ from peerlane._arguments import size_text
 from peerlane._arrays import views
 from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._arrays.foreign import Foreign, Users
+from peerlane._arrays.tensors import can_live_on
 from peerlane._buffers import context
 from peerlane._devices import registry, streams
 from peerlane._devices.cuda import frameworks
@@ -42,10 +43,6 @@ def _shared_fabric() -> Fabric:
 def device_of(device: DeviceLike) -> Device:
     """Returns the device. As in PyTorch, a bare number is a GPU's."""
     return registry.device(f"cuda:{device}" if isinstance(device, int) else device)
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 class Allocator:
@@ -83,8 +80,7 @@ def as_tensor(buffer: P2PBuffer) -> Any:
     """
     view = view_of(buffer)
     if not isinstance(view.owner, Foreign):
-        is_usable = view.device.capabilities.host_accessible or torch.cuda.is_available()
-        return from_dlpack(buffer) if is_usable else buffer
+        return from_dlpack(buffer) if can_live_on(view.device) else buffer
     tensor = cast(torch.Tensor, view.owner.memory)
     # Once it is freed, PyTorch then waits for these streams before it reuses the memory.
     tensor.record_stream(torch.cuda.current_stream(tensor.device))
