@@ -100,6 +100,50 @@ def test_a_message_beyond_the_fabrics_limit_is_refused_and_kept(a, b):
     assert away.run("fabric.scheduler.statistics().bytes") == 10 * MIB
 
 
+def test_a_batch_leaves_room_within_the_fabrics_limit(a, b):
+    home, away = a.python(), b.python()
+    for each in (home, away):
+        each.run("fabric = pl.Fabric(network='eth0', memory_limit=24 * MIB)")
+    connect(home, away)
+    away.run("q.put_many([pattern(4 * MIB)] * 8), q.shutdown()")
+    assert (
+        away.run("""
+        count = 0
+        while q.qsize():
+            count += len(q.get_many(8))
+        count
+    """)
+        == 8
+    )
+
+
+def test_gets_that_are_cancelled_at_once_lose_nothing(pair):
+    home, away = pair
+    connect(home, away)
+    home.run("q.put_many(range(300))")
+    assert away.run("""
+        async def hasty():
+            got = []
+            for number in range(1500):
+                task = asyncio.ensure_future(q.aget())
+                await asyncio.sleep(number % 9 * 2e-4)
+                task.cancel()
+                await asyncio.wait([task])
+                got += [] if task.cancelled() else [task.result()]
+            q.shutdown()
+            return got + list(q)
+        asyncio.run(hasty())
+    """) == list(range(300))
+
+
+def test_a_dropped_reader_holds_up_no_broadcast(pair):
+    home, away = pair
+    home.run("q = fabric.queues.create_broadcast('cpu', ['cpu', 'cpu'], capacity=2)")
+    away.run("q.reader(1).qsize()", q=home.pickled("q"))
+    passed = home.run("[(q.put(i, timeout=5), q.reader(0).get())[1] for i in range(9)]")
+    assert passed == list(range(9))
+
+
 def test_a_home_that_is_slow_to_find_memory_does_not_look_dead(frail):
     home, away = frail
     home.run("""

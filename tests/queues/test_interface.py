@@ -1,5 +1,6 @@
 """The interface that all queues share, on a local one, and what is particular to its handles."""
 
+import functools
 import multiprocessing
 import os
 import pickle
@@ -20,6 +21,7 @@ def test_the_contract_holds(fabric, name):
 
 def test_a_subclass_can_override_put_and_get():
     class Doubling(pl.Queue):
+        @functools.wraps(pl.Queue.put)
         def put(self, obj, block=True, timeout=None):
             super().put(obj=obj * 2, block=block, timeout=timeout)
 
@@ -43,6 +45,22 @@ def test_an_unpickled_queue_works_in_the_processs_fabric(run_program):
             print(len(channel.get_many(2)))
     """
     assert run_program(code).split() == ["8", "2"]
+
+
+def test_a_queue_outlasts_the_fabrics_that_it_works_in(run_program):
+    code = """
+        import pickle
+        with pl.P2PMessageQueueFactory() as factory:
+            channel = pickle.loads(pickle.dumps(made := factory.create_queue("cpu", "cpu")))
+            schedule, fabrics = pl.P2PTransferScheduler.schedule, [pl.Fabric(), pl.Fabric()]
+            def too_late(*arguments):
+                fabrics and fabrics.pop(0).close()
+                return schedule(*arguments)
+            pl.P2PTransferScheduler.schedule = too_late
+            channel.put(np.ones(8 * MIB, "u1"))
+            print(channel.get().all(), fabrics)
+    """
+    assert run_program(code) == "True []"
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -150,3 +150,19 @@ def test_a_forked_child_never_pulls_into_its_parents_memory(run):
         print(own.arrays[0], private.arrays[0], pooled.arrays[0])
     """
     assert run(code) == ["0 2 2.0 2 2.0", "True", "1.0 1.0 1.0"]
+
+
+def test_an_exit_handler_can_wait_for_a_follower_to_end(run_program):
+    code = """
+        import atexit, subprocess
+        fabric, name = pl.Fabric(), f"ending-{os.getpid()}"
+        atexit.register(lambda: print(follower.wait(30)))
+        publisher = fabric.coherence.publish([np.zeros(4)], name)
+        follow = (
+            f"import peerlane as pl; s = pl.Fabric().coherence.subscribe({name!r})\\n"
+            "s.pull(); print()\\ntry: s.pull()\\nexcept pl.ShutDown: pass"
+        )
+        follower = subprocess.Popen([sys.executable, "-uc", follow], stdout=subprocess.PIPE)
+        follower.stdout.readline()
+    """
+    assert run_program(code) == "0"

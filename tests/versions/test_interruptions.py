@@ -180,3 +180,21 @@ def test_a_pull_gives_up_on_arrays_that_wait_for_a_future(fabric, gate, delta):
         subscriber.pull(0.01)
     gate.set_result(None), reading.result(LIMIT)
     assert (seen.any(), subscriber.pull(LIMIT), same(into, live)) == (False, 2, True)
+
+
+def test_a_waiting_task_sees_the_version_of_an_interrupted_update(fabric):
+    publisher = fabric.coherence.publish([np.zeros(9)])
+    subscriber = fabric.coherence.subscribe(publisher.handle)
+
+    async def main():
+        subscriber.pull(LIMIT)
+        pulling = asyncio.ensure_future(subscriber.apull())
+        await asyncio.sleep(0)
+        for _ in interruptions(publisher.update):
+            if publisher.version > subscriber.version:
+                assert await asyncio.wait_for(pulling, LIMIT) == publisher.version
+                pulling = asyncio.ensure_future(subscriber.apull())
+                await asyncio.sleep(0)
+        await pulling
+
+    asyncio.run(main())

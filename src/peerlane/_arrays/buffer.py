@@ -400,7 +400,7 @@ def last_view_of(buffer: P2PBuffer) -> View:
 
 
 def leave_shared_state(buffer: P2PBuffer) -> None:
-    """Gives a closed buffer a shared state of its own, so that it keeps nothing of its views'."""
+    """Parts a closed buffer from the state that it shared with its views."""
     latest, buffer._shared_state = buffer.transfer, None
     shared_state_of(buffer).transfer = latest
 

@@ -5,11 +5,15 @@ the oldest fabric that is open, so that the fabric's limits and statistics hold 
 """
 
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._errors import ClosedError
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer.scheduler import P2PTransferScheduler
+
+_Result = TypeVar("_Result")
 
 
 class Context(NamedTuple):
@@ -28,14 +32,15 @@ class Context(NamedTuple):
 class ContextUser:
     """Finds a context that is open, each time that one is needed."""
 
-    def __init__(self, preferred: Context | None = None) -> None:
-        self.preferred = preferred
+    def __init__(self, preferred: Context | None = None, *, borrows: bool = True) -> None:
+        """Prefers one context. After that it takes a fabric's if it `borrows`, and else a spare."""
+        self.preferred, self._borrows = preferred, borrows
         self._spare: Context | None = None
 
     def get(self) -> Context:
         if self.preferred and not self.preferred.buffers.closed:
             return self.preferred
-        for buffers in list(_of_fabrics):
+        for buffers in list(_of_fabrics) if self._borrows else ():
             if not buffers.closed:
                 return Context.of(buffers)
         if self._spare is None:  # all users share it, and the last one closes it
@@ -43,6 +48,16 @@ class ContextUser:
             self._spare = shared or Context.of(P2PBufferFactory())
             _users_of_spare.add(self)
         return self._spare
+
+    def run(self, work: Callable[[Context], _Result]) -> _Result:
+        """Does work in a context, and again in the next if another thread closes that meanwhile."""
+        while True:
+            context = self.get()
+            try:
+                return work(context)
+            except ClosedError:
+                if self.get() == context:
+                    raise
 
     def close(self) -> None:
         spare, self._spare = self._spare, None

@@ -22,7 +22,7 @@ from peerlane._native import BlockRef, Channel, Policy
 
 if TYPE_CHECKING:
     from peerlane._channels.endpoint import Endpoint
-    from peerlane._channels.file import QueueFile
+    from peerlane._channels.file import ChannelFile
 
 _CHECK_EVERY = 4 * MIB  # reading the system's free memory takes as long as filling a megabyte
 _COMMIT_FROM, _COMMIT_STEP = 64 * KIB, 128 * MIB
@@ -63,7 +63,7 @@ class State(NamedTuple):
 
 
 class MappedChannel(Channel):
-    def __init__(self, file: QueueFile, spec: Spec) -> None:
+    def __init__(self, file: ChannelFile, spec: Spec) -> None:
         options, first = spec.options, spec.destinations[0]
         policy = Policy[options.backpressure.upper()]
         limits = options.capacity, options.max_bytes, policy, len(spec.destinations), spec.broadcast

@@ -66,7 +66,9 @@ class Codec:
     def __init__(
         self, channel: MappedChannel, spec: Spec, reader: int, context: Context | None
     ) -> None:
-        self._channel, self._spec, self._context = channel, spec, ContextUser(context)
+        self._channel, self._spec = channel, spec
+        # A program that uses the drop-in queue expects no fabric to bear on it.
+        self.context = ContextUser(context, borrows=not spec.like_multiprocessing)
         self._find = functools.cache(registry.device)  # a GPU's UUID takes a search
         self._destination = spec.destinations[reader]
         self._strategy = TransferStrategy(verify=True) if spec.options.verify else None
@@ -104,7 +106,8 @@ class Codec:
         return Loaned(_HOST, block_ref, views.dense(self._host_view(block_ref), dtype, shape))
 
     def copy(self, source: P2PBuffer, target: P2PBuffer, start: int, count: int | None) -> Transfer:
-        return self.context.scheduler.schedule(source, target, start, 0, count, self._strategy)
+        arguments = source, target, start, 0, count, self._strategy
+        return self.context.run(lambda context: context.scheduler.schedule(*arguments))
 
     def _load_arrays(
         self, outgoing: OutgoingMessage, arrays: list[View], loaned: Loaned | None
@@ -182,7 +185,7 @@ class Codec:
         return packing.unpack(kind, body, builders)
 
     def _upload(self, buffer: P2PBuffer) -> P2PBuffer:
-        return self.counted(self.context.buffers.create(buffer, self.device()))
+        return self.counted(self.context.run(lambda own: own.buffers.create(buffer, self.device())))
 
     def contents(self, kind: int, payload: bytes, block_refs: list[BlockRef]) -> packing.Packed:
         """A message as it was packed, though each array is bytes, with some to spare."""
@@ -236,12 +239,8 @@ class Codec:
         layout = _BYTE, block_ref.address, [block_ref.nbytes], [1]
         return _native.make_view(block_ref, self._channel.host, *layout, True, -1)
 
-    @property
-    def context(self) -> Context:
-        return self._context.get()
-
     def close(self) -> None:
-        self._context.close()
+        self.context.close()
 
 
 def check(payload: bytes, block_refs: list[BlockRef], checksum: int) -> None:

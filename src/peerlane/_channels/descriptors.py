@@ -1,6 +1,6 @@
-"""Keeps descriptors of GPU memory that belongs to a queue, and not to any process.
+"""Keeps descriptors of GPU memory that belongs to a channel, and not to any process.
 
-They lie in one unread packet, in a socket that all the queue's processes hold and only peek at.
+They lie in one unread packet, in a socket that all its processes hold and only peek at.
 A change sends a new packet before it removes the old, so a death at any point loses no descriptor.
 """
 

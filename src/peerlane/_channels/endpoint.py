@@ -1,4 +1,4 @@
-"""`Endpoint`: one handle's use of a channel. Queues, streams and versions each have some."""
+"""`Endpoint` joins a channel, sends and takes its messages, and waits for room or for a message."""
 
 import collections
 import contextlib
@@ -16,7 +16,7 @@ from peerlane._buffers.context import Context
 from peerlane._channels import members
 from peerlane._channels.channel import LOCK_SECONDS, STOPPED_HOLDER, MappedChannel
 from peerlane._channels.codec import Codec, OutgoingMessage, check
-from peerlane._channels.file import QueueFile
+from peerlane._channels.file import ChannelFile
 from peerlane._channels.options import Backpressure, Spec
 from peerlane._channels.segments import FIRST_SEGMENT
 from peerlane._channels.watcher import Notification
@@ -53,7 +53,7 @@ class Endpoint:
 
     def __init__(
         self,
-        file: QueueFile,
+        file: ChannelFile,
         spec: Spec,
         reader: int | None = None,
         context: Context | None = None,
@@ -63,7 +63,7 @@ class Endpoint:
         """Takes a `reader` only at the receiving end of a broadcast. Errors name the `subject`."""
         self.member: Member | None = None
         self.spec, self.reader, self._context, self._subject = spec, reader, context, subject
-        self._file: QueueFile | None = file
+        self._file: ChannelFile | None = file
         self.held_up_by_streams = _held_up_by_streams(spec)
         self.before_leaving: Callable[[], None] | None = None
         """It is called before the endpoint is closed, or its process ends normally."""
@@ -81,7 +81,7 @@ class Endpoint:
 
     @classmethod
     def reopen(
-        cls, file: QueueFile, spec: Spec, reader: int | None, context: Context | None = None
+        cls, file: ChannelFile, spec: Spec, reader: int | None, context: Context | None = None
     ) -> Self:
         """Makes one for a process that has been given a handle. Earlier deaths are no news."""
         endpoint = cls(file, spec, reader, context)
@@ -102,7 +102,7 @@ class Endpoint:
         return self._file is None
 
     @property
-    def file(self) -> QueueFile:
+    def file(self) -> ChannelFile:
         """Raises `ClosedError` once the endpoint is closed."""
         if (file := self._file) is None:
             raise ClosedError(f"the {self._subject} is closed")

@@ -18,10 +18,10 @@ from peerlane._sharing import rendezvous
 from peerlane._sharing.offers import Offer, Ticket, process_being_started
 
 _lock = threading.RLock()
-_files: "weakref.WeakValueDictionary[str, QueueFile]" = weakref.WeakValueDictionary()
+_files: "weakref.WeakValueDictionary[str, ChannelFile]" = weakref.WeakValueDictionary()
 
 
-class QueueFile(Offer):
+class ChannelFile(Offer):
     """Owns `fds`: the memory's, and for queues to GPUs, both ends of their descriptor store."""
 
     def __init__(self, fds: list[int], key: str | None = None) -> None:
@@ -52,7 +52,7 @@ class QueueFile(Offer):
             return mapped_channel
 
 
-def create(queues: int, *, for_gpus: bool) -> QueueFile:
+def create(queues: int, *, for_gpus: bool) -> ChannelFile:
     fds: list[int] = []
     try:
         fds.append(os.memfd_create("peerlane-queue"))
@@ -63,25 +63,25 @@ def create(queues: int, *, for_gpus: bool) -> QueueFile:
         for fd in fds:
             os.close(fd)
         raise OutOfMemoryError(f"cannot make a queue: {error.strerror}; see ulimit -a") from None
-    return QueueFile(fds)
+    return ChannelFile(fds)
 
 
-def adopt(key: str, fds: list[int]) -> QueueFile:
+def adopt(key: str, fds: list[int]) -> ChannelFile:
     """A process has one mapping of a queue, however many handles it opens."""
     with _lock:
         if (known := _files.get(key)) is None:
-            return QueueFile(fds, key)
+            return ChannelFile(fds, key)
     for fd in fds:
         os.close(fd)
     return known
 
 
-def redeem(ticket: Ticket) -> QueueFile:
+def redeem(ticket: Ticket) -> ChannelFile:
     rendezvous.check_version(ticket.version, "a queue")
     return _files.get(ticket.key) or adopt(*ticket.redeem("a queue"))
 
 
-def _inherit(version: int, key: str, duplicates: list[Any]) -> QueueFile:
+def _inherit(version: int, key: str, duplicates: list[Any]) -> ChannelFile:
     rendezvous.check_version(version, "a queue")
     fds = [duplicate.detach() for duplicate in duplicates]
     for fd in fds:

@@ -1,4 +1,4 @@
-"""What a caller can ask of a queue, and what every process has to know about one."""
+"""The options of a queue, and the `Spec` by which every process opens a channel."""
 
 import enum
 import numbers

@@ -1,6 +1,6 @@
-"""A queue's GPU memory: its segments, this process's mappings of them, and what was dropped.
+"""A channel's GPU memory: its segments, this process's mappings of them, and what was dropped.
 
-Every change to the segments makes the queue's `segment_revision` odd before it, and even after it.
+Every change to the segments makes its `segment_revision` odd before it, and even after it.
 A sender keeps a block only if the revision is even, and the one at which it saw that segment. So
 nobody begins to use a segment that is being removed, even if the remover dies half-way.
 

@@ -1,4 +1,4 @@
-"""Waits for a queue's notifications. One thread does so for all the tasks of a process."""
+"""Sleeps until a channel is notified. One thread does so for all the asyncio tasks of a process."""
 
 import contextlib
 import threading

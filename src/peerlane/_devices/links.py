@@ -154,7 +154,7 @@ def _probe_here(a: Device, b: Device) -> Probe | None:
 
 
 def _probe_elsewhere(wanted: list[Pair], afresh: bool) -> dict[Pair, Probe]:
-    """Takes what other processes have found, and has a probe process probe the rest."""
+    """Takes what other processes have found, and probes the rest in a helper process."""
     cache, found = ProbeCache(), dict[Pair, Probe]()
 
     def unknown(pairs: list[Pair]) -> list[Pair]:

@@ -37,7 +37,7 @@ class RemoteRef:
 
     @property
     def has_lapsed(self) -> bool:
-        """Whether it has ended with its connection. A new one may succeed."""
+        """Whether it has ended with its session. A new one may succeed."""
         return self.peer.close_reason is not None or self.peer.node.process != os.getpid()
 
     def call(self, service: Service, *arguments: Any, seconds: float = math.inf) -> Future[Any]:
@@ -89,6 +89,8 @@ class ClientSession:
             self.node.send(self.address.agent, Message(kind, self.session, number, body))
 
     def call(self, reply: Future[Any], body: object, seconds: float) -> None:
+        if reply.cancelled():
+            return
         self.expect()
         self._replies[number := next(_numbers)] = reply
         reply.add_done_callback(

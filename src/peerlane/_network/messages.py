@@ -33,7 +33,7 @@ class Kind(enum.Enum):
 class Message(NamedTuple):
     kind: Kind
     session: int
-    """Names one peer and its client. A new connection begins a new one."""
+    """Names one session of a client with a server. Connecting again begins a new one."""
     number: int = 0
     """Of a call or a remote reference."""
     body: Any = None

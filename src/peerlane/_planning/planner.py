@@ -8,11 +8,11 @@ from weakref import WeakKeyDictionary
 from peerlane._arguments import at_least, integer
 from peerlane._errors import TopologyError
 from peerlane._planning import trees
+from peerlane._planning.broadcasts import route_broadcast
 from peerlane._planning.explanation import AT_THE_BOUND, explained
 from peerlane._planning.flows import route_transfer
 from peerlane._planning.model import LARGE_BYTES, Delay
 from peerlane._planning.network import Cut, Network, Pair, Shares, total
-from peerlane._planning.broadcasts import route_broadcast
 from peerlane._planning.plan import Plan, Route, TransferKind
 from peerlane._topology.graph import HOST, Topology
 

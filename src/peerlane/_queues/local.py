@@ -275,13 +275,23 @@ class LocalQueue(Port):
         messages = self._decode_many(first, most, self.decode)
         return messages if self._dtype is None else np.array(messages, self._dtype.base)
 
-    def receive_packed(self, most: int, deadline: float) -> Steps[list[packing.Packed]]:
-        """Takes up to `most` messages as they were packed, or with 0 looks at the next."""
+    def receive_packed(
+        self, most: int, most_bytes: int, deadline: float
+    ) -> Steps[list[packing.Packed]]:
+        """Takes up to `most` messages as they were packed, or with 0 looks at the next.
+
+        It stops once they come to `most_bytes`.
+        """
         codec, endpoint = self._join(_RECEIVES), self.endpoint
+
+        def contents(taken: Taken) -> packing.Packed:
+            nonlocal most_bytes
+            _, body, arrays = packed = codec.contents(*endpoint.verified(taken)[:3])
+            most_bytes -= len(body) + sum(array.nbytes for array in arrays)
+            return packed
+
         first = yield from self._until_taken(endpoint.take if most else endpoint.peek, deadline)
-        return self._decode_many(
-            first, most, lambda each: codec.contents(*endpoint.verified(each)[:3])
-        )
+        return self._decode_many(first, most, contents, lambda: most_bytes <= 0)
 
     def decode(self, taken: Taken, copy: bool = False) -> Any:
         kind, payload, block_refs, _, _ = taken
@@ -319,10 +329,16 @@ class LocalQueue(Port):
         taken = self.endpoint.take()  # the short way may be shut
         return taken if isinstance(taken, Refusal) else bytearray(taken[1])
 
-    def _decode_many(self, first: Taken, most: int, decode: Callable[[Taken], Any]) -> list[Any]:
+    def _decode_many(
+        self,
+        first: Taken,
+        most: int,
+        decode: Callable[[Taken], Any],
+        is_enough: Callable[[], bool] = bool,
+    ) -> list[Any]:
         """Takes the messages singly, so that one that cannot be decoded costs no other."""
         messages = [decode(first)]
-        while len(messages) < most and not self.endpoint.deferred:
+        while len(messages) < most and not (self.endpoint.deferred or is_enough()):
             try:
                 if isinstance(taken := self.endpoint.take(), Refusal):
                     break

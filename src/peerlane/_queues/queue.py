@@ -10,7 +10,7 @@ from peerlane._buffers.context import Context
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._channels import members
 from peerlane._channels.endpoint import Endpoint
-from peerlane._channels.file import QueueFile
+from peerlane._channels.file import ChannelFile
 from peerlane._channels.options import P2PMessageQueueOptions, QueueMode, Spec
 from peerlane._devices import registry
 from peerlane._devices.callers import on_callers_streams
@@ -37,7 +37,7 @@ class P2PMessageQueue(members.Handle, Closing):
 
     def __init__(
         self,
-        file: QueueFile,
+        file: ChannelFile,
         spec: Spec,
         reader: int | None = None,
         buffers: P2PBufferFactory | None = None,
@@ -50,7 +50,7 @@ class P2PMessageQueue(members.Handle, Closing):
         self._readers: dict[int, P2PMessageQueue] = {}
         if isinstance(backend, LocalQueue):
             for name in ("put", "get"):  # each is then one native call, unless a subclass has one
-                if getattr(getattr(type(self), name), "__module__", "").startswith("peerlane."):
+                if getattr(type(self), name) in PASSING_ON:
                     setattr(self, name, getattr(backend, name))
 
     def _endpoints(self) -> list[object]:
@@ -97,6 +97,8 @@ class P2PMessageQueue(members.Handle, Closing):
     def reader(self, number: int) -> "P2PMessageQueue":
         """The receiving end of a broadcast for the destination with this number."""
         number = self._backend.spec.reader(number)
+        if not isinstance(self._backend, LocalQueue):  # kept here, it would hold up the sender
+            return handle_of(self._backend.open_reader(number))
         if number not in self._readers or self._readers[number].closed:
             self._readers[number] = handle_of(self._backend.open_reader(number))
         return self._readers[number]
@@ -274,6 +276,10 @@ class P2PMessageQueue(members.Handle, Closing):
         return self._backend.deadline(True, timeout)
 
 
+PASSING_ON: list[object] = [P2PMessageQueue.put, P2PMessageQueue.get]
+"""The methods that only pass a call on to a local backend, whose own can take their place."""
+
+
 # What the layers above need of a queue, and users do not.
 
 
@@ -288,7 +294,7 @@ def handle_of(backend: Backend, kind: type[P2PMessageQueue] = P2PMessageQueue) -
 
 
 def reopen(
-    kind: type[P2PMessageQueue], file: QueueFile, spec: Spec, reader: int | None
+    kind: type[P2PMessageQueue], file: ChannelFile, spec: Spec, reader: int | None
 ) -> P2PMessageQueue:
     """Unpickles a queue on its own host."""
     return handle_of(LocalQueue(Endpoint.reopen(file, spec, reader)), kind)

@@ -48,6 +48,10 @@ class AtExit(enum.Enum):
 
 Stage: TypeAlias = BeforeFork | InParent | InChild | AtExit
 
+# These also run before the `atexit` handlers that a program had when it came to need them. Such a
+# handler may wait for a process that waits for this one to leave. Running twice does no harm.
+_IN_THEIR_TURN: list[Stage] = [AtExit.TRANSFERS, AtExit.CHANNELS, AtExit.NETWORK]
+
 _hooks: dict[Stage, dict[Hook, None]] = collections.defaultdict(dict)
 _arranged_in = 0  # the process whose `multiprocessing` knows of the hooks for exit
 
@@ -55,6 +59,8 @@ _arranged_in = 0  # the process whose `multiprocessing` knows of the hooks for e
 def on(stage: Stage, hook: Hook) -> None:
     """Has `hook` called at that stage. Adding it again changes nothing."""
     global _arranged_in
+    if hook not in _hooks[stage] and stage in _IN_THEIR_TURN:
+        atexit.register(_run, _IN_THEIR_TURN[: _IN_THEIR_TURN.index(stage) + 1])
     _hooks[stage][hook] = None
     util = sys.modules.get("multiprocessing.util")
     if util and isinstance(stage, AtExit) and _arranged_in != os.getpid():

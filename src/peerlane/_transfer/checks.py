@@ -1,4 +1,4 @@
-"""Refuses a wrong request before a byte moves. The core trusts what has passed here."""
+"""Checks the arrays and ranges of a request, which the core trusts. `blocks.py` checks lists."""
 
 import bisect
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What every version of a publication holds, and where in a snapshot each array lies."""
+"""The arrays of a publication, their places in a snapshot, and the check that a user's match."""
 
 import functools
 import importlib

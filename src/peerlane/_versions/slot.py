@@ -28,6 +28,7 @@ from peerlane._channels.options import (
     QueueMode,
     Spec,
 )
+from peerlane._channels.watcher import SWEEP_SECONDS
 from peerlane._devices.device import Device
 from peerlane._errors import ClosedError, PeerLostError, ShutDown
 from peerlane._native import BlockRef, Lease, Refusal, Role, make_view
@@ -75,7 +76,7 @@ class VersionSlot:
     _shown = 0
     _coming = 0, 0  # the place in the queue of the version that is being published, and its number
 
-    def __init__(self, memory: file.QueueFile, spec: Spec, subject: str = "Subscriber") -> None:
+    def __init__(self, memory: file.ChannelFile, spec: Spec, subject: str = "Subscriber") -> None:
         self.name = spec.options.name
         self._endpoint = Endpoint(memory, spec, subject=subject)
         self._wishes: list[Lease] = []
@@ -143,11 +144,11 @@ class VersionSlot:
 
     def write_blob(self, value: object, *more: memoryview) -> BlockRef:
         """A pickle, and after it any further bytes."""
-        pieces = [memoryview(pickle.dumps(value, 5)), *more]
-        block_ref = self.channel.new_block_ref(8 + sum(map(len, pieces)), math.inf)
+        parts = [memoryview(pickle.dumps(value, 5)), *more]
+        block_ref = self.channel.new_block_ref(8 + sum(map(len, parts)), math.inf)
         memory, start = memoryview(block_ref), 0
-        for piece in (memoryview(len(pieces[0]).to_bytes(8, "little")), *pieces):
-            memory[start : (start := start + len(piece))] = piece
+        for part in (memoryview(len(parts[0]).to_bytes(8, "little")), *parts):
+            memory[start : (start := start + len(part))] = part
         return block_ref
 
     def publish(self, version: Version) -> Steps[None]:
@@ -160,11 +161,12 @@ class VersionSlot:
         try:
             yield from self._insist(lambda: self._endpoint.offer(outgoing))
             yield from self.settle()
+            self.channel.notify(Role.RECEIVES)
         except BaseException:
             with contextlib.suppress(ClosedError):
                 self._retire()
+                self.channel.notify(Role.RECEIVES)
             raise
-        self.channel.notify(Role.RECEIVES)
 
     def settle(self) -> Steps[None]:
         """Retires the version that an interrupted `publish` may have left before the latest."""
@@ -172,7 +174,7 @@ class VersionSlot:
 
     @property
     def shown(self) -> int:
-        """The version that subscribers see. Only the queue knows how far a `publish` has come."""
+        """The version that subscribers see. Only the channel knows how far a `publish` has come."""
         (place, number), member = self._coming, self._endpoint.member
         if member and (state := member.channel.state()).sent > place <= state.readers[0].taken:
             return number
@@ -244,7 +246,9 @@ class VersionSlot:
             return Refusal.NONE
 
         try:
-            return (yield from self._endpoint.until(Role.RECEIVES, attempt, deadline))
+            return (
+                yield from self._endpoint.until(Role.RECEIVES, attempt, deadline, SWEEP_SECONDS)
+            )
         except queue.Empty as error:
             late = f"no version after {self._seen[1].version} came in time"
             raise TimeoutError(STOPPED_HOLDER if str(error) == STOPPED_HOLDER else late) from None

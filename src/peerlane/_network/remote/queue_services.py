@@ -1,5 +1,6 @@
 """The services by which a queue's owner, the process that pickled it, acts for other hosts."""
 
+import asyncio
 import contextlib
 import functools
 import weakref
@@ -13,7 +14,7 @@ from peerlane._arguments import MIB
 from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._buffers.context import Context
 from peerlane._channels.endpoint import Endpoint
-from peerlane._channels.file import QueueFile
+from peerlane._channels.file import ChannelFile
 from peerlane._channels.options import Spec
 from peerlane._channels.packing import RECORD
 from peerlane._errors import ClosedError, PeerLostError, ShutDown, StaleHandleError
@@ -37,20 +38,21 @@ class _Delivery:
     messages: list[WireMessage]
 
 
-# Those that a connection's end has interrupted, by their handle, which may connect again.
-_stranded: "weakref.WeakKeyDictionary[QueueFile, dict[bytes, _Delivery]]"
+# Those that a session's end has interrupted, by their handle, which may connect again.
+_stranded: "weakref.WeakKeyDictionary[ChannelFile, dict[bytes, _Delivery]]"
 _stranded = weakref.WeakKeyDictionary()
 
 
 class _Proxy:
     def __init__(
-        self, file: QueueFile, spec: Spec, reader: int | None, token: bytes, context: Context
+        self, file: ChannelFile, spec: Spec, reader: int | None, token: bytes, context: Context
     ) -> None:
         self._file, self._token = file, token
         self._reopen = functools.partial(Endpoint.reopen, file, spec, reader, context)
         self._queue = LocalQueue(self._reopen())
         self._roles: set[Role] = set() if reader is None else {Role.RECEIVES}
         self._knows_of_shutdown = False
+        self.taking = asyncio.Lock()
         self.delivery = _stranded.get(file, {}).pop(token, None)
 
     @contextlib.contextmanager
@@ -94,7 +96,7 @@ class _Proxy:
 async def attach(
     state: ReferenceState, key: str, spec: Spec, reader: int | None, token: bytes
 ) -> None:
-    if not isinstance(file := offers.own(key), QueueFile):
+    if not isinstance(file := offers.own(key), ChannelFile):
         raise StaleHandleError(
             "the handle of a queue is stale: the process that made it has closed the queue; keep "
             "it until the other host has opened the handle"
@@ -107,7 +109,9 @@ async def attach(
 
 async def lend_scratch(state: ReferenceState, size: int) -> Region:
     """Memory for the bulk of messages. Other calls name it by its remote reference."""
-    allocate = functools.partial(state.context.buffers.create_empty, "cpu", size, pooled=False)
+    allocate = functools.partial(
+        state.server_session.node.staging_pool.allocate, size, pooled=False
+    )
     state.thing = view_of(await suspend(calling(allocate)))  # this thread has pings to answer
     return state.lend(state.thing)
 
@@ -136,16 +140,17 @@ async def put(
 
 
 async def take(
-    state: ReferenceState, most: int, received: int, seconds: float | None
+    state: ReferenceState, most: int, most_bytes: int, received: int, seconds: float | None
 ) -> tuple[int, Contents]:
     """Gives the delivery's number, or 0 for a mere look, which `most=0` asks for."""
     proxy: _Proxy = state.thing
-    await acknowledge(state, received)
-    with proxy.acting(Role.RECEIVES) as queue:
-        if proxy.delivery is None or not proxy.delivery.number:
-            messages = await _take(queue, most, seconds)
-            proxy.delivery = _Delivery(received + 1 if most else 0, messages)
-    return proxy.delivery.number, wire.encode(proxy.delivery.messages)[0]
+    async with proxy.taking:  # a call may come before the cancellation of the last
+        await acknowledge(state, received)
+        with proxy.acting(Role.RECEIVES) as queue:
+            if proxy.delivery is None or not proxy.delivery.number:
+                messages = await _take(queue, most, most_bytes, seconds)
+                proxy.delivery = _Delivery(received + 1 if most else 0, messages)
+        return proxy.delivery.number, wire.encode(proxy.delivery.messages)[0]
 
 
 async def unload(state: ReferenceState, scratch: int) -> None:
@@ -166,10 +171,12 @@ async def ask(state: ReferenceState, name: str, *arguments: Any) -> Any:
         return getattr(queue, name)(*arguments)
 
 
-async def _take(queue: LocalQueue, most: int, seconds: float | None) -> list[WireMessage]:
+async def _take(
+    queue: LocalQueue, most: int, most_bytes: int, seconds: float | None
+) -> list[WireMessage]:
     deadline = deadline_of(True, seconds)
     if queue.spec.options.dtype is not None:
         taking = queue.receive_many(most, deadline) if most else queue.receive_one(deadline, True)
         return [WireMessage(RECORD, [bytes_view((await suspend(taking)).tobytes())])]
-    messages = await suspend(queue.receive_packed(most, deadline))
+    messages = await suspend(queue.receive_packed(most, most_bytes, deadline))
     return [WireMessage(kind, [bytes_view(body), *arrays]) for kind, body, arrays in messages]

@@ -245,7 +245,9 @@ class RemoteQueue(Forwarding):
         if self._is_drained:
             raise ShutDown("the queue has been shut down")
         remote_ref = yield from self._connection.remote_ref(deadline)
-        request = owner.take, most, self._received, seconds_until(deadline)
+        # A batch arrives in one allocation, so it has to leave room within the fabric's limit.
+        most_bytes = remote_ref.peer.node.context.buffers.pool("cpu").limit // 4
+        request = owner.take, most, most_bytes, self._received, seconds_until(deadline)
         try:
             number, contents = yield from self._connection.call(
                 remote_ref, *request, deadline=deadline

@@ -3,7 +3,7 @@
 import contextlib
 from typing import NamedTuple
 
-from peerlane._channels.file import QueueFile
+from peerlane._channels.file import ChannelFile
 from peerlane._channels.options import Spec
 from peerlane._errors import StaleHandleError
 from peerlane._native import View
@@ -39,7 +39,7 @@ class _Follower:
 
 
 async def attach(state: ReferenceState, key: str, spec: Spec) -> Manifest:
-    if not isinstance(memory := offers.own(key), QueueFile):
+    if not isinstance(memory := offers.own(key), ChannelFile):
         raise StaleHandleError("the handle of a publisher is stale: that publisher has closed")
     slot = state.cleanup.enter_context(contextlib.closing(VersionSlot(memory, spec)))
     manifest = await suspend(slot.manifest())

@@ -219,7 +219,7 @@ class RemoteSlot(VersionSlot):
         _insist("snapshot", [len(far.sizes) == len(sizes) and far.sizes >= sizes])
 
 
-def _find_or_make(key: str) -> tuple[file.QueueFile, Server | None]:
+def _find_or_make(key: str) -> tuple[file.ChannelFile, Server | None]:
     """Opens this host's slot for a publisher, or makes it. Another process may be quicker."""
     for _ in range(3):
         with contextlib.suppress(StaleHandleError):
@@ -239,8 +239,8 @@ def _check_manifest(manifest: Manifest) -> None:
     sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in manifest.types]
     itemsizes = [dtype.itemsize for dtype, _ in manifest.types]
     stated = manifest.sizes.tolist(), manifest.itemsizes.tolist(), len(manifest.places)
-    _insist("catalog", [stated == (sizes, itemsizes, len(manifest.block_sizes))])
-    _insist("catalog", [np.array_equal(manifest.sizes[manifest.aliases], sizes)])
+    _insist("manifest", [stated == (sizes, itemsizes, len(manifest.block_sizes))])
+    _insist("manifest", [np.array_equal(manifest.sizes[manifest.aliases], sizes)])
     _check_within(Runs(manifest.blocks, manifest.offsets, manifest.sizes), manifest.block_sizes)
 
 

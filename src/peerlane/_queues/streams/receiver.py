@@ -26,7 +26,7 @@ from peerlane._queues.streams.channel import OPENING, Index, StreamChannels
 from peerlane._runtime import interrupts, process
 from peerlane._runtime.component import Closing
 from peerlane._runtime.waiting import Steps, block, suspend
-from peerlane._transfer.transfer import until_copied
+from peerlane._transfer.transfer import Transfer, until_copied
 
 Pair = tuple[Any, Any]
 
@@ -133,12 +133,8 @@ class _Receiver:
                         builder.offset = offset
                         yield name, rebuild(builder, *details)
                         continue
-                    buffers, scheduler = channels.codec.context
-                    if whole is None:
-                        whole = channels.codec.counted(
-                            buffers.create_empty(channels.codec.device(), total)
-                        )
-                    yield until_copied(scheduler.schedule(memory, whole, offset, before, nbytes))
+                    whole = self._new_array(total) if whole is None else whole
+                    yield until_copied(self._copy(memory, whole, offset, before, nbytes))
                     if before + nbytes == total:
                         yield name, rebuild(self._builder(whole), *details)
                         whole = None
@@ -156,6 +152,15 @@ class _Receiver:
                 self._leave()
             finally:
                 self._leases.clear()  # Ctrl-C can cut `_leave` short, but not this
+
+    def _new_array(self, nbytes: int) -> P2PBuffer:
+        codec = self.channels.codec
+        return codec.counted(
+            codec.context.run(lambda own: own.buffers.create_empty(codec.device(), nbytes))
+        )
+
+    def _copy(self, *arguments: Any) -> Transfer:
+        return self.channels.codec.context.run(lambda own: own.scheduler.schedule(*arguments))
 
     def _leave(self) -> None:
         try:

@@ -101,7 +101,7 @@ class _Sender:
         step = max(1 << half.bit_length() - 4, _LEAST_PIECE)
         self._largest = half // step * step  # a size that the shared heap does not round up
         self._channels, self._all_there = channels, all_there
-        self._shortcuts = shortcuts_of(channels.codec.context.scheduler)
+        self._shortcuts = shortcuts_of(channels.codec.context.get().scheduler)
         self.leases: list[Lease] = []
         self._stream: int | None = None
         self._has_had_input = self._is_waiting = False
