@@ -16,7 +16,7 @@ from peerlane._channels.options import (
     Spec,
 )
 from peerlane._queues.local import LocalQueue
-from peerlane._queues.queue import PASSING_ON, P2PMessageQueue, backend_of
+from peerlane._queues.queue import REPLACEABLE, P2PMessageQueue, backend_of
 
 if TYPE_CHECKING:
     from multiprocessing.context import BaseContext
@@ -68,7 +68,7 @@ class Queue(P2PMessageQueue):
         """Does nothing: no process ever waits for its messages to be read."""
 
 
-PASSING_ON.append(Queue.put)
+REPLACEABLE.append(Queue.put)
 
 
 def lend(queue: Queue, nbytes: int) -> NDArray[np.uint8]:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import NDArray
 
-from peerlane._arguments import extents
+from peerlane._arguments import at_least, extents
 from peerlane._arrays import dtypes, forms, tracking
 from peerlane._arrays.buffer import P2PBuffer
 from peerlane._arrays.foreign import fences_for
@@ -34,6 +34,7 @@ from peerlane._runtime import waiting
 from peerlane._runtime.waiting import Steps
 
 _Taken = TypeVar("_Taken")
+_SHORT_IN_A_ROW = 256
 _SENDS, _RECEIVES = Role.SENDS, Role.RECEIVES
 
 
@@ -138,20 +139,36 @@ class LocalQueue(Port):
         packed = self._pack(message)
         return self.endpoint.send(self._join(_SENDS).load(packed, deadline))
 
-    def send_many(self, messages: Any, deadline: float) -> Steps[None]:
-        sent, begun = 0, list[OutgoingMessage]()
+    def put_many(self, messages: Any, block: bool = True, timeout: float | None = None) -> None:
+        """Sends them in order, and a batch of records in one native call if it has room."""
+        sent = 0
+        if self._is_batch(messages):
+            sent = self.send_short(RECORD, messages.tobytes(), len(messages), block, timeout)
+            if sent == len(messages):
+                return
+            messages = messages[sent:]
+        waiting.block(self.send_many(messages, self.deadline(block, timeout), sent))
+
+    def send_many(self, messages: Any, deadline: float, sent: int = 0) -> Steps[None]:
+        begun: list[OutgoingMessage] = []
         try:
-            if self._is_batch(messages):
-                yield from self.endpoint.share_the_loop()
-                sent = self.send_short(
-                    RECORD, messages.tobytes(), len(messages), deadline > 0, None
-                )
-                if sent == len(messages):
-                    return
-                messages = messages[sent:]
-            for outgoing in self._load_many(messages, deadline):
-                begun.append(outgoing)
-                yield from self.endpoint.send(outgoing)
+            codec = self._join(_SENDS)
+            if self._dtype is not None:
+                for outgoing in self._load_records(messages, deadline):
+                    begun.append(outgoing)
+                    yield from self.endpoint.send(outgoing)
+                return
+            batch: Iterable[packing.Packed] = map(self._pack, messages)
+            if isinstance(messages, list | tuple):  # a generator may reuse its arrays
+                batch = list(batch)  # so one that cannot be packed raises before any is sent
+            for number, (kind, payload, arrays) in enumerate(batch, 1):
+                # The long way also gives other tasks their turn, so some always take it.
+                is_short = not arrays and number % _SHORT_IN_A_ROW
+                if is_short and self.send_short(kind, payload, 1, deadline > 0, None):
+                    sent += 1
+                else:
+                    begun.append(codec.load((kind, payload, arrays), deadline))
+                    yield from self.endpoint.send(begun[-1])
         except BaseException as error:
             vars(error)["sent"] = sent + sum(outgoing.sent for outgoing in begun)
             raise
@@ -230,14 +247,8 @@ class LocalQueue(Port):
         is_flat = type(messages) is ndarray and messages.ndim == 1 and len(messages) > 0
         return is_flat and self._dtype is not None and messages.dtype == self._dtype
 
-    def _load_many(self, messages: Iterable[Any], deadline: float) -> Iterable[OutgoingMessage]:
-        """Loads messages. Of a list, one that cannot be packed raises before any is sent."""
+    def _load_records(self, messages: Iterable[Any], deadline: float) -> list[OutgoingMessage]:
         codec, options = self._join(_SENDS), self.spec.options
-        if options.dtype is None:
-            packed: Iterable[packing.Packed] = map(self._pack, messages)
-            if isinstance(messages, list | tuple):  # a generator may reuse its arrays
-                packed = list(packed)
-            return (codec.load(each, deadline) for each in packed)
         batch, size = records.to_bytes(messages, options.dtype, batch=True), options.dtype.itemsize
         step = size if options.verify else len(batch) or 1  # each has a checksum of its own
         return [
@@ -262,6 +273,16 @@ class LocalQueue(Port):
         if isinstance(taken, Refusal):
             taken = waiting.block(self.endpoint.until(_RECEIVES, self.endpoint.take, deadline))
         return self.decode(taken)
+
+    def get_many(self, max_count: int, timeout: float | None = None) -> Any:
+        """Takes up to `max_count` messages, and records that are waiting in one native call."""
+        most, deadline = at_least(1, "max_count", max_count), self.deadline(True, timeout)
+        if (
+            self._joins_records
+            and type(taken := self.receive_joined(most, deadline > 0)) is bytearray
+        ):
+            return np.frombuffer(taken, self._dtype)
+        return waiting.block(self.receive_many(most, deadline))
 
     def receive_one(self, deadline: float, peek: bool) -> Steps[Any]:
         attempt = self.endpoint.peek if peek else self.endpoint.take

@@ -49,8 +49,8 @@ class P2PMessageQueue(members.Handle, Closing):
         self._backend = backend
         self._readers: dict[int, P2PMessageQueue] = {}
         if isinstance(backend, LocalQueue):
-            for name in ("put", "get"):  # each is then one native call, unless a subclass has one
-                if getattr(type(self), name) in PASSING_ON:
+            for name in _QUICKER_LOCALLY:  # unless a subclass has its own
+                if getattr(type(self), name) in REPLACEABLE:
                     setattr(self, name, getattr(backend, name))
 
     def _endpoints(self) -> list[object]:
@@ -276,8 +276,9 @@ class P2PMessageQueue(members.Handle, Closing):
         return self._backend.deadline(True, timeout)
 
 
-PASSING_ON: list[object] = [P2PMessageQueue.put, P2PMessageQueue.get]
-"""The methods that only pass a call on to a local backend, whose own can take their place."""
+_QUICKER_LOCALLY = "put", "get", "put_many", "get_many"
+REPLACEABLE: list[object] = [vars(P2PMessageQueue)[name] for name in _QUICKER_LOCALLY]
+"""The methods whose place a local backend's own can take."""
 
 
 # What the layers above need of a queue, and users do not.

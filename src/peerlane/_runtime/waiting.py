@@ -13,7 +13,6 @@ import math
 import numbers
 import threading
 import time
-import traceback
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast
@@ -272,7 +271,10 @@ def _time_left(deadline: float, timeout: float | None) -> float:
 def _abandon(steps: Steps[Any], error: BaseException) -> None:
     """Ends the work. An error that is kept must not keep its memory, through the traceback."""
     steps.close()
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if str(frame.f_globals.get("__package__")).startswith("peerlane."):
-            with contextlib.suppress(RuntimeError):  # it is still running
-                frame.clear()
+    entry = error.__traceback__
+    while entry := entry and entry.tb_next:  # the first is the driver's
+        if str(entry.tb_frame.f_globals.get("__package__")).startswith("peerlane."):
+            try:  # noqa: SIM105  (every `get_nowait` on an empty queue comes here)
+                entry.tb_frame.clear()
+            except RuntimeError:  # it is still running
+                pass
