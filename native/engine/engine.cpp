@@ -84,9 +84,9 @@ void inherit_failure(Job& job, const Job& blocker) {
 }
 
 // What a retired blocker hands on.
-void hand_on(const Job& blocker, Job& job, Tie tie) {
-  if (tie == Tie::reads && blocker.poisoned) inherit_failure(job, blocker);
-  if (tie == Tie::overwrites && blocker.poisoned) {
+void hand_on(const Job& blocker, Job& job, Dependency dependency) {
+  if (dependency == Dependency::reads && blocker.poisoned) inherit_failure(job, blocker);
+  if (dependency == Dependency::overwrites && blocker.poisoned) {
     job.covers_poisoned = true;
     if (blocker.fills) job.fills = true;
   }
@@ -240,22 +240,22 @@ void Engine::pass_on(Step step, Failure failure, Clock::time_point now) {
   Job& job = *step.job;
   const auto& hops = step.route().hops;
   const Hop& hop = hops[step.hop];
-  if (step.from_slot) free_slot(*hops[hop.station.parent].staging, step.from_slot);
+  if (step.from_slot) free_slot(*hops[hop.position.parent].staging, step.from_slot);
   if (failure && step.to_slot) free_slot(*hop.staging, step.to_slot);
   size_t onward = failure ? 0 : queue_hops_after(step.hop, step);
-  if (Journey* journey = step.journey.get()) {
+  if (ChunkState* chunk_state = step.chunk_state.get()) {
     if (failure && !job.failure) step.route().failed_hop = step.hop;
-    if (failure) journey->failure = failure;
-    if ((journey->hops_under_way += onward - 1) > 0) return;
-    failure = journey->failure;
+    if (failure) chunk_state->failure = failure;
+    if ((chunk_state->hops_under_way += onward - 1) > 0) return;
+    failure = chunk_state->failure;
   } else if (onward > 0) {
     return;
   }
   if (!failure) land(step, now);
-  if (step.journey && end_journey(step, failure)) failure = {};
+  if (step.chunk_state && end_chunk_state(step, failure)) failure = {};
   if (failure && !job.failure) job.failure = failure;
   --job.chunks_in_flight;
-  if (step.journey) deal(step.job, *step.part);
+  if (step.chunk_state) deal(step.job, *step.part);
   advance(step.job, now);
 }
 
@@ -263,8 +263,8 @@ size_t Engine::queue_hops_after(int parent, const Step& step) {
   const auto& hops = step.route().hops;
   size_t count = 0;
   for (size_t hop = parent + 1; hop < hops.size(); ++hop) {
-    if (hops[hop].station.parent != parent) continue;
-    queue({step.job, step.part, hop, step.offset, step.size, step.to_slot, 0, step.journey});
+    if (hops[hop].position.parent != parent) continue;
+    queue({step.job, step.part, hop, step.offset, step.size, step.to_slot, 0, step.chunk_state});
     ++count;
   }
   return count;
@@ -274,10 +274,10 @@ void Engine::deal(const JobPtr& job, Part& part) {
   Multipath& multipath = *part.multipath;
   while (!job->failure) {
     size_t uncut = (part.size - part.next + part.chunk_size - 1) / part.chunk_size;
-    Way* way = uncut + multipath.returned.size()
-                   ? multipath.choose(uncut + multipath.returned.size())
-                   : nullptr;
-    if (!way) return;
+    Path* path = uncut + multipath.returned.size()
+                     ? multipath.choose(uncut + multipath.returned.size())
+                     : nullptr;
+    if (!path) return;
     Step step{job, &part};
     if (multipath.returned.empty()) {
       step = cut_chunk(job, part);
@@ -286,20 +286,20 @@ void Engine::deal(const JobPtr& job, Part& part) {
       multipath.returned.pop_back();
       ++job->chunks_in_flight;
     }
-    ++way->in_flight;
-    step.journey = std::make_shared<Journey>(Journey{way});
-    step.journey->hops_under_way = queue_hops_after(-1, step);
+    ++path->in_flight;
+    step.chunk_state = std::make_shared<ChunkState>(ChunkState{path});
+    step.chunk_state->hops_under_way = queue_hops_after(-1, step);
   }
 }
 
 // True if the chunk has arrived, or can take another way.
-bool Engine::end_journey(const Step& step, Failure failure) {
-  Way& way = *step.journey->way;
-  --way.in_flight, way.arrived += !failure;
+bool Engine::end_chunk_state(const Step& step, Failure failure) {
+  Path& path = *step.chunk_state->path;
+  --path.in_flight, path.arrived += !failure;
   if (!failure || step.job->failure) return !failure;
-  step.job->failed_ways += !way.failed;
+  step.job->failed_paths += !path.failed;
   step.part->multipath->returned.push_back({step.offset, step.offset + step.size});
-  return step.part->multipath->give_up(way);
+  return step.part->multipath->give_up(path);
 }
 
 void Engine::queue(Step step) {
@@ -324,7 +324,7 @@ void Engine::land(const Step& step, Clock::time_point now) {
   step.job->moved += landed;
   if (part.delivers) step.job->account->meter.add(now, landed);
   // The last chunk is announced by the end of its job.
-  if (!part.route->streams || step.job->moved == step.job->size) return;
+  if (!part.route->incremental || step.job->moved == step.job->size) return;
   std::erase(part.in_flight, step.offset);
   size_t prefix = part.in_flight.empty() ? part.next : part.in_flight.front();
   // Pairs with the acquire in Job::has_landed.
@@ -338,7 +338,7 @@ bool Engine::submit(const JobPtr& job, const std::vector<Edge>& blockers) {
   Lock lock(mutex_);
   ++job->account->queued;
   if (needs_lost_peer(*job)) job->failure = {Cause::lost};
-  for (const Edge& blocker : blockers) tie(job, blocker);
+  for (const Edge& blocker : blockers) depend_on(job, blocker);
   bool is_ready = !job->failure && job->blockers.empty() && job->fences.empty();
   bool launches = is_ready && is_one_launch(*job) && progress_thread_.would_launch(*job);
   job->in_caller = launches || (is_ready && fits_caller(*job));
@@ -425,17 +425,17 @@ void Engine::pass_fence(const JobPtr& job, const cuda::Resource& event, Failure 
   advance(job, Clock::now());
 }
 
-void Engine::tie(const JobPtr& job, const Edge& edge) {
+void Engine::depend_on(const JobPtr& job, const Edge& edge) {
   Job& blocker = *edge.job;
-  if (edge.tie == Tie::after && blocker.stage >= Stage::done) {
+  if (edge.dependency == Dependency::after && blocker.stage >= Stage::done) {
     if (blocker.failure) inherit_failure(*job, blocker);
     return;
   }
-  hand_on(blocker, *job, edge.tie);
+  hand_on(blocker, *job, edge.dependency);
   if (blocker.stage == Stage::retired) return;
-  blocker.dependents.push_back({job, edge.tie});
+  blocker.dependents.push_back({job, edge.dependency});
   job->blockers.push_back(edge);
-  ++(is_need(edge.tie) ? job->needs : job->follows);
+  ++(is_need(edge.dependency) ? job->needs : job->follows);
 }
 
 // An urgent job lends its priority to all that it waits for.
@@ -443,7 +443,7 @@ void Engine::promote(const JobPtr& urgent) {
   for (std::vector<Job*> jobs{urgent.get()}; !jobs.empty();) {
     Job* job = jobs.back();
     jobs.pop_back();
-    for (auto& [blocker, tie] : job->blockers) {
+    for (auto& [blocker, dependency] : job->blockers) {
       if (blocker->priority >= urgent->priority) continue;
       blocker->priority = urgent->priority;
       jobs.push_back(blocker.get());
@@ -483,8 +483,8 @@ void Engine::release_phase(const JobPtr& job) {
 void Engine::enqueue(const JobPtr& job, Part& part) {
   if (job->in_caller || job->committed || part.next == part.size || part.route->targets == 0)
     return;
-  if (part.route->ways.empty()) return queue({job, &part});
-  if (!part.multipath) part.multipath = std::make_shared<Multipath>(part.route->ways);
+  if (part.route->paths.empty()) return queue({job, &part});
+  if (!part.multipath) part.multipath = std::make_shared<Multipath>(part.route->paths);
   deal(job, part);
 }
 
@@ -508,8 +508,8 @@ void Engine::finish(const JobPtr& job, Clock::time_point now) {
     queued_entries_.erase(job->waiter);
   if (!std::exchange(job->fences, {}).empty()) progress_thread_.wake();
   if (failure) {
-    for (auto& [dependent, tie] : job->dependents)
-      if (is_need(tie)) {
+    for (auto& [dependent, dependency] : job->dependents)
+      if (is_need(dependency)) {
         inherit_failure(*dependent, *job);
         to_advance_.push_back(dependent);
       }
@@ -531,8 +531,8 @@ void Engine::retire(const JobPtr& job) {
   // Last first, since `to_advance_` is a stack and equals should start in order.
   auto dependents = std::exchange(job->dependents, {});
   for (auto edge = dependents.rbegin(); edge != dependents.rend(); ++edge) {
-    hand_on(*job, *edge->job, edge->tie);
-    --(is_need(edge->tie) ? edge->job->needs : edge->job->follows);
+    hand_on(*job, *edge->job, edge->dependency);
+    --(is_need(edge->dependency) ? edge->job->needs : edge->job->follows);
     to_advance_.push_back(std::move(edge->job));
   }
   retired_.push_back(job);

@@ -76,12 +76,12 @@ class Engine {
   void pass_on(Step step, Failure failure, Clock::time_point now);
   size_t queue_hops_after(int parent, const Step& step);
   void deal(const JobPtr& job, Part& part);
-  bool end_journey(const Step& step, Failure failure);
+  bool end_chunk_state(const Step& step, Failure failure);
   void queue(Step step);
   void free_slot(Staging& staging, Address slot);
   void land(const Step& step, Clock::time_point now);
 
-  void tie(const JobPtr& job, const Edge& blocker);
+  void depend_on(const JobPtr& job, const Edge& blocker);
   void pass_fence(const JobPtr& job, const cuda::Resource& event, Failure failure);
   void try_to_commit(Lock& lock, const JobPtr& job, Address waiter);
   void promote(const JobPtr& job);

@@ -56,22 +56,24 @@ Ranges claim(Claims& reads, Claims& writes, Ranges ranges, const JobPtr& job) tr
 }
 
 // Adds an edge for each claim on `range` whose job has yet to finish with those bytes.
-void tie_to(const Claims& claims, Range range, Tie tie, std::vector<Edge>& edges) {
+void add_edges(const Claims& claims, Range range, Dependency dependency, std::vector<Edge>& edges) {
   claims.find(range, [&](Range claimed, const JobPtr& job) {
-    bool landed = tie != Tie::clobbers && job->has_landed(intersection(claimed, range));
-    if (!landed && (edges.empty() || edges.back() != Edge{job, tie})) edges.push_back({job, tie});
+    bool landed =
+        dependency != Dependency::clobbers && job->has_landed(intersection(claimed, range));
+    if (!landed && (edges.empty() || edges.back() != Edge{job, dependency}))
+      edges.push_back({job, dependency});
     return false;
   });
 }
 
 // A write that is known only by its hull takes over the claims in its gaps without writing them,
 // so it needs those jobs to succeed; but not one that wrote just the same bytes. True if any.
-bool tie_to_gaps(const Claims& writes, const Part& part, std::vector<Edge>& edges) {
+bool add_edges_gaps(const Claims& writes, const Part& part, std::vector<Edge>& edges) {
   size_t before = edges.size();
   writes.find(part.target.hull(part.size), [&](Range, const JobPtr& job) {
     bool rewritten = job->parts.size() == 1 && !job->straddles && job->size == part.size &&
                      job->parts[0].target == part.target;
-    if (!rewritten) edges.push_back({job, Tie::reads});
+    if (!rewritten) edges.push_back({job, Dependency::reads});
     return false;
   });
   return edges.size() > before;
@@ -115,14 +117,14 @@ std::vector<Edge> HazardTracker::record(const JobPtr& job) {
   Ranges ranges = ranges_of(*job);
   std::vector<Range> contested;
   std::vector<Edge> edges;
-  for (Range range : ranges.reads) tie_to(writes_, range, Tie::reads, edges);
+  for (Range range : ranges.reads) add_edges(writes_, range, Dependency::reads, edges);
   for (const Part& part : job->parts)
-    if (!part.target.exact(part.size)) job->straddles |= tie_to_gaps(writes_, part, edges);
+    if (!part.target.exact(part.size)) job->straddles |= add_edges_gaps(writes_, part, edges);
   for (Range range : ranges.writes) {
     if (!writes_.touches(range) && !reads_.touches(range)) continue;
     contested.push_back(range);
-    tie_to(writes_, range, Tie::overwrites, edges);
-    tie_to(reads_, range, Tie::clobbers, edges);
+    add_edges(writes_, range, Dependency::overwrites, edges);
+    add_edges(reads_, range, Dependency::clobbers, edges);
   }
   claim(reads_, writes_, std::move(ranges), job);
   for (Range range : contested) {
@@ -141,8 +143,8 @@ std::vector<Edge> HazardTracker::blockers(const Layout& layout, size_t size) {
   layout.append_ranges(size, ranges);
   std::vector<Edge> edges;
   for (Range range : ranges) {
-    tie_to(writes_, range, Tie::reads, edges);
-    tie_to(reads_, range, Tie::clobbers, edges);
+    add_edges(writes_, range, Dependency::reads, edges);
+    add_edges(reads_, range, Dependency::clobbers, edges);
   }
   return distinct(std::move(edges));
 }

@@ -35,7 +35,7 @@ struct Part {
 };
 
 // Why one job waits for an earlier one.
-enum class Tie {
+enum class Dependency {
   after,       // it was told to; it fails unless the earlier job succeeds
   reads,       // it reads what the earlier job writes; it fails if those bytes are poisoned
   overwrites,  // it writes what the earlier job writes
@@ -44,11 +44,13 @@ enum class Tie {
 
 // A job that has failed has no use for its inputs. It must still outlast the jobs whose claims
 // it took over in the hazard tracker, since later jobs wait for it in their stead.
-inline bool is_need(Tie tie) { return tie == Tie::after || tie == Tie::reads; }
+inline bool is_need(Dependency dependency) {
+  return dependency == Dependency::after || dependency == Dependency::reads;
+}
 
 struct Edge {
   JobPtr job;
-  Tie tie;
+  Dependency dependency;
   auto operator<=>(const Edge&) const = default;
 };
 
@@ -65,14 +67,14 @@ struct Job {
   std::vector<Part> parts;
   size_t size = 0, delivered_size = 0;  // of all parts, and of those that deliver
   int priority = 0;
-  bool streams = false;  // some part does
+  bool incremental = false;  // some part does
 
   // Written under the engine's mutex. `failure` stands once `stage` says done.
   std::atomic<Stage> stage = Stage::waiting;
   std::atomic<size_t> moved = 0;
   std::atomic<bool> poisoned = false;  // its target holds bytes that nobody should read unwarned
   std::atomic<bool> fills = false;     // the target was never readable, so a warning does not do
-  std::atomic<int> failed_ways = 0;
+  std::atomic<int> failed_paths = 0;
   Failure failure;
   bool in_caller = false, started = false, covers_poisoned = false;
   size_t needs = 0, follows = 0;    // unretired blockers for which `is_need` is true, and false
@@ -100,7 +102,7 @@ struct Job {
 
   // True if this job writes `range` and has finished with it, though it may still be running.
   bool has_landed(Range range) {
-    if (!streams) return false;
+    if (!incremental) return false;
     for (Part& part : parts) {
       // Pairs with the release in Engine::land, which publishes the bytes.
       size_t prefix = std::atomic_ref(part.prefix).load(std::memory_order_acquire);

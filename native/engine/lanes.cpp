@@ -51,7 +51,7 @@ Step cut_chunk(const JobPtr& job, Part& part) {
   Step step{job, &part, 0, part.next, std::min(part.chunk_size, part.size - part.next)};
   step.cut_for = part.route;
   part.next += step.size;
-  if (part.route->streams) part.in_flight.push_back(step.offset);
+  if (part.route->incremental) part.in_flight.push_back(step.offset);
   ++job->chunks_in_flight;
   return step;
 }

@@ -17,23 +17,23 @@ struct Step {
   Part* part;
   size_t hop = 0, offset = 0, size = 0;
   Address from_slot = 0, to_slot = 0;
-  std::shared_ptr<Journey> journey;  // if its part is spread
+  std::shared_ptr<ChunkState> chunk_state;  // if its part is spread
   // A chunk keeps the route that it was cut for: it is read without the lock, and a commit may
   // change its part's.
   const Route* cut_for = nullptr;
 
   const Route& route() const {
-    return *(journey ? journey->way->route : cut_for ? cut_for : part->route);
+    return *(chunk_state ? chunk_state->path->route : cut_for ? cut_for : part->route);
   }
   const Hop& current_hop() const { return route().hops[hop]; }
 
   // Calls `use(target, source)`.
   template <class Use>
   auto with_places(Use use) const {
-    Station station = current_hop().station;
-    const Layout& source = station.from < 0 ? part->source : part[station.from].target;
+    Position position = current_hop().position;
+    const Layout& source = position.from < 0 ? part->source : part[position.from].target;
     Layout to(to_slot, size), from(from_slot, size);
-    return use(to_slot ? Place{to, 0} : Place{part[station.to].target, offset},
+    return use(to_slot ? Place{to, 0} : Place{part[position.to].target, offset},
                from_slot ? Place{from, 0} : Place{source, offset});
   }
 };

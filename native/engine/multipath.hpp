@@ -11,15 +11,15 @@
 
 namespace peerlane {
 
-struct Way {
+struct Path {
   const Route* route;
   size_t in_flight = 0, arrived = 0;  // chunks
   bool failed = false;
 };
 
 // One chunk on one way. In a tree, several of its hops are under way at once.
-struct Journey {
-  Way* way;
+struct ChunkState {
+  Path* path;
   size_t hops_under_way;
   Failure failure;
 };
@@ -29,16 +29,16 @@ class Multipath {
   explicit Multipath(const std::vector<Route*>& routes);
 
   // The way for one more chunk, if any should have it now. `left` counts those yet to be dealt.
-  Way* choose(size_t left);
+  Path* choose(size_t left);
   // False if it was the last one.
-  bool give_up(Way& way);
+  bool give_up(Path& path);
 
   std::vector<Range> returned;  // the offsets of chunks whose way has failed
 
  private:
-  bool would_come_last(const Way& way, size_t left) const;
+  bool would_come_last(const Path& path, size_t left) const;
 
-  std::vector<Way> ways_;
+  std::vector<Path> paths_;
 };
 
 }  // namespace peerlane

@@ -47,7 +47,7 @@ void NetworkQueue::end(uint64_t number, Failure failure, bool abandoned) {
   Step step = std::move(under_way_.extract(number).mapped());
   if (abandoned) {
     const Hop& hop = step.current_hop();
-    Staging* staging = writes(step) ? step.route().hops[hop.station.parent].staging : hop.staging;
+    Staging* staging = writes(step) ? step.route().hops[hop.position.parent].staging : hop.staging;
     quarantined_[number] = {staging,
                             std::exchange(writes(step) ? step.from_slot : step.to_slot, 0)};
   }

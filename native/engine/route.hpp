@@ -27,7 +27,7 @@ struct Wire {
 
 // Where a hop stands in its route, which is a chain or a tree. A tree's targets are those of
 // consecutive parts, and are counted from the first.
-struct Station {
+struct Position {
   int parent;     // the hop that a chunk takes before this one, or -1
   int from = -1;  // the target that it reads, or -1 for the source. Staging takes their place
   int to = 0;
@@ -39,7 +39,7 @@ struct Hop {
   Staging* staging;  // where it puts a chunk; null if that is the target
   cuda::Link link;   // the GPUs at its ends
   bool verifies;     // instead of copying, it compares the target with the source
-  Station station;
+  Position position;
   std::vector<Wire*> wires;     // in a rehearsal
   NetworkQueue* network_queue;  // if one end is on another host
 
@@ -59,12 +59,12 @@ struct Route {
   size_t chunk_size;
   size_t caller_limit;       // a job up to this size that need not wait runs in its caller
   size_t bypass_cache_from;  // a job from this size on does not store through the cache
-  bool streams;              // chunks may be used as they land
+  bool incremental;          // chunks may be used as they land
   bool unattended;           // once a chunk is on its stream, it needs nothing more of the host
   bool shut_to_peers;        // it moves an array of another library
 
-  // A route with `ways` only deals its chunks out to those, each of which has a `window`.
-  std::vector<Route*> ways;
+  // A route with `paths` only deals its chunks out to those, each of which has a `window`.
+  std::vector<Route*> paths;
   size_t window = 0;   // chunks in flight; 0 for a last way, which serves if all others fail
   size_t targets = 1;  // 0 for a part that an earlier part's trees serve
   const Route* when_committed = nullptr;  // takes its place if a stream is to wait for it

@@ -62,13 +62,13 @@ std::optional<JobHandle> submit(WithObject<Submitter> submitter, nb::list parts,
     entry.pins.insert(entry.pins.end(), {pinned.route, pinned.source_owner, pinned.target_owner});
     job->size += pinned.part.size;
     if (pinned.part.delivers) job->delivered_size += pinned.part.size;
-    job->streams |= pinned.part.route->streams;
+    job->incremental |= pinned.part.route->incremental;
     job->parts.push_back(pinned.part);
   }
   if (job->size > 0) job->fences = std::move(fences);
   auto blockers = hazard_tracker().record(job);  // first: a long block list may exhaust the heap
   entries.emplace_hint(entries.end(), job->serial, std::move(entry));
-  for (const JobHandle& earlier : after) blockers.push_back({earlier.job, Tie::after});
+  for (const JobHandle& earlier : after) blockers.push_back({earlier.job, Dependency::after});
   if (engine().submit(job, blockers)) {
     if (job->size <= kTinyCopy)
       engine().run_in_caller(job);
@@ -102,7 +102,7 @@ std::vector<JobHandle> pending(nb::handle submitter, std::optional<std::string> 
     const Job& job = *entry.job;
     if (job.stage == Stage::retired) continue;
     auto holds = [&](const Edge& edge) {
-      return behind_gate.contains(edge.job.get()) && !(job.failure && is_need(edge.tie));
+      return behind_gate.contains(edge.job.get()) && !(job.failure && is_need(edge.dependency));
     };
     bool is_gated = gated && (!job.account || std::ranges::any_of(job.blockers, holds));
     if (is_gated) behind_gate.insert(&job);
@@ -115,8 +115,8 @@ std::vector<JobHandle> pending(nb::handle submitter, std::optional<std::string> 
 
 std::vector<std::tuple<JobHandle, bool>> blockers(const View& view) {
   std::vector<std::tuple<JobHandle, bool>> found;
-  for (auto& [job, tie] : hazard_tracker().blockers(view.layout(), view.nbytes()))
-    found.emplace_back(JobHandle{job}, tie == Tie::reads);
+  for (auto& [job, dependency] : hazard_tracker().blockers(view.layout(), view.nbytes()))
+    found.emplace_back(JobHandle{job}, dependency == Dependency::reads);
   return found;
 }
 
@@ -160,7 +160,7 @@ void bind_job_and_account(nb::module_& module) {
       .def_prop_ro("done", [](JobHandle& job) { return job->stage >= Stage::done; })
       .def_prop_ro("retired", [](JobHandle& job) { return job->stage == Stage::retired; })
       .def_prop_ro("committed", [](JobHandle& job) { return job->committed.load(); })
-      .def_prop_ro("failed_ways", [](JobHandle& job) { return job->failed_ways.load(); })
+      .def_prop_ro("failed_paths", [](JobHandle& job) { return job->failed_paths.load(); })
       .def_prop_ro("poisoned", [](JobHandle& job) { return job->poisoned.load(); })
       .def_prop_ro("failure",
                    [](JobHandle& job) -> nb::object {

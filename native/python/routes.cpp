@@ -120,9 +120,9 @@ void bind_routes(nb::module_& module) {
       .def(
           "__init__",
           [](Hop* hop, const std::string& name, Meter* meter, Staging* staging, cuda::Gpu* source,
-             cuda::Gpu* target, std::tuple<int, int, int> station, std::vector<Wire*> wires,
+             cuda::Gpu* target, std::tuple<int, int, int> position, std::vector<Wire*> wires,
              bool verifies, NetworkQueue* network_queue) {
-            auto [parent, from, to] = station;
+            auto [parent, from, to] = position;
             new (hop) Hop{nullptr,          meter,        staging,
                           {source, target}, verifies,     {parent, from, to},
                           std::move(wires), network_queue};
@@ -130,13 +130,13 @@ void bind_routes(nb::module_& module) {
             hop->lane = &engine().lane_for(*hop, name);
           },
           "lane"_a, "meter"_a, "staging"_a.none(), "source"_a.none(), "target"_a.none(),
-          "station"_a, "wires"_a, "verifies"_a = false, "network_queue"_a = nb::none(),
+          "position"_a, "wires"_a, "verifies"_a = false, "network_queue"_a = nb::none(),
           nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 8>(),
           nb::keep_alive<1, 10>());
   nb::class_<Route>(module, "Route")
       .def(nb::init<Connection*, std::vector<Hop>, size_t, size_t, size_t, bool, bool, bool>(),
            "connection"_a, "hops"_a, "chunk_size"_a, "caller_limit"_a, "bypass_cache_from"_a,
-           "streams"_a, "unattended"_a, "shut_to_peers"_a, nb::keep_alive<1, 2>(),
+           "incremental"_a, "unattended"_a, "shut_to_peers"_a, nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>())
       .def_rw("window", &Route::window)
       .def_prop_ro("failed_hop", [](const Route& route) { return snapshot(route.failed_hop); })
@@ -145,8 +145,8 @@ void bind_routes(nb::module_& module) {
           nb::keep_alive<1, 2>())
       .def(
           "multipath",
-          [](Route& route, std::vector<Route*> ways, size_t targets) {
-            route.ways = std::move(ways), route.targets = targets;
+          [](Route& route, std::vector<Route*> paths, size_t targets) {
+            route.paths = std::move(paths), route.targets = targets;
           },
           nb::keep_alive<1, 2>());
   bind_parts(module);

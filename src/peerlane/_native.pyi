@@ -218,7 +218,7 @@ class Hop:
         staging: Staging | None,
         source: Gpu | None,
         target: Gpu | None,
-        station: tuple[int, int, int],
+        position: tuple[int, int, int],
         wires: list[Wire],
         verifies: bool = False,
         network_queue: NetworkQueue | None = None,
@@ -230,7 +230,7 @@ class Route:
     """For a way on which a chunk has failed; otherwise -1."""
     def commit_by(self, direct: Route, /) -> None:
         """The route to take instead if a stream is to wait before the first chunk has left."""
-    def multipath(self, ways: Sequence[Route], targets: int, /) -> None: ...
+    def multipath(self, paths: Sequence[Route], targets: int, /) -> None: ...
     def __init__(
         self,
         connection: Connection,
@@ -238,7 +238,7 @@ class Route:
         chunk_size: int,
         caller_limit: int,
         bypass_cache_from: int,
-        streams: bool,
+        incremental: bool,
         unattended: bool,
         shut_to_peers: bool,
     ) -> None: ...
@@ -300,7 +300,7 @@ class Job:
     """It has not begun, because of other jobs, futures or streams."""
     done: bool
     retired: bool
-    failed_ways: int
+    failed_paths: int
     committed: bool
     """A stream counts on it, so it cannot be cancelled."""
     poisoned: bool

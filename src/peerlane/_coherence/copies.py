@@ -18,9 +18,9 @@ from peerlane._arrays.buffer import (
 from peerlane._arrays.foreign import users_of
 from peerlane._arrays.tensors import watch_storage
 from peerlane._coherence.addresses import Footprint
-from peerlane._coherence.anchors import Anchor
 from peerlane._coherence.options import SyncMode
 from peerlane._coherence.ranges import Spans
+from peerlane._coherence.storage_refs import StorageRef
 from peerlane._coherence.stream_work import StreamWork
 from peerlane._devices import streams
 from peerlane._native import Fence, View
@@ -59,11 +59,11 @@ class Copy:
         self.open_writes: list[Spans] = []
         self.stream_work = StreamWork()
         self.watchers: list[weakref.finalize[Any, Any]] = []
-        self.anchor = None if isinstance(buffer, P2PBuffer) else Anchor(buffer, view)
+        self.storage_ref = None if isinstance(buffer, P2PBuffer) else StorageRef(buffer, view)
         self._handle: weakref.ref[Any] | None = None
         with contextlib.suppress(TypeError):  # a bytearray has no weak references
             self._handle = weakref.ref(buffer)
-        self._shared_state = None if self.anchor else weakref.ref(shared_state_of(buffer))
+        self._shared_state = None if self.storage_ref else weakref.ref(shared_state_of(buffer))
         self._memory: P2PBuffer | None = _private(wrap(buffer))
 
     @property
@@ -88,7 +88,9 @@ class Copy:
     def is_exposed(self) -> bool:
         """Whether other code can reach the memory without waiting for transfers."""
         shared_state = self.shared_state
-        return self.anchor is not None or (shared_state is not None and shared_state.exports > 0)
+        return self.storage_ref is not None or (
+            shared_state is not None and shared_state.exports > 0
+        )
 
     @property
     def is_writable(self) -> bool:
@@ -105,7 +107,7 @@ class Copy:
 
     def buffer(self) -> P2PBuffer:
         """Returns a buffer for the user: the one that they have, or else a new one."""
-        if self.anchor:
+        if self.storage_ref:
             return _foreign(self.view)
         handle = self.handle
         if handle is None or handle.closed:
@@ -134,17 +136,21 @@ class Copy:
 
     def loosen(self) -> None:
         """Lets another library's array go when its user does."""
-        if self.anchor and self.anchor.loosen():
+        if self.storage_ref and self.storage_ref.loosen():
             self._memory = None
 
     def tighten(self) -> bool:
         """Holds the memory strongly again. Returns False if its user has let it go meanwhile."""
-        if self._memory is None and self.anchor and (owner := self.anchor.tighten()) is not None:
+        if (
+            self._memory is None
+            and self.storage_ref
+            and (owner := self.storage_ref.tighten()) is not None
+        ):
             self._memory = _foreign(self.footprint.view.owned_by(owner))
         return self._memory is not None
 
     def release(self) -> None:
-        self.anchor = self._memory = None
+        self.storage_ref = self._memory = None
         self.stream_work = StreamWork()
 
 

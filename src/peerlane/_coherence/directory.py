@@ -157,7 +157,7 @@ def locate(region: Region) -> list[CopyRange]:
     """The tracked bytes of a region. Their groups are settled."""
     copy_ranges = []
     for copy in near(region.view) if region.view.size else ():
-        if copy.anchor and copy.anchor.has_moved:
+        if copy.storage_ref and copy.storage_ref.has_moved:
             lock.defer(functools.partial(leave, copy))
         elif spans := copy.footprint.find(region, copy.span[0]):
             copy.group.settle()
@@ -174,7 +174,7 @@ def enter(copy: Copy, observer: Observer) -> None:
     tracking.observer = observer
     if copy.placed:
         return
-    if (owner := copy.anchor.referent if copy.anchor else copy.shared_state) is not None:
+    if (owner := copy.storage_ref.referent if copy.storage_ref else copy.shared_state) is not None:
         _when_dropped(owner, copy, functools.partial(leave, copy))
 
 

@@ -54,14 +54,14 @@ class PartBuilder:
         checks.check_pair(source, target)
         source_offset, count = checks.checked_range("source", source.size, source_offset, count)
         target_offset, count = checks.checked_range("target", target.size, target_offset, count)
-        streams = is_streaming(target_buffer)
+        incremental = is_streaming(target_buffer)
         if source.near(target):
             shift = target.address - source.address
             shift += (target_offset - source_offset) * source.dtype.itemsize
             if window := _scratch_elements(source, target, shift, count):
                 scratch = self._scratch(source, (window,))
                 inward = self._inward(source, scratch, strategy)
-                outward = self._router.route(scratch, target, strategy, streams)
+                outward = self._router.route(scratch, target, strategy, incremental)
                 parts: list[Part] = []
                 # As memmove does, start at the end that is moving away.
                 for start in range(0, count, window)[:: -1 if shift > 0 else 1]:
@@ -70,7 +70,9 @@ class PartBuilder:
                     deliver = range_part(outward, scratch, target, 0, target_offset + start, n)
                     parts += _in_sequence([gather], [deliver], first_phase=len(parts))
                 return parts
-        route = self._router.route(source, target, strategy, streams, count * source.dtype.itemsize)
+        route = self._router.route(
+            source, target, strategy, incremental, count * source.dtype.itemsize
+        )
         return [range_part(route, source, target, source_offset, target_offset, count)]
 
     def for_broadcast(
@@ -91,10 +93,10 @@ class PartBuilder:
         routes = self._router.trees(source, targets, strategy, streaming)
         # Relays would gain nothing for several copies, which compete for the source's links.
         nbytes = source.nbytes if len(targets) == 1 else 0
-        rest = unforced(strategy) if routes else strategy
+        for_others = unforced(strategy) if routes else strategy
         for i, target in enumerate(targets):
             if i not in routes:
-                routes[i] = self._router.route(source, target, rest, i in streaming, nbytes)
+                routes[i] = self._router.route(source, target, for_others, i in streaming, nbytes)
         deliveries = [
             range_part(route, source, targets[i], 0, 0, source.size) for i, route in routes.items()
         ]

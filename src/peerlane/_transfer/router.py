@@ -17,8 +17,8 @@ from peerlane._planning.plan import Plan, TransferKind
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import runtime
 from peerlane._transfer.machine import Link, Machine
-from peerlane._transfer.routes import Arrays, Order, PlannedRoute, RouteBuilder, on_host
-from peerlane._transfer.staging import has_gpu, rests_between
+from peerlane._transfer.routes import Arrays, PlannedRoute, Request, RouteBuilder, on_host
+from peerlane._transfer.staging import has_gpu, staging_kinds_between
 from peerlane._transfer.strategy import StrategyLike, TransferStrategy
 
 # A processor packs shorter runs faster than a copy engine moves them.
@@ -46,17 +46,19 @@ class Router:
         self._routes: dict[tuple[Key, int], Sequence[PlannedRoute]] = {}
 
     def route(
-        self, source: View, target: View, strategy: StrategyLike, streams: bool, nbytes: int = 0
+        self, source: View, target: View, strategy: StrategyLike, incremental: bool, nbytes: int = 0
     ) -> PlannedRoute:
         arrays, ends = _examine(source, target), (source.device, target.device)
         plan_key = self._plan_key(ends, nbytes) if nbytes >= self._machine.plans_from else None
-        key = (ends[0].id, ends[1].id, strategy, streams, arrays, plan_key)
+        key = (ends[0].id, ends[1].id, strategy, incremental, arrays, plan_key)
         routes = self._known(key)
         if routes and not (nbytes > 2 * MIB and routes[0].is_outgrown()):
             return routes[0]
         chosen = _as_strategy(strategy)
-        order = Order(chosen, streams or chosen.kind is TransferKind.STREAMING, arrays)
-        routes = self._spread(ends, nbytes if plan_key else 0, order) or [self._single(ends, order)]
+        request = Request(chosen, incremental or chosen.kind is TransferKind.STREAMING, arrays)
+        routes = self._spread(ends, nbytes if plan_key else 0, request) or [
+            self._single(ends, request)
+        ]
         return self._keep(key, routes)[0]
 
     def trees(
@@ -80,8 +82,8 @@ class Router:
         routes: Sequence[PlannedRoute] = []
         if len(members) > 1 and not chosen.verify:
             shut = any(_examine(source, targets[i]).shut_to_peers for i in members.values())
-            order = Order(chosen, False, Arrays(shut_to_peers=shut))
-            routes = self._trees((source.device, *members), nbytes, order)
+            request = Request(chosen, False, Arrays(shut_to_peers=shut))
+            routes = self._trees((source.device, *members), nbytes, request)
         if is_forced and not routes:
             raise ValueError(
                 "a multipath broadcast needs contiguous targets on two other GPUs that can pass "
@@ -118,7 +120,7 @@ class Router:
         except (KeyError, TypeError):
             self._check_open()
             return None
-        if routes and routes[0].ways and (failed := routes[0].failed_links()):
+        if routes and routes[0].paths and (failed := routes[0].failed_links()):
             names = ", ".join(f"{a} to {b}" for a, b in failed)
             self._log.warning("a copy from %s has failed, so plans now avoid that link", names)
             self._machine.distrust(failed)
@@ -135,16 +137,16 @@ class Router:
             self._log.debug("%s to %s: %s", *route.ends, *route.plans)
         return routes
 
-    def _spread(self, ends: Link, nbytes: int, order: Order) -> list[PlannedRoute]:
+    def _spread(self, ends: Link, nbytes: int, request: Request) -> list[PlannedRoute]:
         """Nothing where one route does as well. With no `nbytes`, only if it is asked for."""
-        if order.strategy.kind is TransferKind.MULTIPATH:
-            if _needs_staging(order.arrays):
+        if request.strategy.kind is TransferKind.MULTIPATH:
+            if _needs_staging(request.arrays):
                 raise ValueError(
                     "multipath cannot use files, other hosts or pageable memory; pin the last, or "
                     "use 'auto'"
                 )
             if routes := self._run(
-                lambda: self._machine.plan_transfer(*ends, None), ends, nbytes, order
+                lambda: self._machine.plan_transfer(*ends, None), ends, nbytes, request
             ):
                 return routes
             raise ValueError(
@@ -152,26 +154,34 @@ class Router:
                 "through the relays that are allowed; see Fabric(relays=), or use 'auto'"
             )
         if (
-            order.strategy.kind is not TransferKind.AUTO
+            request.strategy.kind is not TransferKind.AUTO
             or not nbytes
-            or _needs_staging(order.arrays)
+            or _needs_staging(request.arrays)
         ):
             return []
-        routes = self._run(lambda: self._machine.plan_transfer(*ends, nbytes), ends, nbytes, order)
+        routes = self._run(
+            lambda: self._machine.plan_transfer(*ends, nbytes), ends, nbytes, request
+        )
         if routes and not on_host(ends):
-            routes[0].commit_by(self._single(ends, order))
+            routes[0].commit_by(self._single(ends, request))
         return routes
 
-    def _trees(self, ends: Sequence[Device], nbytes: int, order: Order) -> Sequence[PlannedRoute]:
-        key = (ends, order, nbytes.bit_length())
+    def _trees(
+        self, ends: Sequence[Device], nbytes: int, request: Request
+    ) -> Sequence[PlannedRoute]:
+        key = (ends, request, nbytes.bit_length())
         if (routes := self._known(key)) is not None:
             return routes
-        size = None if order.strategy.kind is TransferKind.MULTIPATH else nbytes
-        routes = self._run(lambda: self._machine.plan_broadcast(ends, size), ends, nbytes, order)
+        size = None if request.strategy.kind is TransferKind.MULTIPATH else nbytes
+        routes = self._run(lambda: self._machine.plan_broadcast(ends, size), ends, nbytes, request)
         return self._keep(key, routes)
 
     def _run(
-        self, planner: Callable[[], Plan | None], ends: Sequence[Device], nbytes: int, order: Order
+        self,
+        planner: Callable[[], Plan | None],
+        ends: Sequence[Device],
+        nbytes: int,
+        request: Request,
     ) -> list[PlannedRoute]:
         """Nothing if there is no plan, or if a GPU that it counts on is full or faulty."""
         try:
@@ -180,36 +190,36 @@ class Router:
             with self._lock:
                 self.start(with_gpus=not on_host((ends[0], ends[1])))
                 size = max(nbytes, self._machine.plans_from)
-                return self.builder.multipath(plan, ends[0], ends[1:], size, order)
+                return self.builder.multipath(plan, ends[0], ends[1:], size, request)
         except (OutOfMemoryError, DeviceError) as error:
             if faulty := self._machine.drop_faulty_relays(but=ends):
                 self._log.warning("%s relays no more: %s", ", ".join(map(str, faulty)), str(error))
-                return self._run(planner, ends, nbytes, order)
-            if order.strategy.kind is TransferKind.MULTIPATH:
+                return self._run(planner, ends, nbytes, request)
+            if request.strategy.kind is TransferKind.MULTIPATH:
                 raise
             self._log.info("one route is used, since relaying failed: %s", str(error))
             return []
 
-    def _single(self, ends: Link, order: Order) -> PlannedRoute:
+    def _single(self, ends: Link, request: Request) -> PlannedRoute:
         link = self._detector.connect(*ends)  # it may take seconds, so outside the lock
         direct, why = link.direct, link.reason
-        if order.strategy.kind is not TransferKind.DIRECT and ends in self._machine.faster_staged:
+        if request.strategy.kind is not TransferKind.DIRECT and ends in self._machine.faster_staged:
             direct, why = False, self._machine.faster_staged[ends]
         if self._machine.wires(ends):
             why = "this is a rehearsal"
-        kind, reason = _choose_kind(order, direct, why)
-        through_file = kind is TransferKind.MEMORY_MAPPED and not order.arrays.has_file
+        kind, reason = _choose_kind(request, direct, why)
+        through_file = kind is TransferKind.MEMORY_MAPPED and not request.arrays.has_file
         staged = (
-            kind is TransferKind.HOST_STAGED or not direct or through_file or order.arrays.packs
+            kind is TransferKind.HOST_STAGED or not direct or through_file or request.arrays.packs
         )
-        staged |= order.arrays.pageable and kind is not TransferKind.DIRECT
-        rests = rests_between(*ends, through_file=through_file) if staged else []
+        staged |= request.arrays.pageable and kind is not TransferKind.DIRECT
+        staging_kinds = staging_kinds_between(*ends, through_file=through_file) if staged else []
         with self._lock:
             self.start(with_gpus=has_gpu(ends))
-            route = self.builder.single(ends, rests, kind, reason, order)
+            route = self.builder.single(ends, staging_kinds, kind, reason, request)
         # A shortcut serves all arrays, so between two GPUs it has to be the route for any memory.
-        serves_all = order.arrays.shut_to_peers or ends[0] == ends[1] or not has_gpu(ends)
-        if route.is_simple and serves_all and order.strategy == TransferStrategy():
+        serves_all = request.arrays.shut_to_peers or ends[0] == ends[1] or not has_gpu(ends)
+        if route.is_simple and serves_all and request.strategy == TransferStrategy():
             self._shortcuts.add(*ends, route, route.plans)
         return route
 
@@ -248,11 +258,11 @@ def _examine(source: View, target: View) -> Arrays:
     return Arrays(has_file=True, packs=not (in_memory and in_memory[0].contiguous))
 
 
-def _choose_kind(order: Order, direct: bool, why: str) -> tuple[TransferKind, str]:
-    asked, arrays = order.strategy.kind, order.arrays
+def _choose_kind(request: Request, direct: bool, why: str) -> tuple[TransferKind, str]:
+    asked, arrays = request.strategy.kind, request.arrays
     if asked is TransferKind.DIRECT and not direct:
         raise ValueError(f"a direct transfer is not possible: {why}; use 'auto'")
-    if arrays.remote and order.strategy.verify:
+    if arrays.remote and request.strategy.verify:
         raise ValueError("a transfer to or from another host cannot be verified; read it back")
     if asked is not TransferKind.AUTO:
         kind, reason = asked, f"the caller asked for {asked}"
@@ -260,7 +270,7 @@ def _choose_kind(order: Order, direct: bool, why: str) -> tuple[TransferKind, st
         kind, reason = TransferKind.HOST_STAGED, why
     elif arrays.has_file:
         kind, reason = TransferKind.MEMORY_MAPPED, "a mapped file takes part"
-    elif order.streams:
+    elif request.incremental:
         kind, reason = TransferKind.STREAMING, "the target is a streaming buffer"
     elif arrays.packs:
         kind, reason = TransferKind.HOST_STAGED, "the host array has short runs"

@@ -19,7 +19,7 @@ from peerlane._planning.plan import Plan, Route, TransferKind
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import staging
 from peerlane._transfer.machine import Link, Machine, Rehearsal, links_of
-from peerlane._transfer.staging import HOST_CHUNK_SIZE, Rest, Stagings, has_gpu
+from peerlane._transfer.staging import HOST_CHUNK_SIZE, StagingKind, Stagings, has_gpu
 from peerlane._transfer.statistics import LinkStatistics, PairStatistics
 from peerlane._transfer.strategy import TransferStrategy
 
@@ -41,7 +41,7 @@ class PlannedRoute(_native.Route):
     uses_gpu: bool
     is_simple: bool
     """One plain copy, on the host or between GPUs."""
-    ways: Sequence[tuple[_native.Route, list[Link]]] = ()
+    paths: Sequence[tuple[_native.Route, list[Link]]] = ()
     meter: _native.Meter | None = None
     """Of its link, if the size of its chunks follows that."""
 
@@ -55,7 +55,7 @@ class PlannedRoute(_native.Route):
 
     def failed_links(self) -> list[Link]:
         # The hop after the last link is the one that verifies, which any of them may have failed.
-        failed = [(hop, links) for way, links in self.ways if (hop := way.failed_hop) >= 0]
+        failed = [(hop, links) for path, links in self.paths if (hop := path.failed_hop) >= 0]
         return [link for hop, links in failed for link in links[hop : hop + 1] or links]
 
 
@@ -73,11 +73,11 @@ class Arrays(NamedTuple):
     """One is on another host."""
 
 
-class Order(NamedTuple):
+class Request(NamedTuple):
     """What has been asked for."""
 
     strategy: TransferStrategy
-    streams: bool
+    incremental: bool
     arrays: Arrays
 
 
@@ -109,41 +109,50 @@ class RouteBuilder:
         return tuple(pairs)
 
     def single(
-        self, ends: Link, rests: list[Rest], kind: TransferKind, reason: str, order: Order
+        self,
+        ends: Link,
+        staging_kinds: list[StagingKind],
+        kind: TransferKind,
+        reason: str,
+        request: Request,
     ) -> PlannedRoute:
         """One chain of hops, with a rest between each two."""
-        links = list(itertools.pairwise([ends[0], *(rest.device for rest in rests), ends[1]]))
+        links = list(
+            itertools.pairwise(
+                [ends[0], *(staging_kind.device for staging_kind in staging_kinds), ends[1]]
+            )
+        )
         path, paced = self._describe(links), any(map(self._machine.wires, links))
         natural, meter = HOST_CHUNK_SIZE, None
-        if order.arrays.remote:
-            natural = rests[0].slot_size
+        if request.arrays.remote:
+            natural = staging_kinds[0].slot_size
         elif paced or not on_host(ends):
             least = _SMALLEST_PACED_CHUNK if paced else 2 * MIB
             rate = path.gb_per_s * 1e9
-            if not (paced or rests or order.strategy.chunk_size):
+            if not (paced or staging_kinds or request.strategy.chunk_size):
                 meter = self._meters[ends]
                 rate = max(rate, meter.snapshot().peak_rate)
             natural = _power_of_two(max(least, rate * _GPU_CHUNK_SECONDS))
-        chunk_size = _fitting(order.strategy.chunk_size or natural, rests)
+        chunk_size = _fitting(request.strategy.chunk_size or natural, staging_kinds)
         link = self._detector.connect(*ends)
         bound = max(link.gb_per_s, path.gb_per_s) if link.direct and not paced else path.gb_per_s
         plan = Plan(kind, (path,), path.gb_per_s, bound, chunk_size, reason)
-        _open_to_peers(links, order)
-        hops = self._chain(links, rests, order)
+        _open_to_peers(links, request)
+        hops = self._chain(links, staging_kinds, request)
         is_one_copy = len(hops) == 1 and not (
-            order.arrays.has_file or order.arrays.pageable or paced
+            request.arrays.has_file or request.arrays.pageable or paced
         )
-        route = self._route(ends, hops, plan, order, is_one_copy=is_one_copy)
+        route = self._route(ends, hops, plan, request, is_one_copy=is_one_copy)
         route.meter = meter
         return route
 
     def multipath(
-        self, plan: Plan, source: Device, targets: Sequence[Device], nbytes: int, order: Order
+        self, plan: Plan, source: Device, targets: Sequence[Device], nbytes: int, request: Request
     ) -> list[PlannedRoute]:
         """A route for each target, of which the first deals chunks to the plan's paths or trees."""
         shapes = [links_of(route) for route in plan.routes]
-        _open_to_peers(itertools.chain(*shapes), order)
-        rests = [
+        _open_to_peers(itertools.chain(*shapes), request)
+        staging_kinds = [
             [
                 staging.relay(stop, depth)
                 for depth, (_, stop) in enumerate(links)
@@ -153,47 +162,55 @@ class RouteBuilder:
         ]
         depths = list(map(_depth, shapes))
         natural = self._multipath_chunk_size(plan, nbytes, max(depths))
-        last_rests = [
-            staging.rests_between(source, target, through_file=False)[0]
+        last_staging_kinds = [
+            staging.staging_kinds_between(source, target, through_file=False)[0]
             for target in targets
             if not on_host((source, target))
         ]
-        chunk_size = order.strategy.chunk_size or natural
-        chunk_size = _fitting(chunk_size, [*itertools.chain(*rests), *last_rests])
+        chunk_size = request.strategy.chunk_size or natural
+        chunk_size = _fitting(chunk_size, [*itertools.chain(*staging_kinds), *last_staging_kinds])
         plan, ends = dataclasses.replace(plan, chunk_size=chunk_size), (source, targets[0])
-        ways, usual_rate = [], sorted(route.gb_per_s for route in plan.routes)[len(shapes) // 2]
-        for route, links, stops, depth in zip(plan.routes, shapes, rests, depths, strict=True):
-            hops = self._tree(links, targets) if targets[1:] else self._chain(links, stops, order)
-            ways.append(way := self._route(ends, hops, plan, order))
-            way.window = math.ceil(1.5 * (depth + 1) * max(0.5, route.gb_per_s / usual_rate))
-        watched = list(zip(ways, shapes, strict=True))
-        if last_rests:
-            staged = self._through_host(source, targets, last_rests, order)
-            ways.append(self._route(ends, staged, plan, order))
+        paths, usual_rate = [], sorted(route.gb_per_s for route in plan.routes)[len(shapes) // 2]
+        for route, links, stops, depth in zip(
+            plan.routes, shapes, staging_kinds, depths, strict=True
+        ):
+            hops = self._tree(links, targets) if targets[1:] else self._chain(links, stops, request)
+            paths.append(path := self._route(ends, hops, plan, request))
+            path.window = math.ceil(1.5 * (depth + 1) * max(0.5, route.gb_per_s / usual_rate))
+        watched = list(zip(paths, shapes, strict=True))
+        if last_staging_kinds:
+            staged = self._through_host(source, targets, last_staging_kinds, request)
+            paths.append(self._route(ends, staged, plan, request))
         # They have the hops of a way, from which the core learns whether a GPU reads strides.
-        routes = [self._route((source, target), hops, plan, order) for target in targets]
+        routes = [self._route((source, target), hops, plan, request) for target in targets]
         for number, each in enumerate(routes):
-            each.multipath(ways, 0 if number else len(targets))
-        routes[0].ways = watched
+            each.multipath(paths, 0 if number else len(targets))
+        routes[0].paths = watched
         return routes
 
     def _route(
-        self, ends: Link, hops: list[Hop], plan: Plan, order: Order, *, is_one_copy: bool = False
+        self,
+        ends: Link,
+        hops: list[Hop],
+        plan: Plan,
+        request: Request,
+        *,
+        is_one_copy: bool = False,
     ) -> PlannedRoute:
         if ends not in self._connections:
             direct = self._detector.capability(*ends).direct
             self._connections[ends] = _native.Connection(ends[0].id, ends[1].id), direct
         uses_gpu = has_gpu(ends)
-        is_simple = is_one_copy and ends[0].kind == ends[1].kind and not order.streams
+        is_simple = is_one_copy and ends[0].kind == ends[1].kind and not request.incremental
         route = PlannedRoute(
             connection=self._connections[ends][0],
             hops=hops,
             chunk_size=plan.chunk_size,
             caller_limit=_CALLER_LIMIT if is_simple and not uses_gpu else 0,
             bypass_cache_from=_BYPASS_CACHE_FROM,
-            streams=order.streams,
+            incremental=request.incremental,
             unattended=is_one_copy and uses_gpu,
-            shut_to_peers=order.arrays.shut_to_peers,
+            shut_to_peers=request.arrays.shut_to_peers,
         )
         route.plans, route.ends, route.uses_gpu, route.is_simple = (
             (plan,),
@@ -201,13 +218,18 @@ class RouteBuilder:
             uses_gpu,
             is_simple,
         )
-        route.can_fail = order.strategy.verify or order.arrays.has_file or order.arrays.remote
+        route.can_fail = request.strategy.verify or request.arrays.has_file or request.arrays.remote
         return route
 
-    def _chain(self, links: list[Link], rests: list[Rest], order: Order) -> list[Hop]:
-        stages = enumerate(itertools.zip_longest(links, rests))
-        hops = [self._hop(link, rest, (number - 1, -1, 0)) for number, (link, rest) in stages]
-        if order.strategy.verify:
+    def _chain(
+        self, links: list[Link], staging_kinds: list[StagingKind], request: Request
+    ) -> list[Hop]:
+        stages = enumerate(itertools.zip_longest(links, staging_kinds))
+        hops = [
+            self._hop(link, staging_kind, (number - 1, -1, 0))
+            for number, (link, staging_kind) in stages
+        ]
+        if request.strategy.verify:
             gpus = links[0][0].backend.open(), links[-1][1].backend.open()
             last = len(hops) - 1, -1, 0
             hops.append(Hop("verify", _native.Meter(), None, *gpus, last, [], verifies=True))
@@ -222,24 +244,31 @@ class RouteBuilder:
         ]
 
     def _through_host(
-        self, source: Device, targets: Sequence[Device], rests: list[Rest], order: Order
+        self,
+        source: Device,
+        targets: Sequence[Device],
+        staging_kinds: list[StagingKind],
+        request: Request,
     ) -> list[Hop]:
         """The way that is left when every route of a plan has failed."""
         if len(targets) == 1:
-            stop = rests[0].device
-            return self._chain([(source, stop), (stop, targets[0])], rests, order)
+            stop = staging_kinds[0].device
+            return self._chain([(source, stop), (stop, targets[0])], staging_kinds, request)
         hops: list[Hop] = []
-        for place, (target, rest) in enumerate(zip(targets, rests, strict=True)):
-            hops.append(self._hop((source, rest.device), rest, (-1, -1, place)))
-            hops.append(self._hop((rest.device, target), None, (len(hops) - 1, -1, place)))
+        for place, (target, staging_kind) in enumerate(zip(targets, staging_kinds, strict=True)):
+            hops.append(self._hop((source, staging_kind.device), staging_kind, (-1, -1, place)))
+            hops.append(self._hop((staging_kind.device, target), None, (len(hops) - 1, -1, place)))
         return hops
 
-    def _hop(self, link: Link, rest: Rest | None, station: tuple[int, int, int]) -> Hop:
+    def _hop(
+        self, link: Link, staging_kind: StagingKind | None, position: tuple[int, int, int]
+    ) -> Hop:
         wires = self._machine.wires(link)
         # On the host, chunks that wait for one kind of staging need not stand in front of others.
         # No two rehearsals share a link.
-        lane = f"{link[0]} {link[1]} {id(wires[0]) if wires else rest.name if rest else ''}"
-        slots = self.stagings[rest] if rest else None
+        suffix = id(wires[0]) if wires else staging_kind.name if staging_kind else ""
+        lane = f"{link[0]} {link[1]} {suffix}"
+        slots = self.stagings[staging_kind] if staging_kind else None
         source, target = (end.backend.open() for end in link)
         self._meters[link].track = _tracing.track_number(f"{link[0]} -> {link[1]}")
         network_queue = far.network_queue if (far := remote_among(*link)) else None
@@ -249,7 +278,7 @@ class RouteBuilder:
             slots,
             source,
             target,
-            station,
+            position,
             wires,
             network_queue=network_queue,
         )
@@ -278,8 +307,8 @@ def on_host(link: Link) -> bool:
     return link[0].capabilities.host_accessible and link[1].capabilities.host_accessible
 
 
-def _open_to_peers(links: Iterable[Link], order: Order) -> None:
-    if order.arrays.shut_to_peers:
+def _open_to_peers(links: Iterable[Link], request: Request) -> None:
+    if request.arrays.shut_to_peers:
         for a, b in links:
             if a != b and a.kind == b.kind == "cuda":
                 frameworks.enable_peer_access(*(gpus.backend_of(end).facts.index for end in (a, b)))
@@ -292,8 +321,8 @@ def _depth(links: list[Link]) -> int:
     return max(depths.values())
 
 
-def _fitting(chunk_size: int, rests: list[Rest]) -> int:
-    return min(chunk_size, 2**62, *(rest.slot_size for rest in rests))
+def _fitting(chunk_size: int, staging_kinds: list[StagingKind]) -> int:
+    return min(chunk_size, 2**62, *(staging_kind.slot_size for staging_kind in staging_kinds))
 
 
 def _power_of_two(nbytes: float) -> int:

@@ -21,7 +21,7 @@ _RELAY_BYTES = 64 * MIB // MOST_RELAYS
 
 
 @dataclass(frozen=True)
-class Rest:
+class StagingKind:
     """A kind of staging. Each direction of each GPU has its own, so that none starves another."""
 
     name: str
@@ -40,27 +40,31 @@ class Rest:
         return HOST_CHUNK_SIZE if on_host and not self.pinned else _GPU_SLOT_SIZE
 
 
-def relay(device: Device, depth: int) -> Rest:
+def relay(device: Device, depth: int) -> StagingKind:
     """A chunk only ever waits for a slot at a greater depth, so no routes can lock each other."""
-    return Rest(f"relay {depth}", device, is_relay=True)
+    return StagingKind(f"relay {depth}", device, is_relay=True)
 
 
 def has_gpu(ends: Iterable[Device]) -> bool:
     return not all(end.capabilities.host_accessible or end.capabilities.remote for end in ends)
 
 
-def rests_between(source: Device, target: Device, *, through_file: bool) -> list[Rest]:
+def staging_kinds_between(
+    source: Device, target: Device, *, through_file: bool
+) -> list[StagingKind]:
     """Where the chunks of a staged transfer stop."""
     if far := remote_among(source, target):
         way = "from" if source.capabilities.remote else "to"
-        return [Rest(way, host_device(0), pinned=has_gpu((source, target)), far=far)]
+        return [StagingKind(way, host_device(0), pinned=has_gpu((source, target)), far=far)]
     pinned = [
-        [] if end.capabilities.host_accessible else [Rest(f"{way} {end}", host_near(end), True)]
+        []
+        if end.capabilities.host_accessible
+        else [StagingKind(f"{way} {end}", host_near(end), True)]
         for way, end in (("from", source), ("to", target))
     ]
     if through_file:
-        return [*pinned[0], Rest("file", host_device(0), in_file=True), *pinned[1]]
-    return pinned[0] or pinned[1] or [Rest("memory", host_device(0))]
+        return [*pinned[0], StagingKind("file", host_device(0), in_file=True), *pinned[1]]
+    return pinned[0] or pinned[1] or [StagingKind("memory", host_device(0))]
 
 
 class Stagings:
@@ -68,23 +72,31 @@ class Stagings:
 
     def __init__(self, pools: Pools, log: logging.Logger) -> None:
         self._pools, self._log = pools, log
-        self._made: dict[Rest, _native.Staging] = {}
+        self._made: dict[StagingKind, _native.Staging] = {}
 
-    def __getitem__(self, rest: Rest) -> _native.Staging:
-        if rest.far:
-            return rest.far.staging(inward=rest.name == "from", pinned=rest.pinned)
-        if rest not in self._made:
-            slots = 2 * rest.device.capabilities.copy_engines + rest.pinned * _SLOTS_ON_A_LINK
-            memory = self._allocate(rest, _RELAY_BYTES if rest.is_relay else slots * rest.slot_size)
-            self._made[rest] = _native.Staging(view_of(memory), rest.slot_size)
-        return self._made[rest]
+    def __getitem__(self, staging_kind: StagingKind) -> _native.Staging:
+        if staging_kind.far:
+            return staging_kind.far.staging(
+                inward=staging_kind.name == "from", pinned=staging_kind.pinned
+            )
+        if staging_kind not in self._made:
+            slots = (
+                2 * staging_kind.device.capabilities.copy_engines
+                + staging_kind.pinned * _SLOTS_ON_A_LINK
+            )
+            memory = self._allocate(
+                staging_kind,
+                _RELAY_BYTES if staging_kind.is_relay else slots * staging_kind.slot_size,
+            )
+            self._made[staging_kind] = _native.Staging(view_of(memory), staging_kind.slot_size)
+        return self._made[staging_kind]
 
     def clear(self) -> None:
         self._made.clear()
 
-    def _allocate(self, rest: Rest, nbytes: int) -> P2PBuffer:
-        pool = self._pools.on(rest.device)
-        if rest.in_file:
+    def _allocate(self, staging_kind: StagingKind, nbytes: int) -> P2PBuffer:
+        pool = self._pools.on(staging_kind.device)
+        if staging_kind.in_file:
             memory = pool.allocate_memory_mapped(nbytes)
             try:  # slots are written through the mapping, where a full disk is fatal
                 os.posix_fallocate(view_of(memory).fd, 0, nbytes)
@@ -93,11 +105,11 @@ class Stagings:
                     f"no room for a staging file of {size_text(nbytes)}: {error.strerror}"
                 ) from None
             return memory
-        if rest.pinned:
+        if staging_kind.pinned:
             try:
                 return pool.allocate(nbytes, pinned=True)
             except OutOfMemoryError as error:
                 self._log.warning(
-                    "copies %s are slower without pinned staging: %s", rest.name, str(error)
+                    "copies %s are slower without pinned staging: %s", staging_kind.name, str(error)
                 )
         return pool.allocate(nbytes)

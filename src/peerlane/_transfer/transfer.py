@@ -49,8 +49,8 @@ class Transfer(Untracked):
             reasons.append("source and target overlap, so the bytes pass through scratch memory")
         if self._job.committed and plans[0].kind is TransferKind.MULTIPATH:
             reasons.append("a stream waits for it, so it took the direct link instead")
-        if self._job.failed_ways:
-            reasons.append(f"{self._job.failed_ways} of the routes failed")
+        if self._job.failed_paths:
+            reasons.append(f"{self._job.failed_paths} of the routes failed")
         return dataclasses.replace(
             min(reversed(plans), key=lambda plan: plan.gb_per_s),
             routes=tuple(dict.fromkeys(route for plan in plans for route in plan.routes)),

@@ -1,4 +1,4 @@
-"""`Anchor`: whose memory another library's array is."""
+"""`StorageRef`: whose memory another library's array is."""
 
 import contextlib
 import weakref
@@ -12,7 +12,7 @@ from peerlane._arrays.tensors import watch_storage
 from peerlane._native import View
 
 
-class Anchor:
+class StorageRef:
     """A tensor's storage, an array's base, or else the array itself. It can be held weakly.
 
     The array that the user has passed will not do: it may be a view that is gone on the next line,
