@@ -91,3 +91,8 @@ def _by_name(name: str) -> DType:
         raise TypeError(
             f"unknown dtype {name!r}; use a NumPy dtype, bfloat16 or a float8 type"
         ) from None
+
+
+def unshared(dtype: DType) -> DType:
+    """Returns a dtype for one array alone. Renaming its fields changes a dtype in place."""
+    return dtype.newbyteorder("|") if dtype.base.names else dtype

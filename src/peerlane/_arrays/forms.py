@@ -143,8 +143,13 @@ def _label(dtype: DType, shape: tuple[int, ...]) -> bytes | None:
     return None if dtype.hasobject or not dtype.itemsize else pickle.dumps((dtype, shape), 5)
 
 
-@functools.lru_cache(maxsize=1024)
 def read_label(label: bytes) -> tuple[DType, tuple[int, ...]]:
+    dtype, shape = _read_label(label)
+    return dtypes.unshared(dtype) if dtype.names else dtype, shape
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_label(label: bytes) -> tuple[DType, tuple[int, ...]]:
     return pickle.loads(label)  # type: ignore[no-any-return]
 
 

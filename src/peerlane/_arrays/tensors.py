@@ -26,6 +26,24 @@ def is_dense(tensor: Any) -> bool:
     return tensor.layout is pytorch().strided and not (tensor.is_nested or tensor.is_quantized)
 
 
+def is_shared(thing: Any) -> bool:
+    """Tells whether a tensor or a storage is in shared memory or on a GPU already."""
+    if is_tensor(thing):
+        return bool(thing.layout is pytorch().strided and not thing.is_nested and thing.is_shared())
+    return bool(getattr(thing, "_untyped_storage", thing).is_shared())  # the public way warns
+
+
+def bytes_of(storage: Any) -> Any:
+    torch = pytorch()
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def storage_of(tensor: Any, typed: bool) -> Any:
+    """Undoes `bytes_of`. A tensor that pickles an untyped storage wants a `typed` one back."""
+    own = tensor.clone()  # since a storage has to be resizable
+    return own._typed_storage() if typed else own.untyped_storage()  # noqa: SLF001
+
+
 def can_live_on(device: Device) -> bool:
     """Tells whether this build of PyTorch, which must have been imported, can use the device."""
     cuda = sys.modules["torch"].cuda

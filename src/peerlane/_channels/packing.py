@@ -88,41 +88,42 @@ class _Pickler(pickle.Pickler):
 
     def pack(self, message: object, with_reducers: bool, shares: bool) -> Packed:
         self.arrays: list[View] = []
-        self.originals: list[Any] = []
-        self.with_reducers, self.shares, self.has_reduced = with_reducers, shares, False
+        self.with_reducers, self.shares = with_reducers, shares
+        self._in_tensor = False  # whether a tensor is pickling itself, with its storage next
         self.dump(message)
-        if self.has_reduced:  # PyTorch's reducer moves a storage, from under the views taken so far
-            self.arrays = [take_apart(array)[0] for array in self.originals]
         packed = PICKLE, b"".join(self._written), self.arrays
         self._written.clear()
-        del self.arrays, self.originals
+        del self.arrays
         self.memo = {}  # `clear_memo` would keep, and sweep each time, the largest table so far
         return packed
 
     def reducer_override(self, thing: Any) -> Any:
         kind = type(thing)
         if kind is np.ndarray and forms.is_plain(thing):
-            return self._beside(thing, *take_apart(thing))
+            return self._beside(*take_apart(thing))
         if issubclass(kind, P2PBuffer):
-            return self._beside(thing, *take_apart(thing))
+            return self._beside(*take_apart(thing))
         torch = tensors.pytorch()
-        if torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
-            by_reference = self.shares and thing.layout is torch.strided and thing.is_shared()
-            if not by_reference:  # a parameter pickles itself as a call with its tensor
-                taken = forms.take_apart_tensor(thing)
-                return self._beside(thing, *taken) if taken else NotImplemented
-            if thing.is_cuda and not thing.untyped_storage().resizable():
+        applies = self.with_reducers
+        if torch is not None and (issubclass(kind, torch.Tensor) or torch.is_storage(thing)):
+            # PyTorch's reducers would move the sender's memory into a file, and share that.
+            is_a_tensors, self._in_tensor = self._in_tensor, issubclass(kind, torch.Tensor)
+            applies = self.shares and tensors.is_shared(thing)
+            if not applies and kind is torch.UntypedStorage:  # whose own pickle does not load
+                return tensors.storage_of, (tensors.bytes_of(thing), is_a_tensors)
+            if not applies and (taken := forms.take_apart_tensor(thing)):
+                self._in_tensor = False
+                return self._beside(*taken)
+            is_plain = kind in (torch.Tensor, torch.nn.Parameter)
+            if applies and is_plain and thing.is_cuda and not thing.untyped_storage().resizable():
                 thing = tensors.in_pytorchs_memory(thing, torch)
-        applies = self.shares or (self.with_reducers and not kind.__module__.startswith("torch"))
         if applies and (module := sys.modules.get("multiprocessing.reduction")):
             reducer = module.ForkingPickler._extra_reducers.get(kind)  # noqa: SLF001
-            self.has_reduced |= reducer is not None
             return reducer(thing) if reducer else NotImplemented
         return NotImplemented
 
-    def _beside(self, array: Any, view: View, form: Form) -> Any:
+    def _beside(self, view: View, form: Form) -> Any:
         self.arrays.append(view)
-        self.originals.append(array)
         return _builder_call(form)
 
 

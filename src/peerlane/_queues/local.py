@@ -281,7 +281,7 @@ class LocalQueue(Port):
             self._joins_records
             and type(taken := self.receive_joined(most, deadline > 0)) is bytearray
         ):
-            return np.frombuffer(taken, self._dtype)
+            return records.from_bytes(taken, self._dtype)
         return waiting.block(self.receive_many(most, deadline))
 
     def receive_one(self, deadline: float, peek: bool) -> Steps[Any]:
@@ -291,10 +291,16 @@ class LocalQueue(Port):
     def receive_many(self, most: int, deadline: float) -> Steps[Any]:
         if self._joins_records:
             attempt = functools.partial(self._take_records, most)
-            return np.frombuffer((yield from self._until_taken(attempt, deadline)), self._dtype)
+            return records.from_bytes(
+                (yield from self._until_taken(attempt, deadline)), self._dtype
+            )
         first = yield from self._until_taken(self.endpoint.take, deadline)
         messages = self._decode_many(first, most, self.decode)
-        return messages if self._dtype is None else np.array(messages, self._dtype.base)
+        return (
+            messages
+            if self._dtype is None
+            else np.array(messages, dtypes.unshared(self._dtype.base))
+        )
 
     def receive_packed(
         self, most: int, most_bytes: int, deadline: float
@@ -323,7 +329,7 @@ class LocalQueue(Port):
         if kind == PICKLE and not block_refs and self._has_shortcuts:
             return pickle.loads(payload)
         if kind == RECORD:
-            return np.frombuffer(bytearray(self.endpoint.verified(taken)[1]), self._dtype)[0]
+            return records.from_bytes(bytearray(self.endpoint.verified(taken)[1]), self._dtype)[0]
         try:
             return self.endpoint.decode(taken, copy=copy)
         except OutOfMemoryError:

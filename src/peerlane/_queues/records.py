@@ -4,13 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from peerlane._arrays.dtypes import DType
+from peerlane._arrays.dtypes import DType, unshared
 
 _NUMBERS = "buifc"  # each kind holds the values of those before it, but for signs
 
 
 def to_bytes(values: Any, dtype: DType, *, batch: bool) -> bytes:
     """One record, or a `batch` of them."""
+    if type(values) is not np.ndarray and hasattr(values, "recordmask"):
+        raise TypeError("a masked array would lose its mask; pass its .data, or .filled()")
     if batch and not isinstance(values, np.ndarray):
         return b"".join([to_bytes(value, dtype, batch=False) for value in values])
     base = dtype.base
@@ -28,6 +30,10 @@ def to_bytes(values: Any, dtype: DType, *, batch: bool) -> bytes:
     return array.tobytes()
 
 
+def from_bytes(data: Any, dtype: DType) -> Any:
+    return np.frombuffer(data, unshared(dtype))
+
+
 def _convert(value: Any, dtype: DType) -> Any:
     try:
         if _fits(value, dtype):
@@ -40,6 +46,8 @@ def _convert(value: Any, dtype: DType) -> Any:
 
 def _fits(value: Any, dtype: DType) -> bool:
     """NumPy alone would spread a number over all fields, cut 1.9 to 1, and turn None into NaN."""
+    if hasattr(value, "recordmask"):  # a masked array, in a field
+        return False
     if dtype.names:
         if not isinstance(value, tuple):
             return isinstance(value, np.void) and value.dtype == dtype

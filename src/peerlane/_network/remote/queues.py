@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from queue import Empty, Full
 from typing import Any, NoReturn
 
-import numpy as np
-
 from peerlane._arguments import MIB
 from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._arrays.forms import ArrayBuilder
@@ -210,7 +208,7 @@ class RemoteQueue(Forwarding):
     def _open(self, most: int, device: Device, deadline: float) -> Steps[Any]:
         arrived = self._arrived or (yield from self._fetch(most, deadline))
         if (dtype := self.spec.options.dtype) is not None:
-            batch = np.frombuffer(P2PBuffer(arrived[0].views[0]).numpy(), dtype)
+            batch = records.from_bytes(P2PBuffer(arrived[0].views[0]).numpy(), dtype)
             if most:
                 arrived.popleft()
                 if len(batch) > most:
