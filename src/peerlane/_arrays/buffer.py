@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
@@ -36,6 +36,7 @@ class SharedState:
     chunk_size = 0  # not streaming
     exports = 0
     still_there: Callable[[], bool] | None = None  # for a wrapped array that can move its memory
+    version_counter: Any = None  # for a wrapped tensor
     on_close: Callable[[P2PBuffer], None] | None = None  # for a tracked or an opened one
 
 
@@ -349,6 +350,7 @@ def wrap(array: Any, *, pin: bool = False) -> P2PBuffer:
     else:
         shared_state = SharedState()
         shared_state.exports = 1  # the array itself
+        shared_state.version_counter = tensors.version_counter(array)
         shared_state.still_there = tensors.watch_storage(view)
     pins = pin and view.device.capabilities.host_accessible
     return P2PBuffer(pinning.pin(view) if pins else view, shared_state)
@@ -433,6 +435,15 @@ def is_exposed(buffer: Any) -> bool:
     )
 
 
-def note_transfer(target: Any, transfer: Transfer) -> None:
-    if isinstance(target, P2PBuffer):
-        shared_state_of(target).transfer = transfer
+def note_transfer(targets: Iterable[Any], transfer: Transfer) -> None:
+    """Tells buffers of the transfer that writes them, and PyTorch of the write to its tensors."""
+    counters = []
+    for target in targets:
+        if isinstance(target, P2PBuffer):
+            shared_state = shared_state_of(target)
+            shared_state.transfer = transfer
+            if shared_state.version_counter is not None:
+                counters.append(shared_state.version_counter)
+        elif tensors.is_tensor(target):
+            counters.append(target)
+    tensors.count_writes(counters)

@@ -1,7 +1,8 @@
 """Nests of dicts, lists and tuples, taken apart and put together again."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 Path: TypeAlias = tuple[Any, ...]
@@ -18,8 +19,11 @@ def flatten(nest: Any) -> tuple[list[Any], Outline | None]:
     """Whatever is no container is a leaf, and has no outline."""
     if not _is_container(type(nest)):
         return [nest], None
-    is_mapping = isinstance(nest, Mapping)
-    keys, values = (list(nest), list(nest.values())) if is_mapping else (range(len(nest)), nest)
+    keys: Sequence[Any]
+    if isinstance(nest, Mapping):  # a TensorDict iterates over its batch, not its keys
+        keys, values = list(nest.keys()), list(nest.values())
+    else:
+        keys, values = range(len(nest)), nest
     if not any(map(_is_container, set(map(type, values)))):  # as in a state_dict of any length
         return list(values), Outline(keys, {})
     leaves, inner = [], {}
@@ -43,27 +47,58 @@ def paths(outline: Outline | None) -> list[Path]:
 
 
 def rebuild(like: Any, leaves: Iterable[Any], *, plain: bool = False) -> Any:
-    """A nest like this one with other leaves. With `plain`, of built-in containers alone."""
-    return _rebuild(like, iter(leaves), plain)
+    """Returns a nest like this one with other leaves. With `plain`, of built-in containers."""
+    remaining = iter(leaves)
+    return map_leaves(lambda _: next(remaining), like, plain=plain)
 
 
-def _rebuild(like: Any, leaves: Iterator[Any], plain: bool) -> Any:
-    if not _is_container(type(like)):
-        return next(leaves)
+def map_leaves(
+    change: Callable[[Any], Any], like: Any, leaf_type: type | None = None, *, plain: bool = False
+) -> Any:
+    """Returns a nest with each leaf changed. A container of `leaf_type` counts as a leaf."""
+    if not _is_container(type(like)) or type(like) is leaf_type:
+        return change(like)
     if isinstance(like, Mapping):
-        items = {key: _rebuild(value, leaves, plain) for key, value in like.items()}
-        if plain or type(like) is dict or not isinstance(like, MutableMapping):
-            return items
-        rebuilt = copy.copy(like)  # it keeps attributes, such as a state_dict's _metadata
-        for key, value in items.items():
-            rebuilt[key] = value
-        return rebuilt
-    values = [_rebuild(value, leaves, plain) for value in like]
+        old = dict(like.items())
+        items = {
+            key: map_leaves(change, value, leaf_type, plain=plain) for key, value in old.items()
+        }
+        return items if plain or type(like) is dict else _mapping_like(like, old, items)
+    values = [map_leaves(change, value, leaf_type, plain=plain) for value in like]
+    if plain or type(like) in (list, tuple):
+        return values if isinstance(like, list) else tuple(values)
     if isinstance(like, list):
-        return values
-    return like._make(values) if hasattr(like, "_make") and not plain else tuple(values)
+        rebuilt = copy.copy(like)
+        rebuilt[:] = values
+        return rebuilt
+    return _tuple_like(like, values)
+
+
+def _mapping_like(like: Any, old: dict[Any, Any], items: dict[Any, Any]) -> Any:
+    """Keeps the type and the attributes, such as a state_dict's `_metadata`, where it can."""
+    if isinstance(like, dict | UserDict):
+        rebuilt = copy.copy(like)
+    else:  # a shallow copy would share whatever holds its items
+        try:
+            rebuilt = copy.deepcopy(like, {id(old[key]): items[key] for key in old})
+        except (TypeError, RuntimeError):  # such as a `MappingProxyType`
+            return items
+    for key, value in items.items():
+        if rebuilt[key] is not value:
+            if not isinstance(rebuilt, MutableMapping):
+                return items
+            rebuilt[key] = value
+    return rebuilt
+
+
+def _tuple_like(like: Any, values: list[Any]) -> Any:
+    try:
+        rebuilt = tuple.__new__(type(like), values)
+    except TypeError:  # a type written in C, such as `torch.Size` or the result of `topk`
+        return type(like)(values)
+    getattr(rebuilt, "__dict__", {}).update(getattr(like, "__dict__", {}))
+    return rebuilt
 
 
 def _is_container(kind: type) -> bool:
-    """A tuple of another kind, such as `torch.Size`, cannot be made again."""
-    return kind is tuple or issubclass(kind, tuple if hasattr(kind, "_make") else (list, Mapping))
+    return issubclass(kind, (tuple, list, Mapping))

@@ -44,6 +44,21 @@ def storage_of(tensor: Any, typed: bool) -> Any:
     return own._typed_storage() if typed else own.untyped_storage()  # noqa: SLF001
 
 
+def count_writes(written: list[Any]) -> None:
+    """Raises the version counters of tensors, so that autograd sees a write as with `copy_`."""
+    if written:
+        pytorch().autograd.graph.increment_version(written)
+
+
+def version_counter(array: Any) -> Any:
+    """Returns a tensor without memory that has the same version counter, if `array` has one."""
+    if not is_tensor(array) or array.is_inference():
+        return None
+    alias = array.detach()
+    alias.data = array.new_empty(0)
+    return alias
+
+
 def can_live_on(device: Device) -> bool:
     """Tells whether this build of PyTorch, which must have been imported, can use the device."""
     cuda = sys.modules["torch"].cuda

@@ -64,7 +64,9 @@ class Copy:
         with contextlib.suppress(TypeError):  # a bytearray has no weak references
             self._handle = weakref.ref(buffer)
         self._shared_state = None if self.storage_ref else weakref.ref(shared_state_of(buffer))
-        self._memory: P2PBuffer | None = _private(wrap(buffer))
+        wrapped = wrap(buffer)
+        self.version_counter = shared_state_of(wrapped).version_counter
+        self._memory: P2PBuffer | None = _private(wrapped)
 
     @property
     def view(self) -> View:

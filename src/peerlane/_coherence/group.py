@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from peerlane import _tracing
+from peerlane._arrays.tensors import count_writes
 from peerlane._coherence.addresses import as_bytes
 from peerlane._coherence.copies import Copy, fences_of
 from peerlane._coherence.history import History
@@ -108,6 +109,8 @@ class Domain:
             target.group.journal.append(change)
             self.counts.bytes_moved += length(spans)
             _trace("fetch", target, spans, source=source.device, transfer=job_of(transfer).serial)
+        counters = [move.target.version_counter for move in moves]
+        count_writes([counter for counter in counters if counter is not None])
         self.counts.synchronizations += bool(moves)
         return transfer
 

@@ -214,8 +214,10 @@ class P2PTransferScheduler(Component):
             transfer = Transfer(copied[0], copied[1], self._log)
         else:
             return None
-        if shared_state is not None:
+        if shared_state is not None and shared_state.version_counter is None:
             shared_state.transfer = transfer
+        elif there is not target:
+            note_transfer([target], transfer)
         return transfer
 
     def _submit(
@@ -407,8 +409,7 @@ def _listed(buffers: Any) -> Sequence[Any]:
 
 
 def _filling(targets: Iterable[Any], transfer: Transfer) -> Transfer:
-    for target in targets:
-        note_transfer(target, transfer)
+    note_transfer(targets, transfer)
     return transfer
 
 

@@ -1,15 +1,19 @@
 """What differs between two versions, as runs of bytes within the arrays."""
 
 import functools
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from peerlane._arrays.dtypes import from_torch
 from peerlane._arrays.tensors import is_tensor
 from peerlane._transfer.bundles import Numbers
 from peerlane._versions.manifest import Manifest
 from peerlane._versions.nest import name
+
+_IN_PLACE = "update() takes no new values: write them into the published arrays, and then call it"
 
 
 class Runs(NamedTuple):
@@ -84,7 +88,9 @@ class Hints:
         found: dict[object, list[int]] = {}
         for path, alias in zip(self._manifest.paths, self._manifest.aliases.tolist(), strict=True):
             starts = [path[:length] for length in range(1, len(path) + 1)]
-            for key in {*path[:1], *starts, *(".".join(map(str, start)) for start in starts)}:
+            names = ".".join(map(str, path)).split(".")  # a state_dict has dots within its keys
+            dotted = (".".join(names[:length]) for length in range(1, len(names) + 1))
+            for key in {*path[:1], *starts, *(dotted if path else ())}:
                 found.setdefault(key, []).append(alias)
         return found
 
@@ -97,15 +103,23 @@ class Hints:
         count = int(self._rows[array])
         if isinstance(given, slice):
             return np.arange(*given.indices(count))
-        if is_tensor(given):  # several times as quick as NumPy's own way
+        if is_tensor(given) and given.is_floating_point():
+            given = np.broadcast_to(np.zeros((), from_torch(given.dtype)), given.shape)  # refused
+        elif is_tensor(given):  # several times as quick as NumPy's own way
             given = (given if given.is_cpu else given.cpu()).numpy()
-        rows = np.asarray(given)
+        rows, subject = np.asarray(given), self._manifest.paths[array]
+        if rows.dtype.kind in "iub" and (rows.dtype, rows.shape) == self._manifest.types[array]:
+            warnings.warn(
+                f"changed gives {name(subject)} an array of its own shape and type, which is taken "
+                f"for rows. {_IN_PLACE}",
+                stacklevel=2,
+            )
         if rows.dtype.kind == "b" and rows.shape == (count,):
             return np.flatnonzero(rows)
         if rows.size and rows.dtype.kind not in "iu":
             raise TypeError(
-                f"the rows of {name(self._manifest.paths[array])} must be integers, a slice or a "
-                f"mask of {count}, not {rows.dtype} {rows.shape}"
+                f"the rows of {name(subject)} must be integers, a slice or a mask of {count}, not "
+                f"{rows.dtype} {rows.shape}. {_IN_PLACE}"
             )
         return rows.astype(np.int64, copy=False).reshape(-1)
 

@@ -1,5 +1,6 @@
 """The arrays of a publication, their places in a snapshot, and the check that a user's match."""
 
+import contextlib
 import functools
 import importlib
 import pickle
@@ -33,7 +34,7 @@ class Manifest:
         self.stored: Numbers = np.flatnonzero(self.aliases == np.arange(len(self.paths)))
         self.overlaps = nest.overlaps(self.aliases)
         self._libraries = list(map(_library, nest.arrays))
-        self._skeleton = _skeleton(given, len(self.paths))
+        self._skeletons = _skeletons(given, len(self.paths))
         numbers = {device: number for number, device in enumerate(dict.fromkeys(homes))}
         self.places = [device.uuid or device.id for device in numbers]
         self.block_sizes = [0] * len(numbers)
@@ -66,7 +67,11 @@ class Manifest:
             return _as_library(self.view(snapshot, alias), library, writable)
 
         leaves = map(array, self.aliases.tolist(), self._libraries)
-        return nests.rebuild(pickle.loads(self._skeleton), leaves)
+        try:
+            skeleton = pickle.loads(self._skeletons[0])
+        except (ImportError, AttributeError):  # this process lacks the publisher's classes
+            skeleton = pickle.loads(self._skeletons[-1])
+        return nests.rebuild(skeleton, leaves)
 
     def check(self, nest: Nest, subject: str) -> None:
         if differences := list(self._differences(nest)):
@@ -88,11 +93,13 @@ def _library(array: Any) -> str:
     return "torch" if is_tensor(array) else "numpy" if isinstance(array, np.ndarray) else ""
 
 
-def _skeleton(nest: Any, count: int) -> bytes:
-    try:
-        return pickle.dumps(nests.rebuild(nest, [None] * count))
-    except (pickle.PicklingError, AttributeError, TypeError):  # such as a class within a function
-        return pickle.dumps(nests.rebuild(nest, [None] * count, plain=True))
+def _skeletons(nest: Any, count: int) -> list[bytes]:
+    """Pickles the nest without its arrays: with its own containers if it can, and with built-in."""
+    found = [pickle.dumps(nests.rebuild(nest, [None] * count, plain=True))]
+    # Such as a class within a function, or a container that takes nothing but tensors.
+    with contextlib.suppress(Exception):
+        found.insert(0, pickle.dumps(nests.rebuild(nest, [None] * count)))
+    return found
 
 
 def _as_library(view: View, library: str, writable: bool) -> Any:

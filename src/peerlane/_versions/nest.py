@@ -10,7 +10,7 @@ import numpy as np
 from peerlane._arrays import nests, views
 from peerlane._arrays.buffer import view_of
 from peerlane._arrays.nests import Path
-from peerlane._arrays.tensors import is_tensor, layout_guard
+from peerlane._arrays.tensors import count_writes, is_tensor, layout_guard
 from peerlane._devices.device import Device
 from peerlane._native import View
 from peerlane._transfer import checks
@@ -38,6 +38,7 @@ class Nest:
         self.bundle = Bundle(self.views)
         tensors = list(filter(is_tensor, self.arrays))
         self._counted = [each for each in tensors if not each.is_inference()]
+        self._counted_ids = set(map(id, self._counted))
         ndarrays = [each for each in self.arrays if isinstance(each, np.ndarray)]
         self._watches = [_watch(ndarrays, operator.attrgetter("shape", "strides", "dtype"))]
         if tensors:
@@ -51,8 +52,13 @@ class Nest:
         return is_same and all(holds() for holds in self._watches)
 
     def edits(self) -> list[int]:
-        """PyTorch's counts of changes in place, which Peerlane's own writes do not raise."""
+        """Returns the version counters of its tensors. Many kinds of write do not raise them."""
         return list(map(operator.attrgetter("_version"), self._counted))
+
+    def count_writes(self, arrays: Numbers) -> None:
+        if self._counted:
+            written = map(self.arrays.__getitem__, np.unique(arrays).tolist())
+            count_writes([each for each in written if id(each) in self._counted_ids])
 
     def aliases(self) -> Numbers:
         """Returns for each array the first that is the very same memory, as tied weights are."""

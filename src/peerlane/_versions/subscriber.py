@@ -168,6 +168,8 @@ class Subscriber(Component):
                 each._version = 0
         transfer, fetched = yield from pull_target.fill(snapshot, changes, codes, deadline)
         self._bytes_moved += fetched
+        if codes is not None and not (yield from pull_target.matches(snapshot)):
+            return (yield from self._copy(found, snapshot, True, deadline))
         self._partial_pulls += codes is not None
         could_use_deltas = codes is None and pull_target.takes_deltas.any()
         if could_use_deltas and 0 < transfer.plan.gb_per_s < _DELTAS_BELOW_GB_PER_S:

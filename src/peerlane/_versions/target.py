@@ -32,9 +32,11 @@ from peerlane._versions.deltas import Changes
 from peerlane._versions.manifest import Manifest
 from peerlane._versions.nest import Nest, name
 
+_SAMPLES, _SAMPLE_BYTES = 4, 64
+
 
 class PullTarget:
-    """Made anew whenever an array is replaced. It refuses arrays that cannot hold a version."""
+    """Copies versions into arrays, and refuses those that cannot hold one. It lasts as they do."""
 
     def __init__(
         self, manifest: Manifest, arrays: Any, device: Device | None, buffers: P2PBufferFactory
@@ -74,8 +76,40 @@ class PullTarget:
         return list(np.flatnonzero(inside * self.nest.bundle.sizes))
 
     def is_untouched(self) -> bool:
-        """Since it was last filled, as far as can be told."""
+        """Tells whether PyTorch has counted no write to it since it was last filled."""
         return self._edits == self.nest.edits()
+
+    def matches(self, snapshot: Bundle) -> Steps[bool]:
+        """Compares samples of each array with a version's. That finds any write to a whole one."""
+        runs, scheduler = self._samples, Context.of(self._buffers).scheduler
+        places = np.cumsum(runs.sizes) - runs.sizes
+        own, theirs = np.empty((2, runs.nbytes), np.uint8)
+        sources = Starts(self.nest.bundle, *runs[:2]), self._manifest.starts(snapshot, *runs[:2])
+        for source, target in zip(sources, (own, theirs), strict=True):
+            placed = self._places_in(target, places)
+            yield from until_copied(copy_runs(scheduler, source, placed, runs.sizes))
+        return np.array_equal(own, theirs)
+
+    def _places_in(self, memory: NDArray[np.uint8], places: Numbers) -> Starts:
+        """Returns where the samples go. A strided array needs a target of its own type."""
+        whole, arrays = view_of(memory), self._samples.arrays
+        loose = np.flatnonzero(self.nest.bundle.kinds[arrays] == LOOSE).tolist()
+        targets, offsets, typed = np.zeros_like(places), places.copy(), [whole]
+        for run in loose:
+            dtype = self.nest.views[arrays[run]].dtype
+            count = int(self._samples.sizes[run]) // dtype.itemsize
+            targets[run], offsets[run] = len(typed), 0
+            typed.append(views.dense(whole, dtype, (count,), int(places[run])))
+        return Starts(Bundle(typed), targets, offsets)
+
+    @functools.cached_property
+    def _samples(self) -> Runs:
+        """A few runs of whole elements, evenly spread over each array."""
+        arrays = self._targets.repeat(_SAMPLES)
+        sizes, itemsizes = self._manifest.sizes[arrays], self._manifest.itemsizes[arrays]
+        lengths = np.minimum(sizes, np.maximum(_SAMPLE_BYTES // itemsizes, 1) * itemsizes)
+        steps = (sizes - lengths) // itemsizes // (_SAMPLES - 1) * itemsizes
+        return Runs(arrays, np.arange(len(arrays)) % _SAMPLES * steps, lengths)
 
     def check_ties(self, snapshot: Bundle) -> None:
         for pair in self._must_agree:
@@ -93,6 +127,7 @@ class PullTarget:
         self._edits = None
         copied, into = self._fan_out(changes.copied)
         coded, coded_into = self._fan_out(changes.coded)
+        self.nest.count_writes(np.concatenate([into, coded_into]))
         takes = self.takes_deltas[coded_into]
         if tracking.observer:  # which hears of transfers alone
             takes &= np.array([not tracking.concerns(self.nest.views[i]) for i in coded_into], bool)

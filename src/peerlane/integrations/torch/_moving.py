@@ -1,7 +1,10 @@
 """`to` and `prefetch`: a nest of arrays goes to a device as one transfer."""
 
+import copy
 import functools
-from collections.abc import AsyncIterator, Iterable, Iterator
+import warnings
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -33,12 +36,13 @@ def to(
     *,
     priority: Priority | str = "normal",
     fabric: Fabric | None = None,
+    dataclasses: bool = False,
 ) -> Any:
     """The same dicts, lists and tuples, with a tensor on `device` for each array in them.
 
-    Each is a copy, outside autograd. Tied weights stay tied.
+    Each is a copy, outside autograd. Tied weights stay tied. `dataclasses` enters those too.
     """
-    move = _Move(nest, device_of(device), Allocator(fabric))
+    move = _Move(nest, device_of(device), Allocator(fabric), dataclasses)
     move.start(priority)
     return move.finish()
 
@@ -50,8 +54,9 @@ async def ato(
     *,
     priority: Priority | str = "normal",
     fabric: Fabric | None = None,
+    dataclasses: bool = False,
 ) -> Any:
-    move = await in_thread(_Move, nest, device_of(device), Allocator(fabric))
+    move = await in_thread(_Move, nest, device_of(device), Allocator(fabric), dataclasses)
     move.start(priority)
     return await move.afinish()
 
@@ -70,12 +75,13 @@ class prefetch:  # noqa: N801  (it is used as `enumerate` is)
         *,
         priority: Priority | str = "normal",
         fabric: Fabric | None = None,
+        dataclasses: bool = False,
     ) -> None:
         if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
             raise TypeError(f"loader must be an iterable of batches, not a {type(loader).__name__}")
         self.loader, self.device = loader, device_of(device)
         self._priority = member(Priority, "priority", priority)
-        self._allocator = Allocator(fabric)
+        self._allocator, self._dataclasses = Allocator(fabric), dataclasses
 
     def __repr__(self) -> str:
         return f"<prefetch of a {type(self.loader).__name__} to {self.device}>"
@@ -114,7 +120,9 @@ class prefetch:  # noqa: N801  (it is used as `enumerate` is)
 
     def _prepare(self, batches: Iterator[Any]) -> "_Move | None":
         batch = next(batches, _END)
-        return None if batch is _END else _Move(batch, self.device, self._allocator)
+        return (
+            None if batch is _END else _Move(batch, self.device, self._allocator, self._dataclasses)
+        )
 
     def _started(self, move: "_Move | None") -> "_Move | None":
         if move:
@@ -129,9 +137,10 @@ class _Slot(int):
 class _Move:
     """Making one does all that can block. `start` is for the thread whose CUDA streams count."""
 
-    def __init__(self, nest: Any, device: Device, allocator: Allocator) -> None:
-        self._nest, self._scheduler = nest, allocator.fabric.scheduler
-        self._leaves = nests.flatten(nest)[0]
+    def __init__(self, nest: Any, device: Device, allocator: Allocator, dataclasses: bool) -> None:
+        self._nest = _open_dataclasses(nest) if dataclasses else nest
+        self._scheduler, self._has_dataclasses = allocator.fabric.scheduler, dataclasses
+        self._leaves = nests.flatten(self._nest)[0]
         self._sources: list[View] = []
         slots: dict[object, _Slot] = {}
         for position, leaf in enumerate(self._leaves):
@@ -144,6 +153,8 @@ class _Move:
             elif isinstance(leaf, torch.Tensor):
                 place = "cpu" if device.capabilities.host_accessible else device.id
                 self._leaves[position] = leaf.detach().to(place, copy=True)
+            elif _is_dataclass(leaf):
+                _warn_of_tensors_in(leaf, device)
         self._targets = allocator.allocate(device, self._sources)
 
     def start(self, priority: Priority | str) -> None:
@@ -158,11 +169,58 @@ class _Move:
             self._transfer.result()
         tensors = list(map(_tensor_like, self._sources, self._targets))
         leaves = (tensors[leaf] if type(leaf) is _Slot else leaf for leaf in self._leaves)
-        return nests.rebuild(self._nest, leaves)
+        moved = nests.rebuild(self._nest, leaves)
+        return _close_dataclasses(moved) if self._has_dataclasses else moved
 
     async def afinish(self) -> Any:
         await self._transfer
         return self.finish()
+
+
+class _Fields(dict[str, Any]):
+    """Stands in a nest for a dataclass, as the dict of its fields."""
+
+    instance: Any
+
+
+def _is_dataclass(thing: Any) -> bool:
+    return is_dataclass(thing) and not isinstance(thing, type | Mapping)
+
+
+def _open_dataclasses(nest: Any) -> Any:
+    def opened(leaf: Any) -> Any:
+        if not _is_dataclass(leaf):
+            return leaf
+        names = [field.name for field in fields(leaf) if hasattr(leaf, field.name)]
+        found = _Fields({name: _open_dataclasses(getattr(leaf, name)) for name in names})
+        found.instance = leaf
+        return found
+
+    return nests.map_leaves(opened, nest)
+
+
+def _close_dataclasses(nest: Any) -> Any:
+    def closed(leaf: Any) -> Any:
+        if type(leaf) is not _Fields:
+            return leaf
+        instance = copy.copy(leaf.instance)  # `replace` would run `__post_init__` again
+        for name, value in leaf.items():
+            object.__setattr__(instance, name, _close_dataclasses(value))
+        return instance
+
+    return nests.map_leaves(closed, nest, _Fields)
+
+
+def _warn_of_tensors_in(instance: Any, device: Device) -> None:
+    """Python shows the warning once for each class."""
+    place = "cpu" if device.capabilities.host_accessible else device.id
+    leaves = nests.flatten(_open_dataclasses(instance))[0]
+    if any(isinstance(leaf, torch.Tensor) and str(leaf.device) != place for leaf in leaves):
+        warnings.warn(
+            f"the tensors in a {type(instance).__name__} stay where they are, and not on {place}; "
+            "pass dataclasses=True",
+            stacklevel=1,
+        )
 
 
 def _is_permuted(view: View) -> bool:
