@@ -127,6 +127,19 @@ bool Region::punch(uint64_t offset, uint64_t size) {
   return fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, base_ + offset, size) == 0;
 }
 
+char* Region::map_privately(Range pages) const {
+  for (int window = 0; window < kWindows; ++window) {
+    uint64_t size = uint64_t{1} << window;
+    auto start = reinterpret_cast<Address>(windows_[window].load());
+    if (!start || pages.begin < start || pages.end > start + size) continue;
+    void* own = mmap(nullptr, pages.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
+                     fd_, base_ + size + (pages.begin - start));
+    if (own == MAP_FAILED) throw_errno(errno);
+    return static_cast<char*>(own);
+  }
+  return nullptr;
+}
+
 int Lease::lock(int fd, uint64_t byte, bool only) {
   // Such a lock belongs to one opening of the file, which a duplicate of `fd` would share.
   int own = open(("/proc/self/fd/" + std::to_string(fd)).c_str(), O_RDWR | O_CLOEXEC);

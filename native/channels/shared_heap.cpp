@@ -54,7 +54,7 @@ RawRef SharedHeap::allocate(uint32_t member, uint64_t wanted) {
   RawRef taken = take(member, list);
   if (taken.cold) {
     block(taken.block).backed = true;
-    header_.backed_bytes += like.size;
+    header_.backed_bytes += like.size, header_.backed_since_sweep += like.size;
     trim_to(header_.peak_bytes + header_.peak_bytes / 4 + 4 * kHugePage);
   }
   return taken;
@@ -245,7 +245,8 @@ RawRef SharedHeap::raw_ref(uint32_t member, uint32_t index) {
   return {number, index, held.space, address, held.size, held.space == 0 && !held.backed};
 }
 
-// The largest first. Blocks of less than a page share theirs, and stay.
+// The largest first. Sweeping the small ones reads every record, so it waits until growth has paid
+// for that, unless all is to go.
 uint64_t SharedHeap::trim_to(uint64_t backed_bytes) {
   map_for(0);
   uint64_t before = header_.backed_bytes;
@@ -258,7 +259,30 @@ uint64_t SharedHeap::trim_to(uint64_t backed_bytes) {
       header_.backed_bytes -= unused.size;
       shelve(index);
     }
+  bool is_due = backed_bytes == 0 || header_.backed_since_sweep > header_.backed_bytes / 8;
+  bool has_small = std::any_of(header_.warm, header_.warm + class_of(kPage), std::identity{});
+  if (header_.backed_bytes > backed_bytes && is_due && has_small) sweep_small_blocks();
   return before - header_.backed_bytes;
+}
+
+// Blocks of less than a page share theirs, so only the pages within a run of free ones can go.
+// Records are in the order of their offsets.
+void SharedHeap::sweep_small_blocks() {
+  header_.backed_since_sweep = 0;
+  auto is_idle = [&](Block& each) { return !each.space && !each.references && each.size < kPage; };
+  for (uint32_t first = 1, end; first <= header_.blocks; first = end + 1) {
+    bool is_backed = false;
+    for (end = first; end <= header_.blocks && is_idle(block(end)); ++end)
+      is_backed |= block(end).backed;
+    if (!is_backed) continue;
+    Range pages{align_up(block(first).offset, kPage),
+                (block(end - 1).offset + block(end - 1).size) / kPage * kPage};
+    if (pages.begin >= pages.end || !memory_.punch(pages.begin, pages.size())) continue;
+    for (uint32_t index = first; index < end; ++index)
+      if (Block& each = block(index); overlap(pages, {each.offset, each.offset + each.size}))
+        each.backed = false;
+  }
+  repair();
 }
 
 }  // namespace peerlane::queue

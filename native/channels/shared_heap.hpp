@@ -34,6 +34,7 @@ class SharedHeap {
     uint32_t blocks, holds;  // records so far; the first of each stands for none
     uint32_t spare_blocks, spare_holds;
     uint64_t top, live_bytes, backed_bytes, peak_bytes;
+    uint64_t backed_since_sweep;  // see `trim_to`
     uint32_t warm[kClasses], cold[kClasses];
     uint32_t gap_space;  // that `gap` is in, or 0
     Range gap;           // what is free behind the last block that `allocate_in` has placed
@@ -43,6 +44,7 @@ class SharedHeap {
 
   Guard lock() { return {header_.mutex, *this}; }
   void repair();
+  const Region& memory() const { return memory_; }
 
   // Each of these takes the lock.
   RawRef allocate(uint32_t member, uint64_t size);
@@ -84,6 +86,7 @@ class SharedHeap {
   RawRef take(uint32_t member, uint32_t& list);
   RawRef raw_ref(uint32_t member, uint32_t index);
   uint64_t trim_to(uint64_t backed_bytes);
+  void sweep_small_blocks();
 
   Header& header_;
   Region blocks_, holds_, memory_;

@@ -4,6 +4,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <cmath>
 #include <cstring>
@@ -101,6 +103,31 @@ class BlockRef {
   uint32_t generation_ = Channel::generation;
   uint64_t serial_ = new_block_serial();
 };
+
+// A copy-on-write mapping of bytes in a block. Its `holder` keeps the block from being reused.
+struct PrivateMapping {
+  ~PrivateMapping() { munmap(reinterpret_cast<void*>(pages.begin), pages.size()); }
+
+  static int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
+    Range bytes = nb::inst_ptr<PrivateMapping>(self)->bytes;
+    return PyBuffer_FillInfo(buffer, self, reinterpret_cast<void*>(bytes.begin), bytes.size(), 0,
+                             flags);
+  }
+
+  Range pages, bytes;
+  nb::object holder;
+};
+
+std::unique_ptr<PrivateMapping> map_privately(Channel& channel, Address address, size_t size,
+                                              nb::object holder) {
+  static const size_t page = sysconf(_SC_PAGESIZE);
+  Range pages{address / page * page, address + size};
+  auto start = reinterpret_cast<Address>(channel.shared_heap().memory().map_privately(pages));
+  if (!start) return nullptr;
+  Address end = start + pages.size();
+  return std::unique_ptr<PrivateMapping>(
+      new PrivateMapping{{start, end}, {end - size, end}, holder});
+}
 
 nb::list block_refs(nb::handle channel, const std::vector<RawRef>& raw_refs) {
   nb::list list;
@@ -334,6 +361,8 @@ void bind_channel(nb::module_& module) {
       .def_prop_rw(
           "segment_revision", [](Channel& self) { return self.segment_revision().load(); },
           [](Channel& self, uint32_t revision) { self.segment_revision() = revision; })
+      .def("tag", [](Channel& self, uint64_t place) { return self.tag(place).load(); })
+      .def("set_tag", [](Channel& self, uint64_t place, uint64_t tag) { self.tag(place) = tag; })
       .def("deaths",
            [](Channel& self, Role role) {
              return std::pair(self.deaths(role).count.load(), self.deaths(role).last_pid.load());
@@ -343,6 +372,15 @@ void bind_channel(nb::module_& module) {
              auto allocate = [&] { return self.p->shared_heap().allocate(self.p->member(), size); };
              return BlockRef(self.h, patiently(allocate, deadline));
            })
+      .def("reuse",
+           [](WithObject<Channel> self, uint64_t size) {
+             try {
+               if (auto raw_ref = self.p->shared_heap().reuse(self.p->member(), size))
+                 return nb::cast(BlockRef(self.h, *raw_ref));
+             } catch (Busy&) {
+             }
+             return nb::object(nb::none());
+           })
       .def("allocate_in",
            [](WithObject<Channel> self, uint32_t space, uint64_t capacity,
               const std::vector<uint64_t>& sizes) {
@@ -351,6 +389,7 @@ void bind_channel(nb::module_& module) {
                                                                           capacity, sizes);
                                }));
            })
+      .def("map_privately", map_privately)
       .def("trim",
            [](Channel& self) { return patiently([&] { return self.shared_heap().trim(); }); })
       .def("resize",
@@ -449,6 +488,11 @@ void bind_queues(nb::module_& module) {
       .def("is_sole", &BlockRef::is_sole)
       .def("mark_cold", &BlockRef::mark_cold)
       .def("fill", &BlockRef::fill);
+
+  static PyType_Slot mapping_slots[] = {
+      {Py_bf_getbuffer, reinterpret_cast<void*>(PrivateMapping::get_buffer)}, {}};
+  nb::class_<PrivateMapping>(module, "PrivateMapping", nb::type_slots(mapping_slots))
+      .def_prop_ro("address", [](PrivateMapping& mapping) { return mapping.bytes.begin; });
 
   bind_channel(module);
   bind_watcher(module);

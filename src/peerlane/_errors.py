@@ -4,6 +4,8 @@ import contextlib
 import errno
 import os
 import queue
+import threading
+import types
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 
@@ -90,6 +92,15 @@ def naming_limits() -> Iterator[None]:
         if error.errno is None or error.errno not in _REMEDIES:
             raise
         raise os_error(error.errno) from None
+
+
+def refuse_green_threads() -> None:
+    """Raises if threads have been made greenlets: one that slept in native code would stop all."""
+    if not isinstance(threading.get_ident, types.BuiltinFunctionType):
+        raise DeviceError(
+            "Peerlane needs real threads, and gevent or eventlet has replaced them; "
+            "patch with thread=False, or use Peerlane in a process of its own"
+        )
 
 
 @contextlib.contextmanager

@@ -459,6 +459,11 @@ class BlockRef(mmap):  # it is no subclass, but NumPy's stubs know no other way 
     def fill(self, source: View, /) -> bool:
         """False, and nothing is copied, for a file or memory that a transfer is writing."""
 
+class PrivateMapping(mmap):  # no subclass either
+    """A copy-on-write mapping of bytes in a block."""
+
+    address: int
+
 def keeping_sigint_action(set_handler: Callable[..., object], handler: object, /) -> None:
     """Calls `set_handler(SIGINT, handler)`, and then restores the `sigaction` that there was."""
 
@@ -501,6 +506,13 @@ class Channel:
     def deaths(self, role: Role, /) -> tuple[int, int]:
         """Their number, and the latest one's process."""
     def allocate(self, size: int, deadline: float, /) -> BlockRef: ...
+    def reuse(self, size: int, /) -> BlockRef | None:
+        """Allocates only a block that has memory behind it."""
+    def map_privately(self, address: int, size: int, holder: object, /) -> PrivateMapping | None:
+        """Gives None for memory that is not the channel's. `holder` must hold the block."""
+    def tag(self, place: int, /) -> int:
+        """Reads, without a lock, the number that was set for one of the last two messages."""
+    def set_tag(self, place: int, tag: int, /) -> None: ...
     def allocate_in(self, space: int, capacity: int, sizes: Sequence[int], /) -> list[BlockRef]: ...
     def trim(self) -> int: ...
     def resize(self, room: int, deadline: float, /) -> int: ...

@@ -214,3 +214,29 @@ def test_an_ordinary_user_has_everything_and_another_cannot_attach(run):
         assert os.waitpid(owner, 0)[1] == 0
     """
     assert run(code) == ["None", "StaleHandleError"]
+
+
+@pytest.mark.parametrize("dtype", [None, "i8"])
+def test_tiny_messages_stay_within_a_cgroups_limit(run, small_cgroup, dtype):
+    code = f"""
+        queues = pl.Fabric().queues
+        queue = queues.create_queue("cpu:0", "cpu:0", backpressure="grow", dtype={dtype!r})
+        batch = {"np.arange(1000)" if dtype else "[b'x'] * 1000"}
+        print(until_refused(lambda: queue.put_many(batch)))
+    """
+    assert "the cgroup's limit" in run(code, *small_cgroup)[0]
+
+
+@pytest.mark.parametrize("message", ["np.ones(100 * MIB, 'u1')", "bytes(100 * MIB)"])
+def test_a_get_that_finds_no_memory_leaves_its_message(run, message):
+    code = f"""
+        import resource
+        queue = pl.Queue()
+        queue.put(1), queue.get(), queue.put({message}), queue.put("next")
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 50 * MIB, -1))
+        print(refusal(queue.get).split(":")[0], queue.qsize())
+        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+        print(len(queue.get_nowait()) // MIB, queue.get_nowait())
+    """
+    assert run(code) == ["OutOfMemoryError 2", "100 next"]

@@ -85,3 +85,20 @@ def test_changed_takes_the_start_of_a_dotted_key_and_no_new_values(fabric):
         publisher.update({"head.bias": torch.ones(4, dtype=torch.bfloat16)})
     with pytest.warns(UserWarning, match="taken for rows"):
         publisher.update({"steps": torch.tensor([1, 1, 2, 3])})
+
+
+def test_a_write_to_a_shared_snapshot_reaches_nobody_else(fabric):
+    weights = {"tensor": torch.ones(5000), "array": np.ones(3)}
+    publisher = fabric.coherence.publish(weights)
+    writer, reader = (fabric.coherence.subscribe(publisher.handle) for _ in range(2))
+    writer.pull(LIMIT)
+    merged = writer.arrays["tensor"].add_(100)
+    reader.pull(LIMIT)
+    kept = reader.arrays["tensor"]
+    assert not reader.arrays["array"].flags.writeable
+    for value in (2, 3, 4):
+        weights["tensor"][0] = value
+        publisher.update({"tensor": [0]})
+        reader.pull(LIMIT)
+        assert torch.equal(reader.arrays["tensor"], weights["tensor"])
+    assert (merged.unique().tolist(), kept.unique().tolist()) == ([101], [1])

@@ -122,3 +122,25 @@ def test_a_record_queue_refuses_a_mask(make):
         with pytest.raises(TypeError, match="mask"):
             put(channel := make(dtype=dtype))
         assert channel.empty()
+
+
+@pytest.mark.parametrize("size", [3, 100_001, 3_000_000])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_write_to_a_broadcast_tensor_reaches_no_other_reader(fabric, size, streamed):
+    queue = fabric.queues.create_broadcast("cpu:0", ["cpu:0", "cpu:1"])
+    sent = {"first": torch.ones(5), "second": torch.arange(size)}
+    (queue.put_stream if streamed else queue.put)(sent)
+    for reader in (queue.reader(0), queue.reader(1)):
+        got = dict(reader.get_stream(LIMIT)) if streamed else reader.get(timeout=LIMIT)
+        for name, tensor in got.items():
+            assert torch.equal(tensor, sent[name])
+            assert torch.equal(tensor.add_(7), sent[name] + 7)
+
+
+def test_a_broadcast_tensor_keeps_its_memory_from_later_messages(fabric):
+    queue, kept = fabric.queues.create_broadcast("cpu:0", ["cpu:1"]), []
+    for number in range(4):
+        queue.put(torch.full([100_000], number))
+        kept.append(queue.reader(0).get(timeout=LIMIT))
+    queue.cleanup()
+    assert [each.unique().tolist() for each in kept] == [[0], [1], [2], [3]]

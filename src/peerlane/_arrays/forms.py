@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerlane import _native
+from peerlane._arguments import KIB
 from peerlane._arrays import dtypes, exports, tensors, views
 from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._arrays.dtypes import DType
@@ -18,11 +19,12 @@ from peerlane._devices.cuda import gpus
 from peerlane._devices.device import Device
 from peerlane._devices.host import host_device
 from peerlane._errors import TransferError
-from peerlane._native import View
+from peerlane._native import Channel, View
 
 Form = tuple[Callable[..., Any], tuple[Any, ...]]
 """`rebuild, details`: `rebuild(builder, *details)` makes an array of the type that was sent."""
 
+_MAPPED_FROM = 256 * KIB  # less is cheap to copy, and a process may have only 65,530 mappings
 _INTEGERS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
 
@@ -35,8 +37,8 @@ class ArrayBuilder:
     device: Device
     upload: Callable[[P2PBuffer], P2PBuffer] | None = None
     """It copies to a GPU: from the host, or within it for a caller that wants a copy."""
-    shared: bool = False
-    """Other readers have the same bytes, so arrays are read-only where they can be."""
+    shared_in: Channel | None = None
+    """Its other readers have the same bytes, so an array is read-only, or else private."""
     copies: bool = False
     private_ndarrays: bool = False
     """NumPy arrays are copies, which a forked child does not share."""
@@ -44,7 +46,7 @@ class ArrayBuilder:
 
     def array(self, dtype: DType, shape: tuple[int, ...], *, must_write: bool = False) -> Any:
         """Returns a NumPy array on the host, and a `P2PBuffer` elsewhere."""
-        memory, writable = self.memory, must_write or not self.shared
+        memory, writable = self.memory, must_write or not self.shared_in
         if type(memory) is View:
             view = views.dense(memory, dtype, shape, self.offset)
             buffer = P2PBuffer(view if writable else views.read_only(view))
@@ -56,7 +58,17 @@ class ArrayBuilder:
             raise TransferError("a message is damaged: an array lacks bytes") from None
         if self.upload:
             return self.upload(P2PBuffer(_native.from_numpy(array, host_device(0), dtype)))
-        return array.copy() if self.copies else array
+        if self.copies:
+            return array.copy()
+        return _private(array, self.shared_in) if must_write and self.shared_in else array
+
+
+def _private(array: NDArray[Any], channel: Channel) -> NDArray[Any]:
+    """Returns an equal array, whose writes reach no other reader of the channel."""
+    if array.nbytes < _MAPPED_FROM:
+        return array.copy()
+    mapping = channel.map_privately(array.ctypes.data, array.nbytes, array)
+    return array if mapping is None else np.ndarray(array.shape, array.dtype, mapping)
 
 
 def take_apart(array: Any) -> tuple[View, Form]:

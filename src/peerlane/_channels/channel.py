@@ -6,7 +6,7 @@ import math
 import queue
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from peerlane import _native
@@ -19,6 +19,7 @@ from peerlane._devices.mapping import HUGE_PAGE
 from peerlane._errors import OutOfMemoryError
 from peerlane._memory import forks
 from peerlane._native import BlockRef, Channel, Policy
+from peerlane._runtime.waiting import Steps, calling
 
 if TYPE_CHECKING:
     from peerlane._channels.endpoint import Endpoint
@@ -26,7 +27,9 @@ if TYPE_CHECKING:
 
 _CHECK_EVERY = 4 * MIB  # reading the system's free memory takes as long as filling a megabyte
 _COMMIT_FROM, _COMMIT_STEP = 64 * KIB, 128 * MIB
+_SLOW_TO_BACK = 2 * MIB
 _REMEDY = "send less at a time, or drop arrays that have been received"
+HEADER_BYTES = 64  # of a message in the ring, at most
 LOCK_SECONDS = 1.0  # a call that must not wait still gives a lock's holder this long
 STOPPED_HOLDER = "a process that is stopped holds the queue's lock"
 
@@ -103,11 +106,21 @@ class MappedChannel(Channel):
             cause = f"the system says '{error.strerror}' (see ulimit -a)"
         raise OutOfMemoryError(f"no room in a queue for {size_text(size)}: {cause}; {_REMEDY}")
 
+    def warm(self, sizes: Iterable[int], deadline: float) -> Steps[None]:
+        """Puts memory behind free blocks for the large sizes, which is too slow for a loop."""
+        most = self.host.capabilities.memory_bytes  # more is refused at once
+        if not (large := [size for size in sizes if _SLOW_TO_BACK <= size <= most]):
+            return
+        held = list(map(self.reuse, large))
+        if missing := [size for size, block_ref in zip(large, held, strict=True) if not block_ref]:
+            yield from calling(lambda: len([self.new_block_ref(n, deadline) for n in missing]))
+
     def fit_ring(self, room: int, deadline: float) -> int:
         """Resizes it for its backlog and `room` more bytes. Returns the bytes that this frees."""
         try:
             state = self.state()
-            backlog = max(state.backlog(number)[1] for number in range(len(state.readers)))
+            backlogs = map(state.backlog, range(len(state.readers)))
+            backlog = max(count * HEADER_BYTES + nbytes for count, nbytes in backlogs)
             self._check_headroom(min(backlog, state.ring_bytes) + room)
             return self.resize(room, _with_grace(deadline))
         except TimeoutError:

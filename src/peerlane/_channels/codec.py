@@ -4,7 +4,7 @@ import functools
 import logging
 import pickle
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._errors import DeviceError, TransferError
 from peerlane._native import BlockRef, Channel, View
+from peerlane._runtime.waiting import Steps
 from peerlane._transfer.strategy import TransferStrategy
 from peerlane._transfer.transfer import Transfer, cancelling
 
@@ -93,6 +94,10 @@ class Codec:
             if kind != packing.RECORD and len(outgoing.payload) > Channel.LONGEST_INLINE:
                 self._spill(outgoing)
         return outgoing
+
+    def warm(self, sizes: Iterable[int], deadline: float) -> Steps[None]:
+        """Spares a task the slow part of `load` and `loan`."""
+        return self._channel.warm(sizes if self._needs_host else (), deadline)
 
     def seal(self, outgoing: OutgoingMessage) -> None:
         if self._strategy:
@@ -177,7 +182,8 @@ class Codec:
             self._channel.segments.refresh()
             self._channel.segments.recall(_RECALL_FROM)
         upload = None if device.capabilities.host_accessible else self._upload
-        how = device, upload, self._spec.broadcast, copy, self._spec.like_multiprocessing
+        shared_in = self._channel if self._spec.broadcast else None
+        how = device, upload, shared_in, copy, self._spec.like_multiprocessing
         builders = [
             ArrayBuilder(self.gpu_view(each, device) if each.space else each, *how)
             for each in block_refs

@@ -14,7 +14,7 @@ from peerlane import _tracing
 from peerlane._arguments import size_text
 from peerlane._buffers.context import Context
 from peerlane._channels import members
-from peerlane._channels.channel import LOCK_SECONDS, STOPPED_HOLDER, MappedChannel
+from peerlane._channels.channel import HEADER_BYTES, LOCK_SECONDS, STOPPED_HOLDER, MappedChannel
 from peerlane._channels.codec import Codec, OutgoingMessage, check
 from peerlane._channels.file import ChannelFile
 from peerlane._channels.options import Backpressure, Spec
@@ -35,7 +35,6 @@ Taken: TypeAlias = tuple[int, bytes, list[BlockRef], int, MappedChannel]
 OTHER_END = {Role.SENDS: Role.RECEIVES, Role.RECEIVES: Role.SENDS}
 _SENDS, _RECEIVES = Role.SENDS, Role.RECEIVES
 _AWAITED = {_SENDS: "room", _RECEIVES: "a message"}
-_HEADER_BYTES = 64  # of a message in the ring, at most
 _YIELD_SECONDS = 1e-3
 _FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 1e-2
 
@@ -68,7 +67,7 @@ class Endpoint:
         self.before_leaving: Callable[[], None] | None = None
         """It is called before the endpoint is closed, or its process ends normally."""
         self.deferred: collections.deque[Taken | Exception] = collections.deque()
-        """Messages that found no memory, and errors behind a batch. `take` gives them first."""
+        """What a failed or interrupted call had taken, and errors behind a batch. It goes first."""
         self.name_server: Server | None = None
         self._port = Port()
         self._deaths_seen = dict.fromkeys(Role, 0)
@@ -244,7 +243,7 @@ class Endpoint:
                 return None
             if refusal == Refusal.RESIZE_RING:
                 size = len(outgoing.payload) // outgoing.count + 4 * len(outgoing.block_refs)
-                channel.fit_ring(size + _HEADER_BYTES, outgoing.deadline)
+                channel.fit_ring(size + HEADER_BYTES, outgoing.deadline)
             elif not sent:
                 return refusal
 

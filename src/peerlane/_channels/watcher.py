@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from peerlane import _native
-from peerlane._errors import starting_threads
+from peerlane._errors import refuse_green_threads, starting_threads
 from peerlane._native import Channel, Role
 from peerlane._runtime import process
 from peerlane._runtime.waiting import Wake
@@ -35,6 +35,7 @@ class Notification:
         global _is_watching
         with _lock:
             if not _is_watching:
+                refuse_green_threads()
                 with starting_threads():
                     threading.Thread(target=_watch, name="peerlane-queues", daemon=True).start()
                 _is_watching = True

@@ -1,6 +1,7 @@
 """What Linux lets this process use: memory, processors, NUMA nodes and PCI devices."""
 
 import functools
+import io
 import math
 import os
 import re
@@ -117,13 +118,10 @@ def _cgroups(controller: str, root: Path) -> tuple[Path, ...]:
 def read_text(path: Path) -> str:
     # As few system calls as can be: in a busy program, each costs 5 ms to get the GIL back.
     try:
-        fd = os.open(path, os.O_RDONLY)
+        with io.FileIO(path) as file:  # unlike a bare descriptor, Ctrl-C cannot strand it
+            return os.fsdecode(b"".join(iter(lambda: file.read(1 << 16), b""))).strip()
     except (FileNotFoundError, PermissionError):
         return ""
-    try:
-        return os.fsdecode(b"".join(iter(lambda: os.read(fd, 1 << 16), b""))).strip()
-    finally:
-        os.close(fd)
 
 
 def _number(path: Path) -> int | None:

@@ -7,6 +7,7 @@ import os
 import pickle
 import weakref
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,6 +36,7 @@ from peerlane._runtime.waiting import Steps
 
 _Taken = TypeVar("_Taken")
 _SHORT_IN_A_ROW = 256
+_DECODED = -1  # the kind of a deferred message whose payload is its object already
 _SENDS, _RECEIVES = Role.SENDS, Role.RECEIVES
 
 
@@ -136,8 +138,12 @@ class LocalQueue(Port):
                 self.endpoint.send_now(self._join(_SENDS).load(packed, deadline))
 
     def send_one(self, message: Any, deadline: float) -> Steps[None]:
-        packed = self._pack(message)
-        return self.endpoint.send(self._join(_SENDS).load(packed, deadline))
+        packed, codec = self._pack(message), self._join(_SENDS)
+        if packed[2]:
+            yield from codec.warm([array.nbytes for array in packed[2]], deadline)
+        outgoing = codec.load(packed, deadline)
+        del message, packed
+        yield from self.endpoint.send(outgoing)
 
     def put_many(self, messages: Any, block: bool = True, timeout: float | None = None) -> None:
         """Sends them in order, and a batch of records in one native call if it has room."""
@@ -167,6 +173,7 @@ class LocalQueue(Port):
                 if is_short and self.send_short(kind, payload, 1, deadline > 0, None):
                     sent += 1
                 else:
+                    yield from codec.warm([array.nbytes for array in arrays], deadline)
                     begun.append(codec.load((kind, payload, arrays), deadline))
                     yield from self.endpoint.send(begun[-1])
         except BaseException as error:
@@ -182,6 +189,8 @@ class LocalQueue(Port):
             raise ValueError(f"a shape cannot have a negative extent: {full_shape}")
         nbytes = math.prod(full_shape) * resolved.base.itemsize
         yield from self.endpoint.share_the_loop()
+        if nbytes >= SCHEDULED_FROM:
+            yield from self._join(_SENDS).warm([nbytes], deadline)
         loaned = self._join(_SENDS).loan(resolved.base, full_shape, nbytes, deadline)
         return Loan(P2PBuffer(loaned.view), functools.partial(self._send_loan, loaned))
 
@@ -322,20 +331,27 @@ class LocalQueue(Port):
 
     def decode(self, taken: Taken, copy: bool = False) -> Any:
         kind, payload, block_refs, _, _ = taken
-        if kind == ARRAY and self._is_plain and not copy:
-            dtype, shape = forms.read_label(payload)
-            array = ndarray(shape, dtype, block_refs[0])
-            return array.copy() if self.spec.like_multiprocessing else array
-        if kind == PICKLE and not block_refs and self._has_shortcuts:
-            return pickle.loads(payload)
-        if kind == RECORD:
-            return records.from_bytes(bytearray(self.endpoint.verified(taken)[1]), self._dtype)[0]
         try:
+            if kind == ARRAY and self._is_plain and not copy:
+                dtype, shape = forms.read_label(payload)
+                array = ndarray(shape, dtype, block_refs[0])
+                return array.copy() if self.spec.like_multiprocessing else array
+            if kind == PICKLE and not block_refs and self._has_shortcuts:
+                return pickle.loads(payload)
+            if kind == RECORD:
+                payload = self.endpoint.verified(taken)[1]
+                return records.from_bytes(bytearray(payload), self._dtype)[0]
+            if kind == _DECODED:
+                return deepcopy(payload) if copy else payload
             return self.endpoint.decode(taken, copy=copy)
-        except OutOfMemoryError:
+        except MemoryError as error:
             if not copy:
                 self._defer(taken)
-            raise
+            if isinstance(error, OutOfMemoryError):
+                raise
+            raise OutOfMemoryError(
+                f"no memory to receive a message ({error!r}); free some, and call again"
+            ) from None
 
     def _until_taken(
         self, attempt: Callable[..., _Taken | Refusal], deadline: float
@@ -365,19 +381,23 @@ class LocalQueue(Port):
     ) -> list[Any]:
         """Takes the messages singly, so that one that cannot be decoded costs no other."""
         messages = [decode(first)]
-        while len(messages) < most and not (self.endpoint.deferred or is_enough()):
-            try:
+        try:
+            while len(messages) < most and not is_enough():
                 if isinstance(taken := self.endpoint.take(), Refusal):
                     break
                 messages.append(decode(taken))
-            except OutOfMemoryError:  # `decode` has kept the message
-                break
-            except Exception as error:
+        except OutOfMemoryError:  # `decode` has kept the message
+            pass
+        except BaseException as error:
+            if isinstance(error, Exception):
                 self._defer(error)
+            else:  # such as Ctrl-C
+                self._defer(*[(_DECODED, each, [], 0, first[4]) for each in messages])
+                raise
         return messages
 
-    def _defer(self, outcome: Taken | Exception) -> None:
-        self.endpoint.deferred.appendleft(outcome)
+    def _defer(self, *outcomes: Taken | Exception) -> None:
+        self.endpoint.deferred.extendleft(reversed(outcomes))
         self._plugged = None
         self.allow(_RECEIVES, False)
 
@@ -390,7 +410,7 @@ class LocalQueue(Port):
         )
 
     def qsize(self) -> int:
-        return self._backlog()[0]
+        return self._backlog()[0] + len(self.endpoint.deferred)
 
     def full(self) -> bool:
         count, nbytes = self._backlog()
@@ -403,7 +423,9 @@ class LocalQueue(Port):
         for reader in self._own_readers():
             pieces.clear(reader)
         pieces.trim()
-        return max(map(channel.clear, self._own_readers()))
+        deferred = len(self.endpoint.deferred)
+        self.endpoint.deferred.clear()
+        return deferred + max(map(channel.clear, self._own_readers()))
 
     def shutdown(self, immediate: bool) -> None:
         for channel in self._channels():

@@ -162,19 +162,31 @@ class Turns:
     """A fair lock for threads and tasks alike, which blocks no event loop."""
 
     def __init__(self) -> None:
-        self._waiting: list[object] = []
+        self._waiting: list[tuple[object, int]] = []  # each with its thread
 
     def take(self, steps: Steps[_Result], deadline: float = math.inf) -> Steps[_Result]:
         """Runs `steps` under the lock."""
+        own = steps, threading.get_ident()
         try:  # joining and leaving are one native call each, which Ctrl-C cannot split
-            self._waiting.append(steps)
-            while self._waiting[0] is not steps:
+            self._waiting.append(own)
+            while (first := self._waiting[0]) is not own:
                 if time.monotonic() >= deadline:
                     raise TimeoutError("timed out waiting for another thread's or task's pull")
-                yield Pause(_TURN_SECONDS)
+                is_endless = first[1] == own[1] and deadline == math.inf
+                yield (_OwnThread if is_endless else Pause)(_TURN_SECONDS)
             return (yield from steps)
         finally:
-            self._waiting.remove(steps)
+            self._waiting.remove(own)
+
+
+class _OwnThread(Pause):
+    """A wait for other work of this thread, which only a task can make way for."""
+
+    def block(self, seconds: float) -> None:
+        raise RuntimeError(
+            "this call would wait for ever for another that this thread has under way; in a "
+            "coroutine, await its asynchronous twin, and in a signal handler, set a flag"
+        )
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ import weakref
 from peerlane import _native
 from peerlane._arrays.hazards import finish_transfers
 from peerlane._devices.host import copy_threads
-from peerlane._errors import starting_threads
+from peerlane._errors import refuse_green_threads, starting_threads
 from peerlane._runtime import process
 from peerlane._runtime.jobs import Notifier
 
@@ -21,6 +21,7 @@ _exiting = False
 
 def acquire(user: object, *, with_gpus: bool) -> None:
     global _notifier
+    refuse_green_threads()
     with _lock:
         with starting_threads():
             _native.start_workers(copy_threads())

@@ -49,6 +49,10 @@ class Manifest:
     def nbytes(self) -> int:
         return int(self.sizes[self.stored].sum())
 
+    @functools.cached_property
+    def has_tensors(self) -> bool:
+        return "torch" in self._libraries
+
     def devices(self) -> list[Device]:
         return list(map(registry.device, self.places))
 

@@ -1,6 +1,8 @@
 """`Publisher`: makes whole versions of a nest of arrays."""
 
+import itertools
 import logging
+import math
 import os
 import time
 import weakref
@@ -145,7 +147,7 @@ class Publisher(Component):
         least = self.version + 1
         number = least if version is None else at_least(least, "version", version)
         takes_hints, self._has_lost_hints = not self._has_lost_hints, False
-        latest, spare = self._snapshots[-1] if base else None, self._spare()
+        latest, spare = self._snapshots[-1] if base else None, (yield from self._spare())
         dirty, spare.dirty = spare.dirty, None  # in case this is interrupted
         catching_up = []  # meanwhile, the hints are read
         if latest and takes_hints and changed is not None:
@@ -195,7 +197,7 @@ class Publisher(Component):
             self._nest = nest
         return self._nest.bundle
 
-    def _spare(self) -> _Snapshot:
+    def _spare(self) -> Steps[_Snapshot]:
         """A snapshot that nobody reads, and that nobody can begin to read."""
         free = self._free_snapshots()
         if not free and self._snapshots[1:]:
@@ -204,6 +206,8 @@ class Publisher(Component):
         if free:
             return free[-1]
         devices, sizes = self._manifest.devices(), self._manifest.block_sizes
+        on_host = (each.capabilities.host_accessible for each in devices)
+        yield from self._slot.channel.warm(itertools.compress(sizes, on_host), math.inf)
         blocks = list(map(self._slot.allocate, devices, sizes))
         self._snapshots.insert(0, _Snapshot(blocks, self._slot.snapshot(blocks, devices, sizes)))
         return self._snapshots[0]

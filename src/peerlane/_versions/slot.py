@@ -116,7 +116,15 @@ class VersionSlot:
     def channel(self) -> MappedChannel:
         return self._endpoint.join(Role.SENDS if self._publisher else Role.RECEIVES).channel
 
-    def snapshot(self, blocks: list[BlockRef], devices: list[Device], sizes: list[int]) -> Bundle:
+    def snapshot(
+        self,
+        blocks: list[BlockRef],
+        devices: list[Device],
+        sizes: list[int],
+        *,
+        private: bool = False,
+    ) -> Bundle:
+        """Gives views of its blocks. With `private`, those on the host are copy-on-write."""
         views = []
         for block_ref, device, size in zip(blocks, devices, sizes, strict=True):
             address, owner = block_ref.address, Borrowed(block_ref, size, None)
@@ -126,6 +134,10 @@ class VersionSlot:
                     segments.address_of(block_ref, device),
                     segments.owner_of(block_ref, size, device),
                 )
+            elif private and size:
+                mapping = self.channel.map_privately(address, size, block_ref)
+                assert mapping is not None
+                address, owner = mapping.address, Borrowed(mapping, size, None)
             views.append(make_view(owner, device, _BYTE, address, [size], [1], True, -1))
         return Bundle(views)
 
@@ -157,7 +169,8 @@ class VersionSlot:
             packing.BYTES, pickle.dumps(tuple(version.header)), 1, False, math.inf, block_refs
         )
         self._shown = self.shown
-        self._coming = self.channel.state().sent, version.header.version
+        self._coming = place, number = self.channel.state().sent, version.header.version
+        self.channel.set_tag(place, number if number < 2**64 else 0)
         try:
             yield from self._insist(lambda: self._endpoint.offer(outgoing))
             yield from self.settle()
@@ -219,7 +232,11 @@ class VersionSlot:
         return cast(Manifest, read_blob((yield from self.latest(1)).manifest)[0])
 
     def latest_number(self) -> Steps[int]:
-        return (yield from self.latest(1)).header.version
+        """Takes no lock, in which a subscriber that is stopped would stall the publisher."""
+        channel, place, number = self.channel, -1, 0
+        while place != (place := channel.state().readers[0].taken):
+            number = channel.tag(place)
+        return number or (yield from self.latest(1)).header.version
 
     def latest(self, least: int, deadline: float = math.inf) -> Steps[Version]:
         """Waits until the latest version is at least `least`, and returns it."""

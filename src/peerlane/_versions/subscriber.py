@@ -143,8 +143,12 @@ class Subscriber(Component):
         number, start = found.header.version, time.monotonic()
         if number < self._version + (not whole):  # another thread has been quicker
             return self._version
-        snapshot = self._slot.snapshot(found.blocks, self._places, self._manifest.block_sizes)
-        if self._pull_target is None and (self._device is None or self._places == [self._device]):
+        shares = self._pull_target is None and (not self._device or self._places == [self._device])
+        private = shares and self._manifest.has_tensors  # PyTorch has no read-only tensors
+        snapshot = self._slot.snapshot(
+            found.blocks, self._places, self._manifest.block_sizes, private=private
+        )
+        if shares:
             with self._lock:
                 self._arrays, self._shared = None, snapshot
         else:

@@ -255,9 +255,8 @@ class _Receiver:
             # A tuple drops its last item first, so the sweep finds the memory free.
             owner = _SweepWhenDropped(self._sweeper), memory
             memory = exports.described(memory.owned_by(owner))
-        return ArrayBuilder(
-            memory, view.device, None, spec.broadcast, False, spec.like_multiprocessing
-        )
+        shared_in = self.channels.channel if spec.broadcast else None
+        return ArrayBuilder(memory, view.device, None, shared_in, False, spec.like_multiprocessing)
 
 
 class _Sweeper:
