@@ -101,7 +101,7 @@ std::vector<Edge> distinct(std::vector<Edge> edges) {
 
 }  // namespace
 
-std::vector<Edge> HazardTracker::record(const JobPtr& job) {
+std::vector<Edge> HazardTracker::record(const JobPtr& job, const StartBarrier& start_barrier) {
   for (const Part& part : job->parts) {
     unfold_within(part.source.hull(part.size));
     unfold_within(part.target.hull(part.size));
@@ -123,6 +123,7 @@ std::vector<Edge> HazardTracker::record(const JobPtr& job) {
   for (Range range : ranges.writes) {
     if (!writes_.touches(range) && !reads_.touches(range)) continue;
     contested.push_back(range);
+    merge_reads(range, start_barrier);
     add_edges(writes_, range, Dependency::overwrites, edges);
     add_edges(reads_, range, Dependency::clobbers, edges);
   }
@@ -170,6 +171,26 @@ void HazardTracker::erase(const JobPtr& job, bool poisoned) {
 }
 
 void HazardTracker::forget(Range range) { cut(writes_, &Job::writes, range); }
+
+// Each write to a part of a range would wait for each of its readers. Where those are many, one
+// barrier takes over their claims.
+void HazardTracker::merge_reads(Range written, const StartBarrier& start_barrier) {
+  constexpr size_t kMany = 16;
+  auto claims = reads_.overlapping(written);  // equal ranges follow each other
+  for (size_t first = 0, end = 0; first < claims.size(); first = end) {
+    Range range = claims[first].first;
+    auto is_same = [&](Range other) {
+      return other.begin == range.begin && other.end == range.end;
+    };
+    while (end < claims.size() && is_same(claims[end].first)) ++end;
+    if (end - first < kMany || is_same(intersection(range, written))) continue;
+    std::vector<Edge> readers;
+    for (size_t i = first; i < end; ++i)
+      readers.push_back({claims[i].second, Dependency::clobbers});
+    claim(reads_, writes_, {.reads = {range}}, start_barrier(readers));
+    for (Edge& reader : readers) reads_.remove(range, *reader.job);
+  }
+}
 
 void HazardTracker::unfold(JobPtr job) {
   Ranges hulls = claim(reads_, writes_, ranges_of(*job), job);

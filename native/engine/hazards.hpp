@@ -2,15 +2,20 @@
 // The GIL guards it and workers never touch it, so recording a long block list stalls no copy.
 #pragma once
 
+#include <functional>
+
 #include "engine/claims.hpp"
 
 namespace peerlane {
 
 class HazardTracker {
  public:
+  // Starts a job that moves nothing, and retires when all its blockers have.
+  using StartBarrier = std::function<JobPtr(const std::vector<Edge>& blockers)>;
+
   // Claims the job's bytes, and returns the earlier jobs that it has to wait for.
   // If the heap runs out, it throws and the job has no claim.
-  std::vector<Edge> record(const JobPtr& job);
+  std::vector<Edge> record(const JobPtr& job, const StartBarrier& start_barrier);
   // The jobs that stand between the caller and these bytes.
   std::vector<Edge> blockers(const Layout& layout, size_t size);
   // True if a copy between these ranges would wait for nothing.
@@ -21,6 +26,7 @@ class HazardTracker {
   void forget(Range range);
 
  private:
+  void merge_reads(Range written, const StartBarrier& start_barrier);
   void unfold(JobPtr job);
   void unfold_within(Range range);
 

@@ -47,6 +47,16 @@ void reap() {
   for (Entry& entry : reaped) std::ranges::for_each(entry.pins, drop);
 }
 
+JobPtr start_barrier_before(Job& job, const std::vector<Edge>& blockers) {
+  static Account* unreported = new Account;
+  JobPtr barrier = new_job();
+  barrier->account = unreported;
+  std::swap(barrier->serial, job.serial);  // `pending` must meet a job after its blockers
+  entries.emplace(barrier->serial, Entry{barrier, nb::none(), {}});
+  engine().submit(barrier, blockers);
+  return barrier;
+}
+
 std::optional<JobHandle> submit(WithObject<Submitter> submitter, nb::list parts, int priority,
                                 const std::vector<JobHandle>& after,
                                 std::vector<cuda::Fence> fences, bool fills) {
@@ -66,7 +76,9 @@ std::optional<JobHandle> submit(WithObject<Submitter> submitter, nb::list parts,
     job->parts.push_back(pinned.part);
   }
   if (job->size > 0) job->fences = std::move(fences);
-  auto blockers = hazard_tracker().record(job);  // first: a long block list may exhaust the heap
+  // First: a long block list may exhaust the heap.
+  auto blockers =
+      hazard_tracker().record(job, std::bind_front(start_barrier_before, std::ref(*job)));
   entries.emplace_hint(entries.end(), job->serial, std::move(entry));
   for (const JobHandle& earlier : after) blockers.push_back({earlier.job, Dependency::after});
   if (engine().submit(job, blockers)) {

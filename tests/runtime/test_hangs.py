@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
-import os
 import threading
+from concurrent.futures import Future
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -98,9 +99,9 @@ def test_an_interrupted_get_many_loses_one_message_at_most(fabric):
 
 def queue_memory():
     total = 0
-    for entry in os.scandir("/proc/self/fd"):
+    for entry in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError):
-            total += entry.stat().st_blocks * 512 * ("peerlane-queue" in os.readlink(entry))
+            total += entry.stat().st_blocks * 512 * ("peerlane-queue" in entry.readlink().name)
     return total
 
 
@@ -118,3 +119,43 @@ def test_small_arrays_of_many_sizes_keep_no_more_memory_than_their_peak(fabric):
     assert [np.unique(each).tolist() for each in kept] == [[number] for number in range(12)]
     assert grown < 32 * MIB
     assert freed > MIB
+
+
+def test_pending_reads_against_writes_take_memory_in_proportion(run_program):
+    code = """
+        import resource
+        from concurrent.futures import Future
+        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        schedule, gate = pl.Fabric().scheduler.schedule, Future()
+        rows, read = np.zeros((2, 2000, 64), "u1")
+        schedule(read.copy(), rows, after=gate)
+        before = peak()
+        pending = [schedule(rows, read) for _ in rows] + [schedule(row + 1, row) for row in rows]
+        gate.set_result(None)
+        [each.result() for each in pending]
+        print(read.max(), rows.min(), peak() - before < 50_000)
+    """
+    assert run_program(code) == "0 1 True"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_writes_wait_for_every_one_of_many_reads_and_for_no_other_write(fabric, seed):
+    random, schedule = np.random.default_rng(seed), fabric.scheduler.schedule
+    rows, model = np.zeros((2, 20, 64), "u1")
+    gates, reads = [Future() for _ in range(200)], []
+    for number, gate in enumerate(gates):
+        if number % 40 < 30:
+            target = np.empty_like(rows)
+            reads.append((schedule(rows, target, after=gate), target, model.copy()))
+        else:
+            model[row := random.integers(19)] = number
+            schedule(model[row].copy(), rows[row])
+    schedule(np.ones(64, "u1"), rows[19], after=(never := Future()))
+    last = schedule(np.ones(64, "u1"), rows[0])
+    for number in random.permutation(200):
+        gates[number].set_result(None)
+    last.result(LIMIT)
+    never.cancel()
+    for transfer, target, expected in reads:
+        transfer.result(LIMIT)
+        assert np.array_equal(target, expected)
