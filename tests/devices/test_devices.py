@@ -135,3 +135,37 @@ def test_numa_nodes_are_those_with_processors_and_allowed_memory(tmp_path):
         "proc/self/status": "Name:\tpython\nMems_allowed_list:\t0-2,4",
     }
     assert system.numa_nodes(machine(tmp_path, files)) == [0, 2]
+
+
+def test_strict_overcommit_sets_a_bound(tmp_path):
+    counts = {"MemTotal": 9000, "MemAvailable": 8000, "CommitLimit": 5000, "Committed_AS": 3000}
+    files = {
+        "proc/meminfo": "\n".join(f"{name}: {count} kB" for name, count in counts.items()),
+        "proc/sys/vm/overcommit_memory": 2,
+        "proc/sys/vm/admin_reserve_kbytes": 8,
+        "proc/sys/vm/user_reserve_kbytes": 128,
+    }
+    left, bound = system.memory_headroom(machine(tmp_path, files))
+    assert (left, "overcommit" in bound) == (1864 * 1024, True)
+
+
+@pytest.mark.parametrize(
+    ("policy", "processors", "is_bound"),
+    [("default", {0, 5}, False), ("bind:1", {0, 5}, True), ("default", {4, 5}, True)],
+)
+def test_cpu_follows_the_process_s_binding(tmp_path, monkeypatch, policy, processors, is_bound):
+    files = {
+        "sys/devices/system/node/has_cpu": "0-1",
+        "sys/devices/system/node/has_memory": "0-1",
+        "sys/devices/system/node/node0/cpulist": "0-3",
+        "sys/devices/system/node/node1/cpulist": "4-7",
+        "proc/self/numa_maps": f"400000 {policy} file=/python\n500000 prefer:0 anon=1",
+    }
+    root, preferred = machine(tmp_path, files), []
+    for function in (system.numa_nodes, system.is_bound_to_numa_nodes):
+        monkeypatch.setattr(function, "__defaults__", (root,))
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: processors)
+    monkeypatch.setattr(host, "prefer_node", lambda address, size, node: preferred.append(node))
+    for index in range(3):
+        host.host_device.__wrapped__(index).backend.memory.reserve(MIB)
+    assert preferred == [0, 1, 0][is_bound:]

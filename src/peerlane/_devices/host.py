@@ -46,9 +46,9 @@ def host_device(index: int) -> Device:
         memory_bytes=system.memory_limit(), copy_engines=copy_threads(), numa_node=node
     )
     name = "host memory" if node is None else f"host memory, NUMA node {node}"
-    return Device(
-        f"cpu:{index}", name, "cpu", capabilities, HostBackend(node if len(nodes) > 1 else None)
-    )
+    # "cpu" means cpu:0, and a preference for its node would overrule the user's own binding.
+    prefers = len(nodes) > 1 and not (index == 0 and system.is_bound_to_numa_nodes())
+    return Device(f"cpu:{index}", name, "cpu", capabilities, HostBackend(node if prefers else None))
 
 
 def host_near(device: Device) -> Device:

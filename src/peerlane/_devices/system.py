@@ -31,6 +31,9 @@ def memory_headroom(root: Path = ROOT) -> tuple[int, str]:
     """The bytes that can be taken before something gets killed, and what sets that bound."""
     meminfo = _counts(root / "proc/meminfo")
     bounds = [(meminfo["MemAvailable"] * 1024, "the machine's available memory")]
+    if (reserved := _reserved_under_strict_overcommit(root)) is not None:
+        left = meminfo["CommitLimit"] - meminfo["Committed_AS"] - reserved
+        bounds.append((max(0, left) * 1024, "the commit limit of vm.overcommit_memory=2"))
     for limit_file, usage_file, prefix in _memory_limits(root):
         limit = _number(limit_file)
         if limit is None or limit >= meminfo["MemTotal"] * 1024:
@@ -66,6 +69,15 @@ def numa_nodes(root: Path = ROOT) -> list[int]:
     return sorted(nodes & number_set(allowed[1]) if allowed else nodes)
 
 
+def is_bound_to_numa_nodes(root: Path = ROOT) -> bool:
+    """Tells whether this process has a memory policy, or may run on only some of the nodes."""
+    if re.match(r"\S+ (?!default)", read_text(root / "proc/self/numa_maps")):
+        return True
+    folder, own = root / "sys/devices/system/node", os.sched_getaffinity(0)
+    lists = (read_text(folder / f"node{node}/cpulist") for node in numa_nodes(root))
+    return any(own.isdisjoint(number_set(each)) for each in lists)
+
+
 def machine_numa_nodes(root: Path = ROOT) -> set[int]:
     # A node without processors is slow memory, or a GPU's.
     folder = root / "sys/devices/system/node"
@@ -78,6 +90,15 @@ def numa_node_of(bus_id: str, root: Path = ROOT) -> int | None:
 
 def iommu_translates(bus_id: str, root: Path = ROOT) -> bool:
     return read_text(root / "sys/bus/pci/devices" / bus_id / "iommu_group/type").startswith("DMA")
+
+
+@functools.cache
+def _reserved_under_strict_overcommit(root: Path) -> int | None:
+    """Returns the KiB that the kernel keeps back from the commit limit, if it enforces one."""
+    folder = root / "proc/sys/vm"
+    if _number(folder / "overcommit_memory") != 2:
+        return None
+    return sum(_number(folder / f"{whose}_reserve_kbytes") or 0 for whose in ("admin", "user"))
 
 
 @functools.cache
