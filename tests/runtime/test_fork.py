@@ -134,3 +134,24 @@ def test_forks_amid_busy_threads_all_work(run_forking):
         print(set(intact))
     """
     assert run_forking(code) == ["{True}"]
+
+
+def test_a_fork_without_descriptors_keeps_memory_just_while_the_child_lives(run_program):
+    code = """
+        import contextlib, resource
+        pool, (awaited, told), hoard = pl.Fabric().pool("cpu:0"), os.pipe(), []
+        buffer = pool.allocate(64 * MIB)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with contextlib.suppress(OSError):
+            while True:
+                hoard.append(os.dup(0))
+        if not (child := os.fork()):
+            os.close(told), os.read(awaited, 1), os._exit(0)
+        del buffer
+        list(map(os.close, hoard))
+        held = lambda: (pool.cleanup(), pool.statistics().reserved_bytes >= 64 * MIB)[1]
+        print(held())
+        os.close(told), os.waitpid(child, 0)
+        print(held())
+    """
+    assert run_program(code).split() == ["True", "False"]

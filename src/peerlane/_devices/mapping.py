@@ -1,6 +1,7 @@
 """Shared mappings of a descriptor. Python's `mmap` can neither align one nor bind it to a node."""
 
 import ctypes
+import errno
 import functools
 import mmap
 import os
@@ -23,9 +24,13 @@ _PROT_NONE, _MAP_FIXED, _MAP_FAILED = 0, 0x10, ctypes.c_size_t(-1).value
 _MPOL_PREFERRED = 1
 _SYS_MBIND = {"x86_64": 237, "aarch64": 235}
 
+_IPC_PRIVATE, _IPC_RMID, _IPC_STAT = 0, 0, 2
+_GONE = errno.EINVAL, errno.EIDRM
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _word, _int = ctypes.c_size_t, ctypes.c_int
 _libc.mmap.argtypes, _libc.mmap.restype = (_word, _word, _int, _int, _int, ctypes.c_long), _word
+_libc.shmat.restype, _libc.shmdt.argtypes = ctypes.c_long, (_word,)
 _libc.munmap.argtypes = (_word, _word)
 _libc.madvise.argtypes = (_word, _word, _int)
 
@@ -45,6 +50,23 @@ class Mapping:
             protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
             _map(self.address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd)
             advise(self.address, size, mmap.MADV_DONTDUMP)  # a core dump would fill every hole
+
+
+class SystemVSegment:
+    """A byte of shared memory that takes no descriptor, and exists while some process has it."""
+
+    def __init__(self) -> None:
+        self.id: int = _libc.shmget(_IPC_PRIVATE, _word(1), 0o600)
+        address = _libc.shmat(self.id, None, 0)
+        _libc.shmctl(self.id, _IPC_RMID, None)
+        if address == -1:
+            raise OSError("no System V segment can be made")
+        weakref.finalize(self, _libc.shmdt, address).atexit = False
+
+    @staticmethod
+    def exists(number: int) -> bool:
+        status = ctypes.create_string_buffer(256)  # more than a `shmid_ds`
+        return _libc.shmctl(number, _IPC_STAT, status) == 0 or ctypes.get_errno() not in _GONE
 
 
 def prefer_node(address: int, size: int, node: int) -> None:

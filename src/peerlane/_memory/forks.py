@@ -3,7 +3,8 @@
 Before each fork the parent maps one byte of a new memfd, and afterwards only the child keeps that
 mapping. A memfd cannot be sealed against writes while it is mapped, so the seal succeeds exactly
 when the child, and every child of its own, has exited or called `exec`. Unlike a pipe, this
-survives a child that closes all its descriptors.
+survives a child that closes all its descriptors. A parent that has none to spare uses a System V
+segment instead, which is second best because a kill at the wrong moment would leave it behind.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import threading
 import weakref
 
 from peerlane import _native
+from peerlane._devices.mapping import SystemVSegment
 from peerlane._runtime import process
 
 _EVERY_BLOCK = 2**64 - 1
@@ -25,18 +27,23 @@ users: "weakref.WeakSet[object]" = weakref.WeakSet()
 class Child:
     def __init__(self) -> None:
         self.sees_below = _EVERY_BLOCK  # until the fork is over, other threads may allocate
-        self.token: mmap.mmap | None = None
+        self.token: object = None
         self._fd: int | None = None
-        # Without a token the child counts as alive for good, which costs memory but no bytes.
-        with contextlib.suppress(OSError):
+        self._segment: int | None = None
+        try:
             fd = os.memfd_create("peerlane-fork", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
             weakref.finalize(self, os.close, fd).atexit = False
             os.ftruncate(fd, 1)
             self.token, self._fd = mmap.mmap(fd, 1), fd
+        except OSError:
+            # Without a token the child counts as alive for good, which costs memory but no bytes.
+            with contextlib.suppress(OSError):
+                self.token = token = SystemVSegment()
+                self._segment = token.id
 
     def is_alive(self) -> bool:
         if self._fd is None:
-            return True
+            return self._segment is None or SystemVSegment.exists(self._segment)
         try:
             fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE)
         except OSError:
@@ -47,7 +54,7 @@ class Child:
 _children: set[Child] = set()
 _forking: dict[int, Child] = {}  # by the thread that forks
 _kept: dict[frozenset[Child], list[object]] = {}
-_inherited_tokens: list[mmap.mmap | None] = []
+_inherited_tokens: list[object] = []
 
 
 def living_children() -> set[Child]:
