@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from peerlane._errors import ClosedError
 from peerlane._fabric import Fabric
+from peerlane._memory.pool import PoolStatistics
 from peerlane._queues.factory import queues_of
 from peerlane._queues.queue import P2PMessageQueue
 
@@ -45,6 +46,7 @@ _SCHEDULER = _Subject(
         _Figure("transfers_active", "active", "Transfers that are running"),
         _Figure("transfers_queued", "queued", "Transfers that wait for their turn"),
         _Figure("transfer_bytes_total", "bytes", "Bytes that have landed in targets"),
+        _Figure("transfer_busy_seconds_total", "busy_seconds", "Time with a transfer running"),
         _Figure("transfer_average_bytes_per_second", "average_gb_per_s", "Rate while busy", 1e9),
         _Figure("transfer_peak_bytes_per_second", "peak_gb_per_s", "Rate of the best 10 ms", 1e9),
     ],
@@ -53,6 +55,7 @@ _LINK = _Subject(
     ["source", "target"],
     [
         _Figure("link_bytes_total", "bytes", "Bytes over the link, each hop of a route counted"),
+        _Figure("link_busy_seconds_total", "busy_seconds", "Time in which the link was copying"),
         _Figure("link_utilization_ratio", "utilization", "Share of the fabric's life it was busy"),
     ],
 )
@@ -76,6 +79,7 @@ _POOL = _Subject(
         _Figure("pool_buffers", "active_buffers", "Live buffers"),
         _Figure("pool_allocations_total", "allocations", "Buffers allocated"),
         _Figure("pool_deallocations_total", "deallocations", "Buffers given back"),
+        _Figure("pool_hits_total", "hits", "Allocations served from the cache"),
         _Figure("pool_hit_ratio", "hit_rate", "Share of allocations served from the cache"),
     ],
 )
@@ -88,6 +92,8 @@ _QUEUE = _Subject(
         _Figure("queue_direct_total", "direct", "Messages sent into the destination's memory"),
         _Figure("queue_staged_total", "staged", "Messages staged through the host"),
         _Figure("queue_bytes_total", "bytes", "Bytes of the messages sent"),
+        _Figure("queue_latency_samples_total", "latency_samples", "Messages that were timed"),
+        _Figure("queue_sampled_latency_seconds_total", "latency_sum", "Their time from put to get"),
         _Figure("queue_latency_seconds", "latency", "Mean time from put to get, sampled"),
         _Figure("queue_messages", "waiting", "Messages that wait"),
         _Figure("queue_capacity_messages", "capacity", "Messages that may wait"),
@@ -151,7 +157,7 @@ class FabricCollector(Collector):
         yield from self._families(_SCHEDULER, [([], vars(transfers))])
         for subject, entries in (_LINK, transfers.links), (_PAIR, transfers.pairs):
             yield from self._families(subject, [([e.source, e.target], vars(e)) for e in entries])
-        yield from self._families(_POOL, [([pool.device], vars(pool)) for pool in pools])
+        yield from self._families(_POOL, list(map(_pool_row, pools)))
         yield from self._families(_QUEUE, list(self._queues()))
         yield from self._families(_COHERENCE, [([], vars(coherence))])
         patterns = coherence.patterns.items()
@@ -160,9 +166,11 @@ class FabricCollector(Collector):
     def _queues(self) -> Iterator[_Row]:
         for queue in queues_of(self._fabric.queues):
             with contextlib.suppress(ClosedError):
-                fields = {"waiting": queue.qsize(), "capacity": queue.capacity}
+                counts = queue.statistics()
+                fields = vars(counts) | {"waiting": queue.qsize(), "capacity": queue.capacity}
+                fields["latency_sum"] = counts.latency * counts.latency_samples
                 labels = [queue.name or "", self._number(queue), queue.source, queue.destination]
-                yield labels, vars(queue.statistics()) | fields
+                yield labels, fields
 
     def _number(self, queue: P2PMessageQueue) -> int | str:
         """Tells apart the queues that have no name, since no two series may look alike."""
@@ -179,6 +187,10 @@ class FabricCollector(Collector):
             for labels, fields in rows:
                 family.add_metric(_texts(labels), fields[field] * scale)
             yield family
+
+
+def _pool_row(pool: PoolStatistics) -> _Row:
+    return [pool.device], vars(pool) | {"hits": round(pool.hit_rate * pool.allocations)}
 
 
 def _texts(labels: Iterable[object]) -> list[str]:

@@ -54,6 +54,26 @@ def test_transfers_links_and_pools_are_counted(fabric, gate):
     assert value(scrape(registry), "transfers_cancelled_total") == 1
 
 
+def test_each_average_and_ratio_has_its_counters(fabric):
+    for _ in range(3):
+        fabric.buffers.create(np.ones(3 * MIB, "uint8"), "cpu:1").wait().close()
+    queue = fabric.queues.create_queue("cpu:0", "cpu:1")
+    for _ in range(128):
+        queue.put(b"")
+        queue.get()
+    samples = scrape(registry_of(fabric))
+    for gauge, above, below, labels in [
+        ("transfer_average_bytes_per_second", "transfer_bytes", "transfer_busy_seconds", {}),
+        ("pool_hit_ratio", "pool_hits", "pool_allocations", {"device": "cpu:1"}),
+        ("queue_latency_seconds", "queue_sampled_latency_seconds", "queue_latency_samples", {}),
+    ]:
+        top, bottom = (value(samples, f"{name}_total", **labels) for name in (above, below))
+        assert 0 < top / bottom == pytest.approx(value(samples, gauge, **labels))
+    assert value(samples, "queue_latency_samples_total") == 2
+    busy = value(samples, "link_busy_seconds_total", **LINK)
+    assert 0 < busy == value(scrape(registry_of(fabric)), "link_busy_seconds_total", **LINK)
+
+
 def test_coherence_is_counted(fabric):
     registry = registry_of(fabric)
     source = fabric.buffers.create(np.zeros(1000, "uint8"), "cpu:0")

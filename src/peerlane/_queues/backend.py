@@ -26,6 +26,8 @@ class QueueStatistics:
     staged: int
     latency: float
     """The mean seconds from `put` to `get`, over every 64th message."""
+    latency_samples: int = 0
+    """The number of messages in that mean."""
 
 
 class Loan(NamedTuple):

@@ -456,6 +456,7 @@ class LocalQueue(Port):
             direct=state.sent - state.staged,
             staged=state.staged,
             latency=sum(reader.latency_nanoseconds for reader in readers) / (samples or 1) / 1e9,
+            latency_samples=samples,
         )
 
     def _channels(self) -> tuple[MappedChannel, MappedChannel]:

@@ -97,7 +97,7 @@ class RouteBuilder:
         meters = {link: meter.snapshot() for link, meter in self._meters.copy().items()}
         age = time.monotonic() - self._started
         return tuple(
-            LinkStatistics(*link, meter.bytes, meter.busy_seconds / age)
+            LinkStatistics(*link, meter.bytes, meter.busy_seconds / age, meter.busy_seconds)
             for link, meter in meters.items()
         )
 

@@ -186,6 +186,7 @@ class P2PTransferScheduler(Component):
             peak_gb_per_s=max(average, meter.peak_rate) / 1e9,
             links=self._router.builder.links(),
             pairs=self._router.builder.pairs(),
+            busy_seconds=meter.busy_seconds,
         )
 
     def _copy_at_once(

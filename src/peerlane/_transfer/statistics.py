@@ -14,6 +14,8 @@ class LinkStatistics:
     bytes: int
     utilization: float
     """The share of the scheduler's life in which the link was copying, from 0 to 1."""
+    busy_seconds: float = 0.0
+    """The time in which it was copying."""
 
 
 @dataclass(frozen=True)
@@ -44,3 +46,5 @@ class TransferStatistics:
     """The best 10 ms of that time."""
     links: tuple[LinkStatistics, ...]
     pairs: tuple[PairStatistics, ...]
+    busy_seconds: float = 0.0
+    """The time in which any transfer was active."""
