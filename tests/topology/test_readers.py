@@ -49,6 +49,36 @@ GPU[0]\t: (Topology) Numa Node: 0
 GPU[1]\t: (Topology) Numa Node: 0
 GPU[2]\t: (Topology) Numa Node: 1
 """
+AMD_SMI = """\
+ACCESS TABLE:
+             0000:0a:00.0 0000:1b:00.0 0000:c1:00.0
+0000:0a:00.0 ENABLED      ENABLED      DISABLED
+0000:1b:00.0 ENABLED      ENABLED      DISABLED
+0000:c1:00.0 DISABLED     DISABLED     ENABLED
+WEIGHT TABLE:
+             0000:0a:00.0 0000:1b:00.0 0000:c1:00.0
+0000:0a:00.0 0            15           72
+0000:1b:00.0 15           0            72
+0000:c1:00.0 72           72           0
+LINK TYPE TABLE:
+             0000:0a:00.0 0000:1b:00.0 0000:c1:00.0
+0000:0a:00.0 SELF         XGMI         PCIE
+0000:1b:00.0 XGMI         SELF         PCIE
+0000:c1:00.0 PCIE         PCIE         SELF
+NUMA BW TABLE:
+             0000:0a:00.0 0000:1b:00.0 0000:c1:00.0
+0000:0a:00.0 N/A          50000-50000  N/A
+0000:1b:00.0 50000-50000  N/A          N/A
+0000:c1:00.0 N/A          N/A          N/A
+DMA TABLE:
+             0000:0a:00.0 0000:1b:00.0 0000:c1:00.0
+0000:0a:00.0 SELF         T            N/A
+0000:1b:00.0 T            SELF         N/A
+0000:c1:00.0 N/A          N/A          SELF
+
+Legend:
+  SELF = Current GPU
+"""
 SAMPLE = """\
 Device: 0, NVIDIA A30, pciBusID: 1, pciDeviceID: 0, pciDomainID:0
 P2P Connectivity Matrix
@@ -103,6 +133,7 @@ XML = """\
 </system>
 """
 OWN = {"topo": TOPO, "p2p": P2P, "rocm": ROCM, "sample": SAMPLE, "nvb": NVBANDWIDTH, "xml": XML}
+OWN["amd-smi"] = AMD_SMI
 
 
 def each_line(change):
@@ -159,7 +190,8 @@ def test_real_print_outs(name):
 @pytest.mark.parametrize("mangling", MANGLINGS)
 def test_mangled_print_outs_read_the_same(mangling):
     for name, text in (OWN | {name: (MACHINES / name).read_text() for name in EXPECTED}).items():
-        assert cells(read(MANGLINGS[mangling](text), name)) == cells(read(text)), name
+        mangled, survey = read(MANGLINGS[mangling](text), name), read(text)
+        assert (cells(mangled), mangled.distances) == (cells(survey), survey.distances), name
 
 
 def test_topo_matrix():
@@ -203,6 +235,50 @@ def test_p2p_status():
 def test_rocm():
     survey = read(ROCM)
     assert (survey.kinds[0, 1], survey.kinds[2, 0], survey.sockets[2]) == ("XGMI", "PCIE", "1")
+
+
+def test_amd_smi():
+    survey = read(AMD_SMI)
+    assert (survey.gpus, survey.kinds[0, 1], survey.kinds[2, 0]) == ([0, 1, 2], "XGMI", "PCIE")
+    assert (survey.p2p[0, 1], survey.p2p[1, 2]) == (True, False)
+    assert (survey.distances[0, 1], survey.distances[0, 2]) == (1, 4)
+    assert read("LINK TYPE TABLE:\n  0000:0a:00.0\n0000:0a:00.0 SELF\n").gpus == [0]
+
+
+def test_illegible_weights_cost_only_themselves():
+    survey = read(AMD_SMI.replace("15", "l5", 1))
+    assert (survey.kinds, survey.distances) == (read(AMD_SMI).kinds, {})
+    assert "illegible" in survey.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("lines", "model"),
+    [
+        ("GPU 0,1,2: NVIDIA B200\nGPU 0,1,2 Compute Capability: 10.0", "NVIDIA B200"),
+        ("|   0  NVIDIA H100 80GB HBM3     On  | 00000000:18:00.0 Off |", "NVIDIA H100 80GB HBM3"),
+        ("GPU[0]\t\t: Card Series: \t\tAMD Instinct MI300X", "AMD Instinct MI300X"),
+        ("GPU[1]\t\t: GFX Version: \t\tgfx942", "gfx942"),
+        ("    MARKET_NAME: AMD Instinct MI355X", "AMD Instinct MI355X"),
+        ("GPU models and configuration: AMD Instinct MI210 (gfx90a)", "AMD Instinct MI210"),
+        ("GPU 0,1: NVIDIA H200\nGPU 2: NVIDIA H100", "NVIDIA H200"),
+        ("GPU 0,1: NVIDIA H100\nGPU 2: Tesla T4", "Tesla T4"),
+    ],
+)
+def test_lines_that_name_the_model(lines, model):
+    assert read(f"{lines}\n{P2P}").model == model
+
+
+def test_a_card_without_links_does_not_speak_for_those_with_them():
+    assert read("GPU 0,1: NVIDIA A100\nGPU 2: NVIDIA L4\n" + TOPO).model is None
+
+
+@pytest.mark.parametrize(
+    ("gcn", "model"),
+    [("910", "gfx90a"), ("908", "gfx908"), ("gfx942:xnack-", "gfx942"), ("", None)],
+)
+def test_amds_compute_units_name_no_model(gcn, model):
+    text = XML.replace("nvlink", "xgmi").replace('sm="80"', f'sm="80" gcn="{gcn}"')
+    assert read(text).model == model
 
 
 def test_benchmarks():

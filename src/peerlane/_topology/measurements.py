@@ -36,7 +36,7 @@ def calibrated(
             at = 0 if i == HOST else 1  # a hop still starts and ends with its GPUs' ports
             hop = hops[i, j] = Hop(hop.kind, (*hop.wires[:at], own, *hop.wires[at:]), hop.direct)
         if HOST in (i, j):
-            nodes[_HOST_NODE] = "cpu"
+            nodes[_HOST_NODE] = "pcie"  # a port to memory, and no further processor
         for wire in hop.wires:
             shown[wire] = max(rate, shown.get(wire, 0))
     labelled = {wire for pair, hop in hops.items() if pair not in rates for wire in hop.wires}

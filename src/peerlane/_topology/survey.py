@@ -14,6 +14,8 @@ class Survey:
     """Their numbers as printed, in ascending order."""
     kinds: dict[Pair, str] = field(default_factory=dict)
     """The connection as printed (`NV2`, `PIX`, `SOC`, `XGMI`, `PCIE`), or as a tree implies it."""
+    distances: dict[Pair, int] = field(default_factory=dict)
+    """How many links lie between two of AMD's GPUs. Its tools print `XGMI` for any number."""
     p2p: dict[Pair, bool] = field(default_factory=dict)
     p2p_cells: dict[Pair, str] = field(default_factory=dict)
     """As `nvidia-smi topo -p2p` has printed them: `OK`, `CNS` and so on."""
@@ -35,7 +37,7 @@ class Survey:
     switched: bool | None = None
     """Whether the NVLinks are said to end at NVSwitches."""
     model: str | None = None
-    """A GPU's name as printed, or its compute capability as `sm_70`."""
+    """A GPU's name as printed, or its capability or architecture: `sm_70`, `gfx942`."""
     notes: list[str] = field(default_factory=list)
     """What was set aside, and why."""
     implied: set[Pair] = field(default_factory=set)

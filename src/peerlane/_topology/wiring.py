@@ -43,7 +43,8 @@ class _Wiring:
     def __init__(self, survey: Survey, overrides: Overrides) -> None:
         self._survey, self._overrides = survey, overrides
         self._names = {gpu: f"cuda:{gpu}" for gpu in survey.gpus}
-        self._nvlinks = NvLinks(survey, self._names)
+        self._model = generations.named(overrides.gpu or survey.model or "")
+        self._nvlinks = NvLinks(survey, self._names, self._model)
         self._notes = [*survey.notes, *self._nvlinks.notes]
         self._link_rate, pcie_rates = self._label_rates()
         self._rates, self._staged = self._measurements()
@@ -55,7 +56,8 @@ class _Wiring:
             if pair not in survey.kinds and pair not in self._staged and rate > pcie_rates[pair[0]]
         }
         ported = sorted({gpu for pair in self._unnamed for gpu in pair})
-        self._pcie = PcieTree(survey, self._names, pcie_rates, ported)
+        self._pcie = PcieTree(survey, self._names, pcie_rates, ported, self._slow())
+        self._notes += self._pcie.notes
 
     def topology(self) -> Graph:
         survey, names, pcie = self._survey, self._names, self._pcie
@@ -80,10 +82,12 @@ class _Wiring:
             guessed |= p2p is None and pair not in measured
         if guessed:
             self._notes.append("peer access over PCIe is assumed where nothing denies it")
-        if len(pcie.processors) > 1 and not self._rates:
+        if pcie.crossed and not self._rates:
             self._notes.append(
                 f"copies from one processor to another are assumed to share "
                 f"{pcie.between_processors:g} GB/s"
+                + " out of each and into each"
+                * (len(pcie.processors) > 2)
             )
         if any(pair not in survey.kinds for pair in self._rates):
             self._notes.append(
@@ -106,6 +110,8 @@ class _Wiring:
             if not staged:
                 return Hop(kind or "", wires), True
             kind, p2p = self._survey.pcie_paths.get(pair), p2p is not False
+        elif kind and kind.startswith(("NV", "XGMI")):  # its links were set aside
+            kind = None
         if pair in self._unnamed:
             return Hop("P2P", (self._pcie.up(source)[0], self._pcie.down(target)[-1])), p2p
         return Hop(kind or "PCIe", self._pcie.path(source, target, staged=staged), not staged), p2p
@@ -113,9 +119,9 @@ class _Wiring:
     def _label_rates(self) -> tuple[float, dict[int, float]]:
         """The GB/s of one NVLink, and of each GPU's PCIe link."""
         survey, given, nvlinks = self._survey, self._overrides, self._nvlinks
-        kinds, model = set(survey.kinds.values()), given.gpu or survey.model
-        if model and (generation := generations.named(model)):
-            why = f"the GPUs are {model}"
+        kinds = set(survey.kinds.values())
+        if generation := self._model:
+            why = f"the GPUs are {given.gpu or survey.model}"
         else:
             generation, why = generations.inferred(nvlinks.most, nvlinks.widest, kinds)
         link_rate = float(given.nvlink_gb_per_s or generation.link_gb_per_s)
@@ -154,6 +160,22 @@ class _Wiring:
                 f"staging beats peer access, and is used, from GPU {', '.join(slower[:3])}{more}"
             )
         return {(a, b): rate for (a, b), rate in rates.items() if a != b and rate > 0}, staged
+
+    def _slow(self) -> list[Pair]:
+        """Returns the pairs of unknown wiring that measure less than both ends' PCIe can do."""
+        rates = {
+            pair: rate
+            for pair, rate in self._rates.items()
+            if pair not in self._survey.kinds and pair not in self._unnamed
+        }
+        sent: dict[int, float] = {}
+        taken: dict[int, float] = {}
+        for (a, b), rate in rates.items():
+            sent[a], taken[b] = max(rate, sent.get(a, 0)), max(rate, taken.get(b, 0))
+        slow = [(a, b) for (a, b), rate in rates.items() if rate * _NOISE < min(sent[a], taken[b])]
+        if slow:
+            self._notes.append("the slower copies over PCIe are assumed to share one link")
+        return slow
 
     def _host_rates(self) -> dict[Pair, float]:
         """Returns the rates to the host, as measured or inferred: a label would favour relays."""

@@ -63,7 +63,8 @@ def _survey(text: Text) -> Survey:
     if not survey.gpus:
         raise TopologyError(
             f"{text.name}: no matrix of GPUs is in it; give the whole output of nvidia-smi topo -m"
-            " or -p2p r, rocm-smi --showtopo, p2pBandwidthLatencyTest or nvbandwidth, or NCCL's XML"
+            " or -p2p r, rocm-smi --showtopo, amd-smi topology, p2pBandwidthLatencyTest or"
+            " nvbandwidth, or NCCL's XML"
         )
     remarks.add(text, survey)
     return replace(survey, notes=list(dict.fromkeys(survey.notes)))

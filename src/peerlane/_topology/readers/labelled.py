@@ -15,7 +15,7 @@ AFFINITY = r"\d[\d,-]*|N/A"
 OVERWRITTEN = rf"(?:PHB?|PIX?|PXB?|NO(?:DE?)?|SYS?|SOC?|[PNS])({AFFINITY})"
 """A last cell that the terminal has run into the CPU affinity: `PHB` and `0-115` as `PH0-115`."""
 
-_CELL = f"[Xx]|{LINK}|{STATUS}|XGMI|PCIE|True|False"
+_CELL = f"[Xx]|{LINK}|{STATUS}|XGMI|PCIE|True|False|SELF|ENABLED|DISABLED"
 _NAME = re.compile(r" GPU(\d{1,6}) ")
 _ROW = re.compile(rf" GPU(\d{{1,6}}) \s*+(?:{_CELL}|0)(?!\S)")
 _RUN_ON = re.compile(f"{_CELL}|{AFFINITY}|{OVERWRITTEN}")
@@ -82,13 +82,15 @@ def tables(text: Text) -> Iterator[Table]:
     while first := _ROW.search(text.body, done):
         at = first.start()
         lead, columns, rest = _header(text.body[max(done, at - _REACH) : at])
-        if len(columns) < 2 and first[0][-1] not in "Xx" and "Link Type" not in lead:
+        if len(columns) < 2 and first[0][-1] not in "Xx" and "link type" not in lead.lower():
             done = first.end()  # such as "GPU0 OK" in a health check
             continue
         text.admit(at, len(columns), len(columns) ** 2)
         if len(set(columns)) < len(columns):
             raise text.error(at, "the header above names a GPU twice")
         rows, done = _rows(text, first, set(columns))
+        if not columns and len(rows) == 1 and 0 not in rows:
+            continue  # a scrap, such as a row cut in the middle of `XGMI`
         if len(columns) < len(rows) and columns == list(rows)[len(rows) - len(columns) :]:
             columns = list(rows) if columns else []  # an escape code has taken a name with it
         yield Table(text, at, done, lead, columns, rest, rows)

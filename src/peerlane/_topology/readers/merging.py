@@ -8,8 +8,10 @@ from peerlane._topology.survey import Pair, Survey
 
 _Key = TypeVar("_Key")
 _Cell = TypeVar("_Cell")
+_Figure = TypeVar("_Figure", int, float)
 
 _PATHS = {"PIX", "PXB", "PHB", "NODE", "SYS", "SOC"}
+_ARCHITECTURES = ("sm_", "gfx")
 
 
 def merge(surveys: Sequence[Survey]) -> Survey:
@@ -39,6 +41,7 @@ def absorb(whole: Survey, part: Survey) -> None:
     whole.switched = part.switched if whole.switched is None else whole.switched
     whole.notes += part.notes
 
+    _keep_best(whole.distances, part.distances)  # hops may count a routed copy as one
     _absorb_kinds(whole, part)
     _agree(whole.p2p_cells, part.p2p_cells, "the P2P status")
     _agree(whole.p2p, part.p2p, "the peer access")
@@ -55,9 +58,9 @@ def absorb(whole: Survey, part: Survey) -> None:
         whole.sockets = dict(part.sockets)
     for name, cells in part.nics.items():
         whole.nics[name] = cells | whole.nics.get(name, {})
-    if part.model and (not whole.model or whole.model.startswith("sm_")):
+    if part.model and (not whole.model or whole.model.startswith(_ARCHITECTURES)):
         whole.model = part.model
-    elif part.model and part.model != whole.model and not part.model.startswith("sm_"):
+    elif part.model and part.model != whole.model and not part.model.startswith(_ARCHITECTURES):
         whole.notes.append(f"the name {part.model} is set aside for {whole.model}")
 
 
@@ -67,9 +70,13 @@ def _absorb_kinds(whole: Survey, part: Survey) -> None:
             whole.pcie_paths[pair] = path
     for pair, kind in part.kinds.items():
         known = whole.kinds.get(pair)
-        if known is None or _yields(whole, pair, kind):
+        # A tree lists only neighbours' links, and so has a PCIe path where XGMI is routed.
+        routed = "XGMI" in (known, kind) and whole.distances.get(pair, 1) > 1
+        if known is None or _yields(whole, pair, kind) or (routed and pair in whole.implied):
             whole.kinds[pair] = kind
             (whole.implied.add if pair in part.implied else whole.implied.discard)(pair)
+        elif routed and pair in part.implied:
+            continue
         elif known != kind and {known, kind} != {"SOC", "SYS"} and not _yields(part, pair, known):
             raise _difference("the link", pair, kind, known)
     if part.implied:
@@ -91,7 +98,7 @@ def _difference(what: str, pair: Pair, one: object, other: object) -> TopologyEr
     return TopologyError(f"{what} from GPU{pair[0]} to GPU{pair[1]}, {one} against {other}")
 
 
-def _keep_best(whole: dict[_Key, float], part: dict[_Key, float]) -> bool:
+def _keep_best(whole: dict[_Key, _Figure], part: dict[_Key, _Figure]) -> bool:
     """Whether any differ. Other traffic can only slow a measurement down."""
     differ = any(whole.get(key, rate) != rate for key, rate in part.items())
     whole |= {key: max(rate, whole.get(key, rate)) for key, rate in part.items()}

@@ -14,6 +14,7 @@ _COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
 _SYSTEM = re.compile(r"<system(?=\s+version|>\s*+<cpu).*?(?:</system\s*>|\Z)", re.DOTALL)
 _QUOTES = re.compile(r'[\u201c\u201d\u201e]|\\"')  # a word processor's, or a logged string's
 _NVSWITCH = "0x068000"
+_AMD = "0x1002"
 _MOST_DEPTH = 32
 _MOST_ELEMENTS = 200_000
 
@@ -68,10 +69,11 @@ class _System:
         branches = {number: gpu.branch for number, gpu in gpus.items()}
         paths = {(a, b): _path(branches[a], branches[b]) for a, b in permutations(gpus, 2)}
         links, switched, silent = self._links(gpus)
-        models = {gpu["sm"] for gpu in gpus.values()}
+        models = {_model(gpu) for gpu in gpus.values()}
         return Survey(
             list(gpus),
             kinds=paths | links,
+            distances={pair: 1 for pair, kind in links.items() if kind == "XGMI"},
             implied=paths.keys() - links.keys(),
             silent_on_links=silent,
             pcie_paths=paths,
@@ -82,7 +84,7 @@ class _System:
                 for name, place in nics.items()
             },
             switched=switched,
-            model=f"sm_{sm}" if (sm := models.pop()).isdecimal() and not models else None,
+            model=models.pop() if len(models) == 1 else None,
             notes=self._notes,
         )
 
@@ -181,6 +183,14 @@ def _path(one: tuple[_Element, ...], other: tuple[_Element, ...]) -> str:
     if len(one) < 2 or one[:2] != other[:2]:
         return "PHB"
     return "PIX" if one == other else "PXB"
+
+
+def _model(gpu: _Element) -> str | None:
+    """Returns its architecture. For AMD's, `sm` counts compute units, and `gcn` names it."""
+    if gcn := re.match(r"(?:gfx)?([0-9a-f]{3,4})\b", gpu["gcn"]):
+        return "gfx90a" if gcn[1] == "910" else f"gfx{gcn[1]}"
+    amd = gpu["gcn"] or gpu.slot["vendor"] == _AMD or any(e.tag == "xgmi" for e in gpu.children)
+    return f"sm_{gpu['sm']}" if gpu["sm"].isdecimal() and not amd else None
 
 
 def _socket(cpu: _Element) -> str:

@@ -23,12 +23,11 @@ def read(table: Table) -> Survey | None:
     _compare_directions(table, survey)
     width = _width(table)
     _read_nics(table, width, survey)
-    sockets = _sockets(table, width)
-    apart = (pair for pair, kind in survey.kinds.items() if kind in ("SYS", "SOC"))
-    if sockets and any(sockets[a] == sockets[b] for a, b in apart):
+    cpus, nodes = _affinities(table, width)
+    if not nodes and len(set(cpus.values())) == 1 and {"SYS", "SOC"} & set(survey.kinds.values()):
         survey.notes.append("the affinities are set aside, as they do not tell processors apart")
     else:
-        survey.sockets = sockets
+        survey.sockets = nodes or cpus
     return survey
 
 
@@ -77,8 +76,8 @@ def _read_nics(table: Table, width: int, survey: Survey) -> None:
             survey.notes.append(f"the overwritten cells of {name} are set aside")
 
 
-def _sockets(table: Table, width: int) -> dict[int, str]:
-    """NUMA nodes, or else CPU affinities, which a job's limits may narrow or leave empty."""
+def _affinities(table: Table, width: int) -> list[dict[int, str]]:
+    """Returns the CPUs, which a job's limits may narrow or leave empty, and the NUMA nodes."""
     header = "".join(table.rest.split())
     headings = sum(heading in header for heading in _HEADINGS)
     cpus, nodes = {}, {}
@@ -90,6 +89,6 @@ def _sockets(table: Table, width: int) -> dict[int, str]:
         if headings == 3 and words[1:] == ["N/A"]:
             words.insert(0, "N/A")  # an empty CPU affinity
         if len(words) != headings:
-            return {}
+            return [{}, {}]
         cpus[gpu], nodes[gpu], *_ = *words, "N/A", "N/A"
-    return next((found for found in (nodes, cpus) if "N/A" not in found.values()), {})
+    return [{} if "N/A" in found.values() else found for found in (cpus, nodes)]

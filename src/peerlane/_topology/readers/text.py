@@ -31,6 +31,8 @@ _RULES = re.compile(r"""[|*`;"'\u2500-\u257f]""")
 _EMPHASIS = re.compile(r"_(?<!\w_)_*+|_(?<!__)_*+(?!\w)")  # but not in `mlx5_0`
 _COMMA = re.compile(r",(?:(?!\d)|(?<!\d,)|(?<=NV\d,)|(?<=NV\d\d,))")  # but not in `0-7,16-23`
 _GPU = re.compile(r"GPU ?\[?(0|[1-9]\d{0,5})(?!\d)\]?:?")
+_AMD_SMI_TITLE = re.compile(r"\b(?:ACCESS|WEIGHT|HOPS|TYPE)\s++TABLE\b")
+_BUS_ADDRESS = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.IGNORECASE)
 
 
 def decode(content: str | bytes, name: str) -> str:
@@ -68,7 +70,7 @@ class Text:
         body = self.raw.replace("\\n", "\r").replace("\\_", "_").replace("\\\\", "\\")
         for layout in (_TAG, _RULES, _EMPHASIS, _COMMA):
             body = layout.sub(" ", body)
-        self._counted = _GPU.sub(r" GPU\1 ", body)
+        self._counted = _GPU.sub(r" GPU\1 ", _numbered(body))
         self.body = self._counted.replace("\r", "\n")
         """Words between spaces. Each GPU's name is a word of the form `GPU0`."""
         self._cells = self._matrices = 0
@@ -99,6 +101,18 @@ class Text:
     ) -> TopologyError:
         line = self._counted.count("\n", 0, at) + 1
         return TopologyError(f"{self.name}, line {line}: {cause}; {remedy}")
+
+
+def _numbered(body: str) -> str:
+    """Names the GPUs that `amd-smi` lists by bus address, in the order of its tables."""
+    if not (title := _AMD_SMI_TITLE.search(body)):
+        return body
+    numbers: dict[str, int] = {}
+
+    def name(address: re.Match[str]) -> str:
+        return f" GPU{numbers.setdefault(address[0].lower(), len(numbers))} "
+
+    return body[: title.end()] + _BUS_ADDRESS.sub(name, body[title.end() :])
 
 
 def _character(entity: re.Match[str]) -> str:
