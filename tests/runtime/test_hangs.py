@@ -57,11 +57,12 @@ def test_no_task_faults_large_memory_in_on_its_loop(fabric, monkeypatch):
         async with queue.aloan(array.shape):
             pass
         await publisher.aupdate()
+        await queue.aput_stream({"array": array})
 
     queue, publisher = fabric.queues.create_queue("cpu", "cpu"), fabric.coherence.publish([array])
     monkeypatch.setattr(MappedChannel, "_back", noting)
     asyncio.run(main())
-    assert len(threads) == 4
+    assert len(threads) == 5
     assert threading.current_thread() not in threads
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import queue
 import time
@@ -106,14 +107,15 @@ class MappedChannel(Channel):
             cause = f"the system says '{error.strerror}' (see ulimit -a)"
         raise OutOfMemoryError(f"no room in a queue for {size_text(size)}: {cause}; {_REMEDY}")
 
-    def warm(self, sizes: Iterable[int], deadline: float) -> Steps[None]:
+    def warm(self, sizes: Iterable[int], deadline: float, *, trims: bool = False) -> Steps[None]:
         """Puts memory behind free blocks for the large sizes, which is too slow for a loop."""
         most = self.host.capabilities.memory_bytes  # more is refused at once
         if not (large := [size for size in sizes if _SLOW_TO_BACK <= size <= most]):
             return
         held = list(map(self.reuse, large))
         if missing := [size for size, block_ref in zip(large, held, strict=True) if not block_ref]:
-            yield from calling(lambda: len([self.new_block_ref(n, deadline) for n in missing]))
+            allocate = functools.partial(self.new_block_ref, deadline=deadline, trims=trims)
+            yield from calling(lambda: len(list(map(allocate, missing))))
 
     def fit_ring(self, room: int, deadline: float) -> int:
         """Resizes it for its backlog and `room` more bytes. Returns the bytes that this frees."""

@@ -97,7 +97,9 @@ class Codec:
 
     def warm(self, sizes: Iterable[int], deadline: float) -> Steps[None]:
         """Spares a task the slow part of `load` and `loan`."""
-        return self._channel.warm(sizes if self._needs_host else (), deadline)
+        return self._channel.warm(
+            sizes if self._needs_host else (), deadline, trims=self._spec.of_pieces
+        )
 
     def seal(self, outgoing: OutgoingMessage) -> None:
         if self._strategy:

@@ -11,6 +11,7 @@ from typing import Any
 from peerlane._channels.channel import MappedChannel
 from peerlane._channels.descriptors import DescriptorStore
 from peerlane._channels.options import Spec
+from peerlane._devices.mapping import memory_file
 from peerlane._errors import OutOfMemoryError
 from peerlane._native import Channel
 from peerlane._runtime import process
@@ -55,7 +56,7 @@ class ChannelFile(Offer):
 def create(queues: int, *, for_gpus: bool) -> ChannelFile:
     fds: list[int] = []
     try:
-        fds.append(os.memfd_create("peerlane-queue"))
+        fds.append(memory_file("peerlane-queue"))
         os.ftruncate(fds[0], 2 * queues * Channel.SPAN)  # see `Spec.stretch`
         if for_gpus:
             fds += [end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET)]

@@ -1,5 +1,6 @@
 """The messages of a queue with a `dtype`."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -37,11 +38,36 @@ def from_bytes(data: Any, dtype: DType) -> Any:
 def _convert(value: Any, dtype: DType) -> Any:
     try:
         if _fits(value, dtype):
+            _check_range(value, dtype)
             return np.array(value, dtype)
     except (ValueError, OverflowError) as error:
         raise ValueError(f"{value!r} is no record of {dtype}: {error}") from None
     wanted = "a tuple or a record" if dtype.names else "a value"
     raise TypeError(f"a message of this queue is {wanted} of {dtype}, not {value!r}")
+
+
+def _check_range(value: Any, dtype: DType) -> None:
+    """NumPy 1 wraps around any integer that is too large, and NumPy 2 those of its own types."""
+    if dtype.names and isinstance(value, tuple):
+        for part, name in zip(value, dtype.names, strict=False):
+            _check_range(part, dtype[name].base)
+    elif dtype.names and isinstance(value, list):
+        for record in value:
+            _check_range(record, dtype)
+    elif dtype.kind in "iu":
+        for number in [value] if type(value) is int else _extremes(np.asarray(value)):
+            if number not in _range_of(dtype):
+                raise OverflowError(f"{number} is out of bounds for {dtype}")
+
+
+def _extremes(array: Any) -> list[int]:
+    return [int(array.min()), int(array.max())] if array.size and array.dtype.kind in "iu" else []
+
+
+@functools.cache
+def _range_of(dtype: DType) -> range:
+    limits = np.iinfo(dtype)
+    return range(limits.min, limits.max + 1)
 
 
 def _fits(value: Any, dtype: DType) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from peerlane._arguments import round_up
 from peerlane._arrays import nests, views
 from peerlane._arrays.buffer import P2PBuffer
-from peerlane._arrays.tensors import can_live_on, is_tensor
+from peerlane._arrays.tensors import can_live_on, is_tensor, tensor_over
 from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._native import View
@@ -63,12 +63,13 @@ class Manifest:
         block = snapshot.views[self.blocks[array]]
         return views.dense(block, *self.types[array], int(self.offsets[array]))
 
-    def rebuild(self, snapshot: Bundle, *, writable: bool) -> Any:
+    def rebuild(self, snapshot: Bundle, for_tensors: Bundle, *, writable: bool) -> Any:
         """The nest, with each array as the type that was published where that can live there."""
 
         @functools.cache
         def array(alias: int, library: str) -> Any:
-            return _as_library(self.view(snapshot, alias), library, writable)
+            memory = for_tensors if library == "torch" else snapshot
+            return _as_library(self.view(memory, alias), library, writable)
 
         leaves = map(array, self.aliases.tolist(), self._libraries)
         try:
@@ -109,8 +110,8 @@ def _skeletons(nest: Any, count: int) -> list[bytes]:
 def _as_library(view: View, library: str, writable: bool) -> Any:
     on_host = view.device.capabilities.host_accessible
     if library == "torch":
-        torch = importlib.import_module("torch")
+        importlib.import_module("torch")
         if can_live_on(view.device):
-            return torch.from_dlpack(P2PBuffer(view))  # which has no read-only tensors
+            return tensor_over(P2PBuffer(view))  # which has no read-only tensors
     view = view if writable else views.read_only(view)
     return P2PBuffer(view).numpy() if library == "numpy" and on_host else P2PBuffer(view)

@@ -206,7 +206,7 @@ class Publisher(Component):
         if free:
             return free[-1]
         devices, sizes = self._manifest.devices(), self._manifest.block_sizes
-        on_host = (each.capabilities.host_accessible for each in devices)
+        on_host = [each.capabilities.host_accessible for each in devices]
         yield from self._slot.channel.warm(itertools.compress(sizes, on_host), math.inf)
         blocks = list(map(self._slot.allocate, devices, sizes))
         self._snapshots.insert(0, _Snapshot(blocks, self._slot.snapshot(blocks, devices, sizes)))

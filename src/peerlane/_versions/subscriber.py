@@ -67,7 +67,8 @@ class Subscriber(Component):
         self._name = self._slot.name
         self._version = self._pulls = self._partial_pulls = self._bytes_moved = 0
         self._arrays = into
-        self._shared: Bundle | None = None  # a snapshot that has yet to be made into arrays
+        # A snapshot that has yet to be made into arrays, and its mapping for tensors
+        self._shared: tuple[Bundle, Bundle] | None = None
         try:
             self._manifest = block(self._slot.manifest())
             self._places = _places(self._manifest)
@@ -86,10 +87,8 @@ class Subscriber(Component):
         """The nest `into`; or else one like the publisher's, or None before the first pull."""
         with self._lock:
             if self._shared is not None:
-                self._arrays, self._shared = (
-                    self._manifest.rebuild(self._shared, writable=False),
-                    None,
-                )
+                self._arrays = self._manifest.rebuild(*self._shared, writable=False)
+                self._shared = None
             return self._arrays
 
     @property
@@ -143,14 +142,13 @@ class Subscriber(Component):
         number, start = found.header.version, time.monotonic()
         if number < self._version + (not whole):  # another thread has been quicker
             return self._version
-        shares = self._pull_target is None and (not self._device or self._places == [self._device])
-        private = shares and self._manifest.has_tensors  # PyTorch has no read-only tensors
-        snapshot = self._slot.snapshot(
-            found.blocks, self._places, self._manifest.block_sizes, private=private
-        )
-        if shares:
+        blocks = found.blocks, self._places, self._manifest.block_sizes
+        snapshot = private = self._slot.snapshot(*blocks)
+        if self._pull_target is None and (self._device is None or self._places == [self._device]):
+            if self._manifest.has_tensors:  # PyTorch has no read-only ones
+                private = self._slot.snapshot(*blocks, private=True)
             with self._lock:
-                self._arrays, self._shared = None, snapshot
+                self._arrays, self._shared = None, (snapshot, private)
         else:
             yield from self._copy(found, snapshot, whole, deadline)
         self._slot.recall()
@@ -189,7 +187,7 @@ class Subscriber(Component):
             assert self._device is not None
             empty, sizes = self._buffers.create_empty, self._manifest.block_sizes
             blocks = Bundle([view_of(empty(self._device, size)) for size in sizes])
-            self._arrays = self._manifest.rebuild(blocks, writable=True)
+            self._arrays = self._manifest.rebuild(blocks, blocks, writable=True)
         if self._pull_target is None or not self._pull_target.nest.is_current():
             self._pull_target = PullTarget(
                 self._manifest, self._arrays, self._device, self._buffers

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import os
 from dataclasses import dataclass
 from queue import Empty, Full
@@ -16,7 +17,7 @@ from peerlane._channels import file, packing
 from peerlane._channels.options import QueueMode, Spec
 from peerlane._devices import registry
 from peerlane._devices.device import Device
-from peerlane._errors import OutOfMemoryError, ShutDown, TransferError
+from peerlane._errors import ShutDown, TransferError
 from peerlane._native import View
 from peerlane._network.client import RemoteRef
 from peerlane._network.connection import Connection
@@ -221,8 +222,7 @@ class RemoteQueue(Forwarding):
         if not device.capabilities.host_accessible:
             create = (yield from self._buffers()).create
             upload = lambda buffer: create(buffer, device)  # noqa: E731
-        while arrived and len(opened) < (most or 1):
-            kind, (payload, *arrays) = arrived[0]
+        for kind, (payload, *arrays) in list(itertools.islice(arrived, most or 1)):
             builders = [
                 ArrayBuilder(P2PBuffer(array).numpy(), device, upload, copies=not most)
                 for array in arrays
@@ -232,11 +232,11 @@ class RemoteQueue(Forwarding):
             except Exception as error:
                 if opened:  # the next call meets it again
                     break
-                if most and not isinstance(error, OutOfMemoryError):
+                if most and not isinstance(error, MemoryError):
                     arrived.popleft()
                 raise
-            if most:
-                arrived.popleft()
+        for _ in opened if most else ():  # only now, so that Ctrl-C has cost none
+            arrived.popleft()
         return opened
 
     def _fetch(self, most: int, deadline: float) -> Steps[collections.deque[WireMessage]]:

@@ -207,6 +207,7 @@ class _Sender:
                 "the stream broke off: its receiver has stopped reading it, or the queue was "
                 "cleared. The queue still works, so send it again"
             )
+        yield from channels.codec.warm([size], channels.deadline())
         self._piece = channels.codec.loan(_BYTE, (size,), size, channels.deadline())
         self._room = size
 
