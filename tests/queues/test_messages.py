@@ -187,6 +187,8 @@ REFUSALS = [
     (RECORD, lambda q: q.put(b"x" * RECORD.itemsize), TypeError, "tuple"),
     (RECORD, lambda q: q.put((1, 2)), ValueError, "no record"),
     (RECORD, lambda q: q.put((1 << 20, 0, b"")), ValueError, "no record"),
+    (RECORD, lambda q: q.put((np.int64(-1), 0, b"")), ValueError, "out of bounds"),
+    ([("in", [("n", "u1")], 2)], lambda q: q.put(([(1,), (256,)],)), ValueError, "out of bounds"),
     (RECORD, lambda q: q.put(np.zeros(2, RECORD)), ValueError, "one record"),
     (RECORD, lambda q: q.put_many(np.zeros(2, "i8")), TypeError, "int64"),
     (RECORD, lambda q: q.put_many([(1, 0, b""), None]), TypeError, "None"),
