@@ -70,7 +70,7 @@ def wait_until(condition, seconds=LIMIT):
 def leaky_array():
     """Two pages that are secretly one, so that what is written to the first does not stay."""
     page, map_fixed = mmap.PAGESIZE, 0x10
-    with os.fdopen(os.memfd_create("leaky"), "wb") as file:
+    with os.fdopen(ctypes.CDLL(None).memfd_create(b"leaky", 0), "wb") as file:
         file.truncate(2 * page)
         array = np.frombuffer(mmap.mmap(file.fileno(), 2 * page), np.uint8)
         second = ctypes.c_void_p(array.ctypes.data + page)

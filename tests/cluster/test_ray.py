@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="nee
 
 EXAMPLE = TESTS.parent / "examples/cluster/with_ray.py"
 DRIVER = """
-import helpers, ray, select
+import ctypes, helpers, ray, select
 from peerlane.integrations.ray import ActorQueue, ActorSubscriber, default_fabric
 
 @ray.remote(num_cpus=0, max_concurrency=2, max_task_retries=-1)
@@ -45,7 +45,7 @@ def ask(actor, expression, **variables):
 
 def kill(actor):
     process = ask(actor, "os.getpid()")
-    ending = os.pidfd_open(process)
+    ending = ctypes.CDLL(None).syscall(434, process, 0)  # pidfd_open, which conda's Python lacks
     os.kill(process, signal.SIGKILL)
     assert select.select([ending], [], [], LIMIT)[0]
     os.close(ending)

@@ -308,7 +308,8 @@ MISTAKES = {
     "code.MemMap(cu.MemAddressReserve(2 * MIB, 0, 0, 0), 2 * MIB, 0, shareable(0, 4 * MIB), 0)": 1,
     "code.MemExportToShareableHandle(cu.MemCreate(2 * MIB, properties(0), 0), FD, 0)": 1,
     "code.MemExportToShareableHandle(shareable(0), driver.CUmemAllocationHandleType(8), 0)": 801,
-    "f = os.memfd_create(''); os.truncate(f, 2 * MIB); code.MemImportFromShareableHandle(f, FD)": 1,
+    "f = ctypes.CDLL(None).memfd_create(b'', 0); os.truncate(f, 2 * MIB); "
+    "code.MemImportFromShareableHandle(f, FD)": 1,
     "code.MemImportFromShareableHandle(999, FD)": 1,
     "code.MemRetainAllocationHandle(a)": 1,
     "code.MemUnmap(mapped(0), MIB)": 1,

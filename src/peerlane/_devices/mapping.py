@@ -19,8 +19,10 @@ HUGE_PAGE = 2 * MIB
 MADV_DOFORK = 11
 MADV_POPULATE_WRITE = 23  # Linux 5.14
 MADV_COLLAPSE = 25  # Linux 6.1
+F_ADD_SEALS, F_SEAL_WRITE = 1033, 8  # which conda's Python lacks
 
 _PROT_NONE, _MAP_FIXED, _MAP_FAILED = 0, 0x10, ctypes.c_size_t(-1).value
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _MPOL_PREFERRED = 1
 _SYS_MBIND = {"x86_64": 237, "aarch64": 235}
 
@@ -67,6 +69,14 @@ class SystemVSegment:
     def exists(number: int) -> bool:
         status = ctypes.create_string_buffer(256)  # more than a `shmid_ds`
         return _libc.shmctl(number, _IPC_STAT, status) == 0 or ctypes.get_errno() not in _GONE
+
+
+def memory_file(name: str, *, sealable: bool = False) -> int:
+    """Returns a new memfd. conda's Python is built without `os.memfd_create`."""
+    fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING * sealable)
+    if fd < 0:
+        _raise_errno()
+    return fd
 
 
 def prefer_node(address: int, size: int, node: int) -> None:

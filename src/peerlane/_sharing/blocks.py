@@ -9,6 +9,7 @@ from typing import Any
 
 from peerlane._devices import registry
 from peerlane._devices.device import Arena, Device, Memory
+from peerlane._devices.mapping import memory_file
 from peerlane._native import Lease
 from peerlane._sharing import hosts, offers, rendezvous
 from peerlane._sharing.offers import Offer, Ticket
@@ -20,7 +21,7 @@ class _LeaseFile:
     """An empty file, on which each of a process's shared blocks has a byte to lock."""
 
     def __init__(self) -> None:
-        self.fd = os.memfd_create("peerlane-leases")
+        self.fd = memory_file("peerlane-leases")
         weakref.finalize(self, os.close, self.fd).atexit = False
         self.numbers = iter(range(_BLOCKS_IN_A_FILE))
 
