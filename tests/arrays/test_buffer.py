@@ -1,7 +1,9 @@
 import array
 import copy
+import ctypes
 import gc
 import io
+import struct
 import weakref
 
 import ml_dtypes
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 
 import peerlane as pl
 
+HAS_DLPACK_1 = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 TORCH_TYPES = [
     getattr(torch, name)
     for name in [
@@ -33,6 +36,7 @@ TORCH_TYPES = [
         "float8_e5m2fnuz",
         "float8_e8m0fnu",
     ]
+    if hasattr(torch, name)
 ]
 
 
@@ -43,6 +47,8 @@ class OnlyDLPack:
 
 @pytest.mark.parametrize("dtype", TORCH_TYPES, ids=str)
 def test_tensors_come_back_bit_for_bit(fabric, dtype):
+    if "float8" in str(dtype) and torch.__version__ < "2.10":
+        pytest.skip("this PyTorch has no float8 in DLPack")
     original = torch.from_numpy(pattern((6, 32))).view(dtype)
     for source in (original, OnlyDLPack(original)):
         back = torch.from_dlpack(fabric.buffers.create(source, "cpu:1"))
@@ -106,12 +112,22 @@ def test_a_dtensor_is_refused_with_the_remedy(run_program):
 def test_every_export_shares_the_memory(fabric):
     buffer = fabric.buffers.create(np.zeros(4, np.float32), "cpu:1")
     buffer.numpy()[0] = 1
-    np.from_dlpack(buffer)[1] = 2
+    np.asarray(buffer)[1] = 2
     torch.from_dlpack(buffer)[2] = 3
     memoryview(buffer)[3] = 4
-    np.from_dlpack(buffer, copy=True)[:] = 9
+    torch.from_dlpack(buffer.__dlpack__(copy=True))[:] = 9
     np.array(buffer)[:] = 9
     assert buffer.numpy().tolist() == [1, 2, 3, 4]
+    assert np.shares_memory(np.from_dlpack(buffer), buffer.numpy())
+
+
+@pytest.mark.parametrize(("copy", "flags"), [(None, 0), (False, 0), (True, 2)])
+def test_dlpack_flags_a_copy_as_one(fabric, copy, flags):
+    buffer = fabric.buffers.create_empty("cpu:0", 4, "bfloat16")
+    capsule = buffer.__dlpack__(max_version=(1, 0), copy=copy)
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    tensor = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    assert struct.unpack("IIPPQ", ctypes.string_at(tensor, 32))[-1] == flags
 
 
 @pytest.mark.parametrize(
@@ -139,13 +155,13 @@ def test_a_type_that_an_export_cannot_express_has_another_way(fabric):
             torch.from_dlpack(pl.wrap(unusual))
 
 
-@pytest.mark.parametrize("disguise", [lambda a: a, OnlyDLPack, memoryview])
+@pytest.mark.parametrize("disguise", [lambda a: a, memoryview] + [OnlyDLPack] * HAS_DLPACK_1)
 def test_read_only_stays_read_only(scheduler, disguise):
     original = pattern(16)
     original.flags.writeable = False
     buffer = pl.wrap(disguise(original))
     assert not buffer.numpy().flags.writeable
-    assert not np.from_dlpack(buffer).flags.writeable
+    assert not (HAS_DLPACK_1 and np.from_dlpack(buffer).flags.writeable)
     assert memoryview(buffer).readonly
     with pytest.raises(ValueError, match="read-only"):
         scheduler.schedule(np.zeros(8, np.uint8), buffer[8:])

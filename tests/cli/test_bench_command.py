@@ -34,7 +34,9 @@ def model(tmp_path):
     tensors = {
         "[bold]weight": torch.randn(300, 500).bfloat16(),
         "quantized": torch.randn(64).to(torch.float8_e4m3fn),
-        "packed": torch.ones(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2),
+        "packed": torch.ones(4, dtype=torch.uint8).view(
+            getattr(torch, "float4_e2m1fn_x2", torch.int8)
+        ),
         "scalar": torch.tensor(float("nan")),
         "empty": torch.empty(0, 3),
     }

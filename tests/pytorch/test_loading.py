@@ -23,10 +23,20 @@ from peerlane.integrations.torch import BadFileError, aload, load
 TYPES = """uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64
     complex64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
     float4_e2m1fn_x2""".split()  # noqa: SIM905
+
+
+def can_be_saved(name):
+    """Older releases of either library lack some types."""
+    try:
+        return bool(safetensors.torch.save({"a": torch.empty(2, dtype=getattr(torch, name))}))
+    except (AttributeError, KeyError, safetensors.SafetensorError):
+        return False
+
+
 TENSORS = {
     **{
         f"types.{name}": torch.from_numpy(pattern((3, 16), seed=seed)).view(getattr(torch, name))
-        for seed, name in enumerate(TYPES)
+        for seed, name in enumerate(filter(can_be_saved, TYPES))
     },
     "h.1.mask": torch.eye(3).bool(),
     "h.10.weight": torch.from_numpy(pattern(MIB + 1)),
@@ -130,6 +140,9 @@ DAMAGE = {
     "its start is damaged": pattern(1000).tobytes(),
     "list indices": handmade(b"1", a=["U8", [1], [0, 1]]),
     "malformed header": handmade(b"1234", a={"dtype": "F32", "shape": [2], "data_offsets": [0, 4]}),
+    f"the type F7, which safetensors {safetensors.__version__} does not know; upgrade": handmade(
+        b"1", a={"dtype": "F7", "shape": [1], "data_offsets": [0, 1]}
+    ),
     "F99": handmade(b"1", a={"dtype": "F99\n\x1b[2J", "shape": [1], "data_offsets": [0, 1]}),
     "'a' as F6_E2M3": handmade(
         b"123", a={"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]}
@@ -145,6 +158,19 @@ def test_a_bad_file_gets_one_line_that_names_it_and_the_cause(model, cause):
         load(model)
     assert str(caught.value).startswith(str(model))
     assert str(caught.value).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("code", "name", "length"), [("F8_E8M0", "float8_e8m0fnu", 1), ("F4", "float4_e2m1fn_x2", 2)]
+)
+def test_a_type_that_pytorch_lacks_is_refused_at_once(
+    model, fabric, monkeypatch, code, name, length
+):
+    monkeypatch.delattr(torch, name, raising=False)
+    model.write_bytes(handmade(b"1", a={"dtype": code, "shape": [length], "data_offsets": [0, 1]}))
+    with pytest.raises(BadFileError, match=f"'a' as {code}, .* upgrade PyTorch"):
+        load(model, fabric=fabric)
+    assert fabric.pool("cpu:0").statistics().allocations == 0
 
 
 def test_what_is_no_file_is_refused(tmp_path):

@@ -84,12 +84,20 @@ def test_other_arrays_become_tensors_where_pytorch_has_their_type(fabric):
 
 
 def test_tensors_that_are_not_plain_memory_come_along():
-    packed = torch.ones(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
-    sparse, conjugate, fours = to(
-        [torch.eye(3).to_sparse(), torch.tensor([1j]).conj(), packed], "cpu"
-    )
+    sparse, conjugate = to([torch.eye(3).to_sparse(), torch.tensor([1j]).conj()], "cpu")
     assert (sparse.is_sparse, sparse.to_dense().trace(), conjugate) == (True, 3, -1j)
-    assert (fours.dtype, fours.view(torch.uint8).sum()) == (packed.dtype, 4)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn_x2"])
+def test_narrow_floats_keep_their_type_and_bits(fabric, name):
+    if not hasattr(torch, name):
+        pytest.skip("this PyTorch lacks the type")
+    tensor = BLOCK.view(getattr(torch, name))
+    queue = fabric.queues.create_queue("cpu:0", "cpu:1")
+    queue.put(tensor)
+    for moved in to(tensor, "cpu:1"), *prefetch([tensor], "cpu:1"), queue.get():
+        assert moved.dtype == tensor.dtype
+        assert torch.equal(moved.view(torch.uint8), BLOCK)
 
 
 @pytest.mark.parametrize("call", [to, prefetch])

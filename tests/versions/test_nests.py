@@ -66,6 +66,27 @@ def test_targets_that_are_tied_take_only_a_version_in_which_they_agree(coherence
     assert agree(worker, trainer)
 
 
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float4_e2m1fn_x2"])
+def test_narrow_floats_are_published_as_what_they_are(coherence, name):
+    if not hasattr(torch, name):
+        pytest.skip("this PyTorch lacks the type")
+    raw, target = torch.from_numpy(pattern((6, 8))), torch.zeros(6, 8, dtype=torch.uint8)
+    dtype = getattr(torch, name)
+    publisher = coherence.publish({"w": raw.view(dtype)})
+    filling = coherence.subscribe(publisher.handle, {"w": target.view(dtype)})
+    sharing = coherence.subscribe(publisher.handle)
+    for _ in range(2):
+        filling.pull(LIMIT)
+        sharing.pull(LIMIT)
+        assert sharing.arrays["w"].dtype == dtype
+        assert torch.equal(sharing.arrays["w"].view(torch.uint8), raw)
+        assert torch.equal(target, raw)
+        raw[2] += 1
+        publisher.update({"w": [2]})
+    with pytest.raises(ValueError, match=f"is uint8 .* instead of .*{name}"):
+        coherence.subscribe(publisher.handle, {"w": target})
+
+
 def test_without_into_the_nest_comes_back_shared_and_read_only(fabric, coherence):
     array, tensor = np.arange(6).reshape(2, 3).T, torch.ones(3, dtype=torch.bfloat16)
     buffer = fabric.buffers.create(np.ones(2), "cpu:0")

@@ -200,6 +200,8 @@ class P2PBuffer(BufferExporter, Closing):
         interrupts.raise_swallowed()
         if copy is False and not self.device.capabilities.host_accessible:
             raise ValueError(f"NumPy can have a buffer on {self.device} only as a copy")
+        if copy is None:  # which NumPy 1 does not take
+            return np.asarray(self.numpy(), dtype)
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
     def __dlpack__(
@@ -223,7 +225,9 @@ class P2PBuffer(BufferExporter, Closing):
                 f"a buffer on {self.device} cannot be exported with dl_device={dl_device} and "
                 f"copy={copy}; make the copy with create()"
             )
-        return exports.to_dlpack(view_of(exported), _Export(exported), stream, max_version)
+        return exports.to_dlpack(
+            view_of(exported), _Export(exported), stream, max_version, copied=exported is not self
+        )
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.device.backend.dlpack_device

@@ -26,6 +26,8 @@ _DLPACK_CODES = {
     "float8_e8m0fnu": (14, 8),
 }
 _DLPACK_NAMES = {(*code, 1): name for name, code in _DLPACK_CODES.items()}
+FLOAT4_PAIR = "float4_e2m1fn_x2"
+"""PyTorch's two 4-bit floats in a byte. NumPy has it as a record with one field of this name."""
 
 
 def resolve(dtype: Any) -> DType:
@@ -47,7 +49,16 @@ def check_plain(dtype: DType) -> None:
 
 @functools.cache
 def from_torch(dtype: object) -> DType:
-    return _by_name(str(dtype).removeprefix("torch."))
+    name = str(dtype).removeprefix("torch.")
+    return np.dtype([(name, np.uint8)]) if name == FLOAT4_PAIR else _by_name(name)
+
+
+def torch_name(dtype: DType) -> str:
+    return FLOAT4_PAIR if dtype.names == (FLOAT4_PAIR,) else dtype.name
+
+
+def is_numpy_number(dtype: DType) -> bool:
+    return dtype.kind != "V" and dtype.type.__module__ == "numpy"
 
 
 def from_dlpack(code: tuple[int, int, int]) -> DType:

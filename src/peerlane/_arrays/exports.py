@@ -1,5 +1,6 @@
 """Arrays for other libraries. The caller has waited for the transfers that concern them."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,11 @@ from peerlane._native import View
 NO_ORDERING = -1  # as a DLPack stream
 _READ_STEP = 64 * MIB  # between two steps, Ctrl-C works
 _READ_STEP_RUNS = 1 << 16
+_IS_COPIED = 1 << 1
+_FLAGS_OFFSET = 8 + 2 * ctypes.sizeof(ctypes.c_void_p)  # in DLManagedTensorVersioned
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class _Described:
@@ -59,7 +65,7 @@ def download(view: View) -> NDArray[Any]:
 
 
 def to_dlpack(
-    view: View, owner: object, stream: object, max_version: tuple[int, int] | None
+    view: View, owner: object, stream: object, max_version: tuple[int, int] | None, *, copied: bool
 ) -> object:
     code = dtypes.dlpack_code(view.dtype)
     steps = [stride for extent, stride in zip(view.shape, view.strides, strict=True) if extent > 1]
@@ -68,11 +74,16 @@ def to_dlpack(
         raise BufferError(
             f"cannot export strides {view.strides} by DLPack; use .numpy(), or a copy"
         )
-    if not view.writable and (max_version is None or max_version[0] < 1):
+    has_flags = max_version is not None and max_version[0] >= 1
+    if not (view.writable or has_flags):
         raise BufferError("a read-only buffer needs DLPack 1.0 or later; use .numpy(), or a copy")
     lend(view, _hand_over(view, stream))
     exporter = view.to_dlpack((view, owner), code, view.device.backend.dlpack_device)
-    return exporter.__dlpack__(max_version=max_version)
+    capsule = exporter.__dlpack__(max_version=max_version)
+    if copied and has_flags:  # nanobind has no way to say so
+        tensor = _capsule_pointer(capsule, b"dltensor_versioned")
+        ctypes.c_uint64.from_address(tensor + _FLAGS_OFFSET).value |= _IS_COPIED
+    return capsule
 
 
 def _hand_over(view: View, stream: object) -> ExportState:

@@ -206,7 +206,7 @@ def _rebuild_tensor(
     if 0 in shape:
         device = "cpu" if on_host else builder.device.id
         return torch.empty(shape, dtype=torch_dtype, device=device, requires_grad=requires_grad)
-    carrier = dtype if dtype.type.__module__ == "numpy" else _INTEGERS[dtype.itemsize]
+    carrier = dtype if dtypes.is_numpy_number(dtype) else _INTEGERS[dtype.itemsize]
     raw = builder.array(carrier, shape, must_write=True)  # PyTorch has no read-only tensors
     if on_host:
         tensor = torch.from_numpy(raw)

@@ -3,12 +3,14 @@
 import contextlib
 import json
 import os
+import re
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import safetensors
 from safetensors import SafetensorError, safe_open
 
 from peerlane._errors import PeerlaneError
@@ -107,5 +109,10 @@ def _diagnosis(file: BinaryIO, error: Exception) -> str:
         if size != promised:
             fault = "is truncated" if size < promised else "is too long"
             return f"{fault}: it has {size:,} bytes, and its header says {promised:,}; {_AGAIN}"
+    if unknown := re.search(r"unknown variant `(\w+)`, expected", str(error), re.ASCII):
+        return (
+            f"holds the type {unknown[1]}, which safetensors {safetensors.__version__} does not "
+            "know; upgrade safetensors"
+        )
     # The library's words may quote the file.
     return f"has a malformed header ({str(error)!r}); {_AGAIN}"

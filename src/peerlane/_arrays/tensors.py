@@ -65,6 +65,23 @@ def can_live_on(device: Device) -> bool:
     return bool(device.capabilities.host_accessible or cuda.is_initialized() or cuda.is_available())
 
 
+def torch_dtype(name: str) -> Any:
+    torch = pytorch()
+    if not hasattr(torch, name):
+        raise TypeError(
+            f"PyTorch {torch.__version__} has no type {name}; upgrade it, or use another type"
+        )
+    return getattr(torch, name)
+
+
+def tensor_over(buffer: Any) -> Any:
+    """Returns a tensor over a `P2PBuffer`. Before 2.10, PyTorch takes no float8 by DLPack."""
+    torch, dtype = pytorch(), buffer.dtype
+    if dtype.itemsize > 1 or dtypes.is_numpy_number(dtype):
+        return torch.from_dlpack(buffer)
+    return torch.from_dlpack(buffer.view("uint8")).view(torch_dtype(dtypes.torch_name(dtype)))
+
+
 def import_tensor(tensor: Any, torch: Any) -> View:
     """Returns a tensor's view. DLPack would refuse parameters, and take several times as long."""
     if type(tensor) is not torch.Tensor and hasattr(tensor, "to_local"):

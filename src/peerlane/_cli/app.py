@@ -1,7 +1,7 @@
 """The `peerlane` program."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,6 +11,9 @@ from peerlane._cli.doctor.command import doctor
 from peerlane._cli.machine import fail
 from peerlane._cli.plan import plan
 from peerlane._cli.topo import topo
+
+# Typer does not export it. It is Click's in older releases, and Typer's own in newer ones.
+_UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(
     add_completion=False,
@@ -42,5 +45,5 @@ for command in (bench, doctor, topo, plan):
 def main() -> None:
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="peerlane", standalone_mode=False))
-    except typer.TyperException as error:
+    except _UsageError as error:
         fail(f"{error.format_message()} (see peerlane --help)")

@@ -131,6 +131,12 @@ class _Loading:
         return tensor.view(torch.float4_e2m1fn_x2) if in_pairs else tensor
 
     def _view(self, entry: Entry) -> View:
+        name = dtypes.FLOAT4_PAIR if entry.code == "F4" else entry.dtype_name
+        if name and not hasattr(torch, name):
+            raise BadFileError(
+                f"{self._path} holds {entry.name!r} as {entry.code}, which PyTorch "
+                f"{torch.__version__} does not have; upgrade PyTorch"
+            )
         with contextlib.suppress(ValueError):  # an empty tensor can claim any extents
             shape = extents(entry.shape)
             if entry.dtype_name:

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias, cast
 
 import torch
-from torch.utils.dlpack import from_dlpack
 
 from peerlane._arguments import size_text
 from peerlane._arrays import views
 from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._arrays.foreign import Foreign, Users
-from peerlane._arrays.tensors import can_live_on
+from peerlane._arrays.tensors import can_live_on, tensor_over
 from peerlane._buffers import context
 from peerlane._devices import registry, streams
 from peerlane._devices.cuda import frameworks
@@ -80,7 +79,7 @@ def as_tensor(buffer: P2PBuffer) -> Any:
     """
     view = view_of(buffer)
     if not isinstance(view.owner, Foreign):
-        return from_dlpack(buffer) if can_live_on(view.device) else buffer
+        return tensor_over(buffer) if can_live_on(view.device) else buffer
     tensor = cast(torch.Tensor, view.owner.memory)
     # Once it is freed, PyTorch then waits for these streams before it reuses the memory.
     tensor.record_stream(torch.cuda.current_stream(tensor.device))
