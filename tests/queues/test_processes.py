@@ -263,6 +263,15 @@ def test_a_reader_on_a_thread_that_outlasts_its_target_misses_nothing(fabric, ma
     assert replies.get(timeout=LIMIT) == list(range(2000))
 
 
+def test_a_process_ends_whose_thread_first_uses_a_queue_during_its_exit(make, start):
+    messages, replies = make(), make()
+    messages.put(1)
+    process = start(workers.receive_once_the_process_is_ending, messages, replies)
+    assert replies.get(timeout=LIMIT) == 1
+    process.join(LIMIT / 3)
+    assert process.exitcode == 0
+
+
 def test_others_that_merely_hold_a_dead_reader_do_not_keep_it(fabric, make, start):
     sender, go = fabric.queues.create_broadcast("cpu:0", ["cpu:1"], capacity=1), make()
     sender.put(0)

@@ -104,3 +104,11 @@ def add_up_stream(queue, replies):
 def begin_stream_and_die(queue):
     for _ in queue.get_stream(LIMIT):
         die()
+
+
+def receive_once_the_process_is_ending(queue, replies):
+    def receive():
+        threading.main_thread().join()
+        replies.put(queue.get(timeout=LIMIT))
+
+    threading.Thread(target=receive).start()

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # Of objects: enough for a mesh of 64 devices, and few enough for a worker that has a huge data set.
 _MOST_SEARCHED, _MOST_FROM_ONE = 1 << 15, 1 << 13
+_LEAVER = "peerlane-exit"
 
 endpoints: weakref.WeakSet[Endpoint] = weakref.WeakSet()
 _is_exiting = False
@@ -43,8 +44,9 @@ def _leave_all() -> None:
     global _is_exiting
     # In a process of `multiprocessing`, this is called before the threads are joined.
     others = {*threading.enumerate()} - {threading.main_thread(), threading.current_thread()}
-    if working := [thread for thread in others if not thread.daemon]:
-        threading.Thread(target=_leave_all_after, args=[working]).start()
+    # It can be called again meanwhile, and two such threads must not wait for each other.
+    if working := [thread for thread in others if not thread.daemon and thread.name != _LEAVER]:
+        threading.Thread(target=_leave_all_after, args=[working], name=_LEAVER).start()
         return
     _is_exiting = True
     for endpoint in list(endpoints):
