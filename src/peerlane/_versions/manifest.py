@@ -101,9 +101,10 @@ def _library(array: Any) -> str:
 def _skeletons(nest: Any, count: int) -> list[bytes]:
     """Pickles the nest without its arrays: with its own containers if it can, and with built-in."""
     found = [pickle.dumps(nests.rebuild(nest, [None] * count, plain=True))]
+    places = [object() for _ in range(count)]  # a read-only mapping is rebuilt by their identity
     # Such as a class within a function, or a container that takes nothing but tensors.
     with contextlib.suppress(Exception):
-        found.insert(0, pickle.dumps(nests.rebuild(nest, [None] * count)))
+        found.insert(0, pickle.dumps(nests.rebuild(nest, places)))
     return found
 
 
