@@ -11,8 +11,9 @@ WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
 
 DRIVER := $(shell $(PYTHON) -c 'import ctypes; print(ctypes.CDLL("libcuda.so.1"))' >/dev/null 2>&1 && echo yes)
 
-.PHONY: run set-up test test-cluster test-gpu test-torch-cuda test-gvisor lint format sanitize \
-    check-ring fuzz soak bench bench-queues bench-cluster bench-rehearsal dist test-dist docs clean
+.PHONY: run set-up test test-cluster test-gpu test-torch-cuda test-gvisor test-oldest \
+    test-newest lint format sanitize check-ring fuzz soak bench bench-queues bench-cluster \
+    bench-rehearsal dist test-dist docs clean
 
 run: .venv/built $(if $(DRIVER),.venv/extra-cuda)
 	@$(BIN)/peerlane bench $(if $(FILE),"$(FILE)")
@@ -51,6 +52,10 @@ test-gvisor: .venv/built .venv/extra-test .venv/extra-cuda
 	tests/stand_in/run true
 	$(IN_GVISOR) $(BIN)/$(PYTEST) -m "not gpu" $(SANDBOXED) tests/memory/test_pool.py $(ARGS)
 	$(IN_GVISOR) tests/stand_in/run $(ON_GPUS) $(if $(SHORT),tests/gpu/test_queues.py,tests/contract tests/gpu) $(ARGS)
+
+# With micromamba. As root, Ray's tests run too.
+test-oldest test-newest:
+	tests/checks/versions/run $(@:test-%=%) $(ARGS)
 
 lint: .venv/built .venv/extra-lint .venv/extra-test  # mypy reads PyTorch's types
 	$(BIN)/ruff check .

@@ -23,6 +23,20 @@ jobs:
       - run: sudo apt-get update && sudo apt-get install --yes spin
       - run: .ci/run
 
+  versions:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [test-oldest, test-newest]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: sudo apt-get update && sudo apt-get install --yes iproute2 nftables
+      # As root, since Ray's tests run in network namespaces.
+      - run: sudo env "PATH=$PATH" make ${{ matrix.target }}
+
   wheels:
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 40

@@ -1,6 +1,11 @@
 """JAX on the CPU. It runs in a process of its own, since its threads would trouble later forks."""
 
+import importlib.util
 
+import pytest
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 def test_jax_arrays_go_in_and_out(run_program):
     code = """
         import jax, jax.numpy as jnp

@@ -1,5 +1,6 @@
 """Each example checks its own result, so ending well is the test."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -13,6 +14,8 @@ EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/*.py"))
 @pytest.mark.timeout(600)  # the first run downloads a model
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_runs_anywhere_and_leaves_nothing(example, tmp_path):
+    if "transformers" in example.read_text() and not importlib.util.find_spec("transformers"):
+        pytest.skip("needs transformers")
     # PyTorch's idle threads spin, which takes the cores from an example's other processes.
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     ended = subprocess.run(

@@ -319,6 +319,7 @@ def test_arrays_may_overlap_as_the_publishers_do(coherence, delta):
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 @pytest.mark.parametrize("device", [None, "cpu:1"])
+@pytest.mark.skipif(not hasattr(ml_dtypes, "complex32"), reason="needs a later ml_dtypes")
 def test_complex32_arrives_as_a_tensor(coherence, device):
     live = torch.arange(4.0).half().view(torch.complex32)
     publisher = coherence.publish(live)
