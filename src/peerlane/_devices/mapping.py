@@ -9,6 +9,7 @@ import weakref
 from typing import NoReturn
 
 import numpy as np
+from numpy.ctypeslib import as_array  # now: a child forked amid its lazy import would hang on it
 from numpy.typing import NDArray
 
 from peerlane._arguments import MIB, round_up
@@ -106,7 +107,7 @@ def can_discard() -> bool:
 
 
 def bytes_at(address: int, size: int) -> NDArray[np.uint8]:
-    anchor = np.ctypeslib.as_array((ctypes.c_uint8 * 1).from_address(address))
+    anchor = as_array((ctypes.c_uint8 * 1).from_address(address))
     return np.lib.stride_tricks.as_strided(anchor, (size,), (1,))
 
 
