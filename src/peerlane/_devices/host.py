@@ -23,6 +23,7 @@ from peerlane._devices.mapping import (
     advise,
     bytes_at,
     can_discard,
+    memory_file,
     prefer_node,
 )
 from peerlane._devices.pinning import PinnedMemory
@@ -86,7 +87,7 @@ class HostMemory:
         self.divisible = self.discardable = can_discard()
 
     def reserve(self, size: int) -> Mapping:
-        arena = Mapping(os.memfd_create("peerlane"), size)
+        arena = Mapping(memory_file("peerlane"), size)
         os.ftruncate(arena.fd, size)
         self.place(arena.address, size)
         return arena

@@ -15,7 +15,7 @@ import threading
 import weakref
 
 from peerlane import _native
-from peerlane._devices.mapping import SystemVSegment
+from peerlane._devices.mapping import F_ADD_SEALS, F_SEAL_WRITE, SystemVSegment, memory_file
 from peerlane._runtime import process
 
 _EVERY_BLOCK = 2**64 - 1
@@ -31,7 +31,7 @@ class Child:
         self._fd: int | None = None
         self._segment: int | None = None
         try:
-            fd = os.memfd_create("peerlane-fork", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            fd = memory_file("peerlane-fork", sealable=True)
             weakref.finalize(self, os.close, fd).atexit = False
             os.ftruncate(fd, 1)
             self.token, self._fd = mmap.mmap(fd, 1), fd
@@ -45,7 +45,7 @@ class Child:
         if self._fd is None:
             return self._segment is None or SystemVSegment.exists(self._segment)
         try:
-            fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE)
+            fcntl.fcntl(self._fd, F_ADD_SEALS, F_SEAL_WRITE)
         except OSError:
             return True
         return False
