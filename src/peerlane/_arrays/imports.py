@@ -1,6 +1,7 @@
 """Views of other libraries' arrays, without a copy."""
 
 import functools
+import sys
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ from peerlane._native import Fence, View
 def import_array(array: Any) -> View:
     """A view that keeps `array`'s memory alive."""
     if isinstance(array, np.ndarray):
-        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+        # `np.ma` would import it, and a child that was forked meanwhile would hang on that.
+        masked = type(array) is not np.ndarray and sys.modules.get("numpy.ma.core")
+        if masked and isinstance(array, getattr(masked, "MaskedArray", ())):
             raise TypeError("a masked array would lose its mask; pass its .data, or .filled()")
         dtype = array.dtype
         dtypes.check_plain(dtype)
