@@ -187,7 +187,9 @@ def test_a_cut_link_is_no_restart_and_an_orderly_end_no_loss(cluster, driver):
     finally:
         cluster.b.mend()
     driver.run("ask(trainer, 'self.publisher.update()')")
-    assert driver.run("weights.pull(LIMIT), weights.restarts") == (3, 0)
+    # TCP backs off during a cut, so it can stay silent for longer than the network's timeout.
+    driver.run("wait_until(lambda: succeeds(lambda: weights.pull(LIMIT)))")
+    assert driver.run("weights.version, weights.restarts") == (3, 0)
 
     driver.run("ask(trainer, 'self.publisher.close(), self.queue.shutdown()')")
     assert driver.run("list(inbox)") == [2]
