@@ -15,30 +15,13 @@ using Table = nb::ndarray<Number, nb::shape<-1, 5>, nb::c_contig>;
 
 char* pointer(int64_t address) { return reinterpret_cast<char*>(address); }
 
-// Its threads end with the call, so an interrupted caller leaves none at work.
-template <class Work>
-void share_out(size_t count, size_t threads, Work work) {
-  std::atomic<size_t> next = 0;
-  auto serve = [&] {
-    for (size_t each; (each = next++) < count;) work(each);
-  };
-  std::vector<std::thread> helpers;
-  helpers.reserve(threads);
-  try {
-    while (helpers.size() + 1 < threads) helpers.push_back(start_thread("peerlane-delta", serve));
-  } catch (const std::exception&) {  // fewer will do
-  }
-  serve();
-  for (std::thread& helper : helpers) helper.join();
-}
-
 // Each row is an old and a new address, a size, a width, and the most that its code may take. That
 // becomes the code's length, or -1 if it was too little. The codes follow each other.
 void encode_deltas(Table<int64_t> table, Address codes, size_t threads) {
   without_gil([&, rows = table.view()] {
     std::vector<char*> rooms{pointer(codes)};
     for (size_t i = 0; i < rows.shape(0); ++i) rooms.push_back(rooms.back() + rows(i, 4));
-    share_out(rows.shape(0), threads, [&](size_t i) {
+    share_out("peerlane-delta", rows.shape(0), threads, [&](size_t i) {
       int64_t* row = &rows(i, 0);
       std::span room(rooms[i], rooms[i + 1]);
       auto length = encode_delta(pointer(row[0]), pointer(row[1]), row[2], row[3], room);
@@ -54,7 +37,7 @@ void encode_deltas(Table<int64_t> table, Address codes, size_t threads) {
 bool apply_deltas(Table<const int64_t> table, size_t threads) {
   return without_gil([&, rows = table.view()] {
     std::atomic<bool> all_fit = true;
-    share_out(rows.shape(0), threads, [&](size_t i) {
+    share_out("peerlane-delta", rows.shape(0), threads, [&](size_t i) {
       const int64_t* row = &rows(i, 0);
       if (!apply_delta({pointer(row[0]), size_t(row[4])}, pointer(row[1]), row[2], row[3]))
         all_fit = false;

@@ -12,6 +12,7 @@
 #include <climits>
 #include <csignal>
 #include <thread>
+#include <vector>
 
 namespace peerlane {
 
@@ -73,6 +74,24 @@ std::thread start_thread(const char* name, Body body) {
     pthread_setname_np(pthread_self(), name);
     body();
   });
+}
+
+// Calls `work` with each number below `count`, in this thread and in others.
+// Its threads end with the call, so an interrupted caller leaves none at work.
+template <class Work>
+void share_out(const char* name, size_t count, size_t threads, Work work) {
+  std::atomic<size_t> next = 0;
+  auto serve = [&] {
+    for (size_t each; (each = next++) < count;) work(each);
+  };
+  std::vector<std::thread> helpers;
+  helpers.reserve(threads);
+  try {
+    while (helpers.size() + 1 < threads) helpers.push_back(start_thread(name, serve));
+  } catch (const std::exception&) {  // fewer will do
+  }
+  serve();
+  for (std::thread& helper : helpers) helper.join();
 }
 
 }  // namespace peerlane
