@@ -20,6 +20,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   native/channels/ring.cpp
   native/channels/shared.cpp
   native/channels/shared_heap.cpp
+  native/copy/cast.cpp
   native/copy/copy.cpp
   native/copy/delta.cpp
   native/copy/layout.cpp
@@ -34,6 +35,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   native/engine/multipath.cpp
   native/engine/network_queue.cpp
   native/engine/progress_thread.cpp
+  native/python/casts.cpp
   native/python/channels.cpp
   native/python/deltas.cpp
   native/python/gpus.cpp

@@ -90,6 +90,7 @@ void bind_queues(nb::module_& module);
 void bind_shortcuts(nb::module_& module);
 void bind_network_queues(nb::module_& module);
 void bind_deltas(nb::module_& module);
+void bind_casts(nb::module_& module);
 void bind_signals(nb::module_& module);
 
 }  // namespace peerlane

@@ -12,5 +12,6 @@ NB_MODULE(_native, module) {
   peerlane::bind_queues(module);
   peerlane::bind_shortcuts(module);
   peerlane::bind_deltas(module);
+  peerlane::bind_casts(module);
   peerlane::bind_signals(module);
 }

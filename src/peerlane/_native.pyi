@@ -405,6 +405,25 @@ def stream_copy(target: int, source: int, size: int, /) -> None: ...
 def encode_deltas(rows: NDArray[np.int64], codes: int, threads: int = 1) -> None: ...
 def apply_deltas(rows: NDArray[np.int64], threads: int = 1) -> bool: ...
 
+# Casts
+
+class Floating(enum.Enum):
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    FLOAT16 = 2
+
+def cast(
+    sources: NDArray[np.int64],
+    targets: NDArray[np.int64],
+    counts: NDArray[np.int64],
+    source_type: Floating,
+    target_type: Floating,
+    threads: int,
+    bypass_cache: bool,
+    portable: bool = False,
+) -> None:
+    """Converts runs of elements between addresses on the host. The two types must differ."""
+
 # Queues
 
 class Role(enum.IntEnum):
