@@ -340,17 +340,19 @@ void cuMemsetD8(Address to, uint8_t value, size_t size) {
   if (!reservation_around(to)) wait_for(last_work_of(*stream_for(nullptr)), current_context());
 }
 
-// Without a source, the function starts from undefined bytes.
-void cuStandInElementwise(Address to, Address from, size_t size, const Elementwise* function,
-                          Stream* handle) {
+// Without a source, the function starts from undefined bytes. It reads `size` bytes, and may leave
+// fewer.
+void cuStandInElementwise(Address to, Address from, size_t size, size_t result_size,
+                          const Elementwise* function, Stream* handle) {
   StreamPtr stream = stream_for_copy(handle);
   Copy ends{device_end(to), device_end(from ? from : to), {size}};
-  locate(ends, *stream->context);
+  locate(ends.target, {result_size}, kReadWrite, *stream->context);
+  locate(ends.source, {size}, kRead, *stream->context);
   auto run = [=, compute = *function] {
     std::vector<char> bytes(size);
     copy_masked(bytes.data(), ends.source.bytes, size, ends.source.mask());
     compute(bytes.data());
-    copy_masked(ends.target.bytes, bytes.data(), size, ends.target.mask());
+    copy_masked(ends.target.bytes, bytes.data(), result_size, ends.target.mask());
   };
   std::vector<Region*> regions = ends.target.regions;
   regions.insert(regions.end(), ends.source.regions.begin(), ends.source.regions.end());

@@ -1,6 +1,6 @@
 // Imitates the few of PyTorch's kernels that tests need, which it knows by their mangled names:
-// `torch.cuda._sleep`, and for contiguous tensors `fill_`, and `add_` of a scalar to float32.
-// Any other launch fails.
+// `torch.cuda._sleep`, and for contiguous tensors `fill_`, `add_` of a scalar to float32, and the
+// cast from float32 to bfloat16. Any other launch fails.
 #include <cstdio>
 #include <cstring>
 #include <span>
@@ -12,7 +12,8 @@
 namespace stand_in {
 
 CUresult cuStandInSleep(CUstream, int64_t nanoseconds);
-CUresult cuStandInElementwise(void* to, void* from, size_t size, const Elementwise*, CUstream);
+CUresult cuStandInElementwise(void* to, void* from, size_t size, size_t result_size,
+                              const Elementwise*, CUstream);
 
 namespace {
 
@@ -40,7 +41,22 @@ bool launch_elementwise(std::string_view name, void** arguments, CUstream stream
     Elementwise fill = [=](char* bytes) {
       for (size_t i = 0; i < count; ++i) value.copy(bytes + i * value.size(), value.size());
     };
-    DRIVER(cuStandInElementwise, tensors[0], nullptr, count * value.size(), &fill, stream);
+    size_t size = count * value.size();
+    DRIVER(cuStandInElementwise, tensors[0], nullptr, size, size, &fill, stream);
+    return true;
+  }
+  size_t size = count * sizeof(float);
+  if (name.find("bfloat16_copy_kernel_cuda") != name.npos) {
+    Elementwise cast = [=](char* bytes) {
+      for (size_t i = 0; i < count; ++i) {
+        uint32_t bits;
+        std::memcpy(&bits, bytes + i * sizeof bits, sizeof bits);
+        bool is_nan = (bits & 0x7fff'ffff) > 0x7f80'0000;
+        uint16_t rounded = is_nan ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        std::memcpy(bytes + i * sizeof rounded, &rounded, sizeof rounded);
+      }
+    };
+    DRIVER(cuStandInElementwise, tensors[0], tensors[1], size, size / 2, &cast, stream);
     return true;
   }
   if (name.find("CUDAFunctorOnSelf_addIf") == name.npos) return false;
@@ -48,7 +64,7 @@ bool launch_elementwise(std::string_view name, void** arguments, CUstream stream
   Elementwise add = [=, term = factors[0] * factors[1]](char* bytes) {
     for (float& element : std::span(reinterpret_cast<float*>(bytes), count)) element += term;
   };
-  DRIVER(cuStandInElementwise, tensors[0], tensors[1], count * sizeof(float), &add, stream);
+  DRIVER(cuStandInElementwise, tensors[0], tensors[1], size, size, &add, stream);
   return true;
 }
 
