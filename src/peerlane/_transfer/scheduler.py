@@ -381,6 +381,11 @@ def copy_ranges(
     return scheduler._submit(parts, None, priority, after, earlier=fences)
 
 
+def scratch_on(scheduler: P2PTransferScheduler, device: Device, nbytes: int) -> P2PBuffer:
+    """Allocates memory that bytes pass through, which no fabric's limit counts."""
+    return scheduler._pools.on(device).allocate(nbytes)
+
+
 def rate_of(scheduler: P2PTransferScheduler, source: Device, target: Device) -> float:
     """Returns the GB/s of a link: as rehearsed, or else as probed."""
     if isinstance(scheduler._machine, Rehearsal) and scheduler._machine.wires((source, target)):
