@@ -35,11 +35,12 @@ Layout::Layout(Address address, size_t itemsize, std::span<const Axis> axes, Fil
     if (i != axis) add_outer_axis(axes[i]);
 }
 
-Layout::Layout(RunList runs)
+Layout::Layout(RunList runs, File file)
     : address_(runs->front().address),
       run_(runs->back().end / runs->size()),
       hull_{address_, address_},
-      runs_(std::move(runs)) {
+      runs_(std::move(runs)),
+      file_(file) {
   for (size_t start = 0; auto [address, end] : *runs_) {
     hull_ = {std::min(hull_.begin, address), std::max(hull_.end, address + end - start)};
     start = end;

@@ -60,7 +60,7 @@ class Layout {
   Layout(Address address, size_t itemsize, std::span<const Axis> axes, File file, size_t axis,
          BlockList blocks);
   // At least one run, and none empty.
-  explicit Layout(RunList runs);
+  explicit Layout(RunList runs, File file = {});
 
   bool operator==(const Layout&) const = default;
   bool contiguous() const { return axes_.empty() && !blocks_ && !runs_; }

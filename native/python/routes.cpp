@@ -47,14 +47,19 @@ using Numbers = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig>;
 
 OwnedPart runs_part(WithObject<Route> route, const View& like_sources, const View& like_targets,
                     Numbers from, Numbers to, Numbers sizes) {
-  auto layout = [&](const Numbers& addresses) {
+  auto layout = [&](const Numbers& addresses, File file = {}) {
     auto runs = std::make_shared<std::vector<Run>>(sizes.size());
     for (size_t i = 0, end = 0; i < sizes.size(); ++i)
       (*runs)[i] = {static_cast<Address>(addresses(i)), end += sizes(i)};
-    return Layout(std::move(runs));
+    return Layout(std::move(runs), file);
   };
   size_t size = std::accumulate(sizes.data(), sizes.data() + sizes.size(), size_t{0});
-  Part part{route.p, layout(from), layout(to), size, route.p->chunk_size, like_targets.managed};
+  Part part{route.p,
+            layout(from, like_sources.file),
+            layout(to),
+            size,
+            route.p->chunk_size,
+            like_targets.managed};
   return owning(std::move(part), route, like_sources, like_targets);
 }
 

@@ -278,7 +278,10 @@ def runs_part(
     sizes: NDArray[np.int64],
     /,
 ) -> Part:
-    """Runs between addresses; at least one, and none empty. The views give the owners."""
+    """Runs between addresses; at least one, and none empty.
+
+    The views give the owners, and the file that the sources are in, if any.
+    """
 
 class Cause(enum.Enum):
     CANCELLED = 1

@@ -120,17 +120,19 @@ def test_runs_of_any_length_land_in_their_places_and_nowhere_else(scheduler, str
     assert agrees(target, expected)
 
 
+@pytest.mark.parametrize("rows", [1, 100])
 def test_a_file_is_read_at_any_offset_and_one_that_has_shrunk_is_an_error(
-    scheduler, pool, tmp_path
+    scheduler, pool, tmp_path, rows
 ):
-    source, target, path = pattern(9999, "f4"), bfloat16s(9999), tmp_path / "weights"
+    source, target, path = pattern((rows, 90), "f4"), bfloat16s(rows * 50), tmp_path / "weights"
     path.write_bytes(b"odd" + source.tobytes())
     file = pool.allocate_memory_mapped(3 + source.nbytes, path)
-    cast(scheduler, file, target, [(3, 0, 9999)], ("float32", "bfloat16"))
-    assert agrees(target, source)
+    runs = [(3 + row * 90 * 4, row * 50 * 2, 50) for row in range(rows)]
+    cast(scheduler, file, target, runs, ("float32", "bfloat16"))
+    assert agrees(target, source[:, :50].ravel())
     path.write_bytes(b"")
     with pytest.raises(pl.TransferError, match="truncated"):
-        cast(scheduler, file, target, [(3, 0, 9999)], ("float32", "bfloat16"))
+        cast(scheduler, file, target, runs, ("float32", "bfloat16"))
 
 
 @pytest.mark.parametrize("held", ["source", "target"])

@@ -24,6 +24,7 @@ from peerlane._transfer.routes import PlannedRoute
 from peerlane._transfer.strategy import StrategyLike, TransferStrategy
 
 _WINDOW = 4 * MIB  # the scratch memory of a contiguous copy onto itself
+_MANY_RUNS = 16  # from one file. They share a part, where fewer get one each
 _MOST_CACHED = 32 * MIB  # beyond this, scratch memory goes back to the system after its transfer
 
 
@@ -149,7 +150,9 @@ class PartBuilder:
     ) -> list[Part]:
         """The caller has checked the runs, of which no target overlaps a source."""
         sources, targets, parts = taken.bundle, placed.bundle, []
-        kinds = np.stack([sources.kinds[taken.arrays], targets.kinds[placed.arrays]])
+        source_kinds, files = _with_files(taken)
+        samples, stand_ins = sources.samples + files, sources.stand_ins + files
+        kinds = np.stack([source_kinds[taken.arrays], targets.kinds[placed.arrays]])
         is_loose = (kinds == LOOSE).any(axis=0)
         for run in np.flatnonzero(is_loose & (sizes > 0)).tolist():
             source, target = sources.views[taken.arrays[run]], targets.views[placed.arrays[run]]
@@ -168,10 +171,8 @@ class PartBuilder:
             (i, j), chosen = divmod(pairing, len(targets.samples)), pairings == pairing
             runs = taken.addresses()[chosen], placed.addresses()[chosen], sizes[chosen]
             nbytes = int(runs[2].sum())
-            route = self._router.route(
-                sources.samples[i], targets.samples[j], strategy, False, nbytes
-            )
-            parts.append(runs_part(route, sources.stand_ins[i], targets.stand_ins[j], *runs))
+            route = self._router.route(samples[i], targets.samples[j], strategy, False, nbytes)
+            parts.append(runs_part(route, stand_ins[i], targets.stand_ins[j], *runs))
         return parts
 
     def _inward(self, source: View, scratch: View, strategy: StrategyLike) -> PlannedRoute:
@@ -188,6 +189,19 @@ class PartBuilder:
         pooled = counts.allocated_bytes - counts.pinned_bytes + nbytes <= _MOST_CACHED
         memory = view_of(pool.allocate(nbytes, pooled=pooled))
         return views.dense(memory, like.dtype, shape)
+
+
+def _with_files(taken: Starts) -> tuple[Numbers, list[View]]:
+    """Makes a kind of each file that gives many runs. Returns all arrays' kinds, and the files."""
+    bundle, files = taken.bundle, list[View]()
+    if len(taken.arrays) < _MANY_RUNS:
+        return bundle.kinds, files
+    kinds, runs = bundle.kinds.copy(), np.bincount(taken.arrays, minlength=len(bundle.kinds))
+    for array in np.flatnonzero((runs >= _MANY_RUNS) & (kinds == LOOSE)).tolist():
+        if (view := bundle.views[array]).fd >= 0 and view.contiguous:
+            kinds[array] = len(bundle.samples) + len(files)
+            files.append(view)
+    return kinds, files
 
 
 def _scratch_elements(source: View, target: View, shift: int, count: int) -> int:
