@@ -20,7 +20,6 @@ struct Channel::Header {
   std::atomic<std::chrono::steady_clock::time_point> swept_at;
   Deaths senders, receivers;
   std::atomic<uint32_t> segment_revision;
-  std::atomic<uint64_t> tags[2];
   SharedHeap::Header shared_heap;
   Ring::Header ring;
   Member roster[kMostMembers + 1];
@@ -93,8 +92,6 @@ Channel::Quarantined Channel::quarantined() const {
 }
 
 std::atomic<uint32_t>& Channel::segment_revision() { return header_.segment_revision; }
-
-std::atomic<uint64_t>& Channel::tag(uint64_t place) { return header_.tags[place % 2]; }
 
 void Channel::join(uint32_t roles) {
   if (!member()) sweep(true);

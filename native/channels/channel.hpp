@@ -52,9 +52,6 @@ class Channel {
   Quarantined quarantined() const;
   // Python counts the changes to the queue's segments of GPU memory here.
   std::atomic<uint32_t>& segment_revision();
-  // A number for the message at this place in the ring, which is read without a lock. Only the last
-  // two places have their own.
-  std::atomic<uint64_t>& tag(uint64_t place);
 
   // These throw `Busy`.
   void join(uint32_t roles);

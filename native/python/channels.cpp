@@ -361,8 +361,6 @@ void bind_channel(nb::module_& module) {
       .def_prop_rw(
           "segment_revision", [](Channel& self) { return self.segment_revision().load(); },
           [](Channel& self, uint32_t revision) { self.segment_revision() = revision; })
-      .def("tag", [](Channel& self, uint64_t place) { return self.tag(place).load(); })
-      .def("set_tag", [](Channel& self, uint64_t place, uint64_t tag) { self.tag(place) = tag; })
       .def("deaths",
            [](Channel& self, Role role) {
              return std::pair(self.deaths(role).count.load(), self.deaths(role).last_pid.load());

@@ -71,6 +71,10 @@ class StaleHandleError(PeerlaneError, ValueError):
     """A handle or a pickle names what is no longer there, or comes from another layout version."""
 
 
+class NotUpError(StaleHandleError, TimeoutError):
+    """A publisher, or a rank of it, has not appeared in time. Callers know it by either base."""
+
+
 class VersionGoneError(PeerlaneError, ValueError):
     """The version that a pull asked for has been replaced by a later one."""
 

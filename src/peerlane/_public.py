@@ -44,8 +44,11 @@ from peerlane._transfer.statistics import LinkStatistics, PairStatistics, Transf
 from peerlane._transfer.strategy import Priority, TransferStrategy
 from peerlane._transfer.transfer import Transfer
 from peerlane._versions.publisher import Publisher, PublisherStatistics
-from peerlane._versions.slot import PublisherHandle
+from peerlane._versions.ranks import PublisherHandle
+from peerlane._versions.roster import SubscriberInfo
+from peerlane._versions.shards import Shard, Shards
 from peerlane._versions.subscriber import Subscriber, SubscriberStatistics
+from peerlane._weights import apublish, asubscribe, publish, subscribe
 
 __all__ = [
     "AccessKind",
@@ -94,9 +97,12 @@ __all__ = [
     "QueueMode",
     "QueueStatistics",
     "Route",
+    "Shard",
+    "Shards",
     "ShutDown",
     "StaleHandleError",
     "Subscriber",
+    "SubscriberInfo",
     "SubscriberStatistics",
     "SyncMode",
     "Topology",
@@ -110,6 +116,8 @@ __all__ = [
     "TransferStrategy",
     "UnknownDeviceError",
     "VersionGoneError",
+    "apublish",
+    "asubscribe",
     "default_fabric",
     "device",
     "devices",
@@ -117,5 +125,7 @@ __all__ = [
     "open_queue",
     "plan_broadcast",
     "plan_transfer",
+    "publish",
+    "subscribe",
     "wrap",
 ]

@@ -12,6 +12,7 @@ from peerlane._fabric import Fabric
 from peerlane._memory.pool import PoolStatistics
 from peerlane._queues.factory import queues_of
 from peerlane._queues.queue import P2PMessageQueue
+from peerlane._versions.publisher import Publisher
 
 try:
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -120,7 +121,19 @@ _COHERENCE = _Subject(
 _PATTERN = _Subject(
     ["pattern"], [_Figure("coherence_accesses_total", "count", "Accesses, by their pattern")]
 )
-_SUBJECTS = _SCHEDULER, _LINK, _PAIR, _POOL, _QUEUE, _COHERENCE, _PATTERN
+_PUBLISHER = _Subject(
+    ["publisher", "rank"],
+    [
+        _Figure("publisher_version", "version", "The last version that the rank has made"),
+        _Figure("publisher_snapshots", "snapshots", "Snapshots that it holds"),
+        _Figure("publisher_moved_bytes_total", "bytes_moved", "Bytes written into snapshots"),
+    ],
+)
+_SUBSCRIBER = _Subject(
+    ["publisher", "label", "host", "pid"],
+    [_Figure("subscriber_version", "version", "The version that it has pulled, or 0")],
+)
+_SUBJECTS = _SCHEDULER, _LINK, _PAIR, _POOL, _QUEUE, _COHERENCE, _PATTERN, _PUBLISHER, _SUBSCRIBER
 
 _Row = tuple[Sequence[object], dict[str, Any]]
 """The values of a subject's labels, and of its fields."""
@@ -162,6 +175,9 @@ class FabricCollector(Collector):
         yield from self._families(_COHERENCE, [([], vars(coherence))])
         patterns = coherence.patterns.items()
         yield from self._families(_PATTERN, [([name], {"count": n}) for name, n in patterns])
+        publishers = self._fabric.coherence.publishers()
+        yield from self._families(_PUBLISHER, list(map(_publisher_row, publishers)))
+        yield from self._families(_SUBSCRIBER, _subscriber_rows(publishers))
 
     def _queues(self) -> Iterator[_Row]:
         for queue in queues_of(self._fabric.queues):
@@ -191,6 +207,26 @@ class FabricCollector(Collector):
 
 def _pool_row(pool: PoolStatistics) -> _Row:
     return [pool.device], vars(pool) | {"hits": round(pool.hit_rate * pool.allocations)}
+
+
+def _publisher_row(publisher: Publisher) -> _Row:
+    fields = vars(publisher.statistics()) | {"version": publisher.version}
+    return [_name_of(publisher), publisher.rank], fields
+
+
+def _subscriber_rows(publishers: list[Publisher]) -> list[_Row]:
+    """Rank 0 lists them. Of those that look alike, the one that is furthest behind counts."""
+    rows: dict[tuple[object, ...], dict[str, Any]] = {}
+    for publisher in (each for each in publishers if each.rank == 0):
+        with contextlib.suppress(ClosedError):
+            for each in sorted(publisher.subscribers(), key=lambda each: each.version):
+                labels = _name_of(publisher), each.label or "", each.host, each.pid
+                rows.setdefault(labels, vars(each))
+    return list(rows.items())
+
+
+def _name_of(publisher: Publisher) -> str:
+    return publisher.name or repr(publisher.handle)
 
 
 def _texts(labels: Iterable[object]) -> list[str]:

@@ -104,7 +104,7 @@ def test_it_waits_times_out_and_ends_as_on_one_host(lasting):
     assert worker.result() == 5
     with pytest.raises(pl.VersionGoneError):
         worker.run("weights.pull(version=4)")
-    with pytest.raises(ValueError, match="'head' is missing"):
+    with pytest.raises(ValueError, match=r"'layers\.0' is missing"):
         worker.run("fabric.coherence.subscribe(handle, {'embedding': model(0)['head']})")
     trainer.run("train(0.1); publisher.update(); publisher.close()")
     assert agree(trainer, worker)
@@ -130,11 +130,11 @@ def test_many_small_arrays_and_a_link_that_asks_for_deltas(lasting):
 @pytest.mark.parametrize(
     "damage",
     [
-        "changes.coded.offsets[0] = -8",
-        "changes.coded.sizes[0] = 1 << 62",
-        "changes.coded.arrays[0] = 99",
-        "changes.lengths[0] += 1",
-        "changes.lengths[:2] += [1 << 40, -1 << 40]",
+        "delta.runs.offsets[0] = -8",
+        "delta.runs.sizes[0] = 1 << 62",
+        "delta.runs.arrays[0] = 99",
+        "delta.lengths[0] += 1",
+        "delta.lengths[:2] += [1 << 40, -1 << 40]",
     ],
 )
 def test_positions_from_another_host_are_checked(lasting, damage):
@@ -146,13 +146,13 @@ def test_positions_from_another_host_are_checked(lasting, damage):
         from unittest import mock
         from peerlane._network.remote import version_services as services
 
-        def damaged(notice, changes, *more, make=services.SharedVersion._make):
+        def damaged(_, runs, lengths, code, make=services.LentDelta._make):
+            delta = make([type(runs)(*map(np.copy, runs)), lengths.copy(), code])
             {damage}
-            return make([notice, changes, *more])
+            return delta
 
         train(0.01), publisher.update()
-        kind = services.SharedVersion
-        patch = mock.patch.object(kind, "__new__", lambda _, *fields: damaged(*fields))
+        patch = mock.patch.object(services.LentDelta, "__new__", damaged)
         patch.start() and None
     """)
     try:

@@ -18,7 +18,11 @@ from peerlane._runtime import waiting
 FILES = (
     "waiting.py",
     "publisher.py",
+    "commit.py",
+    "snapshots.py",
     "slot.py",
+    "records.py",
+    "group.py",
     "endpoint.py",
     "streams/channel.py",
     "receiver.py",

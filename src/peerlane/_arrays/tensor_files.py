@@ -32,7 +32,7 @@ _AGAIN = "download or export it again"
 _LOOKALIKES = {  # by their first bytes
     b"version https://git-lfs": "a Git LFS pointer; fetch the weights with `git lfs pull`",
     b"<": "a web page; download the raw file instead",
-    b"{": "JSON; if it is a sharded model's index, give each of the files that it names",
+    b"{": "JSON; a sharded model is loaded by its folder, or its *.safetensors.index.json",
     b"PK\x03\x04": "a zip archive; unpack it, or if torch.save wrote it, use torch.load",
     b"\x80\x02": "a pickle; if torch.save wrote it, use torch.load",
     b"\x1f\x8b": "compressed with gzip; unpack it",
@@ -65,8 +65,7 @@ class Entry:
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[tuple[BinaryIO, list[Entry]]]:
     """The file, and its tensors in the order of their bytes. Raises `BadFileError` or `OSError`."""
-    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe could hang
-        raise BadFileError(f"{path} is not a regular file; give the path of a .safetensors file")
+    check_regular(path)
     with path.open("rb") as file:
         try:
             # The library checks the header, but does not tell where the tensors lie.
@@ -75,6 +74,11 @@ def opened(path: Path) -> Iterator[tuple[BinaryIO, list[Entry]]]:
         except (SafetensorError, ValueError, TypeError) as error:
             raise BadFileError(f"{path} {_diagnosis(file, error)}") from None
         yield file, entries
+
+
+def check_regular(path: Path) -> None:
+    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe could hang
+        raise BadFileError(f"{path} is not a regular file; give the path of a .safetensors file")
 
 
 def _entries(file: BinaryIO) -> list[Entry]:

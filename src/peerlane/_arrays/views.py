@@ -1,6 +1,7 @@
 """New views of the same memory. None of this reads the memory, so it serves every device."""
 
 import math
+import operator
 from collections.abc import Sequence
 
 from peerlane._arguments import integer
@@ -43,6 +44,12 @@ def indexed(view: View, key: object) -> View:
     if not -extent <= index < extent:
         raise IndexError(f"index {index} is out of bounds for a first axis of {extent}")
     return view.derive(view.dtype, index % extent * stride, shape, strides)
+
+
+def box(view: View, offset: Sequence[int], shape: Sequence[int]) -> View:
+    """Returns the box of an array that starts at `offset`. The caller has checked its bounds."""
+    strides = view.strides
+    return view.derive(view.dtype, sum(map(operator.mul, offset, strides)), shape, strides)
 
 
 def reshaped(view: View, shape: tuple[int, ...]) -> View:

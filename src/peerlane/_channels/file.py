@@ -27,7 +27,7 @@ class ChannelFile(Offer):
 
     def __init__(self, fds: list[int], key: str | None = None) -> None:
         super().__init__(key)
-        self._fds, self.fd = fds, fds[0]
+        self.fds, self.fd = fds, fds[0]
         weakref.finalize(self, os.close, self.fd).atexit = False
         self.descriptor_store = DescriptorStore(*fds) if fds[1:] else None
         self._mapped_channels: weakref.WeakValueDictionary[int, MappedChannel]
@@ -38,12 +38,12 @@ class ChannelFile(Offer):
         if process_being_started():  # its child needs nothing more of this process
             from multiprocessing.reduction import DupFd
 
-            return _inherit, (rendezvous.VERSION, self.key, list(map(DupFd, self._fds)))
+            return _inherit, (rendezvous.VERSION, self.key, list(map(DupFd, self.fds)))
         return redeem, (self.ticket(self),)
 
     @contextlib.contextmanager
     def answer(self) -> Iterator[tuple[object, list[int]]]:
-        yield self.key, self._fds
+        yield self.key, self.fds
 
     def attach(self, spec: Spec) -> MappedChannel:
         with _lock:

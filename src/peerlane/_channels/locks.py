@@ -11,6 +11,12 @@ WANTS_DELTAS = 1 << 29
 """Subscribers on slow links share it."""
 FETCHING = WANTS_DELTAS + 1
 """The subscriber that fetches a version from another host has it."""
+PUBLISHING = WANTS_DELTAS + 2
+"""A publisher has it for as long as it lives."""
+SEATS = 1024
+CLAIMED = WANTS_DELTAS + SEATS
+"""A subscriber has the byte of its seat from here on, and once it has signed in, from `SEATED`."""
+SEATED = CLAIMED + SEATS
 CHANGING_SEGMENTS = 1 << 30
 
 SENDER = Channel.MOST_READERS
@@ -18,6 +24,13 @@ SENDER = Channel.MOST_READERS
 
 _FIRST_OF_STREAMS = 1 << 20  # in the stretch of a queue's streams, which is never the first
 _STREAMS = 1 << 24  # before their bytes repeat
+
+_FIRST_OF_PINS, _PINS = 1 << 32, 1 << 32
+
+
+def of_pin(step: int) -> int:
+    """Returns the byte that subscribers share to keep a version, and a rank takes to end it."""
+    return _FIRST_OF_PINS + step % _PINS
 
 
 def of_stream(stretch: int, party: int, stream: int | None) -> int:

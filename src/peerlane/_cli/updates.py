@@ -16,7 +16,7 @@ from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._fabric import Fabric
 from peerlane._queues.queue import P2PMessageQueue
-from peerlane._versions.slot import PublisherHandle
+from peerlane._versions.ranks import PublisherHandle
 
 _NAME = "weight update to another process"
 _WARM_UP, _ROUNDS = 2, 3

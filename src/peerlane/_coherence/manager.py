@@ -37,10 +37,11 @@ from peerlane._topology.detector import P2PCapabilityDetector, P2PConnectionCapa
 from peerlane._transfer import checks
 from peerlane._transfer.strategy import Priority
 from peerlane._transfer.transfer import Transfer
-from peerlane._versions.publisher import Delta, Publisher
-from peerlane._versions.slot import PublisherHandle
-from peerlane._versions.subscriber import Subscriber
+from peerlane._versions.publisher import Publisher
+from peerlane._versions.ranks import PublisherHandle
+from peerlane._versions.subscriber import SubscribeOptions, Subscriber
 from peerlane._versions.versions import Versions
+from peerlane._versions.writing import DeltaMode
 
 Matrix: TypeAlias = Mapping[str, Mapping[str, P2PConnectionCapability]]
 Devices: TypeAlias = Iterable[DeviceLike] | None
@@ -93,16 +94,14 @@ class P2PMemoryCoherenceManager(Component):
         arrays: Any,
         name: str | None = None,
         *,
-        delta: Delta = "auto",
+        delta: DeltaMode = "auto",
         snapshot_device: DeviceLike | None = None,
+        **options: Any,
     ) -> Publisher:
-        """Makes version 1 of a nest of arrays, such as a `state_dict()`, for other processes.
-
-        Versions are kept on `snapshot_device`, or by default where the arrays are. With `delta`,
-        subscribers fetch only the elements that have changed; "auto" does that for slow links.
-        """
+        """Does what `peerlane.publish` does, but by default keeps snapshots beside the arrays."""
         self._check_open()
-        return block(self._versions.publish(arrays, name, delta, snapshot_device))
+        options |= {"delta": delta, "snapshot_device": snapshot_device}
+        return block(self._versions.publish(arrays, name, **options))
 
     @on_callers_streams
     async def apublish(
@@ -110,32 +109,40 @@ class P2PMemoryCoherenceManager(Component):
         arrays: Any,
         name: str | None = None,
         *,
-        delta: Delta = "auto",
+        delta: DeltaMode = "auto",
         snapshot_device: DeviceLike | None = None,
+        **options: Any,
     ) -> Publisher:
         self._check_open()
-        return await suspend(self._versions.publish(arrays, name, delta, snapshot_device))
+        options |= {"delta": delta, "snapshot_device": snapshot_device}
+        return await suspend(self._versions.publish(arrays, name, **options))
 
     def subscribe(
         self,
         name_or_handle: str | PublisherHandle,
         into: Any = None,
         device: DeviceLike | None = None,
+        **options: Any,
     ) -> Subscriber:
-        """Follows a publisher. Each `pull` updates `into` in place, or else a copy on `device`.
-
-        With neither, or on the snapshots' own device, a pull shares the snapshot instead.
-        """
+        """Does what `peerlane.subscribe` does, in this fabric."""
         self._check_open()
-        return self._versions.subscribe(name_or_handle, into, device)
+        keywords = SubscribeOptions(**options)
+        return block(self._versions.subscribe(name_or_handle, into, device, keywords))
 
     async def asubscribe(
         self,
         name_or_handle: str | PublisherHandle,
         into: Any = None,
         device: DeviceLike | None = None,
+        **options: Any,
     ) -> Subscriber:
-        return await in_thread(self.subscribe, name_or_handle, into, device)
+        self._check_open()
+        keywords = SubscribeOptions(**options)
+        return await suspend(self._versions.subscribe(name_or_handle, into, device, keywords))
+
+    def publishers(self) -> list[Publisher]:
+        """Lists the publishers that it has made, and that are still open."""
+        return [each for each in self._versions.publishers() if not each.closed]
 
     # Tracking
 

@@ -34,15 +34,19 @@ class Connection:
         """Why its last connection has ended, if it has."""
         return remote_ref.peer.close_reason if (remote_ref := self._remote_ref) else None
 
+    @property
+    def standing(self) -> RemoteRef | None:
+        """Its remote reference, if it has one that has not lapsed."""
+        remote_ref = self._remote_ref
+        return remote_ref if remote_ref and not remote_ref.has_lapsed else None
+
     def check_open(self) -> None:
         if self.closed:
             raise ClosedError(f"this handle of {self._subject} is closed")
 
     def remote_ref(self, deadline: float = math.inf) -> Steps[RemoteRef]:
         self.check_open()
-        if (remote_ref := self._remote_ref) and not remote_ref.has_lapsed:
-            return remote_ref
-        return (yield from self._connecting.take(self._connect(deadline)))
+        return self.standing or (yield from self._connecting.take(self._connect(deadline)))
 
     def call(
         self, remote_ref: RemoteRef, service: Service, *arguments: Any, deadline: float = math.inf
@@ -65,7 +69,7 @@ class Connection:
             reply.cancel()
 
     def _connect(self, deadline: float) -> Steps[RemoteRef]:
-        if (remote_ref := self._remote_ref) is None or remote_ref.has_lapsed:
+        if (remote_ref := self.standing) is None:
             network = hosts.network_to(address := self._ticket.address, self._subject)
             remote_ref = cast(RemoteRef, network.remote_ref(cast(hosts.Address, address)))
             identity = self._ticket.key, *self._identity()

@@ -25,7 +25,8 @@ from peerlane._network.server import ServerSession
 from peerlane._sharing.blocks import OpenedBlock
 from peerlane._sharing.hosts import Address
 from peerlane._sharing.offers import Ticket
-from peerlane._versions.slot import PublisherHandle
+from peerlane._versions.ranks import PublisherHandle
+from peerlane._versions.roster import SubscriberInfo
 
 # NIXL has nothing to wait on, so the thread polls: without a pause at first, then ever more slowly.
 _EAGER_SECONDS, _SHORTEST_PAUSE, _LONGEST_PAUSE = 3e-4, 1e-3, 0.05
@@ -96,8 +97,8 @@ class Node:
         assert ticket.address is not None
         return buffers.open_block(self.remote_ref(ticket.address), ticket, place)
 
-    def open_slot(self, handle: PublisherHandle) -> versions.RemoteSlot:
-        return versions.RemoteSlot(handle)
+    def open_group(self, handle: PublisherHandle, info: SubscriberInfo) -> versions.RemoteGroup:
+        return versions.RemoteGroup(handle, info)
 
     reopen_queue = staticmethod(queues.reopen_anywhere)
 

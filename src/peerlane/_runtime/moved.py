@@ -17,7 +17,7 @@ _MOVED = {
     "_queues.file": "_channels.file",
     "_queues.handle": "_queues.queue",
     "_queues.options": "_channels.options",
-    "_versions.board": "_versions.slot",
+    "_versions.board": "_versions.ranks",
 }
 
 

@@ -39,8 +39,8 @@ class Network(Protocol):
 
     def open_block(self, ticket: "Ticket", place: str) -> "OpenedBlock": ...
 
-    def open_slot(self, handle: Any) -> Any:
-        """Returns the version slot for the handle of a publisher."""
+    def open_group(self, handle: Any, info: Any) -> Any:
+        """Returns a subscriber's view of the ranks that the handle of a publisher leads to."""
 
     @staticmethod
     def reopen_queue(kind: Any, ticket: "Ticket", spec: Any, reader: int | None) -> Any:

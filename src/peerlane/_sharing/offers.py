@@ -14,7 +14,7 @@ from peerlane._errors import StaleHandleError
 from peerlane._runtime import process
 from peerlane._sharing import hosts, rendezvous
 from peerlane._sharing.hosts import Address
-from peerlane._sharing.rendezvous import Answer, Server
+from peerlane._sharing.rendezvous import PATIENCE_SECONDS, Answer, Answerer, Server
 
 
 @dataclass(frozen=True)
@@ -70,16 +70,11 @@ class Offer:
         """Lets `look_up` find the thing, with `extra`, for as long as the server lives."""
 
         @contextlib.contextmanager
-        def answer(_: str) -> Iterator[tuple[object, list[int]]]:
+        def answer(*_: object) -> Iterator[tuple[object, list[int]]]:
             with self.answer() as (reply, fds):
                 yield (reply, extra), fds
 
-        try:
-            return Server(f"{kind} {name}", answer)
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise
-            raise ValueError(f"the name {name!r} is taken by a {kind}; choose another") from None
+        return serve(kind, name, answer)
 
     def withdraw(self) -> None:
         _offers.pop(self.key, None)
@@ -102,9 +97,18 @@ def process_being_started() -> object:
     return context and context.get_spawning_popen()
 
 
-def look_up(kind: str, name: str) -> tuple[Any, list[int]]:
+def serve(kind: str, name: str, answer: Answerer) -> Server:
     try:
-        return rendezvous.ask(f"{kind} {name}", "", f"the {kind} {name!r}")
+        return Server(f"{kind} {name}", answer)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        raise ValueError(f"the name {name!r} is taken by a {kind}; choose another") from None
+
+
+def look_up(kind: str, name: str, patience: float = PATIENCE_SECONDS) -> tuple[Any, list[int]]:
+    try:
+        return rendezvous.ask(f"{kind} {name}", "", f"the {kind} {name!r}", patience=patience)
     except LookupError:
         raise StaleHandleError(
             f"no {kind} is named {name!r}; the process that makes it must have it open"
@@ -120,7 +124,7 @@ def _own_server() -> Server:
 
 
 @contextlib.contextmanager
-def _answer(request: str) -> Iterator[tuple[object, list[int]]]:
+def _answer(request: str, fds: list[int]) -> Iterator[tuple[object, list[int]]]:
     key, _, hold = request.partition(" ")
     try:
         with _offers[key].answer() as reply:

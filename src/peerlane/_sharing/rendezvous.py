@@ -10,7 +10,7 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
@@ -23,11 +23,13 @@ from peerlane._errors import (
 )
 from peerlane._runtime import process
 
-VERSION = 2
+VERSION = 3
 """Of this protocol, and of all that travels by it."""
 
 Answer: TypeAlias = AbstractContextManager[tuple[object, list[int]]]
 """A reply and its descriptors, which stay open within the context."""
+Answerer: TypeAlias = Callable[[str, list[int]], Answer]
+"""It is given a request and the descriptors that came with it, which are closed afterwards."""
 
 _GREETING = struct.Struct("<8sII")  # a magic, the version, and how many descriptors follow
 _MAGIC = b"peerlane"
@@ -35,13 +37,13 @@ _CREDENTIALS = struct.Struct("iII")  # a process, a user and a group
 MOST_AT_ONCE = 253  # descriptors in one packet, by the kernel's limit
 _LONGEST_PACKET = 1 << 17
 _BIND_TRIES = 200
-_PATIENCE_SECONDS = 30.0
+PATIENCE_SECONDS = 30.0
 
 
 class Server:
     """Answers at `name` while it lives. `answer` raises `LookupError` for what it lacks."""
 
-    def __init__(self, name: str, answer: Callable[[str], Answer]) -> None:
+    def __init__(self, name: str, answer: Answerer) -> None:
         self.name = name
         with naming_limits():
             listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -64,21 +66,30 @@ class Server:
         """Stops answering. Once this returns, the name is free."""
         self._stop()
         if self._thread is not threading.current_thread():
-            self._thread.join(_PATIENCE_SECONDS)
+            self._thread.join(PATIENCE_SECONDS)
 
 
 @naming_limits()
-def ask(name: str, request: str, subject: str) -> tuple[Any, list[int]]:
+def ask(
+    name: str,
+    request: str,
+    subject: str,
+    enclosed: Sequence[int] = (),
+    patience: float = PATIENCE_SECONDS,
+) -> tuple[Any, list[int]]:
     """Raises `LookupError` if nobody is there, or if they no longer have it."""
     fds: list[int] = []
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
             # Only a blocking socket waits for room in a full backlog.
             line.connect(_address(name))
-            line.settimeout(_PATIENCE_SECONDS)
+            line.settimeout(patience)
             line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, True)
-            line.send(request.encode() or b" ")
-            packet = _receive_from_same_user(line, _LONGEST_PACKET, subject)
+            if enclosed:
+                socket.send_fds(line, [request.encode()], enclosed)
+            else:
+                line.send(request.encode() or b" ")
+            packet = _receive_from_same_user(line, _LONGEST_PACKET, subject, fds)
             if not packet:
                 raise LookupError(subject)
             magic, version, count = _GREETING.unpack_from(packet)
@@ -96,7 +107,7 @@ def ask(name: str, request: str, subject: str) -> tuple[Any, list[int]]:
             raise LookupError(subject) from None
         if isinstance(error, TimeoutError):
             raise PeerLostError(
-                f"the process that has {subject} did not answer within {_PATIENCE_SECONDS:g} s; "
+                f"the process that has {subject} did not answer within {patience:.3g} s; "
                 "it may be stopped"
             ) from None
         raise
@@ -114,12 +125,17 @@ def receive_fds(line: socket.socket, size: int, flags: int = 0) -> tuple[bytes, 
     """Raises `OSError` if the descriptors did not fit. `socket.recv_fds` drops its flags."""
     room = socket.CMSG_SPACE(4 * MOST_AT_ONCE)
     packet, extras, outcome, _ = line.recvmsg(size, room, flags | socket.MSG_CMSG_CLOEXEC)
-    fds = [fd for _, _, data in extras for fd in memoryview(data).cast("i")]
+    fds = _descriptors_in(extras)
     if outcome & socket.MSG_CTRUNC:
         for fd in fds:
             os.close(fd)
         raise os_error(errno.EMFILE)
     return packet, fds
+
+
+def _descriptors_in(extras: list[tuple[int, int, bytes]]) -> list[int]:
+    rights = (data for _, kind, data in extras if kind == socket.SCM_RIGHTS)
+    return [fd for data in rights for fd in memoryview(data).cast("i")]
 
 
 def _receive_fds(line: socket.socket, subject: str) -> list[int]:
@@ -150,15 +166,21 @@ def _knock(address: str) -> int:
         return line.connect_ex(address)
 
 
-def _receive_from_same_user(line: socket.socket, size: int, subject: str) -> bytes:
+def _receive_from_same_user(line: socket.socket, size: int, subject: str, fds: list[int]) -> bytes:
     """Receives the first packet of a line that has `SO_PASSCRED` set, and clears that option.
+
+    Its descriptors are added to `fds`.
 
     The line knows its peer's effective user, but gVisor reports the caller's own there. A packet
     carries its sender's real user everywhere.
     """
     peer = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     if _CREDENTIALS.unpack(peer)[1] == os.geteuid():
-        packet, extras, _, _ = line.recvmsg(size, socket.CMSG_SPACE(_CREDENTIALS.size))
+        room = socket.CMSG_SPACE(_CREDENTIALS.size) + socket.CMSG_SPACE(4 * MOST_AT_ONCE)
+        packet, extras, outcome, _ = line.recvmsg(size, room, socket.MSG_CMSG_CLOEXEC)
+        fds += _descriptors_in(extras)
+        if outcome & socket.MSG_CTRUNC:
+            raise os_error(errno.EMFILE)
         line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, False)
         senders = {
             _CREDENTIALS.unpack(data)[1]
@@ -170,7 +192,7 @@ def _receive_from_same_user(line: socket.socket, size: int, subject: str) -> byt
     raise PermissionError(f"{subject} belongs to another user, so it cannot be opened")
 
 
-def _serve(listener: socket.socket, answer: Callable[[str], Answer]) -> None:
+def _serve(listener: socket.socket, answer: Answerer) -> None:
     while True:
         try:
             line, _ = listener.accept()
@@ -179,17 +201,20 @@ def _serve(listener: socket.socket, answer: Callable[[str], Answer]) -> None:
                 return
             time.sleep(0.05)  # out of descriptors
             continue
+        fds: list[int] = []
         with line, contextlib.suppress(OSError, LookupError, UnicodeError):
-            line.settimeout(_PATIENCE_SECONDS / 6)
+            line.settimeout(PATIENCE_SECONDS / 6)
             line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, True)
-            if request := _receive_from_same_user(line, 1024, "the request"):
-                _reply(line, answer, request.decode())
+            if request := _receive_from_same_user(line, _LONGEST_PACKET, "the request", fds):
+                _reply(line, answer, request.decode(), fds)
+        for fd in fds:
+            os.close(fd)
 
 
-def _reply(line: socket.socket, answer: Callable[[str], Answer], request: str) -> None:
+def _reply(line: socket.socket, answer: Answerer, request: str, enclosed: list[int]) -> None:
     with contextlib.ExitStack() as stack:
         try:
-            (reply, fds), failure = stack.enter_context(answer(request)), None
+            (reply, fds), failure = stack.enter_context(answer(request, enclosed)), None
         except LookupError:
             raise
         except Exception as error:

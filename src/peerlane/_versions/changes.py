@@ -1,140 +1,100 @@
-"""What differs between two versions, as runs of bytes within the arrays."""
+"""What differs between two versions, as runs within the shards."""
 
-import functools
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from peerlane._arrays.dtypes import from_torch
-from peerlane._arrays.tensors import is_tensor
 from peerlane._transfer.bundles import Numbers
 from peerlane._versions.manifest import Manifest
-from peerlane._versions.nest import name
-
-_IN_PLACE = "update() takes no new values: write them into the published arrays, and then call it"
 
 
 class Runs(NamedTuple):
+    """Runs within arrays, as if those were contiguous. Those in shards count bytes."""
+
     arrays: Numbers
     offsets: Numbers
     sizes: Numbers
 
     @classmethod
-    def whole(cls, manifest: Manifest, arrays: Numbers) -> "Runs":
-        return cls(arrays, np.zeros_like(arrays), manifest.sizes[arrays])
+    def whole(cls, manifest: Manifest, shards: Numbers) -> "Runs":
+        return cls(shards, np.zeros_like(shards), manifest.sizes[shards])
+
+    @classmethod
+    def union(cls, several: Sequence["Runs"], sizes: Numbers) -> "Runs":
+        """Joins sets of runs in arrays of these sizes. A transfer must write each byte but once."""
+        if len(filled := [each for each in several if len(each.arrays)]) < 2:
+            return (filled or several)[0]
+        runs = cls.join(*filled)
+        firsts = np.cumsum(sizes + 1) - sizes - 1  # with a gap between two arrays
+        starts = firsts[runs.arrays] + runs.offsets
+        order = np.argsort(starts, kind="stable")
+        starts, reach = starts[order], np.maximum.accumulate((starts + runs.sizes)[order])
+        begins = starts > np.append(-1, reach)[:-1]
+        heads = runs.pick(order[begins])
+        return heads._replace(sizes=reach[np.roll(begins, -1)] - starts[begins])
 
     @classmethod
     def join(cls, *several: "Runs") -> "Runs":
         return cls(*map(np.concatenate, zip(*several, strict=True)))
 
-    def merged(self, manifest: Manifest) -> "Runs":
-        """The same bytes, in order and once each: the targets of a transfer must not overlap."""
-        firsts = np.cumsum(manifest.sizes + 1) - manifest.sizes - 1  # with a gap between two arrays
-        starts = firsts[self.arrays] + self.offsets
-        order = np.argsort(starts, kind="stable")
-        starts, reach = starts[order], np.maximum.accumulate((starts + self.sizes)[order])
-        begins = starts > np.append(-1, reach)[:-1]
-        heads = self.pick(order[begins])
-        return heads._replace(sizes=reach[np.roll(begins, -1)] - starts[begins])
-
     def pick(self, which: Any) -> "Runs":
         return Runs(self.arrays[which], self.offsets[which], self.sizes[which])
+
+    def shifted(self, first: int) -> "Runs":
+        return self._replace(arrays=self.arrays + first) if first else self
 
     @property
     def nbytes(self) -> int:
         return int(self.sizes.sum())
 
 
-def repeated(counts: Numbers) -> tuple[Numbers, Numbers]:
-    """Each index as often as its count says, and which of its repeats each is."""
-    indices = np.repeat(np.arange(len(counts)), counts)
-    return indices, np.arange(len(indices)) - (np.cumsum(counts) - counts)[indices]
+class Delta(NamedTuple):
+    """The elements that one update has changed, by `native/copy/delta.hpp`'s code."""
+
+    runs: Runs
+    lengths: Numbers
+    """Of the codes of those runs."""
+    code: memoryview
+    """All of those, one after another."""
 
 
-class Hints:
-    """Reads the `changed` of an update."""
+class Changes(NamedTuple):
+    """What turns a version into a later one: each delta in turn, and then the copied runs."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        self._rows = np.array([shape[0] if shape else 0 for _, shape in manifest.types], np.int64)
-        # Each row of each array gets a number, with a gap between two arrays.
-        self._first_rows = np.cumsum(self._rows + 1) - self._rows - 1
+    deltas: list[Delta]
+    copied: Runs
+    """To be taken from the later version's snapshot."""
 
-    def runs(self, changed: Any) -> Runs:
-        if isinstance(changed, str):
-            changed = [changed]
-        if not isinstance(changed, Iterable):
-            raise TypeError(f"changed must be a list of keys, or {{key: rows}}, not {changed!r}")
-        hints = changed.items() if isinstance(changed, Mapping) else ((k, None) for k in changed)
-        whole, partial, rows = set[int](), [], []
-        for key, given in hints:
-            arrays = self._arrays(key)
-            if given is None:
-                whole.update(arrays)
-                continue
-            partial += arrays
-            rows += [self._row_numbers(array, given) for array in arrays]
-        if overlaps := self._manifest.overlaps:  # what changes one array changes those over it
-            named = {*whole, *partial}
-            whole.update(b for pair in overlaps for a, b in (pair, pair[::-1]) if a in named)
-        runs = Runs.whole(self._manifest, np.array(sorted(whole), np.int64))
-        return Runs.join(runs, self._merged(partial, rows, whole)) if rows else runs
+    @classmethod
+    def in_turn(cls, several: Sequence["Changes"], manifest: Manifest) -> "Changes":
+        copied = [each.copied for each in several] or [Runs.whole(manifest, manifest.stored[:0])]
+        deltas = [delta for each in several for delta in each.deltas]
+        return cls(deltas, Runs.union(copied, manifest.sizes))
 
-    @functools.cached_property
-    def _by_key(self) -> dict[object, list[int]]:
-        """A key is a path or the start of one: as a tuple, with dots, or as its only step."""
-        found: dict[object, list[int]] = {}
-        for path, alias in zip(self._manifest.paths, self._manifest.aliases.tolist(), strict=True):
-            starts = [path[:length] for length in range(1, len(path) + 1)]
-            names = ".".join(map(str, path)).split(".")  # a state_dict has dots within its keys
-            dotted = (".".join(names[:length]) for length in range(1, len(names) + 1))
-            for key in {*path[:1], *starts, *(dotted if path else ())}:
-                found.setdefault(key, []).append(alias)
-        return found
+    def shifted(self, first: int) -> "Changes":
+        """Numbers a rank's shards as among those of all ranks."""
+        deltas = [delta._replace(runs=delta.runs.shifted(first)) for delta in self.deltas]
+        return Changes(deltas, self.copied.shifted(first))
 
-    def _arrays(self, key: object) -> list[int]:
-        if (arrays := self._by_key.get(key)) is None:
-            raise ValueError(f"changed names {key!r}, which is not among the published keys")
-        return arrays
+    @property
+    def nbytes(self) -> int:
+        return self.copied.nbytes + sum(len(delta.code) for delta in self.deltas)
 
-    def _row_numbers(self, array: int, given: Any) -> Numbers:
-        count = int(self._rows[array])
-        if isinstance(given, slice):
-            return np.arange(*given.indices(count))
-        if is_tensor(given) and given.is_floating_point():
-            given = np.broadcast_to(np.zeros((), from_torch(given.dtype)), given.shape)  # refused
-        elif is_tensor(given):  # several times as quick as NumPy's own way
-            given = (given if given.is_cpu else given.cpu()).numpy()
-        rows, subject = np.asarray(given), self._manifest.paths[array]
-        if rows.dtype.kind in "iub" and (rows.dtype, rows.shape) == self._manifest.types[array]:
-            warnings.warn(
-                f"changed gives {name(subject)} an array of its own shape and type, which is taken "
-                f"for rows. {_IN_PLACE}",
-                stacklevel=2,
-            )
-        if rows.dtype.kind == "b" and rows.shape == (count,):
-            return np.flatnonzero(rows)
-        if rows.size and rows.dtype.kind not in "iu":
-            raise TypeError(
-                f"the rows of {name(subject)} must be integers, a slice or a mask of {count}, not "
-                f"{rows.dtype} {rows.shape}. {_IN_PLACE}"
-            )
-        return rows.astype(np.int64, copy=False).reshape(-1)
+    def touched(self, manifest: Manifest) -> Runs:
+        return Runs.union([self.copied, *(delta.runs for delta in self.deltas)], manifest.sizes)
 
-    def _merged(self, partial: list[int], listed: list[Numbers], whole: set[int]) -> Runs:
-        arrays, rows = np.repeat(partial, list(map(len, listed))), np.concatenate(listed)
-        counts = self._rows[arrays]
-        for wrong in np.flatnonzero((rows < -counts) | (rows >= counts))[:1]:
-            subject = name(self._manifest.paths[arrays[wrong]])
-            raise IndexError(f"{subject} has {counts[wrong]} rows, and no row {rows[wrong]}")
-        numbers = self._first_rows[arrays] + np.where(rows < 0, rows + counts, rows)
-        numbers = np.sort(numbers[~np.isin(arrays, list(whole))] if whole else numbers)
-        firsts = numbers[np.diff(numbers, prepend=-2) > 1]
-        lasts = numbers[np.diff(numbers, append=np.iinfo(np.int64).max) > 1]
-        arrays = np.searchsorted(self._first_rows, firsts, "right") - 1
-        width = self._manifest.sizes[arrays] // self._rows[arrays]
-        return Runs(
-            arrays, (firsts - self._first_rows[arrays]) * width, (lasts - firsts + 1) * width
-        )
+    def packed(self) -> tuple[Any, ...]:
+        """Returns a value and further bytes for a blob. Arrays take far longer to unpickle."""
+        tables = [self.copied, *((*delta.runs, delta.lengths) for delta in self.deltas)]
+        codes = [delta.code for delta in self.deltas]
+        return [np.array(table, np.int64).tobytes() for table in tables], *codes
+
+    @classmethod
+    def unpacked(cls, tables: list[bytes], codes: memoryview) -> "Changes":
+        deltas = []
+        for table in tables[1:]:
+            *runs, lengths = np.frombuffer(table, np.int64).reshape(4, -1)
+            deltas.append(Delta(Runs(*runs), lengths, codes[: (length := int(lengths.sum()))]))
+            codes = codes[length:]
+        return cls(deltas, Runs(*np.frombuffer(tables[0], np.int64).reshape(3, -1)))

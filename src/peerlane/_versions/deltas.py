@@ -1,10 +1,8 @@
 """Finds and applies changes by element, on the host. `native/copy/delta.hpp` has their code."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from peerlane import _native
 from peerlane._arguments import MIB
@@ -12,7 +10,8 @@ from peerlane._devices.host import copy_threads
 from peerlane._errors import TransferError
 from peerlane._runtime.waiting import Pause, Steps
 from peerlane._transfer.bundles import Bundle, Numbers
-from peerlane._versions.changes import Runs, repeated
+from peerlane._versions.boxes import repeated
+from peerlane._versions.changes import Changes, Delta, Runs
 from peerlane._versions.manifest import Manifest
 
 _STRETCH = 4 * MIB  # gets a code of its own, or goes whole if too much of it has changed
@@ -20,25 +19,8 @@ _BATCH = 64 * MIB  # between two chances for Ctrl-C and for other tasks
 _LONGEST_ENTRY = 18  # the room that the encoder wants for one more element
 
 
-class Changes(NamedTuple):
-    """What turns one version into the next."""
-
-    copied: Runs
-    """To be taken from the snapshot."""
-    coded: Runs
-    lengths: Numbers
-    """Of the codes of those, which follow each other."""
-
-    @classmethod
-    def of_runs(cls, runs: Runs) -> "Changes":
-        nothing = runs.pick(slice(0))
-        return cls(runs, nothing, nothing.sizes)
-
-
-def encode(
-    manifest: Manifest, old: Bundle, new: Bundle, suspects: Runs
-) -> Steps[tuple[Changes, list[NDArray[np.uint8]]]]:
-    """Compares two snapshots. Returns their changes, and the codes of those in several arrays."""
+def encode(manifest: Manifest, old: Bundle, new: Bundle, suspects: Runs) -> Steps[Changes]:
+    """Compares two snapshots within some runs, and returns their changes."""
     runs = _stretches(manifest, suspects)
     before, after = (manifest.starts(each, *runs[:2]).addresses() for each in (old, new))
     room = runs.sizes // 4 + _LONGEST_ENTRY
@@ -50,7 +32,8 @@ def encode(
         codes.append(code[: batch[:, 4].clip(0).sum()].copy())
         yield Pause(0)
     lengths = rows[:, 4]
-    return Changes(runs.pick(lengths < 0), runs.pick(lengths > 0), lengths[lengths > 0]), codes
+    delta = Delta(runs.pick(lengths > 0), lengths[lengths > 0], np.concatenate(codes).data)
+    return Changes([delta] if len(delta.code) else [], runs.pick(lengths < 0))
 
 
 def apply(

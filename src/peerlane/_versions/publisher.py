@@ -1,62 +1,62 @@
-"""`Publisher`: makes whole versions of a nest of arrays."""
+"""`Publisher`: makes versions of a nest of arrays, alone or as one of several ranks."""
 
-import itertools
+import contextlib
 import logging
 import math
 import os
+import pickle
 import time
 import weakref
 from dataclasses import dataclass
-from typing import Any, Literal
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from peerlane import _tracing
 from peerlane._arguments import at_least
-from peerlane._devices import registry
+from peerlane._arrays import dtensors
 from peerlane._devices.callers import on_callers_streams
-from peerlane._devices.device import Device
-from peerlane._devices.host import host_near
 from peerlane._devices.registry import DeviceLike
-from peerlane._native import BlockRef
+from peerlane._errors import ClosedError
+from peerlane._native import BlockRef, Role
 from peerlane._runtime.component import Component
-from peerlane._runtime.waiting import Steps, Turns, block, suspend
-from peerlane._transfer.bundles import Bundle, Starts
-from peerlane._transfer.scheduler import P2PTransferScheduler, copy_runs
-from peerlane._transfer.transfer import Transfer, cancelling, until_copied
-from peerlane._versions import deltas
-from peerlane._versions.changes import Hints, Runs
-from peerlane._versions.deltas import Changes
-from peerlane._versions.manifest import Manifest
-from peerlane._versions.nest import Nest, name
-from peerlane._versions.slot import PublisherHandle, Version, VersionHeader, VersionSlot
-
-Delta = bool | Literal["auto"]
-
-_LONGEST_BACKLOG = 16  # of versions, beyond which a spare snapshot is copied whole
+from peerlane._runtime.waiting import Steps, Turns, block, deadline_of, suspend
+from peerlane._transfer.scheduler import P2PTransferScheduler
+from peerlane._transfer.transfer import cancelling, until_copied
+from peerlane._versions import deltas, roster
+from peerlane._versions.changes import Changes, Runs
+from peerlane._versions.commit import Committer
+from peerlane._versions.hints import Hints
+from peerlane._versions.nest import Arrays
+from peerlane._versions.ranks import Place, PublisherHandle, Ranks
+from peerlane._versions.roster import SubscriberInfo
+from peerlane._versions.slot import Slot, Stamp, Version
+from peerlane._versions.snapshots import Snapshot, Snapshots
+from peerlane._versions.writing import DeltaMode, Writer
 
 
 @dataclass(frozen=True)
 class PublisherStatistics:
     versions: int
     bytes: int
-    """Of one version."""
+    """Of one version, or of this rank's part of it."""
     bytes_moved: int
     """Into snapshots."""
     snapshots: int
     """That it holds now: the latest, a spare, and any that subscribers are still reading."""
 
 
-@dataclass(eq=False)
-class _Snapshot:
-    blocks: list[BlockRef]
-    memory: Bundle
-    dirty: list[Runs] | None = None
-    """What has changed since it was the latest. None if anything may have."""
+class PublishOptions(NamedTuple):
+    """The further keywords of `publish`."""
+
+    dtype: Any = None
+    rank: int | None = None
+    ranks: int | None = None
+    run: object = None
+    version: int = 1
+    meta: Any = None
 
 
 class Publisher(Component):
-    """Makes versions of arrays. It comes from `fabric.coherence.publish`. Dropping it closes it."""
+    """Makes versions of arrays. It comes from `peerlane.publish`. Dropping it closes it."""
 
     handle: PublisherHandle
 
@@ -65,32 +65,39 @@ class Publisher(Component):
         scheduler: P2PTransferScheduler,
         arrays: Any,
         name: str | None,
-        delta: Delta,
+        delta: DeltaMode,
         snapshot_device: DeviceLike | None,
         logger: logging.Logger | None,
+        **keywords: Any,
     ) -> None:
         """Prepares a publisher, whose first version `_begin` makes."""
+        self._delta, options = delta, PublishOptions(**keywords)
         if delta is not True and delta is not False and delta != "auto":
             raise ValueError(f"delta must be True, False or 'auto', not {delta!r}")
+        first = at_least(1, "version", options.version)
         super().__init__(logger, "versions")
-        self._scheduler, self._arrays, self._delta = scheduler, arrays, delta
-        self._nest = Nest(arrays)
-        homes = [_home(view.device, snapshot_device, delta) for view in self._nest.views]
-        self._manifest = Manifest(arrays, self._nest, homes)
+        nest = (source := Arrays(arrays)).present()
+        has_dtensors = any(map(dtensors.is_dtensor, nest.leaves))
+        place = Place.of(options.rank, options.ranks, options.run, has_dtensors)
+        if place and place.ranks > 1 and not name:
+            raise ValueError("the ranks of a publisher find each other by its name; pass one")
+        self._writer = Writer(scheduler, source, nest, options.dtype, snapshot_device, delta)
+        self._manifest, self._name = self._writer.manifest, name
         self._hints = Hints(self._manifest)
-        self._slot = VersionSlot.create(self._manifest.devices(), name)
-        self._manifest_blob: BlockRef | None = self._slot.write_blob(self._manifest)
-        self._snapshots: list[_Snapshot] = []  # the latest last
+        self._slot = Slot.create(self._manifest.devices(), name)
+        self._ranks = Ranks(self._slot, place, first)
+        weakref.finalize(self, self._ranks.close).atexit = False
+        self._committer = Committer(self._ranks, self._manifest)
+        self._snapshots = Snapshots(self._slot, self._manifest, self._writer.reads_gpus)
         self._turns, self._process = Turns(), os.getpid()
-        self._versions = self._bytes_moved = 0
-        self._base = 0  # the version in the latest snapshot, or 0 if that may not be published
-        self._has_lost_hints = False
-        weakref.finalize(self, self._slot.close).atexit = False
+        self._steps = self._versions = self._last_version = 0
+        self._first = first, options.meta
 
     def __repr__(self) -> str:
         named = f" {self.name!r}" if self.name else ""
+        rank = f", rank {self.rank} of {self.ranks}" if self.ranks > 1 else ""
         state = "closed" if self._closed else f"at version {self.version}"
-        return f"<Publisher{named} of {len(self._manifest.paths)} arrays, {state}>"
+        return f"<Publisher{named} of {len(self._manifest.keys.paths)} arrays{rank}, {state}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Pickles it as its handle."""
@@ -98,127 +105,170 @@ class Publisher(Component):
 
     @property
     def name(self) -> str | None:
-        return self._slot.name
+        return self._name
+
+    @property
+    def rank(self) -> int:
+        return self._ranks.rank
+
+    @property
+    def ranks(self) -> int:
+        return len(self._ranks.slots)
 
     @property
     def version(self) -> int:
-        return self._slot.shown
+        """The last version that it has made. Subscribers see it once all ranks have."""
+        with contextlib.suppress(ClosedError):
+            status = self._slot.status()
+            self._last_version = max(status.whole, status.pending).number
+        return self._last_version
 
-    def update(self, changed: Any = None, *, version: int | None = None) -> int:
+    def update(
+        self,
+        changed: Any = None,
+        *,
+        version: int | None = None,
+        meta: Any = None,
+        timeout: float | None = None,
+    ) -> int:
         """Makes the next version from the arrays' present contents, and returns its number.
 
         `changed` is a list of keys, or `{key: rows}`, and promises that nothing else has changed.
-        The arrays may be written again as soon as this returns.
+        `meta` is any picklable object, which subscribers get with the version. The arrays may be
+        written again as soon as this returns.
+
+        Every rank calls it. One whose last version is not whole yet waits for the others, for up to
+        `timeout`. If a rank's call fails, its number is used up, and that version is never whole.
         """
-        return block(self._update_in_turn(changed, version))
+        step = self._steps = self._steps + 1  # before any call, which Ctrl-C could interrupt
+        try:
+            return block(self._update_in_turn(step, changed, version, meta, timeout))
+        except BaseException:
+            self._give_up(step, version)
+            raise
 
     @on_callers_streams
-    async def aupdate(self, changed: Any = None, *, version: int | None = None) -> int:
-        return await suspend(self._update_in_turn(changed, version))
+    async def aupdate(
+        self,
+        changed: Any = None,
+        *,
+        version: int | None = None,
+        meta: Any = None,
+        timeout: float | None = None,
+    ) -> int:
+        step = self._steps = self._steps + 1
+        try:
+            return await suspend(self._update_in_turn(step, changed, version, meta, timeout))
+        except BaseException:
+            self._give_up(step, version)
+            raise
+
+    def subscribers(self) -> list[SubscriberInfo]:
+        """Lists the living subscribers, each with the version that it has."""
+        self._check_open()
+        return roster.listed(slot) if (slot := self._ranks.slots[0]) else []
+
+    def wait(
+        self,
+        version: int | None = None,
+        *,
+        subscribers: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Waits until so many subscribers, by default all, have pulled `version` or a later one.
+
+        The default is the latest version. A `TimeoutError` names those that lag.
+        """
+        block(self._wait(version, subscribers, timeout))
+
+    async def await_subscribers(
+        self,
+        version: int | None = None,
+        *,
+        subscribers: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Waits as `wait` does."""
+        await suspend(self._wait(version, subscribers, timeout))
 
     def statistics(self) -> PublisherStatistics:
-        counts = self._versions, self._manifest.nbytes, self._bytes_moved, len(self._snapshots)
-        return PublisherStatistics(*counts)
+        nbytes = self._manifest.nbytes, self._writer.bytes_moved
+        return PublisherStatistics(self._versions, *nbytes, len(self._snapshots))
 
     def _begin(self) -> Steps["Publisher"]:
         try:
-            yield from self._update(None, None)
-            self.handle = self._slot.announce()
+            self._steps = 1
+            yield from self._update(1, None, *self._first, math.inf)
+            self.handle = yield from self._ranks.announce()
         except BaseException:
             self.close()
             raise
         return self
 
-    def _update_in_turn(self, changed: Any, version: int | None) -> Steps[int]:
-        try:
-            if self._process != os.getpid():
-                raise ValueError(
-                    "a Publisher belongs to the process that made it; publish anew here"
-                )
-            return (yield from self._turns.take(self._update(changed, version)))
-        except BaseException:
-            self._has_lost_hints = True
-            raise
+    def _update_in_turn(
+        self, step: int, changed: Any, version: int | None, meta: Any, timeout: float | None
+    ) -> Steps[int]:
+        if self._process != os.getpid():
+            raise ValueError("a Publisher belongs to the process that made it; publish anew here")
+        deadline = deadline_of(True, timeout)
+        return self._turns.take(self._update(step, changed, version, meta, deadline), deadline)
 
-    def _update(self, changed: Any, version: int | None) -> Steps[int]:
+    def _give_up(self, step: int, version: Any) -> None:
+        if self._process == os.getpid():
+            with contextlib.suppress(ClosedError):
+                self._committer.give_up(step, version)
+
+    def _update(
+        self, step: int, changed: Any, version: int | None, meta: Any, deadline: float
+    ) -> Steps[int]:
         self._check_open()
-        yield from self._slot.settle()
-        manifest, base, start = self._manifest, self._base, time.monotonic()
-        least = self.version + 1
-        number = least if version is None else at_least(least, "version", version)
-        takes_hints, self._has_lost_hints = not self._has_lost_hints, False
-        latest, spare = self._snapshots[-1] if base else None, (yield from self._spare())
-        dirty, spare.dirty = spare.dirty, None  # in case this is interrupted
+        start, stamp = time.monotonic(), self._committer.stamp(step, version)
+        notes = None if meta is None or self.rank else self._slot.write_blob(pickle.dumps(meta, 5))
+        latest = yield from self._committer.prepare(stamp, deadline)
+        spare = yield from self._snapshots.spare()
+        # What changed for an update that has made no whole version is not among these hints.
+        base = latest if latest and latest.stamp.step == stamp.step - 1 else None
+        hinted = yield from self._write(spare, changed, base)
+        changes = yield from self._changes(spare, hinted, latest)
+        history = latest.history_with(changes, self._manifest) if latest and changes else []
+        spare.stamp = stamp
+        self._check_open()
+        del latest, base  # or their snapshot would not count as free
+        fresh = Version(stamp, spare.blocks, notes, history)
+        is_whole = yield from self._committer.commit(fresh, deadline)
+        self._versions += 1
+        self._snapshots.drop_surplus(has_spare=not is_whole)
+        _tracing.note("versions", f"update to {stamp.number}", start, publisher=self.name)
+        return stamp.number
+
+    def _write(self, spare: Snapshot, changed: Any, base: Version | None) -> Steps[Runs | None]:
+        """Fills a snapshot. Returns the runs in which it may differ from `base`, if it knows."""
+        writer, (held, spare.stamp) = self._writer, (spare.stamp, Stamp())
         catching_up = []  # meanwhile, the hints are read
-        if latest and takes_hints and changed is not None:
-            behind = Runs.whole(manifest, manifest.stored)
-            if dirty:
-                behind = Runs.join(*dirty).merged(manifest) if dirty[1:] else dirty[0]
-            catching_up = [self._copy(manifest.starts(latest.memory, *behind[:2]), spare, behind)]
+        if base and changed is not None:
+            missed = base.changes_since(held.number, self._manifest)
+            behind = missed.touched(self._manifest) if missed else writer.everything
+            latest = self._snapshots.of(base.stamp).memory
+            catching_up = [writer.catch_up(latest, spare.memory, behind)]
         with cancelling(catching_up):
-            hinted = None if changed is None else self._hints.runs(changed)
-            arrays = self._present_arrays()
+            is_elsewhere = self._committer.is_elsewhere
+            hinted = None if changed is None else self._hints.runs(changed, is_elsewhere)
+            nest = writer.present()
         yield from until_copied(*catching_up)
         hinted = hinted if catching_up else None
-        runs = hinted or Runs.whole(manifest, manifest.stored)
-        yield from until_copied(self._copy(Starts(arrays, *runs[:2]), spare, runs))
+        yield from writer.write(nest, spare.memory, hinted or writer.everything)
+        return hinted
 
-        changes = None
+    def _changes(
+        self, fresh: Snapshot, hinted: Runs | None, latest: Version | None
+    ) -> Steps[BlockRef | None]:
+        """Stores what turns the latest version into a fresh one, if that is known or wanted."""
+        changes = hinted and Changes([], hinted)
         if latest and self._wants_delta():
-            found, codes = yield from deltas.encode(manifest, latest.memory, spare.memory, runs)
-            changes = self._slot.write_blob(found, *(code.data for code in codes))
-        elif hinted:
-            changes = self._slot.write_blob(Changes.of_runs(hinted))
-        self._check_open()
-        self._base = 0
-        self._promote(spare, hinted)
-        assert self._manifest_blob is not None
-        header = VersionHeader(number, base if changes else 0)
-        fresh = Version(header, self._manifest_blob, spare.blocks, changes)
-        yield from self._slot.publish(fresh)
-        self._base, self._versions = number, self._versions + 1
-        self._drop_surplus()
-        _tracing.note("versions", f"update to {number}", start, publisher=self.name)
-        return number
-
-    def _present_arrays(self) -> Bundle:
-        if not self._nest.is_current():
-            nest, manifest = Nest(self._arrays, self._manifest.paths), self._manifest
-            manifest.check(nest, "the arrays of an update")
-            aliases = nest.aliases()
-            untied = np.flatnonzero(aliases != aliases[manifest.aliases])
-            parted = [(int(manifest.aliases[array]), int(array)) for array in untied]
-            parted += [
-                pair for pair, how in manifest.overlaps.items() if nest.relation(*pair) != how
-            ]
-            for pair in parted[:1]:
-                names = " and ".join(name(manifest.paths[each]) for each in pair)
-                raise ValueError(f"{names} are no longer tied; publish them anew")
-            self._nest = nest
-        return self._nest.bundle
-
-    def _spare(self) -> Steps[_Snapshot]:
-        """A snapshot that nobody reads, and that nobody can begin to read."""
-        free = self._free_snapshots()
-        if not free and self._snapshots[1:]:
-            self._slot.channel.reclaim(now=True)  # their readers may have died
-            free = self._free_snapshots()
-        if free:
-            return free[-1]
-        devices, sizes = self._manifest.devices(), self._manifest.block_sizes
-        on_host = [each.capabilities.host_accessible for each in devices]
-        yield from self._slot.channel.warm(itertools.compress(sizes, on_host), math.inf)
-        blocks = list(map(self._slot.allocate, devices, sizes))
-        self._snapshots.insert(0, _Snapshot(blocks, self._slot.snapshot(blocks, devices, sizes)))
-        return self._snapshots[0]
-
-    def _free_snapshots(self) -> list[_Snapshot]:
-        return [each for each in self._snapshots[:-1] if all(map(BlockRef.is_sole, each.blocks))]
-
-    def _copy(self, taken: Starts, snapshot: _Snapshot, runs: Runs) -> Transfer:
-        placed = self._manifest.starts(snapshot.memory, *runs[:2])
-        self._bytes_moved += runs.nbytes
-        return copy_runs(self._scheduler, taken, placed, runs.sizes)
+            snapshots = self._snapshots.of(latest.stamp).memory, fresh.memory
+            suspects = hinted or self._writer.everything
+            changes = yield from deltas.encode(self._manifest, *snapshots, suspects)
+        return self._slot.write_blob(*changes.packed()) if changes else None
 
     def _wants_delta(self) -> bool:
         if self._delta != "auto":
@@ -226,35 +276,32 @@ class Publisher(Component):
         on_host = all(each.capabilities.host_accessible for each in self._manifest.devices())
         return on_host and self._slot.deltas_are_wanted()
 
-    def _promote(self, fresh: _Snapshot, hinted: Runs | None) -> None:
-        others = [each for each in self._snapshots if each is not fresh]
-        for each in others:
-            if hinted and each.dirty is not None and len(each.dirty) < _LONGEST_BACKLOG:
-                each.dirty.append(hinted)
-            else:
-                each.dirty = None
-        fresh.dirty, self._snapshots = [], [*others, fresh]
-
-    def _drop_surplus(self) -> None:
-        if self._snapshots[2:]:
-            self._slot.channel.reclaim(now=True)
-        surplus = self._free_snapshots()[:-1]
-        self._snapshots = [each for each in self._snapshots if each not in surplus]
-        surplus.clear()
-        self._slot.channel.trim()
+    def _wait(self, version: int | None, count: int | None, timeout: float | None) -> Steps[None]:
+        self._check_open()
+        deadline = deadline_of(True, timeout)
+        count = None if count is None else at_least(0, "subscribers", count)
+        least = None if version is None else at_least(0, "version", version)
+        whole = yield from self._committer.decide(deadline)
+        least = whole.number if least is None else least
+        while True:
+            left = deadline - time.monotonic()
+            change = (self._ranks.slots[0] or self._slot).next_notification(Role.SENDS, left)
+            present = self.subscribers()
+            lagging = [each for each in present if each.version < least]
+            ready = len(present) - len(lagging)
+            if ready >= (len(present) if count is None else count):
+                return
+            self._committer.check_no_death()
+            if left <= 0:
+                lags = f"these lag: {'; '.join(map(str, lagging))}" if lagging else "none lags"
+                raise TimeoutError(
+                    f"{ready} of {len(present) if count is None else count} subscribers have "
+                    f"pulled version {least}, and {lags}"
+                )
+            yield change
 
     def _release(self) -> None:
-        self._snapshots, self._manifest_blob, self._arrays = [], None, None
-        self._nest = Nest(())
-        self._slot.close()
-
-
-def _home(device: Device, asked: DeviceLike | None, delta: Delta) -> Device:
-    """Where the snapshots of an array on `device` are kept."""
-    home = device if asked is None else registry.device(asked)
-    if home.capabilities.host_accessible or (home.capabilities.shareable and delta is not True):
-        return home
-    if asked is None:
-        return host_near(home)
-    cause = "deltas are found on the host" if delta is True else "it cannot share memory"
-    raise ValueError(f"snapshots cannot be kept on {home}, since {cause}; use 'cpu'")
+        self._last_version = self.version
+        self._snapshots.clear()
+        self._writer.close()
+        self._ranks.close()

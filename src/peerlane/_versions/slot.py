@@ -1,8 +1,8 @@
-"""`VersionSlot`: where a publisher puts its latest version, and subscribers find it.
+"""`Slot`: the shared memory in which one rank keeps its versions, and others find them.
 
-A version is a message in a channel, at which subscribers only peek. Its blocks are the snapshot, so
-that outlives its publisher, and lasts exactly as long as somebody holds it. The publisher puts the
-next version behind the last, and then retires that one.
+Its *table* lists the versions that it keeps, and is the one message in a channel, at which others
+only peek. The message's blocks are the snapshots, so each outlives its publisher, and lasts exactly
+as long as somebody holds it. Its *status* says which versions count, and writing that commits one.
 """
 
 import contextlib
@@ -11,8 +11,7 @@ import os
 import pickle
 import queue
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -28,126 +27,206 @@ from peerlane._channels.options import (
     QueueMode,
     Spec,
 )
-from peerlane._channels.watcher import SWEEP_SECONDS
+from peerlane._channels.watcher import SWEEP_SECONDS, Notification
 from peerlane._devices.device import Device
-from peerlane._errors import ClosedError, PeerLostError, ShutDown
-from peerlane._native import BlockRef, Lease, Refusal, Role, make_view
-from peerlane._runtime.waiting import Steps, block
-from peerlane._sharing import hosts, offers
-from peerlane._sharing.offers import Ticket
-from peerlane._transfer.bundles import Bundle
+from peerlane._native import BlockRef, Lease, Refusal, Role, View, make_view
+from peerlane._runtime.waiting import Steps
+from peerlane._versions import records
+from peerlane._versions.changes import Changes
 from peerlane._versions.manifest import Manifest
 
+_Result = TypeVar("_Result")
+
 _BYTE = np.dtype(np.uint8)
+_STATUS_RECORD = 0
+_LONGEST_HISTORY = 16
 
 
-@dataclass(frozen=True, repr=False)
-class PublisherHandle:
-    """Small and picklable. Subscribing with it works for as long as the publisher is open."""
+class Stamp(NamedTuple):
+    """What a version is known by."""
 
-    ticket: Ticket
-    spec: Spec
-
-    def __repr__(self) -> str:
-        return f"<PublisherHandle {self.ticket.key[:8]}>"
+    step: int = 0
+    """Counts the calls of `publish` and `update`, failed ones too. Ranks pair up by it."""
+    number: int = 0
+    """What users call it."""
 
 
-class VersionHeader(NamedTuple):
-    version: int
-    base: int
-    """The version that its changes start from, or 0 if it has none."""
-    is_last: bool = False
+class Status(NamedTuple):
+    """How far a rank has come."""
+
+    passed: Stamp = Stamp()
+    """Its last update, whether that has made a version or failed."""
+    whole: Stamp = Stamp()
+    """The last version that it knows all ranks to have made."""
+    pending: Stamp = Stamp()
+    """A later one that it has made, if any."""
+    is_closed: bool = False
+    pid: int = 0
 
 
 class Version(NamedTuple):
-    header: VersionHeader
-    manifest: BlockRef
+    """One rank's part of a version."""
+
+    stamp: Stamp
     blocks: list[BlockRef]
-    changes: BlockRef | None
+    meta: BlockRef | None
+    history: list[tuple[int, BlockRef]]
+    """The changes that have led to it, oldest first, each with the number that it starts from."""
+
+    def changes_since(self, number: int, manifest: Manifest) -> Changes | None:
+        bases = [*(base for base, _ in self.history), self.stamp.number]
+        if number not in bases:
+            return None
+        blobs = [blob for _, blob in self.history[bases.index(number) :]]
+        return Changes.in_turn([Changes.unpacked(*read_blob(blob)) for blob in blobs], manifest)
+
+    def history_with(self, changes: BlockRef, manifest: Manifest) -> list[tuple[int, BlockRef]]:
+        """Returns the next version's history. It is bounded, at a quarter of a snapshot."""
+        history = [*self.history[1 - _LONGEST_HISTORY :], (self.stamp.number, changes)]
+        most = max(sum(manifest.block_sizes) // 4, 1 << 20)
+        while history[1:] and sum(blob.nbytes for _, blob in history) > most:
+            del history[0]
+        return history
 
 
-class VersionSlot:
-    """The latest version of one publisher, as one publisher or subscriber sees it."""
+class Table(NamedTuple):
+    manifest: BlockRef
+    versions: dict[int, Version]
+    """By their steps."""
 
-    bytes_fetched = 0
-    """From another host."""
-    _publisher = 0  # its process
-    _seen = -1, VersionHeader(0, 0)  # with the number of messages that had been taken before it
-    _shown = 0
-    _coming = 0, 0  # the place in the queue of the version that is being published, and its number
 
-    def __init__(self, memory: file.ChannelFile, spec: Spec, subject: str = "Subscriber") -> None:
-        self.name = spec.options.name
-        self._endpoint = Endpoint(memory, spec, subject=subject)
-        self._wishes: list[Lease] = []
+class Slot:
+    """One rank's slot, as that rank, another rank or a subscriber sees it."""
+
+    def __init__(self, memory: file.ChannelFile, spec: Spec, role: Role, subject: str) -> None:
+        """Opens it to write, with `Role.SENDS`, or else to read. Errors name `subject`."""
+        self.endpoint, self._role = Endpoint(memory, spec, subject=subject), role
+        self._mapped: MappedChannel | None = None
+        self._leases: list[Lease] = []
 
     @classmethod
-    def create(cls, devices: Sequence[Device], name: str | None) -> "VersionSlot":
+    def create(cls, devices: Sequence[Device], name: str | None) -> "Slot":
         on_host = [device.id for device in devices if device.capabilities.host_accessible]
         end = Destination(on_host[0] if on_host else "cpu:0", True, QueueMode.DIRECT)
         options = P2PMessageQueueOptions(capacity=2, max_bytes=UNBOUNDED, name=name)
         memory = file.create(1, for_gpus=len(on_host) < len(devices))
-        slot = cls(
-            memory, Spec(0, end.device, (end,), False, options, reports_deaths=False), "Publisher"
-        )
-        slot._endpoint.join(Role.SENDS)
-        slot._publisher, slot._endpoint.before_leaving = os.getpid(), slot._mark_last
+        spec = Spec(0, end.device, (end,), False, options, reports_deaths=False)
+        slot = cls(memory, spec, Role.SENDS, "Publisher")
+        slot.endpoint.join(Role.SENDS)
+        Lease.add_to(slot._leases, memory.fd, locks.PUBLISHING, only=True)
+        slot.set_status(Status(pid=os.getpid()))
         return slot
 
-    @classmethod
-    def open(cls, source: str | PublisherHandle) -> "VersionSlot":
-        if isinstance(source, PublisherHandle) and source.ticket.is_remote:
-            network = hosts.network_to(source.ticket.address, "the publisher")
-            return cast(VersionSlot, network.open_slot(source))
-        if isinstance(source, PublisherHandle):
-            memory, spec = file.adopt(*source.ticket.redeem("a publisher")), source.spec
-        elif isinstance(source, str):
-            (key, spec), fds = offers.look_up("publisher", source)
-            memory = file.adopt(key, fds)
-        else:
-            raise TypeError(f"subscribe to a name or a publisher's .handle, not to {source!r}")
-        return cls(memory, spec)
-
     def close(self) -> None:
-        self._wishes.clear()
-        self._endpoint.close()
+        self.endpoint.close()
+        self._mapped = None
+        self._leases.clear()
+
+    @property
+    def fd(self) -> int:
+        return self.endpoint.file.fd
 
     @property
     def channel(self) -> MappedChannel:
-        return self._endpoint.join(Role.SENDS if self._publisher else Role.RECEIVES).channel
+        return self.endpoint.join(self._role).channel
 
-    def snapshot(
-        self,
-        blocks: list[BlockRef],
-        devices: list[Device],
-        sizes: list[int],
-        *,
-        private: bool = False,
-    ) -> Bundle:
-        """Gives views of its blocks. With `private`, those on the host are copy-on-write."""
-        views = []
-        for block_ref, device, size in zip(blocks, devices, sizes, strict=True):
-            address, owner = block_ref.address, Borrowed(block_ref, size, None)
-            if block_ref.space:
-                segments = self.channel.segments
-                address, owner = (
-                    segments.address_of(block_ref, device),
-                    segments.owner_of(block_ref, size, device),
-                )
-            elif private and size:
-                mapping = self.channel.map_privately(address, size, block_ref)
-                assert mapping is not None
-                address, owner = mapping.address, Borrowed(mapping, size, None)
-            views.append(make_view(owner, device, _BYTE, address, [size], [1], True, -1))
-        return Bundle(views)
+    # Without a lock, in which a process that is stopped would stall the others
 
-    # The publisher's side
+    def status(self) -> Status:
+        if (record := records.read(self.fd, _STATUS_RECORD)) is None:
+            return Status()
+        return Status(Stamp(*record[0]), Stamp(*record[1]), Stamp(*record[2]), *record[3:])
 
-    def announce(self) -> PublisherHandle:
-        memory, spec = self._endpoint.file, self._endpoint.spec
-        if self.name:
-            self._endpoint.serve("publisher", self.name, spec)
-        return PublisherHandle(memory.ticket(memory), spec)
+    def set_status(self, status: Status) -> None:
+        record = *map(tuple, status[:3]), *status[3:]  # a class is slow to unpickle
+        try:
+            records.write(self.fd, _STATUS_RECORD, record)
+        finally:
+            self.notify(Role.RECEIVES)
+
+    def has_publisher(self) -> bool:
+        return Lease.is_held(self.fd, locks.PUBLISHING)
+
+    def notify(self, waiters: Role) -> None:
+        """Wakes those who wait for the status, with `RECEIVES`, or else for the subscribers."""
+        self._unjoined().notify(waiters)
+
+    def next_notification(self, waiters: Role, seconds: float) -> Notification:
+        """Returns a wait for what is notified from now on. It is short, since deaths are not."""
+        channel = self._unjoined()
+        return Notification(channel, waiters, channel.arm(waiters), min(seconds, SWEEP_SECONDS))
+
+    def pin(self, step: int, leases: list[Lease]) -> bool:
+        """Has the table keep a version while `leases` lives. Returns False if it is leaving it."""
+        return Lease.add_to(leases, self.fd, locks.of_pin(step), only=False)
+
+    def is_pinned(self, step: int) -> bool:
+        return Lease.is_held(self.fd, locks.of_pin(step))
+
+    def ask_for_deltas(self) -> None:
+        with contextlib.suppress(OSError):
+            if not self._leases:
+                Lease.add_to(self._leases, self.fd, locks.WANTS_DELTAS, only=False)
+
+    def deltas_are_wanted(self) -> bool:
+        return Lease.is_held(self.fd, locks.WANTS_DELTAS)
+
+    def _unjoined(self) -> MappedChannel:
+        memory = self.endpoint.file
+        self._mapped = channel = self._mapped or memory.attach(self.endpoint.spec)
+        return channel
+
+    # The table
+
+    def table(self, deadline: float = math.inf) -> Steps[Table | None]:
+        """Returns the table, which holds its versions' snapshots; or None before there is one."""
+
+        def peek() -> Table | Refusal | None:
+            if isinstance(found := self.endpoint.peek(), Refusal):
+                return None if found == Refusal.NONE else found
+            return _unpacked(found[1], found[2])
+
+        self.endpoint.join(self._role).channel.segments.refresh()
+        return self._insist(peek, deadline)
+
+    def set_table(self, table: Table, deadline: float = math.inf) -> Steps[None]:
+        """Puts the next table behind the present one, and then takes that out."""
+        payload, block_refs = _packed(table)
+        outgoing = OutgoingMessage(packing.BYTES, payload, 1, False, math.inf, block_refs)
+        yield from self._insist(lambda: self.endpoint.offer(outgoing), deadline)
+        yield from self.settle(deadline)
+
+    def settle(self, deadline: float = math.inf) -> Steps[None]:
+        """Completes a `set_table` that was interrupted. A writer calls this before it reads."""
+
+        def take_older() -> Refusal | None:
+            if self.channel.state().backlog(0)[0] < 2:
+                return None
+            return Refusal.BUSY if isinstance(self.endpoint.take(), Refusal) else None
+
+        return self._insist(take_older, deadline)
+
+    def retire(self, table: Table, steps: list[int], deadline: float = math.inf) -> Steps[Table]:
+        """Takes versions out of the table, but not pinned ones. Returns the new table."""
+        leases = list[Lease]()
+        try:
+            gone = [s for s in steps if Lease.add_to(leases, self.fd, locks.of_pin(s), only=True)]
+            if gone:
+                kept = {step: each for step, each in table.versions.items() if step not in gone}
+                yield from self.set_table(table := table._replace(versions=kept), deadline)
+        finally:
+            leases.clear()
+        return table
+
+    def _insist(self, attempt: Callable[[], _Result | Refusal], deadline: float) -> Steps[_Result]:
+        if not isinstance(outcome := attempt(), Refusal):
+            return outcome
+        try:
+            return (yield from self.endpoint.until(self._role, attempt, deadline))
+        except (queue.Empty, queue.Full):
+            raise TimeoutError(STOPPED_HOLDER) from None
+
+    # Memory
 
     def allocate(self, device: Device, size: int) -> BlockRef:
         if device.capabilities.host_accessible:
@@ -155,7 +234,7 @@ class VersionSlot:
         return self.channel.new_gpu_block_refs(device, [size], math.inf)[0]
 
     def write_blob(self, value: object, *more: memoryview) -> BlockRef:
-        """A pickle, and after it any further bytes."""
+        """Stores a pickle, and after it any further bytes."""
         parts = [memoryview(pickle.dumps(value, 5)), *more]
         block_ref = self.channel.new_block_ref(8 + sum(map(len, parts)), math.inf)
         memory, start = memoryview(block_ref), 0
@@ -163,123 +242,46 @@ class VersionSlot:
             memory[start : (start := start + len(part))] = part
         return block_ref
 
-    def publish(self, version: Version) -> Steps[None]:
-        block_refs = [version.manifest, *version.blocks, *filter(None, [version.changes])]
-        outgoing = OutgoingMessage(
-            packing.BYTES, pickle.dumps(tuple(version.header)), 1, False, math.inf, block_refs
-        )
-        self._shown = self.shown
-        self._coming = place, number = self.channel.state().sent, version.header.version
-        self.channel.set_tag(place, number if number < 2**64 else 0)
-        try:
-            yield from self._insist(lambda: self._endpoint.offer(outgoing))
-            yield from self.settle()
-            self.channel.notify(Role.RECEIVES)
-        except BaseException:
-            with contextlib.suppress(ClosedError):
-                self._retire()
-                self.channel.notify(Role.RECEIVES)
-            raise
-
-    def settle(self) -> Steps[None]:
-        """Retires the version that an interrupted `publish` may have left before the latest."""
-        return self._insist(self._retire)
-
-    @property
-    def shown(self) -> int:
-        """The version that subscribers see. Only the channel knows how far a `publish` has come."""
-        (place, number), member = self._coming, self._endpoint.member
-        if member and (state := member.channel.state()).sent > place <= state.readers[0].taken:
-            return number
-        return self._shown
-
-    def _insist(self, step: Callable[[], Refusal | None]) -> Steps[None]:
-        if step() is not None:
-            yield from self._endpoint.until(Role.SENDS, step, math.inf)
-
-    def _retire(self) -> Refusal | None:
-        if self.channel.state().backlog(0)[0] < 2:
-            return None
-        return Refusal.BUSY if isinstance(self._endpoint.take(), Refusal) else None
-
-    def deltas_are_wanted(self) -> bool:
-        return Lease.is_held(self._endpoint.file.fd, locks.WANTS_DELTAS)
-
-    def _mark_last(self) -> None:
-        """Tells subscribers that no version will follow the present one."""
-        if self._publisher == os.getpid() and self._endpoint.member:
-            self._endpoint.file.withdraw()
-            with contextlib.suppress(TimeoutError):
-                self._retire()
-                if isinstance(last := self._peek(), Version) and not last.header.is_last:
-                    final = last._replace(header=last.header._replace(is_last=True))
-                    block(self.publish(final))
-        self._shown = self.shown
-
-    # The subscribers' side
+    def view(self, block_ref: BlockRef, device: Device, size: int, private: bool = False) -> View:
+        """Returns a view of a snapshot's block. With `private`, on the host it is copy-on-write."""
+        address, owner = block_ref.address, Borrowed(block_ref, size, None)
+        if block_ref.space:
+            segments = self.channel.segments
+            address = segments.address_of(block_ref, device)
+            owner = segments.owner_of(block_ref, size, device)
+        elif private and size:
+            mapping = self.channel.map_privately(address, size, block_ref)
+            assert mapping is not None
+            address, owner = mapping.address, Borrowed(mapping, size, None)
+        return make_view(owner, device, _BYTE, address, [size], [1], True, -1)
 
     def recall(self, seconds: float = 0) -> None:
         """Lets the publisher reuse the snapshots on GPUs whose arrays have been dropped."""
-        if member := self._endpoint.member:
+        if member := self.endpoint.member:
             member.channel.segments.recall(seconds=seconds)
-
-    def ask_for_deltas(self) -> None:
-        with contextlib.suppress(OSError):
-            if not self._wishes:
-                Lease.add_to(self._wishes, self._endpoint.file.fd, locks.WANTS_DELTAS, only=False)
-
-    def manifest(self) -> Steps[Manifest]:
-        return cast(Manifest, read_blob((yield from self.latest(1)).manifest)[0])
-
-    def latest_number(self) -> Steps[int]:
-        """Takes no lock, in which a subscriber that is stopped would stall the publisher."""
-        channel, place, number = self.channel, -1, 0
-        while place != (place := channel.state().readers[0].taken):
-            number = channel.tag(place)
-        return number or (yield from self.latest(1)).header.version
-
-    def latest(self, least: int, deadline: float = math.inf) -> Steps[Version]:
-        """Waits until the latest version is at least `least`, and returns it."""
-
-        def attempt() -> Version | Refusal:
-            deaths, pid = self.channel.deaths(Role.SENDS)  # first: its last version precedes it
-            # Peeking takes a lock, in which a subscriber that is stopped would stall the publisher.
-            taken, (seen_at, header) = self.channel.state().readers[0].taken, self._seen
-            if taken != seen_at or header.version >= least:
-                if isinstance(found := self._peek(), Refusal):
-                    return found
-                self._seen = taken, (header := found.header)
-                if header.version >= least:
-                    return found
-            if header.is_last:
-                raise ShutDown(
-                    f"the publisher has closed, and version {header.version} is its last"
-                )
-            if deaths:
-                raise PeerLostError(
-                    f"the publisher (process {pid}) was killed, and version {header.version} is "
-                    "its last; subscribe to its successor"
-                )
-            return Refusal.NONE
-
-        try:
-            return (
-                yield from self._endpoint.until(Role.RECEIVES, attempt, deadline, SWEEP_SECONDS)
-            )
-        except queue.Empty as error:
-            late = f"no version after {self._seen[1].version} came in time"
-            raise TimeoutError(STOPPED_HOLDER if str(error) == STOPPED_HOLDER else late) from None
-
-    def _peek(self) -> Version | Refusal:
-        if isinstance(found := self._endpoint.peek(), Refusal):
-            return found
-        header, (manifest, *blocks) = VersionHeader(*pickle.loads(found[1])), found[2]
-        changes = blocks.pop() if header.base else None
-        return Version(header, manifest, blocks, changes)
 
 
 def read_blob(block_ref: BlockRef) -> tuple[Any, memoryview]:
-    """What `write_blob` has pickled, and the further bytes."""
+    """Returns what `write_blob` has pickled, and the further bytes."""
     memory = memoryview(block_ref)
     end = 8 + int.from_bytes(memory[:8], "little")
     return pickle.loads(memory[8:end]), memory[end:]
+
+
+def _packed(table: Table) -> tuple[bytes, list[BlockRef]]:
+    entries, block_refs = [], [table.manifest]
+    for stamp, blocks, meta, history in table.versions.values():
+        entries.append((*stamp, len(blocks), meta is not None, [base for base, _ in history]))
+        block_refs += [*blocks, *filter(None, [meta]), *(blob for _, blob in history)]
+    return pickle.dumps(entries, 5), block_refs
+
+
+def _unpacked(payload: bytes, block_refs: list[BlockRef]) -> Table:
+    remaining = iter(block_refs)
+    table = Table(next(remaining), {})
+    for step, number, count, has_meta, bases in pickle.loads(payload):
+        blocks = [next(remaining) for _ in range(count)]
+        meta = next(remaining) if has_meta else None
+        history = [(base, next(remaining)) for base in bases]
+        table.versions[step] = Version(Stamp(step, number), blocks, meta, history)
+    return table

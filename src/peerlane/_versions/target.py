@@ -1,12 +1,11 @@
 """`PullTarget`: a subscriber's own arrays, into which a pull copies a version."""
 
 import functools
+import math
 import weakref
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from peerlane import _native
 from peerlane._arrays import tracking, views
@@ -14,182 +13,211 @@ from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._arrays.hazards import until_unclaimed
 from peerlane._buffers.context import Context
 from peerlane._buffers.factory import P2PBufferFactory
-from peerlane._devices.device import Device
-from peerlane._native import View
+from peerlane._devices.host import host_device
+from peerlane._native import View, make_view
 from peerlane._runtime.waiting import Steps
 from peerlane._transfer import checks
-from peerlane._transfer.bundles import LOOSE, Bundle, Numbers, Starts
-from peerlane._transfer.scheduler import copy_runs
-from peerlane._transfer.transfer import (
-    Transfer,
-    until_begun,
-    until_copied,
-    until_released,
-)
-from peerlane._versions import deltas
-from peerlane._versions.changes import Runs, repeated
-from peerlane._versions.deltas import Changes
-from peerlane._versions.manifest import Manifest
-from peerlane._versions.nest import Nest, name
+from peerlane._transfer.bundles import LOOSE, Bundle, Numbers
+from peerlane._transfer.transfer import Transfer, until_released
+from peerlane._versions import deltas, shards
+from peerlane._versions.boxes import Boxes
+from peerlane._versions.changes import Changes, Delta, Runs
+from peerlane._versions.manifest import Manifest, ties_of
+from peerlane._versions.matching import Rules, Side, match
+from peerlane._versions.nest import Arrays, Nest, name
+from peerlane._versions.reading import Reading, Targets
 
 _SAMPLES, _SAMPLE_BYTES = 4, 64
 
 
 class PullTarget:
-    """Copies versions into arrays, and refuses those that cannot hold one. It lasts as they do."""
+    """Copies versions into nests of one layout, and refuses one that cannot hold them.
+
+    It keeps no array alive, so each call is given the present nest.
+    """
 
     def __init__(
-        self, manifest: Manifest, arrays: Any, device: Device | None, buffers: P2PBufferFactory
+        self, manifest: Manifest, nest: Nest, rules: Rules, buffers: P2PBufferFactory
     ) -> None:
-        self._manifest, self._buffers = manifest, buffers
-        self.nest = nest = Nest(arrays, manifest.paths, device)
-        manifest.check(nest, "into")
-        aliases = nest.aliases()
-        distinct = np.flatnonzero(aliases == np.arange(len(aliases)))
-        _check_writable(nest, distinct.tolist())
-        self._layers = _layers(manifest, nest, aliases)
-        # Ties may differ between the two sides, so a stored array has any number of targets.
-        self._targets = distinct[np.argsort(manifest.aliases[distinct], kind="stable")]
-        self._counts = np.bincount(manifest.aliases[distinct], minlength=len(aliases))
-        self._must_agree = [
-            (int(aliases[array]), array)
-            for array in np.flatnonzero(manifest.aliases != manifest.aliases[aliases]).tolist()
-        ]
+        self.manifest, self.layout, self._buffers = manifest, nest.layout, buffers
+        aliases, types = nest.aliases([None] * len(nest.views)), nest.layout.types
+        published = Side(manifest.keys.paths, manifest.keys.types, manifest.ties)
+        own = Side(nest.paths, types, ties_of(nest.boxes, aliases, types))
+        found, self.skipped = match(published, own, rules, "into")
+        self._shards = np.flatnonzero(found[nest.boxes.keys] >= 0)  # for each target
+        wanted = nest.boxes.pick(self._shards)
+        wanted = wanted._replace(keys=found[wanted.keys])
+        self._check_targets(nest, wanted)
+        dtypes = [nest.views[shard].dtype for shard in self._shards.tolist()]
+        self._reading = reading = Reading(Context.of(buffers).scheduler, manifest, wanted, dtypes)
+
+        # Ties may differ between the two sides. Of tied targets, the first is written.
+        _, firsts, numbers = np.unique(
+            aliases[self._shards], return_index=True, return_inverse=True
+        )
+        self._is_written = firsts[numbers] == np.arange(len(numbers))
+        self._everything = reading.whole(np.flatnonzero(self._is_written[reading.targets]))
+        tied = np.vstack([manifest.ties[wanted.keys], wanted.starts])
+        untied = np.flatnonzero((tied != tied[:, firsts[numbers]]).any(axis=0))
+        self._must_agree = [(int(firsts[numbers[target]]), int(target)) for target in untied]
+        self._layers = self._layers_of(nest)
+
         on_host = np.array([view.device.capabilities.host_accessible for view in nest.views], bool)
-        self.takes_deltas: NDArray[np.bool] = on_host & (nest.bundle.kinds != LOOSE)
+        is_plain = (on_host & (nest.bundle.kinds != LOOSE))[self._shards] & (
+            reading.casts.kinds < 0
+        )
+        overlaps = np.arange(len(reading.targets))
+        self.takes_deltas = is_plain[reading.targets] & reading.are_unbroken(overlaps)
         self._edits: list[int] | None = None
         self._met = weakref.WeakKeyDictionary[PullTarget, bool]()
 
+    def name(self, target: int) -> str:
+        return name(self.layout.paths[self.layout.keys[self._shards[target]]])
+
     def shares_memory(self, other: "PullTarget") -> bool:
         if other not in self._met:
-            both, count = [*self.nest.views, *other.nest.views], len(self.nest.views)
-            self._met[other] = any(checks.sharing_pairs(both, across=count))
+            both = [*self._outlines, *other._outlines]  # noqa: SLF001
+            self._met[other] = any(checks.sharing_pairs(both, across=len(self._outlines)))
         return self._met[other]
 
     @functools.cached_property
     def in_shared_memory(self) -> list[int]:
-        """The arrays that a fork does not copy, such as those from a pool."""
+        """The targets that a fork does not copy, such as those from a pool."""
         lines = map(bytes.split, Path("/proc/self/maps").read_bytes().splitlines())
         spans = [fields[0].split(b"-") for fields in lines if fields[1].endswith(b"s")]
         edges = np.array([int(edge, 16) for span in spans for edge in span], np.int64)
-        inside = np.searchsorted(edges, self.nest.bundle.addresses, "right") % 2
-        return list(np.flatnonzero(inside * self.nest.bundle.sizes))
+        inside = np.searchsorted(edges, [view.address for view in self._outlines], "right") % 2
+        return [target for target, view in enumerate(self._outlines) if inside[target] * view.size]
 
-    def is_untouched(self) -> bool:
+    def is_untouched(self, nest: Nest) -> bool:
         """Tells whether PyTorch has counted no write to it since it was last filled."""
-        return self._edits == self.nest.edits()
+        return self._edits == nest.edits()
 
-    def matches(self, snapshot: Bundle) -> Steps[bool]:
-        """Compares samples of each array with a version's. That finds any write to a whole one."""
-        runs, scheduler = self._samples, Context.of(self._buffers).scheduler
-        places = np.cumsum(runs.sizes) - runs.sizes
-        own, theirs = np.empty((2, runs.nbytes), np.uint8)
-        sources = Starts(self.nest.bundle, *runs[:2]), self._manifest.starts(snapshot, *runs[:2])
-        for source, target in zip(sources, (own, theirs), strict=True):
-            placed = self._places_in(target, places)
-            yield from until_copied(copy_runs(scheduler, source, placed, runs.sizes))
-        return np.array_equal(own, theirs)
+    def differing(self, nest: Nest, snapshot: Bundle, *, sampled: bool) -> Steps[int | None]:
+        """Returns a target that differs from a version. Samples find any write to a whole array."""
+        runs = self._samples if sampled else self._everything
+        return self._reading.differing(snapshot, Targets(nest.bundle, self._shards), runs)
 
-    def _places_in(self, memory: NDArray[np.uint8], places: Numbers) -> Starts:
-        """Returns where the samples go. A strided array needs a target of its own type."""
-        whole, arrays = view_of(memory), self._samples.arrays
-        loose = np.flatnonzero(self.nest.bundle.kinds[arrays] == LOOSE).tolist()
-        targets, offsets, typed = np.zeros_like(places), places.copy(), [whole]
-        for run in loose:
-            dtype = self.nest.views[arrays[run]].dtype
-            count = int(self._samples.sizes[run]) // dtype.itemsize
-            targets[run], offsets[run] = len(typed), 0
-            typed.append(views.dense(whole, dtype, (count,), int(places[run])))
-        return Starts(Bundle(typed), targets, offsets)
-
-    @functools.cached_property
-    def _samples(self) -> Runs:
-        """A few runs of whole elements, evenly spread over each array."""
-        arrays = self._targets.repeat(_SAMPLES)
-        sizes, itemsizes = self._manifest.sizes[arrays], self._manifest.itemsizes[arrays]
-        lengths = np.minimum(sizes, np.maximum(_SAMPLE_BYTES // itemsizes, 1) * itemsizes)
-        steps = (sizes - lengths) // itemsizes // (_SAMPLES - 1) * itemsizes
-        return Runs(arrays, np.arange(len(arrays)) % _SAMPLES * steps, lengths)
-
-    def check_ties(self, snapshot: Bundle) -> None:
-        for pair in self._must_agree:
-            first, second = (_bytes(self._manifest.view(snapshot, array)) for array in pair)
-            if not np.array_equal(first, second):
-                names = " and ".join(name(self._manifest.paths[array]) for array in pair)
+    def check_ties(self, snapshot: Bundle) -> Steps[None]:
+        reading = self._reading
+        for first, second in self._must_agree:
+            like = self._outlines[first]
+            memory = view_of(np.empty(like.nbytes, np.uint8))
+            scratch = reading.alone(views.dense(memory, like.dtype, like.shape))
+            yield from reading.copy(snapshot, scratch, reading.all_of(first), math.inf)
+            if (
+                yield from reading.differing(snapshot, scratch, reading.all_of(second))
+            ) is not None:
                 raise ValueError(
-                    f"{names} are tied in into, but differ in this version; untie them"
+                    f"{self.name(first)} and {self.name(second)} are tied in into, but differ in "
+                    "this version; untie them"
                 )
 
     def fill(
-        self, snapshot: Bundle, changes: Changes, codes: P2PBuffer | None, deadline: float
+        self, nest: Nest, snapshot: Bundle, changes: Changes | None, deadline: float
     ) -> Steps[tuple[Transfer, int]]:
-        """Gives the transfer from the snapshot, and all the bytes that were fetched."""
-        self._edits = None
-        copied, into = self._fan_out(changes.copied)
-        coded, coded_into = self._fan_out(changes.coded)
-        self.nest.count_writes(np.concatenate([into, coded_into]))
-        takes = self.takes_deltas[coded_into]
-        if tracking.observer:  # which hears of transfers alone
-            takes &= np.array([not tracking.concerns(self.nest.views[i]) for i in coded_into], bool)
-        runs = Runs.join(changes.copied.pick(copied), changes.coded.pick(coded[~takes]))
-        into = np.concatenate([into, coded_into[~takes]])
+        """Copies a version, or only its changes. Returns the transfer, and all bytes fetched."""
+        self._edits, reading, targets = None, self._reading, Targets(nest.bundle, self._shards)
+        runs, fetched = self._everything, 0
+        if changes is not None:
+            copied = [self._written(changes.copied)[1]]
+            for delta in changes.deltas:
+                rest, nbytes = yield from self._apply(nest, delta, deadline)
+                copied.append(rest)
+                fetched += nbytes
+            runs = Runs.union(copied, reading.counts)
+        nest.count_writes(self._shards[reading.targets[runs.arrays]])
         for layer in reversed(range(self._layers.max(initial=0) + 1)):
-            part = runs.pick(chosen := self._layers[into] == layer)
-            taken = self._manifest.starts(snapshot, *part[:2])
-            placed = Starts(self.nest.bundle, into[chosen], part.offsets)
-            transfer = copy_runs(Context.of(self._buffers).scheduler, taken, placed, part.sizes)
-            yield from until_begun(transfer, deadline=deadline, any_cause=False)
-            yield from until_copied(transfer)
-        fetched = runs.nbytes
-        if codes is not None and takes.any():
-            yield from self._apply(changes, coded[takes], coded_into[takes], codes, deadline)
-            fetched += codes.nbytes
-        self._edits = self.nest.edits()
-        return transfer, fetched
+            part = runs.pick(self._layers[reading.targets[runs.arrays]] == layer)
+            transfer = yield from reading.copy(snapshot, targets, part, deadline)
+        self._edits = nest.edits()
+        return transfer, fetched + reading.nbytes(runs)
 
-    def _apply(
-        self, changes: Changes, which: Numbers, targets: Numbers, codes: P2PBuffer, deadline: float
-    ) -> Steps[None]:
-        touched = [self.nest.views[array] for array in np.unique(targets).tolist()]
-        if (device := touched[0].device) != codes.device:
-            codes = self._buffers.create(codes, device)
-        for view in (view_of(codes), *touched):  # the deltas are applied outside the hazard tracker
+    def _written(self, changed: Runs) -> tuple[Numbers, Runs]:
+        which, runs = self._reading.within(changed)
+        kept = self._is_written[self._reading.targets[runs.arrays]]
+        return which[kept], runs.pick(kept)
+
+    def _apply(self, nest: Nest, delta: Delta, deadline: float) -> Steps[tuple[Runs, int]]:
+        """Applies a delta where it can. Returns the runs to copy instead, and the bytes read."""
+        which, runs = self._written(delta.runs)
+        targets = self._reading.targets[runs.arrays]
+        is_uncut = runs.sizes * self._reading.casts.read[targets] == delta.runs.sizes[which]
+        takes, written = self.takes_deltas[runs.arrays] & is_uncut, self._shards[targets]
+        if tracking.observer:  # which hears of transfers alone
+            takes &= np.array([not tracking.concerns(nest.views[i]) for i in written], bool)
+        if not takes.any():
+            return runs, 0
+        nest.count_writes(written[takes])
+        touched = [nest.views[shard] for shard in np.unique(written[takes]).tolist()]
+        code = P2PBuffer(view_of(np.frombuffer(delta.code, np.uint8)))
+        if (device := touched[0].device) != host_device(0):
+            code = self._buffers.create(code, device)
+        for view in (view_of(code), *touched):  # a delta is applied outside the hazard tracker
             yield from until_released((job for job, _ in _native.blockers(view)), deadline, False)
             yield from until_unclaimed(view)
-        runs, lengths = changes.coded.pick(which), changes.lengths
-        starts = view_of(codes).address + (np.cumsum(lengths) - lengths)[which]
-        addresses = Starts(self.nest.bundle, targets, runs.offsets).addresses()
-        yield from deltas.apply(self._manifest, runs, starts, lengths[which], addresses)
+        which, lengths = which[takes], delta.lengths
+        starts = view_of(code).address + (np.cumsum(lengths) - lengths)[which]
+        placed = self._reading.placed(Targets(nest.bundle, self._shards), runs.pick(takes))
+        coded = delta.runs.pick(which), starts, lengths[which], placed.addresses()
+        yield from deltas.apply(self.manifest, *coded)
+        return runs.pick(~takes), int(lengths[np.unique(which)].sum())
 
-    def _fan_out(self, runs: Runs) -> tuple[Numbers, Numbers]:
-        """Each run's number, once for each of its targets, and those targets."""
-        which, nth = repeated(self._counts[runs.arrays])
-        firsts = np.cumsum(self._counts) - self._counts
-        return which, self._targets[firsts[runs.arrays[which]] + nth]
+    @functools.cached_property
+    def _samples(self) -> Runs:
+        """A few runs, evenly spread over each overlap."""
+        overlaps, _, counts = (each.repeat(_SAMPLES) for each in self._everything)
+        itemsizes = self._reading.casts.written[self._reading.targets[overlaps]]
+        lengths = np.minimum(counts, np.maximum(_SAMPLE_BYTES // itemsizes, 1))
+        steps = (counts - lengths) // (_SAMPLES - 1)
+        return Runs(overlaps, np.arange(len(overlaps)) % _SAMPLES * steps, lengths)
+
+    @functools.cached_property
+    def _outlines(self) -> list[View]:
+        """Views of the targets that own nothing, and so must never be read or written."""
+        memory = map(self.layout.memory.__getitem__, self._shards.tolist())
+        return [
+            make_view((), on, dtype, at, shape, strides, False, -1)
+            for at, dtype, shape, strides, on in memory
+        ]
+
+    def _check_targets(self, nest: Nest, wanted: Boxes) -> None:
+        for shard, key in zip(self._shards.tolist(), wanted.keys.tolist(), strict=True):
+            view, offset = nest.views[shard], nest.layout.offsets[shard]
+            try:
+                checks.check_pair(view, view)
+                if nest.layout.types[nest.layout.keys[shard]][1] is None:
+                    shards.check_inside(offset, view.shape, self.manifest.keys.types[key][1])
+            except ValueError as error:
+                raise ValueError(f"in into, {nest.name(shard)}: {error}") from None
+
+    def _layers_of(self, nest: Nest) -> Numbers:
+        """Targets that overlap as the publisher's shards do get the same bytes, but in turn."""
+        layers, written = np.zeros_like(self._shards), self._shards[self._is_written]
+        for pair in sorted(nest.relations(written.tolist())):
+            first, second = np.searchsorted(self._shards, pair).tolist()
+            sources = map(self._only_source, (first, second))
+            (a, shard_a), (b, shard_b) = sorted(zip(sources, pair, strict=True))
+            if self.manifest.relations.get((a, b)) != nest.relation(shard_a, shard_b):
+                raise ValueError(
+                    f"in into, {self.name(first)} and {self.name(second)} overlap, and not as the "
+                    "publisher's do; give each array its own memory, or tie them"
+                )
+            layers[second] = max(layers[second], layers[first] + 1)
+        return layers
+
+    def _only_source(self, target: int) -> int:
+        """Returns the stored shard that a target is a copy of, or -1."""
+        runs, manifest = self._reading.all_of(target), self.manifest
+        source, *more = self._reading.sources[runs.arrays].tolist()
+        is_copy = not more and manifest.sizes[source] == self._reading.nbytes(runs)
+        return int(manifest.aliases[source]) if is_copy else -1
 
 
-def _check_writable(nest: Nest, distinct: list[int]) -> None:
-    targets = [nest.views[array] for array in distinct]
-    for array, target in zip(distinct, targets, strict=True):
-        try:
-            checks.check_pair(target, target)
-        except ValueError as error:
-            raise ValueError(f"in into, {name(nest.paths[array])}: {error}") from None
-
-
-def _layers(manifest: Manifest, nest: Nest, aliases: Numbers) -> Numbers:
-    """Arrays that overlap as the publisher's do get the same bytes, but in separate transfers."""
-    layers = np.zeros_like(aliases)
-    for first, second in sorted(nest.overlaps(aliases)):
-        a, b = sorted((first, second), key=lambda array: int(manifest.aliases[array]))
-        if manifest.overlaps.get((manifest.aliases[a], manifest.aliases[b])) != nest.relation(a, b):
-            raise ValueError(
-                f"in into, {name(nest.paths[first])} and {name(nest.paths[second])} overlap, and "
-                "not as the publisher's do; give each array its own memory, or tie them"
-            )
-        layers[second] = max(layers[second], layers[first] + 1)
-    return layers
-
-
-def _bytes(view: View) -> NDArray[np.uint8]:
-    return P2PBuffer(views.dense(view, np.dtype(np.uint8), (view.nbytes,))).numpy()
+def check_own_memory(arrays: Arrays, nest: Nest) -> None:
+    """Refuses a module whose `state_dict()` has copies, which a pull would fill in vain."""
+    for key in arrays.module.copies(nest.given)[:1] if arrays.module else ():
+        raise ValueError(
+            f"in into, the module's state_dict() gives a copy for {key!r}, and not its own "
+            "memory; pass a function that returns the tensors to write, or pull with load="
+        )

@@ -8,9 +8,9 @@ from peerlane._buffers.context import Context
 from peerlane._devices.registry import DeviceLike
 from peerlane._runtime.component import Component
 from peerlane._runtime.waiting import Steps
-from peerlane._versions.publisher import Delta, Publisher
-from peerlane._versions.slot import PublisherHandle
-from peerlane._versions.subscriber import Subscriber
+from peerlane._versions.publisher import Publisher
+from peerlane._versions.ranks import PublisherHandle
+from peerlane._versions.subscriber import SubscribeOptions, Subscriber
 
 _End = TypeVar("_End", Publisher, Subscriber)
 
@@ -21,18 +21,25 @@ class Versions(Component):
         self._context = context
         self._ends: weakref.WeakSet[Publisher | Subscriber] = weakref.WeakSet()
 
-    def publish(
-        self, arrays: Any, name: str | None, delta: Delta, device: DeviceLike | None
-    ) -> Steps[Publisher]:
-        made = Publisher(self._context.scheduler, arrays, name, delta, device, self._given_logger)
+    def publish(self, arrays: Any, name: str | None, **options: Any) -> Steps[Publisher]:
+        made = Publisher(
+            self._context.scheduler, arrays, name, logger=self._given_logger, **options
+        )
         return self._adopt((yield from made._begin()))  # noqa: SLF001
 
     def subscribe(
-        self, source: str | PublisherHandle, into: Any, device: DeviceLike | None
-    ) -> Subscriber:
-        return self._adopt(
-            Subscriber(self._context.buffers, source, into, device, self._given_logger)
-        )
+        self,
+        source: str | PublisherHandle,
+        into: Any,
+        device: DeviceLike | None,
+        options: SubscribeOptions,
+    ) -> Steps[Subscriber]:
+        made = Subscriber(self._context.buffers, source, into, device, self._given_logger, options)
+        return (yield from self._adopt(made)._begin(source))  # noqa: SLF001
+
+    def publishers(self) -> list[Publisher]:
+        with self._lock:
+            return [end for end in self._ends if isinstance(end, Publisher)]
 
     def _adopt(self, end: _End) -> _End:
         with self._lock:

@@ -30,8 +30,8 @@ from peerlane._runtime.waiting import (
     seconds_until,
     suspend,
 )
-from peerlane._versions.slot import PublisherHandle
-from peerlane._versions.subscriber import Subscriber, pulling
+from peerlane._versions.ranks import PublisherHandle
+from peerlane._versions.subscriber import SubscribeOptions, Subscriber, fetching, following, pulling
 
 try:
     ray = importlib.import_module("ray")
@@ -185,7 +185,7 @@ class _Follower(Component):
 class ActorSubscriber(_Follower):
     """Follows the publisher that an actor's `method` returns, and after a restart its successor.
 
-    It connects at its first pull. `into` and `device` are those of `subscribe`.
+    It connects at its first pull or fetch. `into`, `device` and `options` are those of `subscribe`.
     """
 
     _LOSSES = *_Follower._LOSSES, ShutDown  # noqa: SLF001
@@ -197,45 +197,68 @@ class ActorSubscriber(_Follower):
         device: DeviceLike | None = None,
         *,
         logger: logging.Logger | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(method, logger)
-        self._into, self._device, self._arrays = into, device, into
+        self._into, self._device = into, device
+        self._options = SubscribeOptions(**options)._replace(reconnect=False)
         self._subscriber: Subscriber | None = None
-        self._version = 0  # of `_arrays`, between two subscribers
+        self._followed: PublisherHandle | None = None
 
     @property
     def arrays(self) -> Any:
-        subscriber = self._subscriber
-        return subscriber.arrays if subscriber and subscriber.version else self._arrays
+        return self._subscriber.arrays if self._subscriber else self._into
 
     @property
     def version(self) -> int:
         """The version of `.arrays`. A successor counts anew."""
-        subscriber = self._subscriber
-        return subscriber.version if subscriber else self._version
+        return self._subscriber.version if self._subscriber else 0
+
+    @property
+    def meta(self) -> Any:
+        return self._subscriber.meta if self._subscriber else None
+
+    @property
+    def skipped(self) -> list[Any]:
+        return self._subscriber.skipped if self._subscriber else []
 
     def pull(self, timeout: float | None = None, **options: Any) -> int:
         """Pulls as a `Subscriber` does. Raises `PeerLostError` if the actor answers too late."""
-        return block(self._pull(deadline_after(timeout), options))
+        return block(self._use(pulling, timeout, options))
 
     @on_callers_streams
     async def apull(self, timeout: float | None = None, **options: Any) -> int:
-        return await suspend(self._pull(deadline_after(timeout), options))
+        return await suspend(self._use(pulling, timeout, options))
 
-    def _pull(self, deadline: float, options: dict[str, Any]) -> Steps[int]:
-        def pull(handle: PublisherHandle) -> Steps[int]:
+    def fetch(self, timeout: float | None = None, *, version: int | None = None) -> int:
+        """Fetches as a `Subscriber` does."""
+        return block(self._use(fetching, timeout, {"version": version}))
+
+    async def afetch(self, timeout: float | None = None, *, version: int | None = None) -> int:
+        return await suspend(self._use(fetching, timeout, {"version": version}))
+
+    def _use(
+        self, action: Callable[..., Steps[int]], timeout: float | None, options: dict[str, Any]
+    ) -> Steps[int]:
+        deadline = deadline_after(timeout)
+
+        def use(handle: PublisherHandle) -> Steps[int]:
             subscriber = self._subscriber or (yield from calling(self._subscribed, handle))
-            return (yield from pulling(subscriber, seconds_until(deadline), **options))
+            if self._followed is not handle:
+                yield from following(subscriber, handle)
+                self._followed = handle
+            return (yield from action(subscriber, seconds_until(deadline), **options))
 
-        return self._call(pull, deadline)
+        return self._call(use, deadline)
 
     def _subscribed(self, handle: PublisherHandle) -> Subscriber:
         with self._lock:
             if self._closed or handle is not self._answer:
                 raise self._closed_error()
             if self._subscriber is None:
-                subscribe = default_fabric().coherence.subscribe
-                self._subscriber = subscribe(handle, self._into, self._device)
+                subscribe, options = default_fabric().coherence.subscribe, self._options._asdict()
+                self._subscriber = subscribe(handle, self._into, self._device, **options)
+                self._followed = handle
             return self._subscriber
 
     def _identify(self, answer: Any) -> object:
@@ -244,9 +267,8 @@ class ActorSubscriber(_Follower):
         return answer.ticket.key
 
     def _let_go(self) -> None:
-        if subscriber := self._subscriber:
-            self._arrays, self._version, self._subscriber = self.arrays, self.version, None
-            subscriber.close()
+        if self._closed and self._subscriber:  # or else it goes on with the successor
+            self._subscriber.close()
 
 
 class ActorQueue(P2PMessageQueue):

@@ -1,9 +1,9 @@
 """The services by which a publisher's process gives its versions to other hosts."""
 
 import contextlib
+import math
 from typing import NamedTuple
 
-from peerlane._channels.file import ChannelFile
 from peerlane._channels.options import Spec
 from peerlane._errors import StaleHandleError
 from peerlane._native import View
@@ -12,74 +12,95 @@ from peerlane._network.remote.wire import bytes_view
 from peerlane._network.server import ReferenceState
 from peerlane._runtime.waiting import block, deadline_of, suspend
 from peerlane._sharing import offers
-from peerlane._versions.deltas import Changes
+from peerlane._transfer.bundles import Numbers
+from peerlane._versions.changes import Runs
+from peerlane._versions.group import Group, connected
 from peerlane._versions.manifest import Manifest
-from peerlane._versions.slot import VersionHeader, VersionSlot, read_blob
+from peerlane._versions.ranks import Ranks
+from peerlane._versions.roster import SubscriberInfo
+from peerlane._versions.slot import Stamp
 
 Lent = tuple[Region, str]  # with its device
+
+
+class LentDelta(NamedTuple):
+    runs: Runs
+    lengths: Numbers
+    code: Lent
 
 
 class SharedVersion(NamedTuple):
     """One version, which is kept until the remote reference that asked for it ends."""
 
-    header: VersionHeader
-    changes: Changes | None
-    """If they lead from the version that the client has, and are worth it."""
-    codes: Lent | None
+    stamp: Stamp
+    meta: bytes | None
+    deltas: list[LentDelta]
+    copied: Runs | None
+    """With the deltas, it leads from the version that the client has. None means everything."""
     blocks: list[Lent]
-    """None of them, if the codes say it all."""
+    """None of them, if the deltas say it all."""
 
 
 class _Follower:
-    def __init__(self, slot: VersionSlot, manifest: Manifest) -> None:
-        self.slot, self.manifest, self.version = slot, manifest, 0
+    """Stands for a subscriber on another host."""
+
+    def __init__(self, group: Group) -> None:
+        self.group, self.on_its_host = group, 0
 
     def is_behind(self) -> bool:
-        return self.version < block(self.slot.latest_number())
+        return self.on_its_host < block(self.group.latest()).number
 
 
-async def attach(state: ReferenceState, key: str, spec: Spec) -> Manifest:
-    if not isinstance(memory := offers.own(key), ChannelFile):
+async def attach(state: ReferenceState, key: str, spec: Spec, info: SubscriberInfo) -> Manifest:
+    if not isinstance(ranks := offers.own(key), Ranks):
         raise StaleHandleError("the handle of a publisher is stale: that publisher has closed")
-    slot = state.cleanup.enter_context(contextlib.closing(VersionSlot(memory, spec)))
-    manifest = await suspend(slot.manifest())
-    state.thing = follower = _Follower(slot, manifest)
+    group = await suspend(connected(Group(ranks.files(), spec, info)))
+    state.cleanup.enter_context(contextlib.closing(group))
+    state.thing = follower = _Follower(group)
     state.is_busy = lambda: state.is_in_use and follower.is_behind()
-    return manifest
+    return group.manifest
 
 
-async def wait(state: ReferenceState, least: int, seconds: float | None) -> int:
-    """Waits until the latest version is at least `least`, and returns its number."""
+async def wait(state: ReferenceState, least: int, seconds: float | None) -> Stamp:
+    """Waits until the latest version is at least `least`, and returns it."""
     follower: _Follower = state.thing
-    found = await suspend(follower.slot.latest(least, deadline_of(True, seconds)))
-    return found.header.version
+    return await suspend(follower.group.latest(least, deadline_of(True, seconds)))
 
 
-async def note(state: ReferenceState, version: int, wants_deltas: bool) -> None:
-    """The client has this version."""
-    state.thing.version = version
+async def note(state: ReferenceState, pulled: int, on_host: int, wants_deltas: bool) -> None:
+    """Learns which version the client has pulled, and which it has brought to its host."""
+    follower: _Follower = state.thing
+    follower.on_its_host = on_host
+    follower.group.report(pulled)
     if wants_deltas:
-        state.thing.slot.ask_for_deltas()
+        follower.group.ask_for_deltas()
+
+
+async def hold(
+    state: ReferenceState, follower: int, least: int, exactly: bool, seconds: float | None
+) -> Stamp:
+    """Pins a version until this remote reference ends."""
+    group: Group = state.other(follower).thing.group
+    state.thing = held = await suspend(group.take(least, exactly, True, deadline_of(True, seconds)))
+    return held.parts[0].stamp
 
 
 async def lend(
-    state: ReferenceState, follower_remote_ref: int, version_there: int
+    state: ReferenceState, follower: int, least: int, exactly: bool, base: int
 ) -> SharedVersion:
+    """Lends a version, and its changes since the version `base` if they are worth it."""
+
     def lent(view: View) -> Lent:
         return state.lend(view), view.device.id
 
-    follower: _Follower = state.other(follower_remote_ref).thing
-    slot, manifest = follower.slot, follower.manifest
-    state.thing = found = await suspend(slot.latest(1))
+    group: Group = state.other(follower).thing.group
+    state.thing = held = await suspend(group.take(least, exactly, False, math.inf))
     state.is_busy = lambda: True
-    changes = codes = None
-    if found.changes and found.header.base == version_there:
-        changes, further = read_blob(found.changes)
-        if changes.copied.nbytes > manifest.nbytes // 2:
-            changes = None
-        elif length := int(changes.lengths.sum()):
-            codes = lent(bytes_view(further[:length]))
-    if changes and not changes.copied.nbytes:
-        return SharedVersion(found.header, changes, codes, [])
-    snapshot = slot.snapshot(found.blocks, manifest.devices(), manifest.block_sizes)
-    return SharedVersion(found.header, changes, codes, list(map(lent, snapshot.views)))
+    shared = SharedVersion(held.parts[0].stamp, held.meta, [], None, [])
+    changes = held.changes_since(base)
+    if changes and changes.nbytes <= group.manifest.nbytes // 2:
+        deltas = [LentDelta(*each[:2], lent(bytes_view(each.code))) for each in changes.deltas]
+        shared = shared._replace(deltas=deltas, copied=changes.copied)
+        if not changes.copied.nbytes:
+            return shared
+    return shared._replace(blocks=list(map(lent, held.snapshot().views)))

@@ -1,153 +1,202 @@
-"""`load`: from a safetensors file straight into device memory."""
+"""`load`: from safetensors files straight into device memory."""
 
-import contextlib
+import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias, TypeVar, overload
 
-import numpy as np
 import torch
 
 from peerlane import _native
-from peerlane._arguments import MIB, extents
-from peerlane._arrays import dtypes, tensor_files, views
-from peerlane._arrays.buffer import P2PBuffer
-from peerlane._arrays.tensor_files import BadFileError, Entry
-from peerlane._devices import mapping, registry
-from peerlane._devices.callers import in_thread, on_callers_streams
+from peerlane._arguments import MIB
+from peerlane._arrays.buffer import P2PBuffer, view_of
+from peerlane._arrays.dtypes import DType
+from peerlane._devices import registry
+from peerlane._devices.callers import Caller, on_callers_streams
 from peerlane._devices.device import Device
-from peerlane._devices.host import host_device
-from peerlane._errors import TransferError
 from peerlane._fabric import Fabric
 from peerlane._native import View
-from peerlane._transfer.transfer import Transfer, cancelling
+from peerlane._runtime.waiting import Steps, block, calling, suspend
+from peerlane._transfer.bundles import Bundle, Starts
+from peerlane._transfer.transfer import Transfer, cancelling, until_copied
+from peerlane._versions.matching import Rules
+from peerlane._versions.nest import Arrays
+from peerlane._versions.reading import Casts
+from peerlane._versions.target import PullTarget, check_own_memory
+from peerlane._versions.writing import floating, is_castable
+from peerlane.integrations.torch._checkpoint import Checkpoint
 from peerlane.integrations.torch._tensors import Allocator, DeviceLike, as_tensor, device_of
 
 File: TypeAlias = str | os.PathLike[str]
 Placement: TypeAlias = DeviceLike | Mapping[str, DeviceLike]
 Replicas: TypeAlias = list[Any] | tuple[DeviceLike, ...]
 StateDict: TypeAlias = dict[str, torch.Tensor]
+Rename: TypeAlias = Callable[[str], Any]
 
-_BYTE = np.dtype(np.uint8)
+_Target = TypeVar("_Target")
+
 _GROUP_BYTES = 32 * MIB
 
 
 @overload
-def load(file: File, device: Placement = ..., *, fabric: Fabric | None = ...) -> StateDict: ...
+def load(
+    file: File, device: Placement = ..., *, dtype: Any = ..., fabric: Fabric | None = ...
+) -> StateDict: ...
 @overload
-def load(file: File, device: Replicas, *, fabric: Fabric | None = ...) -> list[StateDict]: ...
-def load(file: File, device: Any = "cpu", *, fabric: Fabric | None = None) -> Any:
-    """The tensors of a safetensors file, by name. On their way they take a few MiB of host memory.
+def load(
+    file: File, device: Replicas, *, dtype: Any = ..., fabric: Fabric | None = ...
+) -> list[StateDict]: ...
+@overload
+def load(
+    file: File,
+    *,
+    into: _Target,
+    dtype: Any = ...,
+    rename: Rename | None = ...,
+    strict: bool = ...,
+    fabric: Fabric | None = ...,
+) -> _Target: ...
+def load(
+    file: File,
+    device: Any = "cpu",
+    *,
+    dtype: Any = None,
+    into: Any = None,
+    rename: Rename | None = None,
+    strict: bool = True,
+    fabric: Fabric | None = None,
+) -> Any:
+    """Returns the tensors of a checkpoint by name. On their way they take a few MiB of host memory.
 
-    `device` is one device; or a dict from the names of modules or tensors to devices, in which
-    `""` stands for the rest; or a list of devices, which gives a list of copies from one reading.
+    Args:
+        file: A safetensors file, or a model's folder or `model.safetensors.index.json`.
+        device: One device; or a dict from the names of modules or tensors to devices, in which `""`
+            stands for the rest; or a list of devices, which gives a list of copies, read once.
+        dtype: The type that floating-point tensors of 16 bits or more are cast to.
+        into: What to fill and return instead, as for `peerlane.subscribe`. Only the bytes that it
+            needs are read. Each of its arrays has the file's type, or `dtype`.
+        rename: With `into`, as for `peerlane.subscribe`.
+        strict: With `into`, as for `peerlane.subscribe`.
+        fabric: The fabric that allocates and copies.
     """
-    loading = _Loading(Path(file), device, Allocator(fabric))
-    with cancelling(loading.transfers):
-        for group in loading.groups():
-            loading.allocate(group)
-            loading.start(group)
-        for transfer in loading.transfers:
-            loading.check(transfer.exception())
-    return loading.result()
+    return block(_load(Path(file), device, into, _rules(rename, strict, dtype), Allocator(fabric)))
 
 
 @on_callers_streams
-async def aload(file: File, device: Any = "cpu", *, fabric: Fabric | None = None) -> Any:
-    loading = await in_thread(_Loading, Path(file), device, Allocator(fabric))
-    with cancelling(loading.transfers):
-        for group in loading.groups():
-            await in_thread(loading.allocate, group)
-            loading.start(group)
-        for transfer in loading.transfers:
-            loading.check(await transfer.aexception())
-    return loading.result()
+async def aload(
+    file: File,
+    device: Any = "cpu",
+    *,
+    dtype: Any = None,
+    into: Any = None,
+    rename: Rename | None = None,
+    strict: bool = True,
+    fabric: Fabric | None = None,
+) -> Any:
+    rules = _rules(rename, strict, dtype)
+    return await suspend(_load(Path(file), device, into, rules, Allocator(fabric)))
+
+
+def _rules(rename: Rename | None, strict: bool, dtype: Any) -> Rules:
+    return Rules(rename, strict, cast_to=floating(dtype), remedy="pass its type as dtype=")
+
+
+def _load(path: Path, device: Any, into: Any, rules: Rules, allocator: Allocator) -> Steps[Any]:
+    if into is None and (rules.rename or not rules.strict):
+        raise ValueError("rename and strict are about the keys of into; pass that too")
+    if into is not None and device != "cpu":
+        raise ValueError("pass into or device, not both: the arrays of into have their devices")
+    checkpoint = yield from calling(Checkpoint, path)
+    with checkpoint.reading():
+        if into is None:
+            return (yield from _Loading(checkpoint, device, rules.cast_to, allocator).run())
+        arrays, (manifest, files) = Arrays(into), checkpoint.as_snapshot()
+        nest = yield from calling(Caller().call, arrays.present)
+        check_own_memory(arrays, nest)
+        by_dotted_keys = rules._replace(rename=rules.rename or str)
+        target = yield from calling(
+            PullTarget, manifest, nest, by_dotted_keys, allocator.fabric.buffers
+        )
+        yield from target.check_ties(files)
+        yield from target.fill(nest, files, None, math.inf)
+    return into
 
 
 class _Loading:
     """Tensors go in groups, so that each group is read while the next is allocated."""
 
-    def __init__(self, path: Path, device: Any, allocator: Allocator) -> None:
-        self._path, self._allocator, self._fabric = path, allocator, allocator.fabric
-        with tensor_files.opened(path) as (file, self._entries):
-            # The mapping only gives the bytes addresses. The engine reads the descriptor, so no
-            # page of the file is touched, and a file that shrinks is an error and not a SIGBUS.
-            size = max((entry.offset + entry.nbytes for entry in self._entries), default=0)
-            self._file = mapping.Mapping(os.dup(file.fileno()), size, writable=False)
-        whole = _BYTE, self._file.address, [size], [1], False, self._file.fd
-        self._whole = _native.make_view(self._file, host_device(0), *whole)
-        self._sources = {entry.name: self._view(entry) for entry in self._entries}
-        self._places = _places(device, list(self._sources))
+    def __init__(
+        self, checkpoint: Checkpoint, device: Any, dtype: DType | None, allocator: Allocator
+    ) -> None:
+        self._tensors, self._dtype, self._allocator = checkpoint.tensors, dtype, allocator
+        self._scheduler = allocator.fabric.scheduler
+        self._places = _places(device, list(self._tensors))
         self._replicas = len(device) if isinstance(device, list | tuple) else None
         self._buffers: dict[tuple[str, Device], P2PBuffer] = {}
-        self.transfers: list[Transfer] = []
+        self._transfers: list[Transfer] = []
 
-    def groups(self) -> Iterator[list[Entry]]:
-        group: list[Entry] = []
-        for entry in self._entries:
-            group.append(entry)
-            if entry.offset + entry.nbytes - group[0].offset >= _GROUP_BYTES:
-                yield group
-                group = []
-        if group:
-            yield group
-
-    def allocate(self, group: list[Entry]) -> None:
-        for place in dict.fromkeys(each for entry in group for each in self._places[entry.name]):
-            names = [entry.name for entry in group if place in self._places[entry.name]]
-            buffers = self._allocator.allocate(place, [self._sources[name] for name in names])
-            self._buffers |= {
-                (name, place): each for name, each in zip(names, buffers, strict=True)
-            }
-
-    def start(self, group: list[Entry]) -> None:
-        """The first copy comes from the file, and the others from the first."""
-        scheduler, copies = self._fabric.scheduler, list(map(self._copies, group))
-        sources = [P2PBuffer(self._sources[entry.name]) for entry in group]
-        self.transfers.append(scheduler.schedule_many(sources, [first for first, *_ in copies]))
-        self.transfers += [scheduler.broadcast(first, rest) for first, *rest in copies if rest]
-
-    def check(self, error: TransferError | None) -> None:
-        if error is None:
-            return
-        if os.fstat(self._file.fd).st_size < self._file.size:
-            raise BadFileError(f"{self._path} was truncated while it was being read") from error
-        raise type(error)(f"cannot load {self._path}: {error}")
-
-    def result(self) -> Any:
+    def run(self) -> Steps[Any]:
+        with cancelling(self._transfers):
+            for group in self._groups():
+                yield from calling(Caller().call, self._allocate, group)
+                yield from self._start(group)
+        yield from until_copied(*self._transfers)
         copies = [
-            {entry.name: self._tensor(entry, replica) for entry in self._entries}
+            {name: self._tensor(name, replica) for name in self._tensors}
             for replica in range(self._replicas or 1)
         ]
         return copies if self._replicas else copies[0]
 
-    def _copies(self, entry: Entry) -> list[P2PBuffer]:
-        return [self._buffers[entry.name, place] for place in self._places[entry.name]]
+    def _groups(self) -> Iterator[list[str]]:
+        group, nbytes = [], 0
+        for name, stored in self._tensors.items():
+            group.append(name)
+            if (nbytes := nbytes + stored.entry.nbytes) >= _GROUP_BYTES:
+                yield group
+                group, nbytes = [], 0
+        if group:
+            yield group
 
-    def _tensor(self, entry: Entry, replica: int) -> Any:
-        tensor = as_tensor(self._buffers[entry.name, self._places[entry.name][replica]])
-        in_pairs = entry.code == "F4" and isinstance(tensor, torch.Tensor)
-        return tensor.view(torch.float4_e2m1fn_x2) if in_pairs else tensor
+    def _allocate(self, group: list[str]) -> None:
+        for place in dict.fromkeys(each for name in group for each in self._places[name]):
+            names = [name for name in group if place in self._places[name]]
+            buffers = self._allocator.allocate(place, list(map(self._like, names)))
+            self._buffers |= {
+                (name, place): each for name, each in zip(names, buffers, strict=True)
+            }
 
-    def _view(self, entry: Entry) -> View:
-        name = dtypes.FLOAT4_PAIR if entry.code == "F4" else entry.dtype_name
-        if name and not hasattr(torch, name):
-            raise BadFileError(
-                f"{self._path} holds {entry.name!r} as {entry.code}, which PyTorch "
-                f"{torch.__version__} does not have; upgrade PyTorch"
+    def _like(self, name: str) -> View:
+        """Returns a view with a result's type and shape, which must never be read."""
+        view = self._tensors[name].view
+        if self._dtype is None or not is_castable(view.dtype):
+            return view
+        layout = self._dtype, view.address, view.shape, [0] * len(view.shape)
+        return _native.make_view((), view.device, *layout, False, -1)
+
+    def _start(self, group: list[str]) -> Steps[None]:
+        """The first copy comes from the file, and the others from the first."""
+        copies = [[self._buffers[name, place] for place in self._places[name]] for name in group]
+        sources = [self._tensors[name].view for name in group]
+        firsts = [first for first, *_ in copies]
+        if self._dtype is None:
+            self._transfers.append(
+                self._scheduler.schedule_many(list(map(P2PBuffer, sources)), firsts)
             )
-        with contextlib.suppress(ValueError):  # an empty tensor can claim any extents
-            shape = extents(entry.shape)
-            if entry.dtype_name:
-                dtype = dtypes.resolve(entry.dtype_name)
-                return views.dense(self._whole, dtype, shape, entry.offset)
-            if entry.code == "F4" and shape[-1] % 2 == 0:
-                return views.dense(self._whole, _BYTE, (*shape[:-1], shape[-1] // 2), entry.offset)
-        raise BadFileError(
-            f"{self._path} holds {entry.name!r} as {entry.code} of shape {entry.shape}, which no "
-            "PyTorch tensor can be; export it with another type or shape"
-        )
+        else:
+            targets = list(map(view_of, firsts))
+            casts = Casts([(a.dtype, b.dtype) for a, b in zip(sources, targets, strict=True)])
+            taken, placed = Starts.of_each(Bundle(sources)), Starts.of_each(Bundle(targets))
+            counts = taken.bundle.sizes // casts.read
+            yield from casts.move(self._scheduler, taken, placed, taken.arrays, counts, math.inf)
+        self._transfers += [
+            self._scheduler.broadcast(first, rest) for first, *rest in copies if rest
+        ]
+
+    def _tensor(self, name: str, replica: int) -> Any:
+        tensor = as_tensor(self._buffers[name, self._places[name][replica]])
+        in_pairs = self._tensors[name].entry.code == "F4" and isinstance(tensor, torch.Tensor)
+        return tensor.view(torch.float4_e2m1fn_x2) if in_pairs else tensor
 
 
 def _places(device: Any, names: list[str]) -> dict[str, list[Device]]:
