@@ -28,8 +28,7 @@ def logits(model, tokens):
 
 def follow_versions(handle, tokens, replies):
     model = blank_model()
-    with pl.Fabric() as fabric:
-        subscriber = fabric.coherence.subscribe(handle, into=model.state_dict())
+    with pl.subscribe(handle, into=model) as subscriber:
         for version in range(2, 2 + STEPS):
             subscriber.pull(timeout=300, version=version)
             replies.put(logits(model, tokens))
@@ -49,8 +48,7 @@ def main():
     tokens = tokenizer("New weights reach every worker.", return_tensors="pt").input_ids
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).to(DEVICE)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    with pl.Fabric() as fabric:
-        publisher = fabric.coherence.publish(model.state_dict())
+    with pl.Fabric() as fabric, pl.publish(model) as publisher:
         streams = fabric.queues.create_queue(DEVICE, DEVICE)
         replies = fabric.queues.create_queue("cpu", "cpu")
         spawn = multiprocessing.get_context("spawn")

@@ -38,7 +38,9 @@ class Piece:
 
     def __init__(self, fabric, device, box, whole, layout):
         self.fabric, self.box, self.pick = fabric, (*box, ...), LAYOUTS[layout]
-        self.memory = fabric.buffers.create(np.zeros((2, *whole[self.box].shape), whole.dtype), device)
+        self.memory = fabric.buffers.create(
+            np.zeros((2, *whole[self.box].shape), whole.dtype), device
+        )
         self.array = self.memory[0] if layout == "dense" else strided(self.memory, self.pick)
         self.shard = pl.Shard(self.array, [side.start for side in box], whole.shape)
 
@@ -77,7 +79,9 @@ def test_any_cuts_on_both_sides_give_the_plain_arrays(fabric, device, dtype):
                 ranks[draw(st.integers(0, len(ranks) - 1))][key].append(piece)
         wanted = {
             key: [
-                Piece(fabric, device, box, whole.astype(dtype), draw(st.sampled_from(target_layouts)))
+                Piece(
+                    fabric, device, box, whole.astype(dtype), draw(st.sampled_from(target_layouts))
+                )
                 for box in draw(st.lists(boxes(whole.shape), min_size=1, max_size=2))
             ]
             for key, whole in plain.items()
@@ -85,7 +89,9 @@ def test_any_cuts_on_both_sides_give_the_plain_arrays(fabric, device, dtype):
         options = {"ranks": len(ranks), "dtype": dtype, "delta": draw(st.booleans())}
         with contextlib.ExitStack() as stack:
             publishers = [
-                stack.enter_context(pl.publish(as_nest(own), name, rank=n, fabric=fabric, **options))
+                stack.enter_context(
+                    pl.publish(as_nest(own), name, rank=n, fabric=fabric, **options)
+                )
                 for n, own in enumerate(ranks)
             ]
             cut = stack.enter_context(pl.subscribe(name, as_nest(wanted), fabric=fabric))

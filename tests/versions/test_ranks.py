@@ -139,7 +139,9 @@ def test_reads_are_spread_over_ranks_that_have_the_same_box(publish, subscribe):
         for rank in (0, 1)
     ]
     (subscriber := subscribe([np.full(9, -1) for _ in range(8)])).pull(0)
-    assert sorted(array[0] for array in subscriber.arrays) == [each.rank for each in ranks for _ in range(4)]
+    assert sorted(array[0] for array in subscriber.arrays) == [
+        each.rank for each in ranks for _ in range(4)
+    ]
 
 
 def test_another_runs_rank_does_not_join(publish, subscribe, live):
@@ -177,7 +179,9 @@ def test_tasks_can_be_ranks(fabric, name, live):
         (pl.Shard(np.ones((2, 3), "f4"), (2, 0), (4, 3)), "disagree on 'w'.*float32 .* on rank 1"),
     ],
 )
-def test_holes_and_disagreements_are_found_before_any_write(publish, subscribe, live, second, message):
+def test_holes_and_disagreements_are_found_before_any_write(
+    publish, subscribe, live, second, message
+):
     into = {"w": np.zeros((4, 3))}
     with publish(half(live, 0), rank=0), publish({"w": second}, rank=1):
         for target in (into, None):
@@ -197,7 +201,9 @@ def test_holes_and_disagreements_are_found_before_any_write(publish, subscribe, 
         ({"rank": 1, "name": None}, "find each other by its name"),
     ],
 )
-def test_a_rank_that_does_not_fit_is_refused_and_harms_nobody(publish, subscribe, live, options, message):
+def test_a_rank_that_does_not_fit_is_refused_and_harms_nobody(
+    publish, subscribe, live, options, message
+):
     with publish(half(live, 0), rank=0):
         with pytest.raises(ValueError, match=message):
             publish(half(live, 1), **options)
@@ -224,5 +230,7 @@ def test_a_shard_that_names_no_box_is_refused(fabric, shard, message):
 
 @pytest.mark.usefixtures("ranks")
 def test_a_subscribers_box_must_lie_in_its_array(subscribe):
-    with pytest.raises(ValueError, match=r"in into, 'w'.* lies outside its array, of shape \(4, 3\)"):
+    with pytest.raises(
+        ValueError, match=r"in into, 'w'.* lies outside its array, of shape \(4, 3\)"
+    ):
         subscribe({"w": pl.Shard(np.ones((2, 3)), (3, 0))})

@@ -165,7 +165,9 @@ def test_a_subscriber_follows_a_restart_from_a_checkpoint(publish, subscribe):
         pulling = threads.submit(subscriber.pull, LIMIT)
         with publish([np.full(3, 5.0)], version=5) as successor:
             assert (pulling.result(LIMIT), into[0][0], subscriber.restarts) == (5, 5, 1)
-            assert [(each.label, each.version) for each in successor.subscribers()] == [("worker", 5)]
+            assert [(each.label, each.version) for each in successor.subscribers()] == [
+                ("worker", 5)
+            ]
 
 
 def test_restarts_leave_no_descriptor_or_mapping_behind(publish, subscribe):

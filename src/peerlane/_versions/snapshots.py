@@ -30,7 +30,8 @@ class Snapshots:
         return len(self._all)
 
     def of(self, stamp: Stamp) -> Snapshot:
-        return next(each for each in self._all if each.stamp == stamp)
+        # A rank whose shards are all empty has one snapshot, without blocks, for all versions.
+        return next(each for each in self._all if each.stamp == stamp or not each.blocks)
 
     def spare(self) -> Steps[Snapshot]:
         """Returns one that nobody reads, and that nobody can begin to read."""

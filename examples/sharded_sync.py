@@ -1,0 +1,133 @@
+"""Trains a small Llama under FSDP2 while two tensor-parallel workers follow its weights.
+
+The trainer's two ranks hold rows of float32. The workers hold bfloat16, cut by heads or columns,
+with q, k and v fused, and gate and up. Halfway a rank is killed, and torchrun restarts the trainer
+from an earlier checkpoint. Each version that a worker gets must equal its checkpoint, bit for bit.
+"""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing.errors import record
+from torch.distributed.fsdp import fully_shard
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import peerlane as pl
+
+STEPS, KILLED_AT, RESUMED_FROM, WORKERS = 5, 4, 2, 2
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+def llama():
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 160}
+    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **sizes, **heads))
+
+
+@record
+def train(folder):
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model, is_restarted = llama(), os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
+    first = RESUMED_FROM if is_restarted else 1
+    if is_restarted:
+        model.load_state_dict(torch.load(folder / f"{first}.pt"))
+    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in *model.model.layers, model:
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    tokens = torch.tensor([list(b"New weights reach every worker.")]).roll(dist.get_rank())
+
+    def save(step):  # only the checkpoint gathers
+        state = {key: value.full_tensor() for key, value in model.state_dict().items()}
+        if dist.get_rank() == 0:
+            torch.save(state, folder / f"{step}.pt")
+
+    save(first)
+    publisher = pl.publish(model, folder.name, dtype=torch.bfloat16, version=first)
+    for step in range(first, STEPS + 1):
+        if step > first:
+            model(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            save(step)
+            publisher.update()
+        publisher.wait(subscribers=WORKERS, timeout=300)  # so that they check every version
+        dist.barrier()
+        if step == KILLED_AT and not is_restarted and dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+    dist.destroy_process_group()
+
+
+def cut(key, whole, rank):
+    """Returns a worker's part of a weight, and where that starts in the whole."""
+    if whole.ndim == 1:
+        return whole, (0,)
+    axis = int("o_proj" in key or "down_proj" in key)
+    part = whole.chunk(WORKERS, axis)[rank]
+    return part, tuple(rank * part.shape[axis] * (each == axis) for each in range(2))
+
+
+def fused_key(key):
+    for fused, parts in FUSED.items():
+        for part in parts:
+            key = key.replace(f".{part}.", f".{fused}.")
+    return key
+
+
+def workers_weights(state, rank):
+    """Returns what a worker holds of a whole model."""
+    parts = {}
+    for key, whole in state.items():
+        parts.setdefault(fused_key(key), []).append(cut(key, whole, rank)[0])
+    return {key: torch.cat(each).bfloat16() for key, each in parts.items()}
+
+
+def work(folder, rank):
+    state = llama().state_dict()
+    weights, filled, shards = workers_weights(state, rank), {}, {}
+    for key, whole in state.items():  # each published key is some rows of a worker's weight
+        (part, offset), own = cut(key, whole, rank), fused_key(key)
+        start = filled.get(own, 0)
+        filled[own] = start + len(part)
+        shards[key] = pl.Shard(weights[own][start : filled[own]], offset)
+
+    subscriber = pl.subscribe(folder.name, into=shards, wait=300, reconnect=True)
+    seen = []
+    while STEPS not in seen:
+        seen.append(version := subscriber.pull(timeout=300))
+        expected = workers_weights(torch.load(folder / f"{version}.pt"), rank)
+        assert all(torch.equal(weights[key], expected[key]) for key in weights)
+    assert seen == [*range(1, KILLED_AT + 1), *range(RESUMED_FROM, STEPS + 1)]
+    print(f"worker {rank} has had versions {seen}, each bit for bit")
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        fork = multiprocessing.get_context("fork")
+        workers = [
+            fork.Process(target=work, args=(Path(folder), rank), daemon=True)
+            for rank in range(WORKERS)
+        ]
+        for worker in workers:
+            worker.start()
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+        torchrun += ["--standalone", "--local-addr=localhost", "--max-restarts=1"]
+        torchrun += [f"--log-dir={folder}", "--redirects=2"]
+        # With a store that outlives them, restarted ranks would find the dead ones' addresses.
+        own_store = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        subprocess.run([*torchrun, __file__, folder], env=os.environ | own_store, check=True)
+        for worker in workers:
+            worker.join()
+            assert worker.exitcode == 0
+
+
+if __name__ == "__main__":
+    train(Path(sys.argv[1])) if dist.is_torchelastic_launched() else main()
