@@ -94,6 +94,7 @@ bench-rehearsal: .venv/built
 
 soak: .venv/built .venv/extra-test
 	$(BIN)/python tests/queues/soak.py --kills 1000
+	cd tests && ../$(BIN)/python -m versions.soak
 	cd tests && ../$(BIN)/python -m faults.soak $(ARGS)
 
 dist: .venv/built .venv/extra-dist

@@ -10,7 +10,17 @@ import numpy as np
 import torch
 
 import peerlane as pl
-from benchmarks import copies, footprint, planning, pytorch, replicas, scale, scheduling, weights
+from benchmarks import (
+    copies,
+    footprint,
+    planning,
+    pytorch,
+    replicas,
+    resharding,
+    scale,
+    scheduling,
+    weights,
+)
 from benchmarks.timing import HEADER, rewrite
 
 CASES = {
@@ -27,6 +37,9 @@ CASES = {
         scheduling.tracing,
         planning.broadcast_planning,
         weights.weight_sync,
+        resharding.resharding,
+        resharding.modules,
+        resharding.overlap_planning,
         replicas.stale_ranges,
         replicas.placement,
         pytorch.data_loader,

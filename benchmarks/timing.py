@@ -88,6 +88,8 @@ def against_fastest(
 
 
 def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds * 1e3:.0f} ms"
     return f"{seconds * 1e6:.3g} µs" if seconds < 1e-3 else f"{seconds * 1e3:.3g} ms"
 
 

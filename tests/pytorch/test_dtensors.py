@@ -7,16 +7,17 @@ import pytest
 pytest.importorskip("torch.distributed.tensor")
 
 SETUP = """
-import datetime, multiprocessing, warnings
+import datetime, logging, multiprocessing, warnings
 import torch, torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import *
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 warnings.simplefilter("ignore")
+logging.disable(logging.WARNING)  # PyTorch finds its own gathers slow
 name = f"{os.getpid()} dtensors"
 
 def mesh(*shape):
-    return init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp")[: len(shape)])
+    return dist.init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp")[: len(shape)])
 
 def rank(number):
     options = dict(rank=number, world_size=4, timeout=datetime.timedelta(seconds=60))
