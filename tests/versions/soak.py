@@ -60,14 +60,12 @@ class Soak:
 
     def fork(self, work, number):
         seed = self.random.random()
-        if pid := os.fork():
-            return pid
-        faulthandler.register(signal.SIGUSR1)
-        with (
-            as_a_process(self),
-            contextlib.suppress(pl.PeerLostError if work == self.train else ()),
-        ):
-            work(number, random.Random(seed))
+        if not (pid := os.fork()):
+            faulthandler.register(signal.SIGUSR1)
+            expected = pl.PeerLostError if work == self.train else ()
+            with as_a_process(self), contextlib.suppress(expected):
+                work(number, random.Random(seed))
+        return pid
 
     def train(self, rank, chance):
         interrupt_within(pl.Publisher.update)
