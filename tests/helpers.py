@@ -57,7 +57,8 @@ def strided(buffer, pick):
         return pick(buffer.numpy())
     interface = buffer.__cuda_array_interface__
     picked = pick(np.asarray(SimpleNamespace(__array_interface__=interface)))  # never read
-    return SimpleNamespace(owner=buffer, __cuda_array_interface__=picked.__array_interface__)
+    picked = picked.__array_interface__ | ({} if picked.size else {"data": (0, False)})
+    return SimpleNamespace(owner=buffer, __cuda_array_interface__=picked)
 
 
 def wait_until(condition, seconds=LIMIT):

@@ -114,6 +114,37 @@ def test_it_waits_times_out_and_ends_as_on_one_host(lasting):
         worker.run("fabric.coherence.subscribe(handle)")
 
 
+def test_ranks_are_followed_and_know_who_has_fetched_and_pulled(lasting):
+    _, trainer, first, second = lasting
+    trainer.run("""
+        whole = np.zeros((4, 6), "f4")
+        halves = [{"w": pl.Shard(whole[2 * n :][:2], (2 * n, 0), whole.shape)} for n in (0, 1)]
+        ranks = [pl.publish(halves[n], "w", rank=n, ranks=2, fabric=fabric) for n in (0, 1)]
+
+        def step():
+            whole[:] += np.arange(24).reshape(4, 6)
+            return [rank.update(meta=whole.tolist()) for rank in ranks]
+    """)
+    for number, worker in enumerate((first, second)):
+        worker.run(
+            f"""
+            into = {{"w": pl.Shard(own := np.zeros((4, 3), "f4"), (0, {3 * number}))}}
+            weights = pl.subscribe(handle, into, label={number}, fabric=fabric)
+            """,
+            handle=trainer.pickled(f"ranks[{number}]"),
+        )
+    trainer.run("step()")
+    assert first.run("weights.fetch(LIMIT), weights.version") == (2, 0)
+    assert trainer.run("step(); step()") == [4, 4]
+    for columns, worker in ((slice(3, 6), second), (slice(3), first)):
+        assert worker.run("weights.pull(LIMIT, version=2)") == 2
+        assert worker.run("own.tolist()") == [row[columns] for row in worker.run("weights.meta")]
+    trainer.run("ranks[1].wait(2, subscribers=2, timeout=LIMIT)")
+    assert first.run("weights.pull(LIMIT)") == 4
+    with pytest.raises(TimeoutError, match=r"'1', process \d+ on .*, at version 2"):
+        trainer.run("ranks[0].wait(timeout=0.2)")
+
+
 def test_many_small_arrays_and_a_link_that_asks_for_deltas(lasting):
     _, trainer, worker, _ = lasting
     trainer.run("many = list(pattern((5000, 256), 'u2')); small = fabric.coherence.publish(many)")

@@ -169,3 +169,16 @@ def test_it_is_an_extra_and_opens_no_socket(run_program):
         list(FabricCollector(fabric).collect())
     """
     assert run_program(code).endswith('pip install "peerlane[metrics]"')
+
+
+def test_it_shows_who_has_which_version(fabric):
+    publisher = pl.publish([np.ones(4)], name := f'"{os.getpid()}"\n', fabric=fabric)
+    subscribers = [pl.subscribe(name, label=label, fabric=fabric) for label in ("a", None, None)]
+    for subscriber in subscribers:
+        subscriber.pull(0)
+        publisher.update()
+    samples = scrape(registry_of(fabric))
+    assert value(samples, "publisher_version", publisher=name, rank="0") == 4
+    assert value(samples, "publisher_moved_bytes_total") == 4 * 32
+    assert value(samples, "subscriber_version", label="a", pid=str(os.getpid())) == 1
+    assert value(samples, "subscriber_version", label="") == 2  # of two, the one that lags

@@ -281,3 +281,31 @@ def test_a_thread_that_drops_tensors_spoils_no_capture(fabric):
         dropper.start(), dropper.join(LIMIT)
         tensor.add_(1)
         assert torch.cuda.is_current_stream_capturing()
+
+
+@pytest.mark.parametrize("snapshot_device", [None, "cuda:0"])
+@pytest.mark.parametrize("cast_by", ["publisher", "subscriber"])
+def test_shards_on_gpus_are_cast_and_cut_anew(fabric, second, snapshot_device, cast_by):
+    whole, name = torch.randn(64, 32), f"{threading.get_native_id()} {snapshot_device} {cast_by}"
+    halves = [half.to(on) for half, on in zip(whole.chunk(2), ("cuda:0", second), strict=True)]
+    options = {"dtype": torch.bfloat16} if cast_by == "publisher" else {}
+    options |= {"ranks": 2, "snapshot_device": snapshot_device, "fabric": fabric}
+    ranks = [
+        pl.publish({"w": pl.Shard(half, (32 * rank, 0), whole.shape)}, name, rank=rank, **options)
+        for rank, half in enumerate(halves)
+    ]
+    fused = torch.zeros(128, 16, dtype=torch.bfloat16).to(second)
+    subscriber = pl.subscribe(name, {"w": pl.Shard(fused[64:], (0, 16))}, cast=True, fabric=fabric)
+    for changed in None, {"w": slice(32)}, {"w": slice(32)}:
+        late_ones(halves[0]), whole[:32].add_(1)
+        assert {rank.update(changed) for rank in ranks} == {subscriber.pull(LIMIT)}
+        assert torch.equal(fused.cpu()[64:], whole[:, 16:].bfloat16())
+    assert not fused.cpu()[:64].any()
+    assert subscriber.statistics().partial_pulls == 2
+
+
+def test_a_module_on_a_gpu_is_loaded_with_a_cast(tmp_path):
+    save_file(state := torch.nn.Linear(64, 32).state_dict(), tmp_path / "model.safetensors")
+    model = load(tmp_path, into=torch.nn.Linear(64, 32).bfloat16().cuda(), dtype=torch.bfloat16)
+    for tensors in model.state_dict(), load(tmp_path, "cuda", dtype=torch.bfloat16):
+        assert all(torch.equal(tensors[key].cpu(), state[key].bfloat16()) for key in state)

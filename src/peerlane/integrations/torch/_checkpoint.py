@@ -32,6 +32,11 @@ class Stored(NamedTuple):
     entry: Entry
     file: int
     view: View
+    """Pairs of 4-bit floats are bytes in it."""
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return dtypes.from_torch(dtypes.FLOAT4_PAIR) if self.entry.code == "F4" else self.view.dtype
 
 
 class Checkpoint:
@@ -56,7 +61,7 @@ class Checkpoint:
     def as_snapshot(self) -> tuple[Manifest, Bundle]:
         """Describes it as a published version, in which each file is a block."""
         stored, count = self.tensors.values(), len(self.tensors)
-        types = [(each.view.dtype, each.view.shape) for each in stored]
+        types = [(each.dtype, each.view.shape) for each in stored]
         keys = Keys(
             [(name,) for name in self.tensors], types, ["torch"] * count, [True] * count, []
         )
