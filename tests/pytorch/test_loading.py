@@ -134,7 +134,7 @@ DAMAGE = {
     "is too long": WHOLE + b"\n",
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\n",
     "a web page": b"\n<!DOCTYPE html>",
-    "a sharded model's index": b'{"weight_map": {}}',
+    "a sharded model is loaded by its folder": b'{"weight_map": {}}',
     "torch.load": checkpoint(),
     "gzip": gzip.compress(WHOLE[:5000], mtime=0),
     "its start is damaged": pattern(1000).tobytes(),
@@ -175,8 +175,8 @@ def test_a_type_that_pytorch_lacks_is_refused_at_once(
 
 def test_what_is_no_file_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    for path in (tmp_path, tmp_path / "pipe"):
-        with pytest.raises(BadFileError, match="not a regular file"):
+    for path, cause in (tmp_path, "a folder without"), (tmp_path / "pipe", "not a regular file"):
+        with pytest.raises(BadFileError, match=cause):
             load(path)
     with pytest.raises(FileNotFoundError):
         load(tmp_path / "missing")

@@ -69,10 +69,10 @@ def test_no_task_faults_large_memory_in_on_its_loop(fabric, monkeypatch):
 def test_looking_at_the_latest_version_takes_no_lock(fabric, monkeypatch):
     publisher = fabric.coherence.publish([np.zeros(9)])
     subscriber = fabric.coherence.subscribe(publisher.handle)
-    with monkeypatch.context() as patch:
-        patch.setattr(Endpoint, "peek", None)
-        for number in (2, 3, 9, 2**63):
-            publisher.update(version=number)
+    for number in (2, 3, 9, 2**63):
+        publisher.update(version=number)
+        with monkeypatch.context() as patch:
+            patch.setattr(Endpoint, "peek", None)
             assert subscriber.latest_version == number
     publisher.update(version=2**70)
     publisher.close()

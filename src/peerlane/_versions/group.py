@@ -235,6 +235,7 @@ def until_found(
     check_open: Callable[[], None],
 ) -> Steps[Group]:
     """Waits for a name, and for all its ranks. A handle that is stale stays so."""
+    may_wait = deadline > time.monotonic()
     while True:
         check_open()
         try:
@@ -242,7 +243,7 @@ def until_found(
                 yield from connected((yield from calling(find, source, info, PATIENCE_SECONDS)))
             )
         except StaleHandleError as error:
-            if not (isinstance(source, str) or isinstance(error, NotUpError)):
+            if not (may_wait and (isinstance(source, str) or isinstance(error, NotUpError))):
                 raise
             if (left := deadline - time.monotonic()) <= 0:
                 raise NotUpError(str(error)) from None

@@ -31,7 +31,8 @@ class Snapshots:
 
     def of(self, stamp: Stamp) -> Snapshot:
         # A rank whose shards are all empty has one snapshot, without blocks, for all versions.
-        return next(each for each in self._all if each.stamp == stamp or not each.blocks)
+        (found,) = (each for each in self._all if each.stamp == stamp or not each.blocks)
+        return found
 
     def spare(self) -> Steps[Snapshot]:
         """Returns one that nobody reads, and that nobody can begin to read."""
