@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import peerlane as pl
 from benchmarks.timing import Row, against_fastest, duration, in_turns
@@ -59,7 +60,10 @@ class Process:
                 dist.send(columns.contiguous(), 2 + self.rank)
 
     def checkpoint(self) -> None:
-        place = {"checkpoint_id": self.folder / "step", "process_group": self.mesh.get_group()}
+        place = {
+            "checkpoint_id": self.folder / str(self.steps),
+            "process_group": self.mesh.get_group(),
+        }
         if not self.is_worker:
             dcp.save({key: tensor.bfloat16() for key, tensor in self.state.items()}, **place)
         dist.barrier()
@@ -79,6 +83,8 @@ class Process:
 
     def time(self, way: Callable[[], None], *, arrives: bool = True) -> float:
         """The seconds from the end of a step until the last process has done its part."""
+        dist.barrier()
+        shutil.rmtree(self.folder / str(self.steps), ignore_errors=True)
         self.steps += 1
         if not self.is_worker:
             for tensor in self.state.values():
@@ -133,10 +139,11 @@ def resharding(fabric: pl.Fabric) -> Iterator[Row]:
 
 
 def modules(fabric: pl.Fabric) -> Iterator[Row]:
+    config, models = AutoConfig.from_pretrained("openai-community/gpt2"), []
+
     def timer(form: Callable[[Any], Any]) -> Callable[[], float]:
-        trainer, worker = (
-            AutoModelForCausalLM.from_pretrained("openai-community/gpt2") for _ in range(2)
-        )
+        models.extend(AutoModelForCausalLM.from_config(config) for _ in range(2))
+        trainer, worker = models[-2:]
         publisher = pl.publish(form(trainer), fabric=fabric)
         subscriber = pl.subscribe(publisher.handle, form(worker), fabric=fabric)
 

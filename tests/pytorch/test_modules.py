@@ -65,7 +65,7 @@ def test_a_state_dict_that_its_model_has_left_gets_a_warning(fabric, side):
     publisher = pl.publish(trainer.state_dict(), fabric=fabric)
     subscriber = pl.subscribe(publisher.handle, worker.state_dict(), fabric=fabric)
     give_new_memory(trainer if side == "publisher" else worker)
-    with pytest.warns(UserWarning, match="new memory for '0.weight'.* pass the module"):
+    with pytest.warns(UserWarning, match="the memory of '0.weight'.* pass the module"):
         subscriber.pull(LIMIT, version=publisher.update())
 
 

@@ -167,8 +167,8 @@ class Arrays:
         if self._left and (key := self._left()):
             self._left = None
             warnings.warn(
-                f"the model has taken new memory for {key} since state_dict() was called, as in an "
-                "offload or a cast, so that tensor no longer is its weight; pass the module "
+                f"since state_dict() was called, the model has let go of the memory of {key}, as "
+                "in an offload or a cast, so that tensor no longer is its weight; pass the module "
                 "itself, or a function that returns its state_dict()",
                 stacklevel=2,
             )
