@@ -12,7 +12,7 @@ WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
 DRIVER := $(shell $(PYTHON) -c 'import ctypes; print(ctypes.CDLL("libcuda.so.1"))' >/dev/null 2>&1 && echo yes)
 
 .PHONY: run set-up test test-cluster test-gpu test-torch-cuda test-gvisor test-oldest \
-    test-newest lint format sanitize check-ring fuzz soak bench bench-queues bench-cluster \
+    test-newest test-vllm bench-vllm lint format sanitize check-ring fuzz soak bench bench-queues bench-cluster \
     bench-rehearsal dist test-dist docs clean
 
 run: .venv/built $(if $(DRIVER),.venv/extra-cuda)
@@ -57,6 +57,11 @@ test-gvisor: .venv/built .venv/extra-test .venv/extra-cuda
 test-oldest test-newest:
 	tests/checks/versions/run $(@:test-%=%) $(ARGS)
 
+# As root.
+BESIDE_VLLM := tests/checks/vllm/run
+test-vllm: build/vllm/peerlane
+	$(BESIDE_VLLM) pytest tests/checks/vllm $(ARGS)
+
 lint: .venv/built .venv/extra-lint .venv/extra-test  # mypy reads PyTorch's types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -88,6 +93,9 @@ bench-queues: .venv/built .venv/extra-test .venv/extra-peers
 
 bench-cluster: $(CLUSTER)
 	PYTHONPATH=tests:tests/cluster $(BIN)/python -m benchmarks.cluster --write docs/cluster.md
+
+bench-vllm: build/vllm/peerlane
+	$(BESIDE_VLLM) python -m benchmarks.vllm_updates --write docs/vllm.md
 
 bench-rehearsal: .venv/built
 	$(BIN)/python -m benchmarks.rehearsal --write docs/routing.md
@@ -138,6 +146,15 @@ requirements = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pypro
     | .venv/built .venv/extra-test .venv/extra-cuda
 	@echo "Setting up PyTorch's CUDA build for the stand-in driver"
 	@$(BIN)/python tests/stand_in/torch_cuda/set_up.py $(@D)
+	@touch $@
+
+build/vllm/kernels.so: tests/checks/vllm/set-up $(wildcard tests/checks/vllm/platform/*/*.py)
+	@echo "Setting up vLLM for the CPU"
+	@PYTHON="$(PYTHON)" tests/checks/vllm/set-up $(@D)
+
+build/vllm/peerlane: build/vllm/kernels.so pyproject.toml CMakeLists.txt $(NATIVE)
+	@$(@D)/bin/pip install --quiet --disable-pip-version-check --editable .
+	@$(@D)/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include model.safetensors
 	@touch $@
 
 # NIXL asks for any PyTorch, and would get one of several GB.

@@ -21,6 +21,7 @@ nav:
       - Clusters: cluster.md
       - ray.md
       - pytorch.md
+      - vLLM: vllm.md
       - observing.md
       - troubleshooting.md
   - Look-up:

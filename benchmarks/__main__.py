@@ -1,13 +1,7 @@
 """Runs the benchmarks and prints their table: `python -m benchmarks [NAME...] [--write FILE]`."""
 
 import argparse
-import os
-import platform
-import re
 from pathlib import Path
-
-import numpy as np
-import torch
 
 import peerlane as pl
 from benchmarks import (
@@ -21,7 +15,7 @@ from benchmarks import (
     scheduling,
     weights,
 )
-from benchmarks.timing import HEADER, rewrite
+from benchmarks.timing import HEADER, machine, rewrite
 
 CASES = {
     case.__name__: case
@@ -50,16 +44,6 @@ CASES = {
         footprint.idle,
     )
 }
-
-
-def machine() -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    kernel = ".".join(platform.release().split(".")[:2])
-    return (
-        f"Measured on {len(os.sched_getaffinity(0))} cores of "
-        f"{model[1] if model else platform.machine()}, with no GPU in use: Linux {kernel}, "
-        f"Python {platform.python_version()}, NumPy {np.__version__}, PyTorch {torch.__version__}."
-    )
 
 
 def main() -> None:

@@ -1,9 +1,13 @@
 """Times rivals in turns, so that a machine that drifts treats them alike."""
 
+import os
+import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +61,16 @@ def in_turns(
     """The medians of calls that time themselves."""
     timed = [{name: timer() for name, timer in timers.items()} for _ in range(warm_ups + rounds)]
     return {name: statistics.median(each[name] for each in timed[warm_ups:]) for name in timers}
+
+
+def machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    kernel = ".".join(platform.release().split(".")[:2])
+    return (
+        f"Measured on {len(os.sched_getaffinity(0))} cores of "
+        f"{model[1] if model else platform.machine()}, with no GPU in use: Linux {kernel}, "
+        f"Python {platform.python_version()}, NumPy {version('numpy')}, PyTorch {version('torch')}."
+    )
 
 
 def rewrite(page: Path, command: str, lines: Iterable[str]) -> None:

@@ -37,6 +37,22 @@ jobs:
       # As root, since Ray's tests run in network namespaces.
       - run: sudo env "PATH=$PATH" make ${{ matrix.target }}
 
+  vllm:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: actions/cache@v4
+        with:
+          path: build/vllm
+          key: vllm-${{ hashFiles('tests/checks/vllm/set-up', 'tests/checks/vllm/platform/**') }}
+      - run: touch --no-create build/vllm/kernels.so || true # a checkout is newer than any cache
+      # As root, since it runs in a network namespace.
+      - run: sudo env "PATH=$PATH" make test-vllm
+
   wheels:
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 40

@@ -48,6 +48,7 @@ from peerlane._versions.ranks import PublisherHandle
 from peerlane._versions.roster import SubscriberInfo
 from peerlane._versions.shards import Shard, Shards
 from peerlane._versions.subscriber import Subscriber, SubscriberStatistics
+from peerlane._versions.weights import Weights
 from peerlane._weights import apublish, asubscribe, publish, subscribe
 
 __all__ = [
@@ -116,6 +117,7 @@ __all__ = [
     "TransferStrategy",
     "UnknownDeviceError",
     "VersionGoneError",
+    "Weights",
     "apublish",
     "asubscribe",
     "default_fabric",

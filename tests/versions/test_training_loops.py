@@ -197,3 +197,23 @@ def test_after_skipped_versions_only_what_changed_in_them_is_copied(publish, sub
     assert subscriber.pull(0) == 5
     assert all(same(subscriber.arrays[key], live[key]) for key in live)
     assert subscriber.statistics().bytes_moved - before == 2 * live["a"].nbytes
+
+
+def test_load_can_copy_the_parts_that_it_has_a_place_for(publish, subscribe):
+    live = {"a": np.arange(12.0).reshape(3, 4), "b": {"c": np.ones(2, "i4")}}
+    publisher, subscriber = publish(live), subscribe(rename=str.upper, cast=True)
+    corner = np.zeros((2, 2), "f4")
+
+    def load(weights):
+        assert weights.types == {"A": (np.float64, (3, 4)), "B.C": (np.int32, (2,))}
+        weights.copy_into({"A": pl.Shard(corner, (1, 2))})
+        assert weights.array("B.C").tolist() == [1, 1]
+
+    for pulls in 1, 2:
+        assert subscriber.pull(0, load=load) == pulls
+        assert corner.tolist() == live["a"][1:, 2:].tolist()
+        assert subscriber.statistics().bytes_moved == pulls * 4 * 8
+        live["a"] += 1
+        publisher.update()
+    with pytest.raises(ValueError, match="'a', which is not among the published keys"):
+        subscriber.pull(0, load=lambda weights: weights.copy_into({"a": corner}))

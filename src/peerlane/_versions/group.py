@@ -134,8 +134,9 @@ class Group:
         for slot in self.slots:
             slot.ask_for_deltas()
 
-    def is_over(self) -> bool:
-        return Progress(self.slots).ending() is not None
+    def ending(self) -> Exception | None:
+        """Returns why there will be no further version, if so."""
+        return Progress(self.slots).ending()
 
     def latest(self, least: int = 0, deadline: float = math.inf) -> Steps[Stamp]:
         """Waits until the latest whole version is at least `least`, and returns it."""

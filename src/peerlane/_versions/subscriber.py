@@ -5,7 +5,7 @@ import functools
 import logging
 import pickle
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -35,9 +35,10 @@ from peerlane._versions.nest import Arrays, Nest
 from peerlane._versions.ranks import PublisherHandle
 from peerlane._versions.roster import SubscriberInfo
 from peerlane._versions.target import PullTarget, check_own_memory
+from peerlane._versions.weights import Loading, Weights
 from peerlane._versions.wholes import Wholes
 
-Loader: TypeAlias = Callable[[Iterator[tuple[Any, Any]]], object]
+Loader: TypeAlias = Callable[[Weights], object]
 
 # Finding and applying a delta takes about as long as sending everything at twice this rate.
 _DELTAS_BELOW_GB_PER_S = 1.0
@@ -79,6 +80,7 @@ class Subscriber(Component):
 
     _group: Group
     _pull_target: PullTarget | None = None
+    _loading: Loading | None = None
     _fetched: Held | None = None
     _name: str | None = None
     _identity: str | None = None
@@ -167,8 +169,8 @@ class Subscriber(Component):
         of the newest version, and does not wait for a newer one. `verify` compares the arrays with
         the version afterwards, copies again once, and then raises `TransferError`.
 
-        `load` gets the version in place of `.arrays`, as an iterator of `(key, whole array)`. Each
-        array is valid until the next.
+        `load` gets the version in place of `.arrays`, as `Weights`: an iterator of keys and whole
+        arrays.
         """
         return block(self._pull(timeout, PullOptions(version, whole, load, verify)))
 
@@ -243,15 +245,18 @@ class Subscriber(Component):
     # Taking a version
 
     def _take(
-        self, asked: int | None, again: bool, pinned: bool, deadline: float
+        self, asked: int | None, again: bool, pinned: bool, deadline: float, patient: bool = True
     ) -> Steps[Held | None]:
-        """Returns None if the arrays hold the version that is asked for, unless `again`."""
+        """Returns None if the arrays hold the version that is asked for, unless `again`.
+
+        Unless it is `patient`, it follows only a successor that is there already.
+        """
         asked = None if asked is None else at_least(1, "version", asked)
         while True:
             self._check_open()
             if (fetched := self._fetched) and fetched.number == asked:
                 return fetched
-            if self._options.reconnect and self._group.is_over():
+            if self._options.reconnect and self._group.ending():
                 yield from self._follow_successor(deadline)
             if asked == self._base and not again:
                 return None
@@ -260,7 +265,7 @@ class Subscriber(Component):
             try:
                 return (yield from source.take(least, asked is not None, pinned, deadline))
             except (ShutDown, PeerLostError, VersionGoneError) as error:
-                if not (self._options.reconnect and source.is_over()):
+                if not (patient and self._options.reconnect and source.ending()):
                     raise
                 if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"no successor has come in time, after: {error}") from None
@@ -297,8 +302,11 @@ class Subscriber(Component):
             return True  # another thread has been quicker
         if options.load:
             self._forget(own_arrays=True)
-            arrays = self._wholes.one_by_one(held, self._device, self._rules.rename)
-            yield from calling(Caller().call, options.load, arrays)
+            if self._loading is None or self._loading.wholes is not self._wholes:
+                self._loading = Loading(self._wholes, self._rules, self._device, self._buffers)
+            before = self._loading.bytes_moved
+            yield from calling(Caller().call, options.load, Weights(self._loading, held))
+            self._bytes_moved += self._loading.bytes_moved - before
         elif self._has_into or not (self._device is None or self._wholes.lie_on(self._device)):
             yield from self._copy(held, held.snapshot(), options, deadline)
         else:
@@ -413,6 +421,23 @@ def pulling(subscriber: Subscriber, timeout: float | None, **options: Any) -> St
 
 def fetching(subscriber: Subscriber, timeout: float | None, version: int | None) -> Steps[int]:
     return subscriber._fetch(timeout, version)
+
+
+def fetching_now(
+    subscriber: Subscriber, timeout: float | None, version: int | None
+) -> Steps[tuple[object, int]]:
+    """Fetches for an engine, which serves nothing meanwhile. Returns the run, and the number.
+
+    It waits for no successor, and without `version` for nothing: it takes the newest there is.
+    """
+    kept, subscriber._fetched = subscriber._fetched, None  # which may be of an earlier run
+    held = yield from subscriber._take(version, True, True, deadline_of(True, timeout), False)
+    del kept
+    assert held is not None
+    if version is None and held.number == subscriber._base and (ending := held.group.ending()):
+        raise ending
+    subscriber._fetched = held
+    return held.group.identity, held.number
 
 
 def following(subscriber: Subscriber, successor: PublisherHandle) -> Steps[None]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,17 +17,16 @@ from peerlane._runtime.waiting import Steps, block
 from peerlane._transfer.bundles import Bundle
 from peerlane._versions.group import Held
 from peerlane._versions.manifest import Manifest, as_library
-from peerlane._versions.matching import renamed
 from peerlane._versions.reading import Reading, Targets
 
 
 class Wholes:
     def __init__(self, manifest: Manifest, buffers: P2PBufferFactory) -> None:
-        self._manifest, self._buffers = manifest, buffers
+        self.manifest, self._buffers = manifest, buffers
 
     def lie_on(self, device: Device) -> bool:
         """Tells whether a snapshot has all arrays whole, and on this device."""
-        return not self._are_sharded and set(self._manifest.devices()) == {device}
+        return not self._are_sharded and set(self.manifest.devices()) == {device}
 
     def check_for_holes(self) -> None:
         if self._are_sharded:
@@ -42,7 +41,7 @@ class Wholes:
         """Returns a function that makes the nest, and the bytes that had to be copied for it."""
         if not self._are_sharded:
             snapshots = self._shared(held)
-            return functools.partial(self._manifest.rebuild, *snapshots, writable=False), 0
+            return functools.partial(self.manifest.rebuild, *snapshots, writable=False), 0
         reading, (unsharded, memory) = self._reading, self._allocated(host_device(0))
         keys = np.arange(len(unsharded.aliases))
         targets = Targets(Bundle([unsharded.view(memory, key) for key in keys.tolist()]), keys)
@@ -51,12 +50,9 @@ class Wholes:
         make = functools.partial(unsharded.rebuild, memory, memory, writable=False)
         return make, reading.nbytes(runs)
 
-    def one_by_one(
-        self, held: Held, device: Device | None, rename: Callable[[Any], Any] | None
-    ) -> Iterator[tuple[Any, Any]]:
-        """Returns an iterator over keys and arrays, which joins each when it is asked for."""
-        manifest, keys = self._manifest, renamed(self._manifest.keys.paths, rename)
-        snapshot, for_tensors = self._shared(held)
+    def one_by_one(self, held: Held, device: Device | None) -> Callable[[int], Any]:
+        """Returns a function from a key's number to its array, which it joins if need be."""
+        manifest, (snapshot, for_tensors) = self.manifest, self._shared(held)
 
         def array(key: int) -> Any:
             library, shard = manifest.keys.libraries[key], manifest.whole_shards[key]
@@ -71,23 +67,23 @@ class Wholes:
             block(reading.copy(snapshot, reading.alone(view), reading.all_of(key), math.inf))
             return as_library(view, library, False)
 
-        return ((name, array(key)) for name, key in keys.items())
+        return array
 
     @functools.cached_property
     def _are_sharded(self) -> bool:
-        return bool((self._manifest.whole_shards < 0).any())
+        return bool((self.manifest.whole_shards < 0).any())
 
     @functools.cached_property
     def _reading(self) -> Reading:
-        manifest, scheduler = self._manifest, Context.of(self._buffers).scheduler
+        manifest, scheduler = self.manifest, Context.of(self._buffers).scheduler
         return Reading(scheduler, manifest, manifest.wholes, [t for t, _ in manifest.keys.types])
 
     def _shared(self, held: Held) -> tuple[Bundle, Bundle]:
         """Returns the snapshot, and a mapping of it for tensors, which cannot be read-only."""
         snapshot = held.snapshot()
-        return snapshot, held.snapshot(private=True) if self._manifest.has_tensors else snapshot
+        return snapshot, held.snapshot(private=True) if self.manifest.has_tensors else snapshot
 
     def _allocated(self, device: Device) -> tuple[Manifest, Bundle]:
-        unsharded = self._manifest.unsharded(device)
+        unsharded = self.manifest.unsharded(device)
         sizes = unsharded.block_sizes
         return unsharded, Bundle([view_of(self._buffers.create_empty(device, n)) for n in sizes])

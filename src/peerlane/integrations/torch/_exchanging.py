@@ -1,15 +1,13 @@
 """Trades handles over a group of `torch.distributed`."""
 
+import functools
 import pickle
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
 from peerlane._devices.callers import in_thread
-from peerlane._errors import PeerlaneError
-
-_Result = TypeVar("_Result")
+from peerlane.integrations.torch._together import gather, together
 
 
 def exchange(obj: Any, group: "dist.ProcessGroup | None" = None) -> list[Any]:
@@ -24,34 +22,14 @@ def exchange(obj: Any, group: "dist.ProcessGroup | None" = None) -> list[Any]:
     if own < 0:
         raise ValueError(f"rank {dist.get_rank()} is not in this group; only members may exchange")
 
-    offer = _together("pickle its object", lambda: pickle.dumps(obj), group)
-    offers = _gather(offer, group)
-    return _together(
+    step = functools.partial(together, "the exchange", groups=[group])
+    offers = gather(step("pickle its object", lambda: pickle.dumps(obj)), [group])
+    return step(
         "open what it was sent",
         lambda: [obj if rank == own else pickle.loads(each) for rank, each in enumerate(offers)],
-        group,
     )
 
 
 async def aexchange(obj: Any, group: "dist.ProcessGroup | None" = None) -> list[Any]:
     """Awaits `exchange`. If it is cancelled, the exchange goes on for the other ranks' sake."""
     return await in_thread(exchange, obj, group)  # NCCL uses the caller's GPU
-
-
-def _together(task: str, step: Callable[[], _Result], group: "dist.ProcessGroup | None") -> _Result:
-    """Takes a step on every rank. One that fails says so, or the others would wait for it."""
-    try:
-        result = step()
-    except Exception as error:
-        _gather(f"rank {dist.get_rank()} could not {task}: {type(error).__name__}: {error}", group)
-        raise
-    if failures := [failure for failure in _gather(None, group) if failure]:
-        more = f" (and {len(failures) - 1} more failed)" if failures[1:] else ""
-        raise PeerlaneError(f"the exchange is off, since {failures[0]}{more}")
-    return result
-
-
-def _gather(value: object, group: "dist.ProcessGroup | None") -> list[Any]:
-    values = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
-    return values

@@ -1,0 +1,68 @@
+"""`Weights`: a version as `pull(load=...)` hands it to a model's own loader."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from peerlane._arrays.dtypes import DType
+from peerlane._buffers.factory import P2PBufferFactory
+from peerlane._devices.device import Device
+from peerlane._runtime.waiting import block
+from peerlane._versions.group import Held
+from peerlane._versions.matching import Rules, renamed
+from peerlane._versions.nest import Arrays, Nest, key_of
+from peerlane._versions.target import PullTarget, check_own_memory
+from peerlane._versions.wholes import Wholes
+
+
+class Loading:
+    """What all of a subscriber's `Weights` have in common, for one run of its publisher."""
+
+    def __init__(
+        self, wholes: Wholes, rules: Rules, device: Device | None, buffers: P2PBufferFactory
+    ) -> None:
+        self.wholes, self.device, self._buffers = wholes, device, buffers
+        self._rules = rules._replace(rename=rules.rename or (lambda key: key), strict=False)
+        self._target: PullTarget | None = None
+        self.numbers = renamed(wholes.manifest.keys.paths, rules.rename)
+        self.bytes_moved = 0
+
+    def target(self, nest: Nest) -> PullTarget:
+        """Returns a plan for a nest. The last one is kept, since planning takes a while."""
+        if self._target is None or self._target.layout != nest.layout:
+            for key in (key for key in map(key_of, nest.paths) if key not in self.numbers):
+                raise ValueError(f"into has {key!r}, which is not among the published keys")
+            self._target = PullTarget(self.wholes.manifest, nest, self._rules, self._buffers)
+        return self._target
+
+
+class Weights(Iterator[tuple[Any, Any]]):
+    """Iterates over the keys and whole arrays of one version. Each is valid until the next.
+
+    An engine that knows where their parts belong can have them copied there instead.
+    """
+
+    def __init__(self, loading: Loading, held: Held) -> None:
+        self._loading, self._held, self._keys = loading, held, iter(loading.numbers)
+        self._array: Callable[[int], Any] = loading.wholes.one_by_one(held, loading.device)
+
+    def __next__(self) -> tuple[Any, Any]:
+        return (key := next(self._keys)), self.array(key)
+
+    @property
+    def types(self) -> Mapping[Any, tuple[DType, tuple[int, ...]]]:
+        """For each key, the NumPy type and the shape of its whole array."""
+        types = self._held.group.manifest.keys.types
+        return {key: types[number] for key, number in self._loading.numbers.items()}
+
+    def array(self, key: Any) -> Any:
+        """Returns one whole array."""
+        return self._array(self._loading.numbers[key])
+
+    def copy_into(self, into: Any) -> None:
+        """Fills what `subscribe` takes as `into`, with any of the keys, and reads nothing else."""
+        nest = (arrays := Arrays(into)).present()
+        check_own_memory(arrays, nest)
+        target, snapshot = self._loading.target(nest), self._held.snapshot()
+        block(target.check_ties(snapshot))
+        self._loading.bytes_moved += block(target.fill(nest, snapshot, None, math.inf))[1]

@@ -1,0 +1,2 @@
+def name():
+    return "portable_cpu.platform.PortableCpu"
