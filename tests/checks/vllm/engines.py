@@ -9,6 +9,7 @@ import time
 
 import requests
 import vllm
+from vllm.config import KVTransferConfig
 
 SETTINGS = {
     "dtype": "bfloat16",
@@ -54,7 +55,7 @@ class InProcess(Engine):
     def __init__(self, model, **settings):
         settings = SETTINGS | settings
         if config := settings.pop("kv_transfer_config", None):
-            settings["kv_transfer_config"] = vllm.config.KVTransferConfig(**config)
+            settings["kv_transfer_config"] = KVTransferConfig(**config)
         self.llm = vllm.LLM(str(model), **settings)
 
     def call(self, method, **request):
