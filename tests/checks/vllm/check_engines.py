@@ -16,12 +16,14 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 import peerlane as pl
 
 PROMPT = list(range(100, 400))
+HYBRID = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64}
 ENGINES = {
-    "LLM, two workers, host": (InProcess, 2, False, {}),
-    "serve, two workers, file": (Served, 2, True, {}),
+    "LLM, two workers, host": (InProcess, 2, False, {"tensor_parallel_size": 2}),
+    "serve, two workers, file": (Served, 2, True, {"tensor_parallel_size": 2}),
     # With LoRA there is no load plan, so all goes through `load_weights`.
     "LLM, no plan, file": (InProcess, 1, True, {"enable_lora": True}),
-    "serve, chunks of blocks, host": (Served, 1, False, {}),
+    "LLM, two stages, host": (InProcess, 2, False, {"pipeline_parallel_size": 2}),
+    "serve, hybrid attention, chunks of blocks, host": (Served, 1, False, {"hf_overrides": HYBRID}),
 }
 
 
@@ -45,7 +47,7 @@ def engine(request, folder):
     extra |= {"block_size": 96} if "chunks" in request.param else {}
     settings = settings | {"kv_transfer_config": offloading(**extra)}
     shared_memory = set(Path("/dev/shm").glob("*offload*"))
-    with contextlib.closing(kind(folder / "start", tensor_parallel_size=workers, **settings)) as it:
+    with contextlib.closing(kind(folder / "start", **settings)) as it:
         it.workers, it.files = workers, workers * in_file
         yield it
     assert not list(folder.glob("cache/*"))
@@ -159,6 +161,19 @@ def test_bad_requests_are_named_and_leave_it_serving(engine, folder):
         engine.update()  # which casts
         assert [each.version for each in publisher.subscribers()] == [2] * engine.workers
         assert engine.checksums() == engine.checksums_after_loading(folder / "start")
+
+
+def test_a_worker_reads_only_its_own_parts(engine, folder):
+    if not isinstance(engine, InProcess) or engine.workers == 1:
+        pytest.skip("it looks into each of two workers")
+    model = LlamaForCausalLM.from_pretrained(folder / "start", dtype=torch.bfloat16)
+    with pl.publish(model, name := uuid.uuid4().hex) as publisher:
+        engine.follow(name)
+        engine.update()
+        for read in engine.on_workers(
+            lambda worker: worker.weight_transfer_engine._subscriber.statistics().bytes_moved
+        ):
+            assert 0.49 < read / publisher.statistics().bytes < 0.62  # both stages embed
 
 
 def test_a_prompt_is_restored_with_the_same_tokens(engine, folder):

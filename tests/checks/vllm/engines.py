@@ -23,6 +23,7 @@ SETTINGS = {
     "weight_transfer_config": {"backend": "peerlane"},
 }
 LIMIT = 600
+os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # so that `on_workers` takes a function
 
 
 def offloading(**more):
