@@ -2,48 +2,36 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
-#include <bit>
-#include <map>
+#include <memory>
+#include <random>
 #include <tuple>
 
 #include "engine/job.hpp"
 
 namespace peerlane {
 
-// Claims are shelved by the power of two of their length. On each shelf, those that reach into a
-// range start at most one such length before it, so an ordered map finds them.
+// An interval tree, which random ranks keep balanced (a treap). A search costs in proportion to
+// what it finds, however many claims lie nearby.
 class Claims {
  public:
   void add(Range range, const JobPtr& job) {
-    int shelf = shelf_of(range);
-    shelves_[shelf].try_emplace(Key{range.begin, range.end, job->serial}, job);
-    used_ |= uint64_t{1} << shelf;
+    insert(root_, Link(new Node{{range.begin, range.end, job->serial}, range.end, ranks_(), job}));
   }
 
-  void remove(Range range, const Job& job) {
-    int shelf = shelf_of(range);
-    shelves_[shelf].erase(Key{range.begin, range.end, job.serial});
-    if (shelves_[shelf].empty()) used_ &= ~(uint64_t{1} << shelf);
-  }
+  void remove(Range range, const Job& job) { erase(root_, {range.begin, range.end, job.serial}); }
 
   // True as soon as `accept(claimed, job)` is, for some claim that overlaps `range`.
   template <class Accept>
   bool find(Range range, Accept accept) const {
-    for (uint64_t left = used_; left != 0; left &= left - 1) {
-      int index = std::countr_zero(left);
-      const auto& shelf = shelves_[index];
-      Address earliest = range.begin - std::min<Address>(range.begin, (Address{2} << index) - 2);
-      for (auto it = shelf.lower_bound({earliest, 0, 0}); it != shelf.end();) {
-        auto [begin, end, serial] = it->first;
-        if (begin >= range.end) break;
-        if (end <= range.begin)  // many jobs may claim this same neighbour: skip them all
-          it = shelf.lower_bound({begin, range.begin + 1, 0});
-        else if (accept(Range{begin, end}, (it++)->second))
-          return true;
-      }
-    }
-    return false;
+    return find(root_.get(), range, accept);
+  }
+
+  // A job that claims just this range, if any does.
+  JobPtr holder(Range range) const {
+    const Node* node = root_.get();
+    while (node && (node->key.begin != range.begin || node->key.end != range.end))
+      node = node->child[node->key < Key{range.begin, range.end, 0}].get();
+    return node ? node->job : nullptr;
   }
 
   bool touches(Range range) const {
@@ -62,12 +50,69 @@ class Claims {
   }
 
  private:
-  using Key = std::tuple<Address, Address, uint64_t>;
+  struct Key {
+    Address begin, end;
+    uint64_t serial;
+    auto operator<=>(const Key&) const = default;
+  };
+  struct Node;
+  using Link = std::unique_ptr<Node>;
+  struct Node {
+    Key key;
+    Address reach;  // the highest end in its subtree
+    uint64_t rank;  // no lower than its children's
+    JobPtr job;
+    Link child[2];
 
-  static int shelf_of(Range range) { return std::bit_width(range.size()) - 1; }
+    void measure() {
+      reach = key.end;
+      for (Link& each : child) reach = each ? std::max(reach, each->reach) : reach;
+    }
+  };
 
-  std::array<std::map<Key, JobPtr>, 64> shelves_;
-  uint64_t used_ = 0;
+  // Has a child take its parent's place.
+  static void lift(Link& at, bool side) {
+    Link lifted = std::move(at->child[side]);
+    at->child[side] = std::move(lifted->child[!side]);
+    lifted->reach = at->reach;
+    at->measure();
+    lifted->child[!side] = std::move(at);
+    at = std::move(lifted);
+  }
+
+  static void insert(Link& at, Link&& node) {
+    if (!at) return void(at = std::move(node));
+    if (at->key == node->key) return;
+    bool side = at->key < node->key;
+    at->reach = std::max(at->reach, node->reach);
+    insert(at->child[side], std::move(node));
+    if (at->child[side]->rank > at->rank) lift(at, side);
+  }
+
+  static void erase(Link& at, const Key& key) {
+    if (!at) return;
+    if (at->key == key) {
+      auto& [left, right] = at->child;
+      if (!left || !right) return void(at = std::move(left ? left : right));
+      lift(at, right->rank > left->rank);
+    }
+    erase(at->child[at->key < key], key);
+    if (at->reach == key.end) at->measure();
+  }
+
+  template <class Accept>
+  static bool find(const Node* node, Range range, Accept& accept) {
+    for (; node && node->reach > range.begin; node = node->child[1].get()) {
+      if (find(node->child[0].get(), range, accept)) return true;
+      Range claimed{node->key.begin, node->key.end};
+      if (claimed.begin >= range.end) break;
+      if (claimed.end > range.begin && accept(claimed, node->job)) return true;
+    }
+    return false;
+  }
+
+  Link root_;
+  std::minstd_rand ranks_;
 };
 
 }  // namespace peerlane

@@ -1,11 +1,14 @@
 #include "engine/hazards.hpp"
 
+#include <bit>
 #include <utility>
 
 namespace peerlane {
 namespace {
 
 using ClaimList = std::vector<Range> Job::*;
+
+constexpr size_t kMany = 16;  // jobs, for which a barrier stands in
 
 Range intersection(Range a, Range b) {
   return {std::max(a.begin, b.begin), std::min(a.end, b.end)};
@@ -27,6 +30,8 @@ Ranges ranges_of(const Job& job) {
     part.source.append_ranges(part.size, ranges.reads);
     part.target.append_ranges(part.size, ranges.writes);
   }
+  // In this order, each search among the claims finds its way in the cache.
+  for (auto* list : {&ranges.reads, &ranges.writes}) std::ranges::sort(*list, {}, &Range::begin);
   return ranges;
 }
 
@@ -56,14 +61,21 @@ Ranges claim(Claims& reads, Claims& writes, Ranges ranges, const JobPtr& job) tr
 }
 
 // Adds an edge for each claim on `range` whose job has yet to finish with those bytes.
-void add_edges(const Claims& claims, Range range, Dependency dependency, std::vector<Edge>& edges) {
-  claims.find(range, [&](Range claimed, const JobPtr& job) {
+// If those are more than `most`, it adds none and returns false.
+bool add_edges(const Claims& claims, Range range, Dependency dependency, std::vector<Edge>& edges,
+               size_t most = SIZE_MAX) {
+  size_t before = edges.size();
+  bool too_many = claims.find(range, [&](Range claimed, const JobPtr& job) {
     bool landed =
         dependency != Dependency::clobbers && job->has_landed(intersection(claimed, range));
-    if (!landed && (edges.empty() || edges.back() != Edge{job, dependency}))
-      edges.push_back({job, dependency});
-    return false;
+    // A few block lists that take turns in the range must not count as many jobs.
+    auto is_same = [&](Edge& each) { return each.job == job && each.dependency == dependency; };
+    auto latest = edges.rbegin(), oldest = latest + std::min(edges.size(), kMany);
+    if (!landed && std::none_of(latest, oldest, is_same)) edges.push_back({job, dependency});
+    return edges.size() - before > most;
   });
+  if (too_many) edges.resize(before);
+  return !too_many;
 }
 
 // A write that is known only by its hull takes over the claims in its gaps without writing them,
@@ -117,20 +129,22 @@ std::vector<Edge> HazardTracker::record(const JobPtr& job, const StartBarrier& s
   Ranges ranges = ranges_of(*job);
   std::vector<Range> contested;
   std::vector<Edge> edges;
-  for (Range range : ranges.reads) add_edges(writes_, range, Dependency::reads, edges);
+  for (Range range : ranges.reads) add_writers(range, edges, start_barrier);
   for (const Part& part : job->parts)
     if (!part.target.exact(part.size)) job->straddles |= add_edges_gaps(writes_, part, edges);
   for (Range range : ranges.writes) {
     if (!writes_.touches(range) && !reads_.touches(range)) continue;
     contested.push_back(range);
-    merge_reads(range, start_barrier);
     add_edges(writes_, range, Dependency::overwrites, edges);
     add_edges(reads_, range, Dependency::clobbers, edges);
   }
+  drop_summaries(ranges.writes);
   claim(reads_, writes_, std::move(ranges), job);
   for (Range range : contested) {
     cut(writes_, &Job::writes, range, job.get());
     cut(reads_, &Job::reads, range, job.get());
+    merge_reads(range, &Range::end, *job, start_barrier);
+    merge_reads(range, &Range::begin, *job, start_barrier);
   }
   return distinct(std::move(edges));
 }
@@ -157,6 +171,7 @@ bool HazardTracker::is_unclaimed(Range source, Range target) const {
 
 void HazardTracker::erase(const JobPtr& job, bool poisoned) {
   if (job->folded && poisoned) unfold(job);
+  if (job->summarized.size() > 0) summaries_.remove(job->summarized, *job);
   for (Range range : std::exchange(job->reads, {}))
     (job->folded ? folded_ : reads_).remove(range, *job);
   for (Range range : std::exchange(job->writes, {})) {
@@ -172,28 +187,66 @@ void HazardTracker::erase(const JobPtr& job, bool poisoned) {
 
 void HazardTracker::forget(Range range) { cut(writes_, &Job::writes, range); }
 
-// Each write to a part of a range would wait for each of its readers. Where those are many, one
-// barrier takes over their claims.
-void HazardTracker::merge_reads(Range written, const StartBarrier& start_barrier) {
-  constexpr size_t kMany = 16;
-  auto claims = reads_.overlapping(written);  // equal ranges follow each other
-  for (size_t first = 0, end = 0; first < claims.size(); first = end) {
-    Range range = claims[first].first;
-    auto is_same = [&](Range other) {
-      return other.begin == range.begin && other.end == range.end;
-    };
-    while (end < claims.size() && is_same(claims[end].first)) ++end;
-    if (end - first < kMany || is_same(intersection(range, written))) continue;
-    std::vector<Edge> readers;
-    for (size_t i = first; i < end; ++i)
-      readers.push_back({claims[i].second, Dependency::clobbers});
-    claim(reads_, writes_, {.reads = {range}}, start_barrier(readers));
-    for (Edge& reader : readers) reads_.remove(range, *reader.job);
+// Each read would wait for each of the writers in its range. Where those are many, the range is
+// halved into aligned powers of two, and all readers of such a half share one barrier.
+void HazardTracker::add_writers(Range read, std::vector<Edge>& edges,
+                                const StartBarrier& start_barrier) {
+  if (add_edges(writes_, read, Dependency::reads, edges, read.size() > 1 ? kMany : SIZE_MAX))
+    return;
+  auto add_halves = [&](std::vector<Edge>& into) {
+    Address last = read.end - 1, middle = last & -std::bit_floor(read.begin ^ last);
+    add_writers({read.begin, middle}, into, start_barrier);
+    add_writers({middle, read.end}, into, start_barrier);
+  };
+  if (!std::has_single_bit(read.size()) || read.begin % read.size() != 0) return add_halves(edges);
+  JobPtr barrier = summaries_.holder(read);
+  // One that has failed may speak of a failure that no longer counts.
+  if (!barrier || barrier->stage >= Stage::done) {
+    if (barrier) summaries_.remove(read, *barrier);
+    std::vector<Edge> writers;
+    add_halves(writers);
+    barrier = start_barrier(writers);
+    barrier->summarized = read;
+    summaries_.add(read, barrier);
   }
+  edges.push_back({barrier, Dependency::reads});
+}
+
+void HazardTracker::drop_summaries(const std::vector<Range>& written) {
+  for (Range range : written)
+    for (auto& [summarized, barrier] : summaries_.overlapping(range))
+      summaries_.remove(summarized, *barrier);
+}
+
+// What a write leaves of many reads on one `side` of it are claims that lie within each other, and
+// each later write would wait for all of them. A chain of barriers takes them over, side by side:
+// each waits for the readers that reach as far as it does, and for the barrier beyond it.
+void HazardTracker::merge_reads(Range written, Address Range::* side, const Job& writer,
+                                const StartBarrier& start_barrier) try {
+  auto other_side = side == &Range::end ? &Range::begin : &Range::end;
+  Address border = written.*side, beside = side == &Range::end ? border : border - 1;
+  auto claims = reads_.overlapping({beside, beside + 1}, &writer);
+  std::erase_if(claims, [&](auto& each) { return each.first.*other_side != border; });
+  if (claims.size() < kMany) return;
+  std::ranges::sort(claims, std::greater{}, [](auto& each) { return each.first.size(); });
+  std::vector<Edge> blockers;
+  for (size_t i = 0; i < claims.size(); ++i) {
+    Range own = claims[i].first;
+    blockers.push_back({claims[i].second, Dependency::clobbers});
+    if (i + 1 < claims.size()) own.*other_side = claims[i + 1].first.*side;
+    if (own.size() == 0) continue;
+    JobPtr barrier = start_barrier(blockers);
+    claim(reads_, writes_, {.reads = {own}}, barrier);
+    blockers = {{barrier, Dependency::clobbers}};
+  }
+  for (auto& [claimed, reader] : claims) reads_.remove(claimed, *reader);
+} catch (std::bad_alloc&) {  // the readers keep their claims
 }
 
 void HazardTracker::unfold(JobPtr job) {
-  Ranges hulls = claim(reads_, writes_, ranges_of(*job), job);
+  Ranges ranges = ranges_of(*job);
+  drop_summaries(ranges.writes);
+  Ranges hulls = claim(reads_, writes_, std::move(ranges), job);
   unclaim(folded_, folded_, hulls, *job);
   job->folded = false;
 }

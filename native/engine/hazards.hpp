@@ -26,7 +26,10 @@ class HazardTracker {
   void forget(Range range);
 
  private:
-  void merge_reads(Range written, const StartBarrier& start_barrier);
+  void add_writers(Range read, std::vector<Edge>& edges, const StartBarrier& start_barrier);
+  void drop_summaries(const std::vector<Range>& written);
+  void merge_reads(Range written, Address Range::* side, const Job& writer,
+                   const StartBarrier& start_barrier);
   void unfold(JobPtr job);
   void unfold_within(Range range);
 
@@ -35,6 +38,8 @@ class HazardTracker {
   // Listing a scattered job's ranges can cost as much as copying them. Such a job claims just the
   // hulls of its arrays, here, until something else comes near them.
   Claims folded_;
+  // Barriers that wait for all the writers of a range, until another write comes there.
+  Claims summaries_;
 };
 
 }  // namespace peerlane

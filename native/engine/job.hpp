@@ -95,6 +95,7 @@ struct Job {
 
   // Owned by the hazard tracker.
   std::vector<Range> reads, writes;
+  Range summarized{};  // by a barrier, which waits for its writers
   bool folded = false;
   bool straddles = false;  // it claims gaps that hold other jobs' bytes
 

@@ -6,6 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <map>
 #include <unordered_set>
 
 namespace peerlane {
@@ -47,11 +48,12 @@ void reap() {
   for (Entry& entry : reaped) std::ranges::for_each(entry.pins, drop);
 }
 
-JobPtr start_barrier_before(Job& job, const std::vector<Edge>& blockers) {
+JobPtr start_barrier_for(Job& job, const std::vector<Edge>& blockers) {
   static Account* unreported = new Account;
   JobPtr barrier = new_job();
   barrier->account = unreported;
-  std::swap(barrier->serial, job.serial);  // `pending` must meet a job after its blockers
+  // `pending` must meet a job after its blockers. One that has made its claims has them all.
+  if (job.writes.empty()) std::swap(barrier->serial, job.serial);
   entries.emplace(barrier->serial, Entry{barrier, nb::none(), {}});
   engine().submit(barrier, blockers);
   return barrier;
@@ -77,8 +79,7 @@ std::optional<JobHandle> submit(WithObject<Submitter> submitter, nb::list parts,
   }
   if (job->size > 0) job->fences = std::move(fences);
   // First: a long block list may exhaust the heap.
-  auto blockers =
-      hazard_tracker().record(job, std::bind_front(start_barrier_before, std::ref(*job)));
+  auto blockers = hazard_tracker().record(job, std::bind_front(start_barrier_for, std::ref(*job)));
   entries.emplace_hint(entries.end(), job->serial, std::move(entry));
   for (const JobHandle& earlier : after) blockers.push_back({earlier.job, Dependency::after});
   if (engine().submit(job, blockers)) {
