@@ -20,6 +20,10 @@ uint64_t rounded(uint64_t size) {
   return align_up(std::max<uint64_t>(size, 1), step);
 }
 
+uint64_t aligned_for(uint64_t size, uint64_t offset) {
+  return align_up(offset, size >= kHugePage ? kHugePage : std::min(std::bit_floor(size), kPage));
+}
+
 size_t class_of(uint64_t rounded_size) {
   int doubling = std::bit_width(rounded_size) - 1;
   return 8 * doubling + (rounded_size >> (doubling - 3) & 7);
@@ -35,29 +39,56 @@ SharedHeap::SharedHeap(Header& header, int fd, uint64_t base)
 
 RawRef SharedHeap::allocate(uint32_t member, uint64_t wanted) {
   if (wanted > kLargest) throw_errno(ENOMEM);
-  Block like{.size = rounded(wanted), .backed = true};
+  uint64_t size = rounded(wanted);
   Guard guard = lock();
   map_for(1);
-  like.backed = list_for(like) != 0;
-  uint32_t& list = list_for(like);
-  if (list == 0) {
-    uint64_t alignment =
-        like.size >= kHugePage ? kHugePage : std::min(std::bit_floor(like.size), kPage);
-    uint64_t offset = align_up(std::max(header_.top, kHugePage), alignment);
-    while (offset + like.size > 2 * std::bit_floor(offset)) offset = 2 * std::bit_floor(offset);
-    if (offset >= Region::kSpan) throw_errno(ENOMEM);
-    memory_.at(offset);
-    header_.top = offset + like.size;
+  if (uint32_t& list = header_.warm[class_of(size)]) return take(member, list);
+  Range& room = header_.rooms[(std::bit_width(size) - 1) / kDoublingsInABand];
+  if (aligned_for(size, room.begin) + size > room.end) {
+    room.end = 0;
+    Range found = find_room(size);
     then();
-    shelve(add_block(0, offset, like.size));
+    room.begin = found.begin;
+    then();
+    room.end = found.end;
   }
-  RawRef taken = take(member, list);
-  if (taken.cold) {
-    block(taken.block).backed = true;
-    header_.backed_bytes += like.size, header_.backed_since_sweep += like.size;
-    trim_to(header_.peak_bytes + header_.peak_bytes / 4 + 4 * kHugePage);
-  }
+  uint64_t offset = aligned_for(size, room.begin);
+  memory_.at(offset);
+  room.begin = offset + size;
+  then();
+  uint32_t index = add_block(0, offset, size);
+  RawRef taken = raw_ref(member, index);
+  block(index).backed = true;
+  count_live(size);
+  header_.backed_bytes += size, header_.backed_since_sweep += size;
+  trim_to(header_.peak_bytes + header_.peak_bytes / 4 + 4 * kHugePage);
   return taken;
+}
+
+// The lowest addresses, within one window, that no block or room has. The search reads every
+// record, so it takes enough to pay for that.
+Range SharedHeap::find_room(uint64_t size) {
+  uint64_t wanted = std::max(size, header_.blocks * kAlignment), begin = kHugePage;
+  std::vector<Range> taken{{Region::kSpan, Region::kSpan}};
+  for (Range room : header_.rooms)
+    if (room.begin < room.end) taken.push_back(room);
+  for (Block* each : blocks_in(0)) taken.push_back({each->offset, each->offset + each->size});
+  std::ranges::sort(taken, {}, &Range::begin);
+  for (Range next : taken) {
+    begin = aligned_for(size, begin);
+    while (begin + wanted > 2 * std::bit_floor(begin)) begin = 2 * std::bit_floor(begin);
+    if (begin + wanted <= next.begin) return {begin, begin + wanted};
+    begin = std::max(begin, next.end);
+  }
+  throw_errno(ENOMEM);
+}
+
+std::vector<SharedHeap::Block*> SharedHeap::blocks_in(uint32_t space) {
+  std::vector<Block*> found;
+  for (uint32_t index = 1; index <= header_.blocks; ++index)
+    if (Block& each = block(index); each.space == space && (each.references > 0 || each.backed))
+      found.push_back(&each);
+  return found;
 }
 
 std::optional<RawRef> SharedHeap::reuse(uint32_t member, uint64_t size) {
@@ -72,9 +103,13 @@ RawRef SharedHeap::take(uint32_t member, uint32_t& list) {
   uint32_t index = list;
   memory_.at(block(index).offset);
   list = block(index).next;
-  header_.live_bytes += block(index).size;
-  header_.peak_bytes = std::max(header_.peak_bytes, header_.live_bytes);
+  count_live(block(index).size);
   return raw_ref(member, index);
+}
+
+void SharedHeap::count_live(uint64_t size) {
+  header_.live_bytes += size;
+  header_.peak_bytes = std::max(header_.peak_bytes, header_.live_bytes);
 }
 
 // A GPU's memory cannot be punched out, so blocks there fill the gaps between the living ones.
@@ -103,9 +138,7 @@ std::vector<RawRef> SharedHeap::allocate_in(uint32_t member, uint32_t space, uin
 std::vector<Range> SharedHeap::find_gaps(uint32_t space, uint64_t capacity,
                                          std::span<const uint64_t> sizes) {
   std::vector<Range> taken, places;
-  for (uint32_t index = 1; index <= header_.blocks; ++index)
-    if (Block& each = block(index); each.space == space && each.references > 0)
-      taken.push_back({each.offset, each.offset + each.size});
+  for (Block* each : blocks_in(space)) taken.push_back({each->offset, each->offset + each->size});
   FreeList gaps;
   gaps.add({0, capacity});
   for (Range range : taken) gaps.remove(range);
@@ -188,7 +221,7 @@ void SharedHeap::recount(const std::function<bool(uint32_t)>& gone,
 
 void SharedHeap::repair() {
   map_for(0);
-  std::ranges::fill(header_.warm, 0), std::ranges::fill(header_.cold, 0);
+  std::ranges::fill(header_.warm, 0);
   header_.spare_blocks = header_.spare_holds = 0;
   header_.live_bytes = header_.backed_bytes = 0;
   for (uint32_t index = header_.holds; index > 0; --index)
@@ -202,17 +235,14 @@ void SharedHeap::repair() {
   }
 }
 
-uint32_t& SharedHeap::list_for(const Block& block) {
-  if (block.space != 0) return header_.spare_blocks;
-  return (block.backed ? header_.warm : header_.cold)[class_of(block.size)];
-}
-
 void SharedHeap::shelve(uint32_t index) {
-  block(index).next = std::exchange(list_for(block(index)), index);
+  Block& unused = block(index);
+  uint32_t& list = unused.backed ? header_.warm[class_of(unused.size)] : header_.spare_blocks;
+  unused.next = std::exchange(list, index);
 }
 
 uint32_t SharedHeap::add_block(uint32_t space, uint64_t offset, uint64_t size) {
-  uint32_t index = space != 0 && header_.spare_blocks ? header_.spare_blocks : header_.blocks + 1;
+  uint32_t index = header_.spare_blocks ? header_.spare_blocks : header_.blocks + 1;
   if (index == header_.spare_blocks) header_.spare_blocks = block(index).next;
   block(index) = {offset, size, space};
   then();
@@ -266,21 +296,19 @@ uint64_t SharedHeap::trim_to(uint64_t backed_bytes) {
 }
 
 // Blocks of less than a page share theirs, so only the pages within a run of free ones can go.
-// Records are in the order of their offsets.
 void SharedHeap::sweep_small_blocks() {
   header_.backed_since_sweep = 0;
-  auto is_idle = [&](Block& each) { return !each.space && !each.references && each.size < kPage; };
-  for (uint32_t first = 1, end; first <= header_.blocks; first = end + 1) {
-    bool is_backed = false;
-    for (end = first; end <= header_.blocks && is_idle(block(end)); ++end)
-      is_backed |= block(end).backed;
-    if (!is_backed) continue;
-    Range pages{align_up(block(first).offset, kPage),
-                (block(end - 1).offset + block(end - 1).size) / kPage * kPage};
+  auto is_idle = [](Block* each) { return each->references == 0 && each->size < kPage; };
+  auto blocks = blocks_in(0);
+  std::ranges::sort(blocks, {}, &Block::offset);
+  for (auto last = blocks.begin(); last != blocks.end();) {
+    auto first = std::find_if(last, blocks.end(), is_idle);
+    last = std::find_if_not(first, blocks.end(), is_idle);
+    Range pages{first == blocks.begin() ? 0 : align_up(first[-1]->offset + first[-1]->size, kPage),
+                last == blocks.end() ? Region::kSpan : (*last)->offset / kPage * kPage};
     if (pages.begin >= pages.end || !memory_.punch(pages.begin, pages.size())) continue;
-    for (uint32_t index = first; index < end; ++index)
-      if (Block& each = block(index); overlap(pages, {each.offset, each.offset + each.size}))
-        each.backed = false;
+    for (Block* each : std::span(first, last))
+      if (overlap(pages, {each->offset, each->offset + each->size})) each->backed = false;
   }
   repair();
 }

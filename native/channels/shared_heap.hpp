@@ -25,19 +25,24 @@ struct RawRef {
 
 class SharedHeap {
  public:
-  // Sizes are rounded up to one of eight classes for each doubling. Free blocks neither split nor
-  // merge, which costs addresses alone: the memory of those that are not needed is punched out.
+  // Sizes are rounded up to one of eight classes for each doubling. A free block keeps its memory
+  // for the next of its class. Once that is punched out the block is gone, and any size can take
+  // its addresses.
   static constexpr size_t kClasses = 8 * Region::kWindows;
+  // New blocks lie among those of their own band of sizes. Otherwise small ones that are kept would
+  // cut up the addresses that large ones leave.
+  static constexpr size_t kDoublingsInABand = 4, kBands = Region::kWindows / kDoublingsInABand + 1;
 
   struct Header {
     Mutex mutex;
     uint32_t blocks, holds;  // records so far; the first of each stands for none
     uint32_t spare_blocks, spare_holds;
-    uint64_t top, live_bytes, backed_bytes, peak_bytes;
+    uint64_t live_bytes, backed_bytes, peak_bytes;
     uint64_t backed_since_sweep;  // see `trim_to`
-    uint32_t warm[kClasses], cold[kClasses];
-    uint32_t gap_space;  // that `gap` is in, or 0
-    Range gap;           // what is free behind the last block that `allocate_in` has placed
+    uint32_t warm[kClasses];
+    Range rooms[kBands];  // where the next new blocks of the queue's own file go
+    uint32_t gap_space;   // that `gap` is in, or 0
+    Range gap;            // what is free behind the last block that `allocate_in` has placed
   };
 
   SharedHeap(Header& header, int fd, uint64_t base);
@@ -78,12 +83,15 @@ class SharedHeap {
 
   Block& block(uint32_t index) { return blocks_.record<Block>(index); }
   Hold& hold(uint32_t index) { return holds_.record<Hold>(index); }
-  uint32_t& list_for(const Block& block);
+  // Those that are held or have memory. All other records are spare.
+  std::vector<Block*> blocks_in(uint32_t space);
+  Range find_room(uint64_t size);
   void shelve(uint32_t index);
   uint32_t add_block(uint32_t space, uint64_t offset, uint64_t size);
   std::vector<Range> find_gaps(uint32_t space, uint64_t capacity, std::span<const uint64_t> sizes);
   void map_for(size_t more);
   RawRef take(uint32_t member, uint32_t& list);
+  void count_live(uint64_t size);
   RawRef raw_ref(uint32_t member, uint32_t index);
   uint64_t trim_to(uint64_t backed_bytes);
   void sweep_small_blocks();
