@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import gc
 import threading
 from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import LIMIT, MIB
+from helpers import KIB, LIMIT, MIB, pattern
 
 from peerlane._channels.channel import MappedChannel
 from peerlane._channels.endpoint import Endpoint
@@ -122,21 +123,94 @@ def test_small_arrays_of_many_sizes_keep_no_more_memory_than_their_peak(fabric):
     assert freed > MIB
 
 
-def test_pending_reads_against_writes_take_memory_in_proportion(run_program):
-    code = """
-        import resource
-        from concurrent.futures import Future
-        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+def queue_addresses():
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    spans = [line.split()[0].split("-") for line in lines if "peerlane-queue" in line]
+    return sum(int(end, 16) - int(begin, 16) for begin, end in spans)
+
+
+@pytest.mark.counts_pages
+def test_arrays_of_one_size_take_the_addresses_that_others_have_left(fabric):
+    queue, source, kept = fabric.queues.create_queue("cpu", "cpu"), pattern(4 * MIB), []
+    queue.put(0), queue.get()
+    gc.collect()
+    before = queue_addresses()
+    for size in np.geomspace(32 * KIB, 4 * MIB, 56).astype(int):
+        sent = [source[:size], source[size - 8 : size]] * (4 * MIB // size)
+        queue.put_many(sent)
+        received = queue.get_many(len(sent), LIMIT)
+        assert all(map(np.array_equal, received, sent))
+        kept += zip(received[1::2], sent[1::2], strict=True)
+        del received
+    assert all(np.array_equal(*pair) for pair in kept)
+    assert queue_addresses() - before < 100 * MIB
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        "[*map(read, whole), *map(write, rows)]",
+        "[*map(write, rows), *map(read, whole)]",
+        "[*map(read, windows), *map(write, rows), *map(read, windows)]",
+        "[each for pair in zip(map(read, windows), map(write, rows)) for each in pair]",
+    ],
+    ids=["reads first", "writes first", "overlapping reads", "in turns"],
+)
+def test_pending_reads_against_writes_take_memory_in_proportion(run_program, order):
+    code = f"""
+        peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
         schedule, gate = pl.Fabric().scheduler.schedule, Future()
-        rows, read = np.zeros((2, 2000, 64), "u1")
-        schedule(read.copy(), rows, after=gate)
+        rows, target = np.zeros((2, 3000, 8), "u1")
+        whole, windows = [rows] * 3000, [rows[i // 4 : i // 4 + 2000] for i in range(3000)]
+        read, write = lambda part: schedule(part, target), lambda row: schedule(row + 1, row)
+        schedule(target.copy(), rows, after=gate)
         before = peak()
-        pending = [schedule(rows, read) for _ in rows] + [schedule(row + 1, row) for row in rows]
+        pending = {order}
         gate.set_result(None)
         [each.result() for each in pending]
-        print(read.max(), rows.min(), peak() - before < 50_000)
+        print(rows.min(), peak() - before < 100_000)
     """
-    assert run_program(code) == "0 1 True"
+    assert run_program(code) == "1 True"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_many_overlapping_transfers_wait_for_just_those_in_their_way(fabric, seed):
+    random, schedule = np.random.default_rng(seed), fabric.scheduler.schedule
+    memory, model = np.zeros((2, 500), "i2")
+    first, last = Future(), Future()
+    read_late, written_late = np.zeros((2, len(memory)), bool)
+    transfers = []
+    for number in range(600):
+        writes = random.random() < (0.9 if number % 200 < 100 else 0.1)
+        start = random.integers(len(memory))
+        part = slice(start, start + random.integers(1, 6 if writes else 300))
+        gate = last if random.random() < 0.01 else first
+        is_late = gate is last or written_late[part].any() or (writes and read_late[part].any())
+        (written_late if writes else read_late)[part] |= is_late
+        model[part] = number if writes else model[part]
+        own = model[part].copy() if writes else np.full_like(model[part], -1)
+        ends = (own, memory[part]) if writes else (memory[part], own)
+        transfers.append((schedule(*ends, after=gate), is_late, own, model[part].copy()))
+    first.set_result(None)
+    [each.result(LIMIT) for each, is_late, _, _ in transfers if not is_late]
+    assert not any(each.done() for each, is_late, _, _ in transfers if is_late)
+    last.set_result(None)
+    for each, _, own, expected in transfers:
+        each.result(LIMIT)
+        assert np.array_equal(own, expected)
+    assert np.array_equal(memory, model)
+
+
+def test_one_of_many_writes_fails_just_its_own_pending_readers(fabric, gate):
+    schedule, rows = fabric.scheduler.schedule, np.zeros((200, 64), "u1")
+    writes = [schedule(row + 1, row, after=gate) for row in rows]
+    reads = [schedule(rows[i : i + 100], np.empty_like(rows)) for i in range(100)]
+    writes[50].cancel()
+    later = schedule(rows, target := np.empty_like(rows))
+    gate.set_result(None)
+    assert [each.exception(LIMIT) is None for each in reads] == [i > 50 for i in range(100)]
+    later.result(LIMIT)
+    assert target[:, 0].tolist() == [i != 50 for i in range(200)]
 
 
 @pytest.mark.parametrize("seed", range(5))
