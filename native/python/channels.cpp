@@ -332,9 +332,12 @@ void bind_channel(nb::module_& module) {
       .def_ro_static("SPAN", &Channel::kSpan)
       .def_ro_static("MOST_READERS", &Ring::kMostReaders)
       .def_ro_static("LONGEST_INLINE", &kLongestInline)
-      .def("join", [](Channel& self, uint32_t roles) { patiently([&] { self.join(roles); }); })
-      .def("attend", [](Channel& self, uint32_t reader,
-                        Interest interest) { patiently([&] { self.attend(reader, interest); }); })
+      .def("join", [](Channel& self, uint32_t roles,
+                      double deadline) { patiently([&] { self.join(roles); }, deadline); })
+      .def("attend",
+           [](Channel& self, uint32_t reader, Interest interest, double deadline) {
+             patiently([&] { self.attend(reader, interest); }, deadline);
+           })
       .def("take_leave",
            [](Channel& self) {
              try {
@@ -381,24 +384,29 @@ void bind_channel(nb::module_& module) {
            })
       .def("allocate_in",
            [](WithObject<Channel> self, uint32_t space, uint64_t capacity,
-              const std::vector<uint64_t>& sizes) {
-             return block_refs(self.h, patiently([&] {
-                                 return self.p->shared_heap().allocate_in(self.p->member(), space,
-                                                                          capacity, sizes);
-                               }));
+              const std::vector<uint64_t>& sizes, double deadline) {
+             auto allocate = [&] {
+               return self.p->shared_heap().allocate_in(self.p->member(), space, capacity, sizes);
+             };
+             return block_refs(self.h, patiently(allocate, deadline));
            })
       .def("map_privately", map_privately)
-      .def("trim",
-           [](Channel& self) { return patiently([&] { return self.shared_heap().trim(); }); })
+      .def("trim_by",
+           [](Channel& self, double deadline) {
+             return patiently([&] { return self.shared_heap().trim(); }, deadline);
+           })
       .def("resize",
            [](Channel& self, uint64_t room, double deadline) {
              return patiently([&] { return self.ring().resize(room); }, deadline);
            })
       .def("shut_down", [](Channel& self) { patiently([&] { self.ring().shut_down(); }); })
-      .def("clear",
-           [](Channel& self, uint32_t reader) {
-             return patiently([&] { return self.ring().clear(self.ring().readers()[reader]); });
-           })
+      .def(
+          "clear",
+          [](Channel& self, uint32_t reader, double deadline) {
+            auto clear = [&] { return self.ring().clear(self.ring().readers()[reader]); };
+            return patiently(clear, deadline);
+          },
+          "reader"_a, "deadline"_a = INFINITY)
       .def("arm", [](Channel& self, Role waiter) { return event_count(self, waiter).arm(); })
       .def("notify", [](Channel& self, Role waiter) { event_count(self, waiter).notify(); })
       .def("was_notified",

@@ -87,7 +87,7 @@ class MappedChannel(Channel):
         try:
             if size > _CHECK_EVERY and size > self.host.capabilities.memory_bytes:
                 raise OutOfMemoryError("that is more than the machine has")
-            block_ref = self.allocate(size, _with_grace(deadline))
+            block_ref = self.allocate(size, with_grace(deadline))
             if not block_ref.cold:
                 return block_ref
             try:
@@ -117,6 +117,13 @@ class MappedChannel(Channel):
             allocate = functools.partial(self.new_block_ref, deadline=deadline, trims=trims)
             yield from calling(lambda: len(list(map(allocate, missing))))
 
+    def trim(self) -> int:
+        """Gives free memory back, and returns its size. It does not outwait a stopped process."""
+        try:
+            return self.trim_by(with_grace(0))
+        except TimeoutError:
+            return 0
+
     def fit_ring(self, room: int, deadline: float) -> int:
         """Resizes it for its backlog and `room` more bytes. Returns the bytes that this frees."""
         try:
@@ -124,7 +131,7 @@ class MappedChannel(Channel):
             backlogs = map(state.backlog, range(len(state.readers)))
             backlog = max(count * HEADER_BYTES + nbytes for count, nbytes in backlogs)
             self._check_headroom(min(backlog, state.ring_bytes) + room)
-            return self.resize(room, _with_grace(deadline))
+            return self.resize(room, with_grace(deadline))
         except TimeoutError:
             raise queue.Full(STOPPED_HOLDER) from None
         except (OutOfMemoryError, OSError) as error:
@@ -135,7 +142,7 @@ class MappedChannel(Channel):
     ) -> list[BlockRef]:
         """Allocates and maps GPU memory. Raises `DeviceError` or `OSError` where it cannot."""
         # A call that must not wait still waits for its own copy, and so for this as well.
-        deadline = _with_grace(deadline) if deadline else math.inf
+        deadline = with_grace(deadline) if deadline else math.inf
         try:
             block_refs = self.segments.allocate(gpu, sizes, deadline)
         except TimeoutError:
@@ -166,5 +173,6 @@ class MappedChannel(Channel):
         self.sweep(now)
 
 
-def _with_grace(deadline: float) -> float:
+def with_grace(deadline: float) -> float:
+    """Returns the time until which a call with this deadline waits for a lock."""
     return max(deadline, time.monotonic() + LOCK_SECONDS)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from peerlane import _native
-from peerlane._arguments import MIB
+from peerlane._arguments import KIB, MIB
 from peerlane._arrays import tracking, views
 from peerlane._arrays.buffer import P2PBuffer, shared_state_of, view_of
 from peerlane._arrays.dtypes import DType
@@ -22,6 +22,7 @@ from peerlane._channels.channel import MappedChannel
 from peerlane._channels.options import QueueMode, Spec
 from peerlane._channels.segments import FIRST_SEGMENT
 from peerlane._devices import registry
+from peerlane._devices.callers import aside
 from peerlane._devices.device import Device
 from peerlane._errors import DeviceError, TransferError
 from peerlane._native import BlockRef, Channel, View
@@ -37,6 +38,7 @@ _HOST = ""
 SCHEDULED_FROM = 4 * MIB  # from here on, the scheduler's threads repay their waking
 # Until it has dropped so much, a receiver leaves the other half of the first segment to senders.
 _RECALL_FROM = FIRST_SEGMENT // 2
+_COST_OF_AN_ARRAY = 4 * KIB  # making one takes as long as copying so much
 _BYTE = np.dtype(np.uint8)
 
 
@@ -95,8 +97,21 @@ class Codec:
                 self._spill(outgoing)
         return outgoing
 
+    def load_in_steps(self, packed: packing.Packed, deadline: float) -> Steps[OutgoingMessage]:
+        """Does what `load` does, and spares a task the slow parts."""
+        _, payload, arrays = packed
+        if len(payload) < MIB and (not arrays or (len(arrays) == 1 and arrays[0].nbytes < MIB)):
+            return self.load(packed, deadline)
+        sizes = [array.nbytes for array in arrays]
+        cost = sum([_COST_OF_AN_ARRAY + size * (size < SCHEDULED_FROM) for size in sizes])
+        if cost >= 2 * SCHEDULED_FROM:
+            return (yield from aside(self.load, packed, deadline))
+        on_host = [len(payload), *sizes] if self._needs_host else [len(payload)]
+        yield from self._channel.warm(on_host, deadline)
+        return self.load(packed, deadline)
+
     def warm(self, sizes: Iterable[int], deadline: float) -> Steps[None]:
-        """Spares a task the slow part of `load` and `loan`."""
+        """Spares a task the slow part of `loan`."""
         return self._channel.warm(
             sizes if self._needs_host else (), deadline, trims=self._spec.of_pieces
         )
@@ -191,6 +206,15 @@ class Codec:
             for each in block_refs
         ]
         return packing.unpack(kind, body, builders)
+
+    def is_slow_to_unload(self, kind: int, block_refs: list[BlockRef], *, copy: bool) -> bool:
+        spec, on_host = self._spec, self._destination.on_host
+        reads_all = copy or spec.like_multiprocessing or spec.options.verify
+        cost = block_refs[-1].nbytes if kind & _SPILLED else 0
+        for each in block_refs:
+            is_read = reads_all or not (on_host or each.space)  # the latter is uploaded
+            cost += _COST_OF_AN_ARRAY + is_read * each.nbytes
+        return cost >= packing.SLOW_FROM
 
     def _upload(self, buffer: P2PBuffer) -> P2PBuffer:
         return self.counted(self.context.run(lambda own: own.buffers.create(buffer, self.device())))

@@ -14,16 +14,23 @@ from peerlane import _tracing
 from peerlane._arguments import size_text
 from peerlane._buffers.context import Context
 from peerlane._channels import members
-from peerlane._channels.channel import HEADER_BYTES, LOCK_SECONDS, STOPPED_HOLDER, MappedChannel
+from peerlane._channels.channel import (
+    HEADER_BYTES,
+    LOCK_SECONDS,
+    STOPPED_HOLDER,
+    MappedChannel,
+    with_grace,
+)
 from peerlane._channels.codec import Codec, OutgoingMessage, check
 from peerlane._channels.file import ChannelFile
 from peerlane._channels.options import Backpressure, Spec
+from peerlane._channels.packing import SLOW_FROM
 from peerlane._channels.segments import FIRST_SEGMENT
 from peerlane._channels.watcher import Notification
 from peerlane._devices.quarantine import BRIEFLY
 from peerlane._errors import ClosedError, OutOfMemoryError, PeerLostError, ShutDown
 from peerlane._native import BlockRef, Interest, Port, Refusal, Role
-from peerlane._runtime.waiting import Pause, Steps, block
+from peerlane._runtime.waiting import Pause, Steps, block, calling
 from peerlane._sharing.rendezvous import Server
 from peerlane._transfer.transfer import until_begun, until_copied
 
@@ -107,7 +114,7 @@ class Endpoint:
             raise ClosedError(f"the {self._subject} is closed")
         return file
 
-    def join(self, role: Role | None = None) -> Member:
+    def join(self, role: Role | None = None, deadline: float = math.inf) -> Member:
         """Makes this process a member, so that others learn of its death."""
         member = self.member
         if member and role in member.roles:
@@ -120,12 +127,15 @@ class Endpoint:
             codec = member.codec if member else Codec(channel, spec, reader, self._context)
             if role == _RECEIVES:
                 codec.device()  # a GPU that this process cannot see must not cost it a message
-            channel.join(_RECEIVES if self.reader is not None else role or 0)
+            deadline = with_grace(deadline)
+            channel.join(_RECEIVES if self.reader is not None else role or 0, deadline)
+            if role == _RECEIVES:
+                channel.attend(reader, Interest.RECEIVES, deadline)
+        except TimeoutError:
+            raise (queue.Empty if role == _RECEIVES else queue.Full)(STOPPED_HOLDER) from None
         except OSError as error:
             cause = "it has all the processes that it can" if error.errno == errno.EUSERS else error
             raise OutOfMemoryError(f"cannot attach to a queue: {cause}; see ulimit -a") from None
-        if role == _RECEIVES:
-            channel.attend(reader, Interest.RECEIVES)
         channel.endpoints.add(self)
         self._port.plug(channel, reader, codec.staged, spec.options.dtype is not None)
         roles = frozenset([role, None, *(member.roles if member else ())])
@@ -140,7 +150,7 @@ class Endpoint:
         """Joins before the first call, so that this process's death counts from now on."""
         channel = self.join().channel
         if self.reader is not None:
-            channel.attend(self.reader, Interest.HOLDS)
+            channel.attend(self.reader, Interest.HOLDS, math.inf)
 
     def serve(self, kind: str, name: str, extra: object) -> None:
         """Lets other processes find the file by `name`, until this endpoint is closed."""
@@ -174,7 +184,7 @@ class Endpoint:
             if not others:
                 channel.take_leave()
             elif self.reader is not None and all(each.reader != self.reader for each in others):
-                channel.attend(self.reader, Interest.NONE)
+                channel.attend(self.reader, Interest.NONE, math.inf)
             for role in Role:
                 channel.notify(role)  # other threads may be waiting on this endpoint
 
@@ -205,7 +215,11 @@ class Endpoint:
         """Waits for the message's copies, and then for room."""
         if outgoing.transfers:
             yield from _until_filled(outgoing)
-        self.join(_SENDS).codec.seal(outgoing)
+        seal = self.join(_SENDS).codec.seal
+        if self.spec.options.verify and outgoing.weight >= SLOW_FROM:
+            yield from calling(seal, outgoing)
+        else:
+            seal(outgoing)
         yield from self.share_the_loop()
         if self.offer(outgoing, outgoing.deadline > 0) is not None:
             yield from self._until_sent(outgoing)
@@ -299,7 +313,7 @@ class Endpoint:
         start, epoch, pause, has_slept = time.monotonic(), None, 0.0, False
         try:
             while True:
-                channel = self.join(role).channel
+                channel = self.join(role, deadline).channel
                 channel.sweep(False)
                 channel.segments.refresh()
                 deaths, pid = channel.deaths(OTHER_END[role])  # first: their messages precede them

@@ -1,6 +1,7 @@
 """Turns a message into bytes and the arrays that travel beside them, and back."""
 
 import functools
+import io
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from peerlane._arguments import MIB
 from peerlane._arrays import forms, tensors
 from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._arrays.forms import ArrayBuilder, Form, take_apart
@@ -18,6 +20,7 @@ BYTES, RECORD, ARRAY, PICKLE = range(4)
 """Kinds of message. A lone NumPy array is spared the pickler."""
 
 Packed = tuple[int, bytes, list[View]]
+SLOW_FROM = MIB  # bytes, whose copy or unpickling would hold up an event loop
 _ATOMS = frozenset((int, float, str, bool, type(None)))
 
 
@@ -45,13 +48,27 @@ def pack(message: Any, with_reducers: bool, *, for_another_host: bool = False) -
 
 
 def unpack(kind: int, payload: Any, builders: Sequence[ArrayBuilder]) -> Any:
-    if kind == PICKLE:
-        return pickle.loads(payload, buffers=builders)
-    return (
-        forms.rebuild_ndarray(builders[0], bytes(payload), False)
-        if kind == ARRAY
-        else bytes(payload)
-    )
+    if kind == ARRAY:
+        return forms.rebuild_ndarray(builders[0], bytes(payload), False)
+    if len(payload) < SLOW_FROM:
+        return pickle.loads(payload, buffers=builders) if kind == PICKLE else bytes(payload)
+    file = io.BufferedReader(_Payload(payload))
+    return pickle.load(file, buffers=builders) if kind == PICKLE else file.read(len(payload))
+
+
+class _Payload(io.RawIOBase):
+    """A payload as a file. Other threads run while it is read, as they cannot in `pickle.loads`."""
+
+    def __init__(self, payload: Any) -> None:
+        self._rest = np.frombuffer(payload, np.uint8)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, target: Any) -> int:
+        part, self._rest = self._rest[: len(target)], self._rest[len(target) :]
+        np.frombuffer(target, np.uint8)[: len(part)] = part
+        return len(part)
 
 
 # An array is pickled as a call whose first argument is this marker, as an out-of-band buffer.

@@ -119,16 +119,20 @@ class Segments:
             pass
         self._channel.notify(Role.RECEIVES)
 
-    def _remove_empty(self) -> int:
+    def _remove_empty(self, deadline: float = math.inf) -> int:
         self.refresh()
         held = {  # whole, so that no sender finds room in one meanwhile
             each: block_refs
             for each in self._segments
-            if (block_refs := self._channel.allocate_in(each.space, each.size, [each.size]))
+            if (
+                block_refs := self._channel.allocate_in(
+                    each.space, each.size, [each.size], deadline
+                )
+            )
         }
         if not held:
             return 0
-        with self._changing(math.inf) as present:
+        with self._changing(deadline) as present:
             removed = [each for each in held if present.pop(each, None) is not None]
         self._channel.notify(Role.RECEIVES)  # those who wait there unmap them too
         _in_thread(self._forget_removed().clear).join(_PATIENCE_SECONDS)
@@ -157,7 +161,7 @@ class Segments:
             segments, revision, block_refs = self._segments, self._revision, []
             for each in segments:
                 if each.gpu == gpu.uuid and (
-                    block_refs := self._channel.allocate_in(each.space, each.size, sizes)
+                    block_refs := self._channel.allocate_in(each.space, each.size, sizes, deadline)
                 ):
                     if each is not segments[0]:
                         segments[:] = sorted(segments, key=each.__ne__)
@@ -175,7 +179,7 @@ class Segments:
         def has_made_room() -> bool:
             if self._place(gpu, [needed], deadline):
                 return True
-            self._remove_empty()
+            self._remove_empty(deadline)
             return has_room()
 
         if not has_room():

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 from peerlane._devices.cuda import driver, frameworks
 from peerlane._runtime import component
+from peerlane._runtime.waiting import Steps, calling
 
 _Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., Coroutine[Any, Any, Any]])
@@ -76,6 +77,11 @@ class Caller:
 async def in_thread(function: Callable[..., _Result], *arguments: object) -> _Result:
     """Awaits a blocking call that has to see the caller's GPU and streams."""
     return await component.in_thread(Caller().call, function, *arguments)
+
+
+def aside(function: Callable[..., _Result], *arguments: object) -> Steps[_Result]:
+    """Makes a call that is too slow for a loop's thread, with the caller's GPU and streams."""
+    return calling(Caller().call, function, *arguments)
 
 
 def on_callers_streams(function: _Function) -> _Function:

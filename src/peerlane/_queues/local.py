@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import pickle
@@ -26,17 +27,18 @@ from peerlane._channels.endpoint import Endpoint, Member, Taken
 from peerlane._channels.options import Backpressure, QueueMode
 from peerlane._channels.packing import ARRAY, BYTES, PICKLE, RECORD
 from peerlane._devices import streams
+from peerlane._devices.callers import aside
 from peerlane._devices.quarantine import BRIEFLY
 from peerlane._errors import ClosedError, OutOfMemoryError
 from peerlane._native import BlockRef, Port, Refusal, Role, View
-from peerlane._queues import records
+from peerlane._queues import decoding, records
 from peerlane._queues.backend import NO_LOANS, Loan, QueueStatistics
 from peerlane._runtime import waiting
 from peerlane._runtime.waiting import Steps
 
 _Taken = TypeVar("_Taken")
-_SHORT_IN_A_ROW = 256
-_DECODED = -1  # the kind of a deferred message whose payload is its object already
+_Item = TypeVar("_Item")
+_SHORT_IN_A_ROW, _DECODED_IN_A_ROW = 256, 16
 _SENDS, _RECEIVES = Role.SENDS, Role.RECEIVES
 
 
@@ -103,10 +105,10 @@ class LocalQueue(Port):
         if self._of_streams:
             self._of_streams.close()
 
-    def _join(self, role: Role) -> Codec:
+    def _join(self, role: Role, deadline: float) -> Codec:
         """Joins, and opens the short ways that the endpoint's roles allow."""
         endpoint = self.endpoint
-        if (member := endpoint.join(role)) is not self._plugged:
+        if (member := endpoint.join(role, deadline)) is not self._plugged:
             self.plug(
                 member.channel, self.reader or 0, member.codec.staged, self._dtype is not None
             )
@@ -135,13 +137,11 @@ class LocalQueue(Port):
             # Native `put` has tried that with bytes.
             if arrays or kind == BYTES or not self.send_short(kind, payload, 1, block, timeout):
                 deadline = self.deadline(block, timeout)
-                self.endpoint.send_now(self._join(_SENDS).load(packed, deadline))
+                self.endpoint.send_now(self._join(_SENDS, deadline).load(packed, deadline))
 
     def send_one(self, message: Any, deadline: float) -> Steps[None]:
-        packed, codec = self._pack(message), self._join(_SENDS)
-        if packed[2]:
-            yield from codec.warm([array.nbytes for array in packed[2]], deadline)
-        outgoing = codec.load(packed, deadline)
+        packed, codec = self._pack(message), self._join(_SENDS, deadline)
+        outgoing = yield from codec.load_in_steps(packed, deadline)
         del message, packed
         yield from self.endpoint.send(outgoing)
 
@@ -158,27 +158,37 @@ class LocalQueue(Port):
     def send_many(self, messages: Any, deadline: float, sent: int = 0) -> Steps[None]:
         begun: list[OutgoingMessage] = []
         try:
-            codec = self._join(_SENDS)
+            codec = self._join(_SENDS, deadline)
             if self._dtype is not None:
-                for outgoing in self._load_records(messages, deadline):
-                    begun.append(outgoing)
-                    yield from self.endpoint.send(outgoing)
+                for data in (yield from self._listed(records.in_batches(messages, self._dtype), 1)):
+                    for outgoing in self._load_records(data, deadline):
+                        begun.append(outgoing)
+                        yield from self.endpoint.send(outgoing)
                 return
             batch: Iterable[packing.Packed] = map(self._pack, messages)
             if isinstance(messages, list | tuple):  # a generator may reuse its arrays
-                batch = list(batch)  # so one that cannot be packed raises before any is sent
+                batch = yield from self._listed(batch, _SHORT_IN_A_ROW)
             for number, (kind, payload, arrays) in enumerate(batch, 1):
                 # The long way also gives other tasks their turn, so some always take it.
                 is_short = not arrays and number % _SHORT_IN_A_ROW
                 if is_short and self.send_short(kind, payload, 1, deadline > 0, None):
                     sent += 1
                 else:
-                    yield from codec.warm([array.nbytes for array in arrays], deadline)
-                    begun.append(codec.load((kind, payload, arrays), deadline))
-                    yield from self.endpoint.send(begun[-1])
+                    outgoing = yield from codec.load_in_steps((kind, payload, arrays), deadline)
+                    begun.append(outgoing)
+                    yield from self.endpoint.send(outgoing)
         except BaseException as error:
             vars(error)["sent"] = sent + sum(outgoing.sent for outgoing in begun)
             raise
+
+    def _listed(self, batch: Iterable[_Item], in_a_row: int) -> Steps[list[_Item]]:
+        """Packs all, so that a bad one raises before any is sent."""
+        listed = []
+        for packed in batch:
+            listed.append(packed)
+            if not len(listed) % in_a_row:
+                yield from self.endpoint.share_the_loop()
+        return listed
 
     def lend(self, shape: Any, dtype: Any, deadline: float) -> Steps[Loan]:
         if self._dtype is not None:
@@ -189,9 +199,10 @@ class LocalQueue(Port):
             raise ValueError(f"a shape cannot have a negative extent: {full_shape}")
         nbytes = math.prod(full_shape) * resolved.base.itemsize
         yield from self.endpoint.share_the_loop()
+        codec = self._join(_SENDS, deadline)
         if nbytes >= SCHEDULED_FROM:
-            yield from self._join(_SENDS).warm([nbytes], deadline)
-        loaned = self._join(_SENDS).loan(resolved.base, full_shape, nbytes, deadline)
+            yield from codec.warm([nbytes], deadline)
+        loaned = codec.loan(resolved.base, full_shape, nbytes, deadline)
         return Loan(P2PBuffer(loaned.view), functools.partial(self._send_loan, loaned))
 
     def lend_for_put(self, nbytes: int) -> NDArray[np.uint8]:
@@ -213,8 +224,8 @@ class LocalQueue(Port):
             return False
         outcome = self.send_array(ARRAY, label, array, block, timeout)
         if isinstance(outcome, BlockRef):  # filled, but the queue had no room
-            weight, staged = len(label) + array.nbytes, self._join(_SENDS).staged
             deadline = self.deadline(block, timeout)
+            weight, staged = len(label) + array.nbytes, self._join(_SENDS, deadline).staged
             self.endpoint.send_now(
                 OutgoingMessage(ARRAY, label, weight, staged, deadline, [outcome])
             )
@@ -227,7 +238,7 @@ class LocalQueue(Port):
             yield from waiting.calling(streams.wait, filled)
         buffer = P2PBuffer(loaned.view)
         packed = self._pack(buffer if meta is None else (buffer, meta))
-        yield from self.endpoint.send(self._join(_SENDS).load(packed, deadline, loaned))
+        yield from self.endpoint.send(self._join(_SENDS, deadline).load(packed, deadline, loaned))
 
     def _load_in_place(self, message: Any, deadline: float) -> OutgoingMessage:
         kind, payload, arrays = self._pack(message)
@@ -235,7 +246,7 @@ class LocalQueue(Port):
         copied = [
             array for array, block_ref in zip(arrays, in_place, strict=True) if block_ref is None
         ]
-        outgoing = self._join(_SENDS).load((kind, payload, copied), deadline)
+        outgoing = self._join(_SENDS, deadline).load((kind, payload, copied), deadline)
         for position, block_ref in enumerate(in_place):
             if block_ref is not None:
                 outgoing.block_refs.insert(position, block_ref)
@@ -256,9 +267,9 @@ class LocalQueue(Port):
         is_flat = type(messages) is ndarray and messages.ndim == 1 and len(messages) > 0
         return is_flat and self._dtype is not None and messages.dtype == self._dtype
 
-    def _load_records(self, messages: Iterable[Any], deadline: float) -> list[OutgoingMessage]:
-        codec, options = self._join(_SENDS), self.spec.options
-        batch, size = records.to_bytes(messages, options.dtype, batch=True), options.dtype.itemsize
+    def _load_records(self, batch: bytes, deadline: float) -> list[OutgoingMessage]:
+        codec, options = self._join(_SENDS, deadline), self.spec.options
+        size = options.dtype.itemsize
         step = size if options.verify else len(batch) or 1  # each has a checksum of its own
         return [
             OutgoingMessage(
@@ -277,7 +288,7 @@ class LocalQueue(Port):
     def get_any(self, block: object, timeout: Any) -> Any:
         """Waits for a message. Native `get` has spun already, where it was allowed to."""
         deadline = self.deadline(block, timeout)
-        self._join(_RECEIVES)
+        self._join(_RECEIVES, deadline)
         taken = self.endpoint.take(deadline > 0 and not self._has_shortcuts)
         if isinstance(taken, Refusal):
             taken = waiting.block(self.endpoint.until(_RECEIVES, self.endpoint.take, deadline))
@@ -295,16 +306,18 @@ class LocalQueue(Port):
 
     def receive_one(self, deadline: float, peek: bool) -> Steps[Any]:
         attempt = self.endpoint.peek if peek else self.endpoint.take
-        return self.decode((yield from self._until_taken(attempt, deadline)), peek)
+        taken = yield from self._until_taken(attempt, deadline)
+        if not self._is_slow(taken, peek):
+            return self.decode(taken, peek)
+        if peek:
+            return (yield from aside(self.decode, taken, True))
+        return (yield from self._decode_aside(taken))
 
     def receive_many(self, most: int, deadline: float) -> Steps[Any]:
         if self._joins_records:
-            attempt = functools.partial(self._take_records, most)
-            return records.from_bytes(
-                (yield from self._until_taken(attempt, deadline)), self._dtype
-            )
+            return records.from_bytes((yield from self._join_records(most, deadline)), self._dtype)
         first = yield from self._until_taken(self.endpoint.take, deadline)
-        messages = self._decode_many(first, most, self.decode)
+        messages = yield from self._decode_many(first, most)
         return (
             messages
             if self._dtype is None
@@ -318,16 +331,23 @@ class LocalQueue(Port):
 
         It stops once they come to `most_bytes`.
         """
-        codec, endpoint = self._join(_RECEIVES), self.endpoint
-
-        def contents(taken: Taken) -> packing.Packed:
-            nonlocal most_bytes
-            _, body, arrays = packed = codec.contents(*endpoint.verified(taken)[:3])
-            most_bytes -= len(body) + sum(array.nbytes for array in arrays)
-            return packed
-
-        first = yield from self._until_taken(endpoint.take if most else endpoint.peek, deadline)
-        return self._decode_many(first, most, contents, lambda: most_bytes <= 0)
+        codec, endpoint = self._join(_RECEIVES, deadline), self.endpoint
+        taken: Taken | Refusal
+        taken = yield from self._until_taken(endpoint.take if most else endpoint.peek, deadline)
+        messages: list[packing.Packed] = []
+        try:
+            while not isinstance(taken, Refusal):
+                _, body, arrays = packed = codec.contents(*endpoint.verified(taken)[:3])
+                messages.append(packed)
+                most_bytes -= len(body) + sum(array.nbytes for array in arrays)
+                if len(messages) >= most or most_bytes <= 0:
+                    break
+                taken = endpoint.take()
+        except Exception as error:
+            if not messages:
+                raise
+            self._defer(error)
+        return messages
 
     def decode(self, taken: Taken, copy: bool = False) -> Any:
         kind, payload, block_refs, _, _ = taken
@@ -341,8 +361,9 @@ class LocalQueue(Port):
             if kind == RECORD:
                 payload = self.endpoint.verified(taken)[1]
                 return records.from_bytes(bytearray(payload), self._dtype)[0]
-            if kind == _DECODED:
-                return deepcopy(payload) if copy else payload
+            if kind == decoding.KIND:
+                decoded = decoding.of(taken).result()
+                return deepcopy(decoded) if copy else decoded
             return self.endpoint.decode(taken, copy=copy)
         except MemoryError as error:
             if not copy:
@@ -357,13 +378,43 @@ class LocalQueue(Port):
         self, attempt: Callable[..., _Taken | Refusal], deadline: float
     ) -> Steps[_Taken]:
         yield from self.endpoint.share_the_loop()
-        self._join(_RECEIVES)
+        self._join(_RECEIVES, deadline)
         if not isinstance(taken := attempt(deadline > 0), Refusal):
             return taken
         return (yield from self.endpoint.until(_RECEIVES, attempt, deadline))
 
+    def _join_records(self, most: int, deadline: float) -> Steps[bytearray]:
+        """Takes the records in batches, between which other tasks get their turn."""
+        step, size = records.batch_length(self._dtype), self._dtype.itemsize
+        channel = self.endpoint.join(_RECEIVES, deadline).channel
+
+        def defer(data: bytearray) -> None:
+            singles = [bytes(data[start : start + size]) for start in range(0, len(data), size)]
+            self._defer(*[(RECORD, each, [], 0, channel) for each in singles])
+
+        attempt = functools.partial(self._take_records, min(most, step))
+        joined = yield from self._until_taken(attempt, deadline)
+        try:
+            while (count := len(joined) // size) < most and (
+                count >= step or self.endpoint.deferred
+            ):
+                yield from self.endpoint.share_the_loop()
+                if isinstance(more := self._take_records(min(most - count, step)), Refusal):
+                    break
+                try:
+                    joined += more
+                except MemoryError:
+                    defer(more)
+                    break
+        except ClosedError:  # the next call meets it again
+            pass
+        except BaseException:  # such as Ctrl-C, or a task's cancellation
+            defer(joined)
+            raise
+        return joined
+
     def _take_records(self, most: int, spin: bool = False) -> bytearray | Refusal:
-        self._join(_RECEIVES)
+        self._join(_RECEIVES, math.inf)  # it is a member by now
         if (
             isinstance(joined := self.receive_joined(most, spin), bytearray)
             or joined != Refusal.BUSY
@@ -372,31 +423,54 @@ class LocalQueue(Port):
         taken = self.endpoint.take()  # the short way may be shut
         return taken if isinstance(taken, Refusal) else bytearray(taken[1])
 
-    def _decode_many(
-        self,
-        first: Taken,
-        most: int,
-        decode: Callable[[Taken], Any],
-        is_enough: Callable[[], bool] = bool,
-    ) -> list[Any]:
-        """Takes the messages singly, so that one that cannot be decoded costs no other."""
-        messages = [decode(first)]
+    def _is_slow(self, taken: Taken, copy: bool = False) -> bool:
+        kind, _, block_refs, _, _ = taken
+        if not block_refs or (len(block_refs) == 1 and block_refs[0].nbytes < packing.SLOW_FROM):
+            return False
+        if kind == decoding.KIND:
+            return True
+        member = self.endpoint.member
+        return member is not None and member.codec.is_slow_to_unload(kind, block_refs, copy=copy)
+
+    def _decode_aside(self, taken: Taken) -> Steps[Any]:
+        """Decodes in another thread, for a task. If that is cancelled, the next call gets it."""
+        begun = decoding.of(taken := decoding.begin(taken, self.endpoint.decode))
         try:
-            while len(messages) < most and not is_enough():
-                if isinstance(taken := self.endpoint.take(), Refusal):
+            yield from aside(begun.run)
+        except BaseException:
+            earlier = list(itertools.takewhile(begun.follows, list(self.endpoint.deferred)))
+            self.endpoint.deferred.insert(len(earlier), taken)
+            self._defer()
+            raise
+        return self.decode(taken)
+
+    def _decode_many(self, first: Taken, most: int) -> Steps[list[Any]]:
+        """Takes the messages singly, so that one that cannot be decoded costs no other."""
+        taken: Taken | Refusal = first
+        messages: list[Any] = []
+        try:
+            while not isinstance(taken, Refusal):
+                is_slow = taken[2] and self._is_slow(taken)
+                messages.append(
+                    (yield from self._decode_aside(taken)) if is_slow else self.decode(taken)
+                )
+                if len(messages) == most:
                     break
-                messages.append(decode(taken))
-        except OutOfMemoryError:  # `decode` has kept the message
-            pass
-        except BaseException as error:
-            if isinstance(error, Exception):
-                self._defer(error)
-            else:  # such as Ctrl-C
-                self._defer(*[(_DECODED, each, [], 0, first[4]) for each in messages])
+                if not len(messages) % _DECODED_IN_A_ROW:
+                    yield from self.endpoint.share_the_loop()
+                taken = self.endpoint.take()
+        except Exception as error:
+            if not messages:
                 raise
+            if not isinstance(error, OutOfMemoryError):  # for which `decode` has kept the message
+                self._defer(error)
+        except BaseException:  # such as Ctrl-C, or a task's cancellation
+            self._defer(*[decoding.finished(each, first[4]) for each in messages])
+            raise
         return messages
 
     def _defer(self, *outcomes: Taken | Exception) -> None:
+        """Has the next call meet these first, and shuts the short ways past what is deferred."""
         self.endpoint.deferred.extendleft(reversed(outcomes))
         self._plugged = None
         self.allow(_RECEIVES, False)

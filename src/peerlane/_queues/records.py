@@ -1,12 +1,16 @@
 """The messages of a queue with a `dtype`."""
 
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from peerlane._arguments import MIB
 from peerlane._arrays.dtypes import DType, unshared
 
+_MOST_IN_A_BATCH = 4096
 _NUMBERS = "buifc"  # each kind holds the values of those before it, but for signs
 
 
@@ -29,6 +33,24 @@ def to_bytes(values: Any, dtype: DType, *, batch: bool) -> bytes:
         wanted = "a flat array of records" if batch else "one record"
         raise ValueError(f"expected {wanted} of {dtype}, and got shape {array.shape}")
     return array.tobytes()
+
+
+def batch_length(dtype: DType) -> int:
+    """Returns how many records can be moved without holding up an event loop."""
+    return max(1, min(_MOST_IN_A_BATCH, MIB // dtype.itemsize))
+
+
+def in_batches(values: Any, dtype: DType) -> Iterator[bytes]:
+    most = batch_length(dtype)
+    if not isinstance(values, np.ndarray):
+        rest = iter(values)
+        while batch := to_bytes(itertools.islice(rest, most), dtype, batch=True):
+            yield batch
+    elif values.ndim == 0 or len(values) <= most:
+        yield to_bytes(values, dtype, batch=True)
+    else:
+        for start in range(0, len(values), most):
+            yield to_bytes(values[start : start + most], dtype, batch=True)
 
 
 def from_bytes(data: Any, dtype: DType) -> Any:

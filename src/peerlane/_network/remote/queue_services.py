@@ -121,7 +121,8 @@ async def put(
 ) -> None:
     messages = wire.decode(contents, state.other(scratch).thing if scratch else None)
     with state.thing.acting(Role.SENDS) as queue:
-        deadline, codec = deadline_of(True, seconds), queue.endpoint.join(Role.SENDS).codec
+        deadline = deadline_of(True, seconds)
+        codec = queue.endpoint.join(Role.SENDS, deadline).codec
         for sent, (kind, (payload, *arrays)) in enumerate(messages):
             data = bytes(P2PBuffer(payload))
             try:

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from queue import Empty, Full
 from typing import Any, NoReturn
@@ -16,6 +17,7 @@ from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._channels import file, packing
 from peerlane._channels.options import QueueMode, Spec
 from peerlane._devices import registry
+from peerlane._devices.callers import aside
 from peerlane._devices.device import Device
 from peerlane._errors import ShutDown, TransferError
 from peerlane._native import View
@@ -44,6 +46,13 @@ def reopen_anywhere(kind: Any, ticket: Ticket, spec: Spec, reader: int | None) -
     if hosts.network:  # Ray unpickles an actor's arguments before it can turn that on
         backend.connect()
     return handle_of(backend, kind)
+
+
+def _aside_if_large(size: int, function: Callable[..., Any], *arguments: object) -> Steps[Any]:
+    """Makes a call that works on `size` bytes, in another thread if that would hold up a loop."""
+    if size < packing.SLOW_FROM:
+        return function(*arguments)
+    return (yield from aside(function, *arguments))
 
 
 @dataclass
@@ -119,7 +128,8 @@ class RemoteQueue(Forwarding):
 
         if self.spec.options.dtype is not None:
             raise TypeError(NO_LOANS)
-        buffer = (yield from self._buffers()).create_empty(self.spec.source, shape, dtype)
+        create = (yield from self._buffers()).create_empty
+        buffer = yield from aside(create, self.spec.source, shape, dtype)
         return Loan(buffer, send)
 
     def receive_one(self, deadline: float, peek: bool) -> Steps[Any]:
@@ -227,8 +237,11 @@ class RemoteQueue(Forwarding):
                 ArrayBuilder(P2PBuffer(array).numpy(), device, upload, copies=not most)
                 for array in arrays
             ]
+            unpack = packing.unpack, kind, P2PBuffer(payload).numpy().data, builders
+            copied = arrays if upload or not most else []
+            size = sum(each.nbytes for each in [payload, *copied])
             try:
-                opened.append(packing.unpack(kind, P2PBuffer(payload).numpy().data, builders))
+                opened.append((yield from _aside_if_large(size, *unpack)))
             except Exception as error:
                 if opened:  # the next call meets it again
                     break
@@ -263,10 +276,8 @@ class RemoteQueue(Forwarding):
         if not (size := wire.bulk_size(contents)):
             return None
         buffers, scheduler = remote_ref.peer.node.context
-        memory, scratch = (
-            buffers.create_empty("cpu", size),
-            (yield from self._scratch(remote_ref, size)),
-        )
+        memory = yield from _aside_if_large(size, buffers.create_empty, "cpu", size)
+        scratch = yield from self._scratch(remote_ref, size)
         yield from self._connection.call(remote_ref, owner.unload, scratch.remote_ref.number)
         yield from until_copied(scheduler.schedule(P2PBuffer(scratch.view), memory, 0, 0, size))
         self._keep(scratch)

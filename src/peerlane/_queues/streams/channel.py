@@ -6,12 +6,14 @@ any message. A stream is an opening message, whose place in the channel is the s
 then its pieces. Each end holds a lease while it takes part, which no way of leaving can outlast.
 """
 
+import contextlib
 from collections.abc import Callable
 from queue import Empty, Full
 from typing import Any, NamedTuple, TypeVar
 
 from peerlane._arrays import forms
 from peerlane._channels import locks, packing
+from peerlane._channels.channel import with_grace
 from peerlane._channels.endpoint import Endpoint
 from peerlane._channels.watcher import SWEEP_SECONDS, Notification
 from peerlane._errors import OutOfMemoryError
@@ -45,9 +47,8 @@ class StreamChannels:
         if messages.spec.options.dtype is not None:
             raise TypeError("a queue of records has no streams; make one without a dtype")
         self.messages, self.pieces, self._role, self._timeout = messages, pieces, role, timeout
-        self.deadline()  # which refuses a wrong timeout
-        messages.join(role)
-        self.channel, self.codec, _ = pieces.join(role)
+        messages.join(role, deadline := self.deadline())
+        self.channel, self.codec, _ = pieces.join(role, deadline)
         self._file = messages.file
 
     def deadline(self) -> float:
@@ -79,6 +80,11 @@ class StreamChannels:
         leases.clear()
         for role in Role:
             self.channel.notify(role)
+
+    def drop_pieces(self, reader: int) -> None:
+        """Drops what waits for a reader. If a process is stopped, the next stream skips that."""
+        with contextlib.suppress(TimeoutError):
+            self.channel.clear(reader, with_grace(0))
 
     def report_death(self, *, now: bool = False) -> None:
         """Raises `PeerLostError` for a death at the other end that is news to this handle."""

@@ -19,6 +19,8 @@ from peerlane._arrays.forms import ArrayBuilder
 from peerlane._channels.channel import MappedChannel
 from peerlane._channels.endpoint import Taken
 from peerlane._channels.locks import SENDER
+from peerlane._channels.packing import SLOW_FROM
+from peerlane._devices.callers import aside
 from peerlane._errors import ClosedError, PeerLostError, TransferError
 from peerlane._native import Lease, Refusal, Role, make_view
 from peerlane._queues.backend import Backend
@@ -29,6 +31,7 @@ from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._transfer.transfer import Transfer, until_copied
 
 Pair = tuple[Any, Any]
+Events = Generator[Steps[None] | Pair, None, None]
 
 _BYTE = np.dtype(np.uint8)
 
@@ -116,7 +119,7 @@ class _Receiver:
         self._pid = 0
         self._sweeper = _Sweeper(channels.channel)
 
-    def events(self) -> Generator[Steps[None] | Pair, None, None]:
+    def events(self) -> Events:
         """Yields the arrays, and between them the steps that the caller has to run first."""
         channels, number = self.channels, 0
         whole: P2PBuffer | None = None
@@ -131,12 +134,13 @@ class _Receiver:
                     if nbytes == total:
                         assert builder is not None
                         builder.offset = offset
-                        yield name, rebuild(builder, *details)
+                        yield from self._pair(name, total, rebuild, builder, *details)
                         continue
-                    whole = self._new_array(total) if whole is None else whole
+                    if whole is None:
+                        whole = yield from _result_of(self._new_array, total)
                     yield until_copied(self._copy(memory, whole, offset, before, nbytes))
                     if before + nbytes == total:
-                        yield name, rebuild(self._builder(whole), *details)
+                        yield from self._pair(name, total, rebuild, self._builder(whole), *details)
                         whole = None
                 if index.failure is not None:
                     raise _broken(f"its sender raised {index.failure}")
@@ -152,6 +156,13 @@ class _Receiver:
                 self._leave()
             finally:
                 self._leases.clear()  # Ctrl-C can cut `_leave` short, but not this
+
+    def _pair(self, name: Any, nbytes: int, rebuild: Callable[..., Any], *arguments: Any) -> Events:
+        """Yields an array with its name. The drop-in queue copies it, which may take long."""
+        if nbytes < SLOW_FROM or not self.channels.messages.spec.like_multiprocessing:
+            yield name, rebuild(*arguments)
+        else:
+            yield name, (yield from _result_of(rebuild, *arguments))
 
     def _new_array(self, nbytes: int) -> P2PBuffer:
         codec = self.channels.codec
@@ -215,7 +226,10 @@ class _Receiver:
                 "the stream broke off: its sender has gone. The queue still works, so wait for "
                 "the next"
             )
-        memory, index = channels.pieces.decode(taken)
+        if channels.codec.is_slow_to_unload(taken[0], taken[2], copy=False):
+            memory, index = yield from aside(channels.pieces.decode, taken)
+        else:
+            memory, index = channels.pieces.decode(taken)
         index = pickle.loads(index)
         if (index.stream, index.number) != (self.stream, number):
             raise _broken("the queue was cleared")
@@ -279,6 +293,13 @@ class _SweepWhenDropped:
         self.sweeper = sweeper
 
     __del__ = interrupts.destructor_that_calls("sweeper.sweep")
+
+
+def _result_of(function: Callable[..., Any], *arguments: Any) -> Generator[Steps[None], None, Any]:
+    """Yields the steps of a call that is too slow for a loop's thread, and returns its result."""
+    results: list[Any] = []
+    yield aside(lambda: results.append(function(*arguments)))
+    return results.pop()
 
 
 def _asker() -> object:

@@ -227,7 +227,7 @@ class _Sender:
             if not self._has_begun(reader):
                 channels.report_death()
                 if channels.messages.join().channel.state().readers[number].abandoned:
-                    channels.channel.clear(number)
+                    channels.drop_pieces(number)
                     continue
             has_room = False
         if not has_room:
@@ -249,7 +249,7 @@ class _Sender:
             if self._has_begun(reader) and not channels.takes_part(number, self._stream)
         ]
         for number in leavers:
-            channels.channel.clear(number)
+            channels.drop_pieces(number)
         return bool(leavers)
 
     def _until_filled(self) -> Steps[None]:
@@ -284,4 +284,4 @@ class _Sender:
         if self._is_waiting:  # a stream that nobody came for is taken back, to spare the next
             for number, reader in enumerate(channels.channel.state().readers):
                 if reader.taken == self._stream:
-                    channels.channel.clear(number)
+                    channels.drop_pieces(number)

@@ -1,0 +1,182 @@
+"""A coroutine leaves long work to other threads, and a cancelled one loses nothing."""
+
+import asyncio
+import threading
+import zlib
+
+import pytest
+from helpers import KIB, LIMIT, MIB, pattern, same
+
+import peerlane as pl
+from peerlane._arrays.forms import ArrayBuilder
+from peerlane._channels import endpoint, packing
+from peerlane._channels.codec import Codec
+
+LARGE = pattern(2 * MIB)
+
+
+@pytest.fixture
+def threads_in(monkeypatch):
+    """Notes the threads that call a function."""
+
+    def watch(owner, name):
+        function, threads = getattr(owner, name), set()
+
+        def noting(*arguments, **keywords):
+            threads.add(threading.current_thread())
+            return function(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, noting)
+        return threads
+
+    return watch
+
+
+@pytest.fixture
+def own(fabric):
+    return fabric.queues.create_queue("cpu", "cpu", backpressure="grow")
+
+
+@pytest.fixture
+def no_time_slice(monkeypatch):
+    """A task makes way wherever it may."""
+    monkeypatch.setattr(endpoint, "_YIELD_SECONDS", -1)
+
+
+def are_others(threads):
+    return threads and threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize(
+    "message", [LARGE, LARGE.tobytes(), [LARGE.tobytes()], [*LARGE.reshape(8, -1)]], ids=type
+)
+def test_large_messages_are_copied_out_in_another_thread(threads_in, message):
+    async def main():
+        return [await own.apeek(LIMIT), await own.aget(LIMIT), *await own.aget_many(9, LIMIT)]
+
+    own, threads = pl.Queue(), threads_in(packing, "unpack")
+    own.put_many([message] * 3)
+    received = asyncio.run(main())
+    own.close()
+    assert [type(each) is type(message) and same(each, message) for each in received] == [True] * 4
+    assert are_others(threads)
+
+
+def test_a_stream_s_arrays_are_copied_out_in_another_thread(threads_in):
+    async def main():
+        return [array async for _, array in own.aget_stream(LIMIT)]
+
+    own = pl.Queue()
+    own.put_stream({"large": LARGE}, timeout=LIMIT)
+    threads = threads_in(ArrayBuilder, "array")
+    assert same(asyncio.run(main()), [LARGE])
+    own.close()
+    assert len(threads) == 2  # this one makes the piece, uncopied
+
+
+def test_many_small_arrays_are_copied_in_by_another_thread(own, threads_in):
+    threads, message = threads_in(Codec, "load"), [*pattern((32, 512 * KIB))]
+    asyncio.run(own.aput(message, LIMIT))
+    asyncio.run(own.aput_many([message], LIMIT))
+    assert same(own.get_many(9, LIMIT), [message] * 2)
+    assert are_others(threads)
+
+
+def test_large_messages_are_verified_in_another_thread(fabric, threads_in):
+    own, threads = fabric.queues.create_queue("cpu", "cpu", verify=True), threads_in(zlib, "crc32")
+    asyncio.run(own.aput(LARGE, LIMIT))
+    assert same(asyncio.run(own.aget(LIMIT)), LARGE)
+    assert are_others(threads)
+
+
+class Held:
+    """A large message, whose unpickling waits until the test lets it go on."""
+
+    def __init__(self):
+        self.begun, self.released, self.unpickled = threading.Event(), threading.Event(), 0
+        HELD.append(self)
+
+    def __reduce__(self):
+        return when_released, (HELD.index(self), LARGE.tobytes())
+
+
+HELD = []
+
+
+def when_released(number, ballast):
+    held = HELD[number]
+    held.unpickled += 1
+    held.begun.set()
+    assert held.released.wait(LIMIT)
+    return held
+
+
+async def begun_with(held, receiving):
+    task = asyncio.create_task(receiving)
+    assert await asyncio.to_thread(held.begun.wait, LIMIT)
+    return task
+
+
+async def cancel(task):
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_messages_stay_in_order_when_their_tasks_are_cancelled_half_way(own, order):
+    async def main():
+        tasks = [await begun_with(each, own.aget(LIMIT)) for each in held]
+        for number in order:
+            await cancel(tasks[number])
+            held[number].released.set()
+
+    held = Held(), Held()
+    own.put_many([*held, b"last"])
+    asyncio.run(main())
+    assert own.qsize() == 3
+    assert [own.get_nowait() for _ in range(3)] == [*held, b"last"]
+    assert [each.unpickled for each in held] == [1, 1]
+
+
+def test_a_batch_stays_when_its_task_is_cancelled_half_way(own):
+    async def main():
+        await cancel(await begun_with(held, own.aget_many(9, LIMIT)))
+        held.released.set()
+        return await own.aget_many(9, LIMIT)
+
+    own.put_many(messages := [b"0", [1], held := Held(), 3])
+    assert asyncio.run(main()) == messages
+    assert held.unpickled == 1
+
+
+def test_a_large_message_that_cannot_be_unpickled_costs_no_other(own):
+    class Bad:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    own.put_many([0, [LARGE.tobytes(), Bad()], 2])
+    assert asyncio.run(own.aget_many(9, LIMIT)) == [0]
+    with pytest.raises(ValueError, match="no number"):
+        asyncio.run(own.aget(LIMIT))
+    assert own.get_nowait() == 2
+
+
+@pytest.mark.parametrize("dtype", [None, "int64"])
+def test_a_long_batch_makes_way_for_other_tasks(fabric, no_time_slice, dtype):
+    async def half_way(coroutine):
+        task = asyncio.create_task(coroutine)
+        while not 0 < own.qsize() < len(numbers):
+            assert not task.done()
+            await asyncio.sleep(0)
+        return task
+
+    async def main():
+        await (await half_way(own.aput_many(numbers, LIMIT)))
+        await cancel(await half_way(own.aget_many(len(numbers), LIMIT)))
+        assert own.qsize() == len(numbers)
+        return list(await own.aget_many(len(numbers), LIMIT))
+
+    own = fabric.queues.create_queue("cpu", "cpu", dtype=dtype, backpressure="grow")
+    numbers = list(range(10_000))
+    assert asyncio.run(main()) == numbers
