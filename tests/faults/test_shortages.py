@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import stand_in
@@ -21,20 +20,13 @@ CALLS = {
 }
 
 
-@pytest.fixture(scope="module")
-def shim(tmp_path_factory):
-    source, built = Path(__file__).with_name("shortage.cpp"), tmp_path_factory.mktemp("shim")
-    subprocess.run(["c++", "-shared", "-fPIC", source, "-o", built / "shortage.so"], check=True)
-    return built / "shortage.so"
-
-
 @pytest.mark.parametrize("resource", CALLS)
 @pytest.mark.timeout(0)  # each trial has a limit of its own
-def test_any_request_may_be_refused(request, resource):
+def test_any_request_may_be_refused(request, build_shim, resource):
     if resource == "driver":
         launcher = [stand_in.RUN, "env", "CUDA_VISIBLE_DEVICES=0,1"]
     else:
-        preloaded = f"{os.environ.get('LD_PRELOAD', '')} {request.getfixturevalue('shim')}"
+        preloaded = f"{os.environ.get('LD_PRELOAD', '')} {build_shim('shortage')}"
         launcher = ["env", "CUDA_VISIBLE_DEVICES=", f"LD_PRELOAD={preloaded}"]
     every = request.config.getoption("--every-fault")
     command = [*launcher, sys.executable, "-Wignore", "-m", "faults.each_fault", resource]
