@@ -17,7 +17,7 @@ namespace {
 enum Resource { kNone, kMemory, kHeap, kMapping, kDescriptor, kThread };
 
 constexpr int kPopulateWrite = 23;
-// What grows with a call's arguments. See "Running out" in docs/guarantees.md for the rest.
+// What grows with a call's arguments. See "Limits" in docs/guarantees.md for the rest.
 constexpr size_t kSmallestHeapRequest = 4096;
 
 std::atomic<Resource> scarce;
