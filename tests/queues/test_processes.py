@@ -190,7 +190,7 @@ def test_both_sides_check_the_user(run_program, stranger):
             os.setuid(65534)
             os.geteuid = lambda: 0
             rendezvous = sys.modules["peerlane._sharing.rendezvous"]
-            rendezvous._receive_from_same_user = lambda line, size, _: line.recv(size)
+            rendezvous._receive_from_same_user = lambda line, size, *_: line.recv(size)
             other(), os._exit(0)
         own(), os.waitpid(pid, 0)
     """
