@@ -450,13 +450,13 @@ class LocalQueue(Port):
         messages: list[Any] = []
         try:
             while not isinstance(taken, Refusal):
-                is_slow = taken[2] and self._is_slow(taken)
-                messages.append(
-                    (yield from self._decode_aside(taken)) if is_slow else self.decode(taken)
-                )
+                if (has_blocks := bool(taken[2])) and self._is_slow(taken):
+                    messages.append((yield from self._decode_aside(taken)))
+                else:
+                    messages.append(self.decode(taken))
                 if len(messages) == most:
                     break
-                if not len(messages) % _DECODED_IN_A_ROW:
+                if has_blocks or not len(messages) % _DECODED_IN_A_ROW:
                     yield from self.endpoint.share_the_loop()
                 taken = self.endpoint.take()
         except Exception as error:
