@@ -2,34 +2,26 @@
 
 import asyncio
 import threading
-import zlib
 
 import pytest
 from helpers import KIB, LIMIT, MIB, pattern, same
 
 import peerlane as pl
-from peerlane._arrays.forms import ArrayBuilder
-from peerlane._channels import endpoint, packing
-from peerlane._channels.codec import Codec
+from peerlane._channels import endpoint
 
 LARGE = pattern(2 * MIB)
 
 
-@pytest.fixture
-def threads_in(monkeypatch):
-    """Notes the threads that call a function."""
-
-    def watch(owner, name):
-        function, threads = getattr(owner, name), set()
-
-        def noting(*arguments, **keywords):
-            threads.add(threading.current_thread())
-            return function(*arguments, **keywords)
-
-        monkeypatch.setattr(owner, name, noting)
-        return threads
-
-    return watch
+def run(coroutine, *, needs_a_thread=True):
+    """Runs a call that has nothing to wait for, and checks whether it starts a thread."""
+    threads = set()
+    threading.setprofile(lambda *_: threads.add(threading.get_ident()))
+    try:
+        result = asyncio.run(coroutine)
+    finally:
+        threading.setprofile(None)
+    assert bool(threads) == needs_a_thread
+    return result
 
 
 @pytest.fixture
@@ -43,50 +35,43 @@ def no_time_slice(monkeypatch):
     monkeypatch.setattr(endpoint, "_YIELD_SECONDS", -1)
 
 
-def are_others(threads):
-    return threads and threading.current_thread() not in threads
-
-
 @pytest.mark.parametrize(
     "message", [LARGE, LARGE.tobytes(), [LARGE.tobytes()], [*LARGE.reshape(8, -1)]], ids=type
 )
-def test_large_messages_are_copied_out_in_another_thread(threads_in, message):
-    async def main():
-        return [await own.apeek(LIMIT), await own.aget(LIMIT), *await own.aget_many(9, LIMIT)]
-
-    own, threads = pl.Queue(), threads_in(packing, "unpack")
-    own.put_many([message] * 3)
-    received = asyncio.run(main())
-    own.close()
+def test_large_messages_are_copied_out_in_another_thread(message):
+    with pl.Queue() as own:
+        own.put_many([message] * 3)
+        received = [run(own.apeek(LIMIT)), run(own.aget(LIMIT)), *run(own.aget_many(9, LIMIT))]
     assert [type(each) is type(message) and same(each, message) for each in received] == [True] * 4
-    assert are_others(threads)
 
 
-def test_a_stream_s_arrays_are_copied_out_in_another_thread(threads_in):
+@pytest.mark.parametrize("message", [b"short", LARGE], ids=type)
+def test_what_needs_no_large_copy_needs_no_thread(own, message):
+    own.put(message)
+    assert same(run(own.aget(LIMIT), needs_a_thread=False), message)
+
+
+def test_a_stream_s_arrays_are_copied_out_in_another_thread():
     async def main():
         return [array async for _, array in own.aget_stream(LIMIT)]
 
-    own = pl.Queue()
-    own.put_stream({"large": LARGE}, timeout=LIMIT)
-    threads = threads_in(ArrayBuilder, "array")
-    assert same(asyncio.run(main()), [LARGE])
-    own.close()
-    assert len(threads) == 2  # this one makes the piece, uncopied
+    with pl.Queue() as own:
+        own.put_stream({"large": LARGE}, timeout=LIMIT)
+        assert same(run(main()), [LARGE])
 
 
-def test_many_small_arrays_are_copied_in_by_another_thread(own, threads_in):
-    threads, message = threads_in(Codec, "load"), [*pattern((32, 512 * KIB))]
-    asyncio.run(own.aput(message, LIMIT))
-    asyncio.run(own.aput_many([message], LIMIT))
+def test_many_small_arrays_are_copied_in_by_another_thread(own):
+    message = [*pattern((32, 512 * KIB))]
+    run(own.aput(message, LIMIT))
+    run(own.aput_many([message], LIMIT))
     assert same(own.get_many(9, LIMIT), [message] * 2)
-    assert are_others(threads)
 
 
-def test_large_messages_are_verified_in_another_thread(fabric, threads_in):
-    own, threads = fabric.queues.create_queue("cpu", "cpu", verify=True), threads_in(zlib, "crc32")
-    asyncio.run(own.aput(LARGE, LIMIT))
-    assert same(asyncio.run(own.aget(LIMIT)), LARGE)
-    assert are_others(threads)
+def test_large_messages_are_verified_in_another_thread(fabric):
+    own = fabric.queues.create_queue("cpu", "cpu", verify=True)
+    own.put(LARGE), own.get()  # or new memory would take a thread as well
+    run(own.aput(LARGE, LIMIT))
+    assert same(run(own.aget(LIMIT)), LARGE)
 
 
 class Held:
