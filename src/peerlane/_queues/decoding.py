@@ -19,7 +19,7 @@ class Decoding:
     """Makes a message's object only once, whichever threads ask for it."""
 
     def __init__(self, decode: Callable[[], Any], serial: float) -> None:
-        self._decode, self._serial, self._lock = decode, serial, threading.Lock()
+        self._decode, self.serial, self._lock = decode, serial, threading.Lock()
         self._objects: list[Any] = []
         self._errors: list[BaseException] = []
 
@@ -40,7 +40,7 @@ class Decoding:
 
     def follows(self, other: Taken | Exception) -> bool:
         """Tells whether another task had begun with that message before this one was taken."""
-        return isinstance(other, tuple) and other[0] == KIND and of(other)._serial < self._serial
+        return isinstance(other, tuple) and other[0] == KIND and of(other).serial < self.serial
 
 
 def begin(taken: Taken, decode: Callable[[Taken], Any]) -> Taken:
