@@ -11,7 +11,7 @@
 namespace peerlane {
 namespace {
 
-constexpr size_t kLine = 64, kLongestGap = 10;
+constexpr size_t kLineBytes = 64, kLongestGap = 10;
 constexpr size_t kHeadStart = 64 << 10;
 
 // A bit for each byte of a line, set where the two differ.
@@ -19,11 +19,11 @@ uint64_t differing_bytes(const char* a, const char* b) {
   uint64_t mask = 0;
 #if defined(__x86_64__)
   auto load = [](const char* at) { return _mm_loadu_si128(reinterpret_cast<const __m128i*>(at)); };
-  for (size_t i = 0; i < kLine; i += 16)
+  for (size_t i = 0; i < kLineBytes; i += 16)
     mask |= uint64_t(_mm_movemask_epi8(_mm_cmpeq_epi8(load(a + i), load(b + i))) ^ 0xffff) << i;
 #else
   constexpr uint64_t kLowBits = 0x7f7f'7f7f'7f7f'7f7f, kGather = 0x0002'0408'1020'4081;
-  for (size_t i = 0; i < kLine; i += 8) {
+  for (size_t i = 0; i < kLineBytes; i += 8) {
     uint64_t x, y;
     std::memcpy(&x, a + i, 8), std::memcpy(&y, b + i, 8);
     uint64_t top_bits = ((((x ^ y) & kLowBits) + kLowBits) | (x ^ y)) & ~kLowBits;
@@ -38,9 +38,9 @@ std::optional<size_t> encode(const char* before, const char* after, size_t size,
                              std::span<char> code) {
   constexpr uint64_t kElement = (uint64_t{1} << kWidth) - 1;
   size_t length = 0, next = 0;
-  for (size_t line = 0; line < size; line += kLine) {
+  for (size_t line = 0; line < size; line += kLineBytes) {
     uint64_t mask = 0;
-    if (size - line >= kLine)
+    if (size - line >= kLineBytes)
       mask = differing_bytes(before + line, after + line);
     else
       for (size_t i = line; i < size; ++i) mask |= uint64_t{before[i] != after[i]} << (i - line);
