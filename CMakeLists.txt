@@ -46,6 +46,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   native/python/routes.cpp
   native/python/shortcuts.cpp
   native/python/signals.cpp
+  native/python/trees.cpp
   native/python/view.cpp
 )
 target_include_directories(_native PRIVATE native)

@@ -87,6 +87,7 @@ void bind_routes(nb::module_& module);
 void bind_jobs(nb::module_& module);
 void bind_gpus(nb::module_& module);
 void bind_queues(nb::module_& module);
+void bind_trees(nb::module_& module);
 void bind_shortcuts(nb::module_& module);
 void bind_network_queues(nb::module_& module);
 void bind_deltas(nb::module_& module);

@@ -1,5 +1,6 @@
-// Queues as Python holds them. Short `bytes` go all the way here; the rest comes by way of Python.
-// The GIL guards what belongs to this process, and is held for as long as any shared lock is.
+// Queues as Python holds them. Short `bytes` and trees go all the way here; the rest comes by way
+// of Python. The GIL guards what belongs to this process, and is held for as long as any shared
+// lock is.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
@@ -14,6 +15,7 @@
 #include "channels/channel.hpp"
 #include "jobs.hpp"
 #include "runtime/threads.hpp"
+#include "trees.hpp"
 
 namespace peerlane {
 namespace {
@@ -22,7 +24,7 @@ using namespace queue;
 using namespace std::chrono_literals;
 
 constexpr size_t kLongestInline = 8 << 10;
-constexpr uint8_t kBytes = 0;
+constexpr uint8_t kBytes = 0, kTree = 4, kSpilled = 0x80;  // as in packing.py and codec.py
 
 PyObject* keep_for_children = nullptr;
 
@@ -135,11 +137,17 @@ nb::list block_refs(nb::handle channel, const std::vector<RawRef>& raw_refs) {
   return list;
 }
 
+std::optional<RawRef> warm_block(Channel& channel, size_t size) try {
+  return channel.shared_heap().reuse(channel.member(), size);
+} catch (Busy&) {
+  return {};
+}
+
 // One reader's and sender's use of a channel. `put` and `get` are for a subclass in Python.
 struct Port {
   nb::object channel;
   uint32_t reader = 0;
-  bool staged = false, of_records = false;
+  bool staged = false, of_records = false, takes_trees = false;
   // The generations of the process in which Python has cleared `put` and `get` to go ahead alone.
   uint32_t puts_in = 0, gets_in = 0;
   Spinner for_room{60us}, for_messages{60us};
@@ -231,12 +239,7 @@ nb::object send_array(Port& port, uint8_t kind, nb::bytes label, nb::object arra
     return nb::none();
   View source = from_numpy(std::move(array), {}, {});
   nb::object holder = port.channel;  // another thread may close the handle meanwhile
-  Channel& channel = port.attached();
-  std::optional<RawRef> raw_ref;
-  try {
-    raw_ref = channel.shared_heap().reuse(channel.member(), source.nbytes());
-  } catch (Busy&) {
-  }
+  auto raw_ref = warm_block(port.attached(), source.nbytes());
   if (!raw_ref) return nb::none();
   BlockRef block_ref(holder, *raw_ref);
   if (!block_ref.fill(source)) return nb::none();
@@ -247,9 +250,56 @@ nb::object send_array(Port& port, uint8_t kind, nb::bytes label, nb::object arra
   return sent ? nb::bool_(true) : nb::cast(std::move(block_ref));
 }
 
+// The same for a tree. A long one goes in a warm block, with its length in the ring.
+bool send_tree(Port& port, nb::handle message, nb::handle block, nb::handle timeout) {
+  auto spin = blocks(block, timeout);
+  auto is_open = [&] { return port.takes_trees && port.puts_in == Channel::generation; };
+  if (!spin || !is_open()) return false;
+  static std::string spare;
+  std::string bytes = std::move(spare);
+  bytes.clear();
+  bool is_tree = encode_tree(message, bytes) && is_open();  // encoding can run any code
+  uint64_t size = bytes.size();
+  bool sent = false;
+  if (is_tree && size <= kLongestInline) {
+    sent = port.send({uint32_t(size), 0, size, 0, kTree, port.staged}, bytes.data(), {}, 1, *spin)
+               .first;
+  } else if (auto raw_ref = is_tree ? warm_block(port.attached(), size) : std::nullopt) {
+    BlockRef held(port.channel, *raw_ref);
+    std::memcpy(reinterpret_cast<void*>(raw_ref->address), bytes.data(), size);
+    Envelope envelope{sizeof size, 1, size, 0, kTree | kSpilled, port.staged};
+    sent =
+        port.send(envelope, reinterpret_cast<char*>(&size), {&raw_ref->block, 1}, 1, *spin).first;
+  }
+  spare = std::move(bytes);
+  return sent;
+}
+
+// Returns the message, or else what Python's `decode` takes, if memory has run out.
+nb::object receive_tree(nb::handle channel, Delivery& taken, bool& is_decoded) {
+  std::string_view bytes(taken.bytes.data(), taken.bytes.size());
+  nb::object held;
+  if (!taken.raw_refs.empty()) {
+    uint64_t size;
+    std::memcpy(&size, bytes.data(), sizeof size);
+    bytes = {reinterpret_cast<char*>(taken.raw_refs[0].address), size};
+    held = as_tuple(channel, taken);
+  }
+  try {
+    nb::object message = decode_tree(bytes);
+    return is_decoded = true, message;
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_MemoryError)) throw;
+  } catch (std::bad_alloc&) {
+  }
+  return held ? held : as_tuple(channel, taken);
+}
+
 void put(WithObject<Port> self, nb::handle message, nb::handle block, nb::handle timeout) {
-  if (PyBytes_CheckExact(message.ptr()) && !self.p->of_records &&
-      send_short(*self.p, kBytes, nb::borrow<nb::bytes>(message), 1, block, timeout))
+  if (PyBytes_CheckExact(message.ptr())
+          ? !self.p->of_records &&
+                send_short(*self.p, kBytes, nb::borrow<nb::bytes>(message), 1, block, timeout)
+          : send_tree(*self.p, message, block, timeout))
     return;
   surviving_shutdown([&] { self.h.attr("put_any")(message, block, timeout); });
 }
@@ -262,6 +312,8 @@ nb::object get(WithObject<Port> self, nb::handle block, nb::handle timeout) {
   if (port.gets_in == Channel::generation && spin)
     found = port.receive(1, *spin, [&](nb::handle channel, Delivery& taken, Refusal) {
       if (taken.envelopes.empty()) return nb::object();
+      if ((taken.envelopes[0].kind & ~kSpilled) == kTree)
+        return receive_tree(channel, taken, is_plain);
       is_plain = taken.envelopes[0].kind == kBytes && taken.raw_refs.empty();
       if (is_plain) return nb::object(nb::bytes(taken.bytes.data(), taken.bytes.size()));
       return as_tuple(channel, taken);
@@ -375,12 +427,8 @@ void bind_channel(nb::module_& module) {
            })
       .def("reuse",
            [](WithObject<Channel> self, uint64_t size) {
-             try {
-               if (auto raw_ref = self.p->shared_heap().reuse(self.p->member(), size))
-                 return nb::cast(BlockRef(self.h, *raw_ref));
-             } catch (Busy&) {
-             }
-             return nb::object(nb::none());
+             auto raw_ref = warm_block(*self.p, size);
+             return raw_ref ? nb::cast(BlockRef(self.h, *raw_ref)) : nb::none();
            })
       .def("allocate_in",
            [](WithObject<Channel> self, uint32_t space, uint64_t capacity,
@@ -514,6 +562,7 @@ void bind_queues(nb::module_& module) {
            "timeout"_a.none())
       .def("send_array", send_array, "kind"_a, "label"_a, "array"_a, "block"_a.none(),
            "timeout"_a.none())
+      .def_rw("takes_trees", &Port::takes_trees)
       .def("receive", receive)
       .def("receive_joined", receive_joined)
       .def(

@@ -10,6 +10,7 @@ NB_MODULE(_native, module) {
   peerlane::bind_routes(module);
   peerlane::bind_jobs(module);
   peerlane::bind_queues(module);
+  peerlane::bind_trees(module);
   peerlane::bind_shortcuts(module);
   peerlane::bind_deltas(module);
   peerlane::bind_casts(module);

@@ -545,13 +545,20 @@ class Channel:
     def sleep(self, waiter: Role, epoch: int, seconds: float, /) -> bool: ...
     def counters(self) -> tuple[Any, ...]: ...
 
+def set_tree_types(helpers: object, numpy_functions: object, /) -> None: ...
+def encode_tree(message: object) -> bytes | None:
+    """Returns None for a message that is no small tree."""
+
+def decode_tree(payload: bytes, /) -> Any: ...
+
 class Port:
     """Sends and receives on a channel.
 
-    Where they are allowed to, `put` and `get` move short `bytes` by themselves. For all else they
-    call the subclass's `put_any`, `get_any` and `decode`.
+    Where they are allowed to, `put` and `get` move short `bytes` and trees by themselves. For all
+    else they call the subclass's `put_any`, `get_any` and `decode`.
     """
 
+    takes_trees: bool
     def put(self, message: Any, block: bool = True, timeout: float | None = None) -> None: ...
     def get(self, block: bool = True, timeout: float | None = None) -> Any: ...
     def plug(

@@ -14,24 +14,30 @@ from peerlane._arguments import MIB
 from peerlane._arrays import forms, tensors
 from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._arrays.forms import ArrayBuilder, Form, take_apart
+from peerlane._channels import trees
 from peerlane._native import View
 
-BYTES, RECORD, ARRAY, PICKLE = range(4)
-"""Kinds of message. A lone NumPy array is spared the pickler."""
+BYTES, RECORD, ARRAY, PICKLE, TREE = range(5)
+"""Kinds of message. A lone NumPy array is spared the pickler, and so is a small tree."""
 
 Packed = tuple[int, bytes, list[View]]
 SLOW_FROM = MIB  # bytes, whose copy or unpickling would hold up an event loop
 _ATOMS = frozenset((int, float, str, bool, type(None)))
 
 
-def pack(message: Any, with_reducers: bool, *, for_another_host: bool = False) -> Packed:
+def pack(
+    message: Any, with_reducers: bool, *, as_tree: bool = False, for_another_host: bool = False
+) -> Packed:
     """Packs a message. `with_reducers` honours those that are registered with `multiprocessing`.
 
-    PyTorch's reducers share memory, so they are left out `for_another_host`.
+    PyTorch's reducers share memory, so they are left out `for_another_host`. `as_tree` lets small
+    arrays lie in the bytes, for a receiver that wants its own copies of them, on the host.
     """
     kind = type(message)
     if kind is bytes:
         return BYTES, message, []
+    if as_tree and (encoded := trees.encode(message)):
+        return TREE, encoded, []
     if kind in _ATOMS:
         return PICKLE, pickle.dumps(message, 5), []
     if kind is np.ndarray and (label := forms.lone_label(message)):
@@ -50,6 +56,8 @@ def pack(message: Any, with_reducers: bool, *, for_another_host: bool = False) -
 def unpack(kind: int, payload: Any, builders: Sequence[ArrayBuilder]) -> Any:
     if kind == ARRAY:
         return forms.rebuild_ndarray(builders[0], bytes(payload), False)
+    if kind == TREE:
+        return trees.decode(bytes(payload))
     if len(payload) < SLOW_FROM:
         return pickle.loads(payload, buffers=builders) if kind == PICKLE else bytes(payload)
     file = io.BufferedReader(_Payload(payload))

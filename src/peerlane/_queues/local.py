@@ -20,12 +20,12 @@ from peerlane._arrays import dtypes, forms, tracking
 from peerlane._arrays.buffer import P2PBuffer
 from peerlane._arrays.foreign import fences_for
 from peerlane._arrays.hazards import until_unclaimed
-from peerlane._channels import packing
+from peerlane._channels import packing, trees
 from peerlane._channels.channel import MappedChannel
 from peerlane._channels.codec import SCHEDULED_FROM, Codec, Loaned, OutgoingMessage
 from peerlane._channels.endpoint import Endpoint, Member, Taken
 from peerlane._channels.options import Backpressure, QueueMode
-from peerlane._channels.packing import ARRAY, BYTES, PICKLE, RECORD
+from peerlane._channels.packing import ARRAY, BYTES, PICKLE, RECORD, TREE
 from peerlane._devices import streams
 from peerlane._devices.callers import aside
 from peerlane._devices.quarantine import BRIEFLY
@@ -43,9 +43,10 @@ _SENDS, _RECEIVES = Role.SENDS, Role.RECEIVES
 
 
 class LocalQueue(Port):
-    """A local queue, whose native `put` and `get` move short `bytes` and call in here for the rest.
+    """A local queue, whose native `put` and `get` move short `bytes` and small trees.
 
-    Messages without arrays, lone NumPy arrays and records also have short ways past the endpoint.
+    They call in here for the rest. Other messages without arrays, lone NumPy arrays and records
+    also have short ways past the endpoint.
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -58,6 +59,7 @@ class LocalQueue(Port):
         self._joins_records = self._dtype is not None and self._has_shortcuts
         # A lone array may skip the codec if it stays on the host, and has a single receiver.
         self._is_plain = self._has_shortcuts and not spec.broadcast and spec.destinations[0].on_host
+        self.takes_trees = self._is_plain and self._dtype is None
         self._plugged: Member | None = None
         self._of_streams: Endpoint | None = None
         self._lent: weakref.WeakValueDictionary[tuple[int, int, int], Any] | None = None
@@ -214,6 +216,7 @@ class LocalQueue(Port):
         memory = np.ndarray(nbytes, np.uint8, block_ref)
         if self._lent is None:
             self._lent = weakref.WeakValueDictionary()
+        self.takes_trees = False  # which would copy it
         self._lent[os.getpid(), block_ref.address, nbytes] = memory  # a child holds none of these
         return memory
 
@@ -260,7 +263,7 @@ class LocalQueue(Port):
 
     def _pack(self, message: Any) -> packing.Packed:
         if self._dtype is None:
-            return packing.pack(message, self.spec.like_multiprocessing)
+            return packing.pack(message, self.spec.like_multiprocessing, as_tree=self.takes_trees)
         return RECORD, records.to_bytes(message, self._dtype, batch=False), []
 
     def _is_batch(self, messages: Any) -> bool:
@@ -358,6 +361,8 @@ class LocalQueue(Port):
                 return array.copy() if self.spec.like_multiprocessing else array
             if kind == PICKLE and not block_refs and self._has_shortcuts:
                 return pickle.loads(payload)
+            if kind == TREE:
+                return trees.decode(payload)
             if kind == RECORD:
                 payload = self.endpoint.verified(taken)[1]
                 return records.from_bytes(bytearray(payload), self._dtype)[0]
