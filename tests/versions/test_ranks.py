@@ -234,3 +234,16 @@ def test_a_subscribers_box_must_lie_in_its_array(subscribe):
         ValueError, match=r"in into, 'w'.* lies outside its array, of shape \(4, 3\)"
     ):
         subscribe({"w": pl.Shard(np.ones((2, 3)), (3, 0))})
+
+
+def test_skipped_changes_reach_the_right_arrays_when_ranks_differ_in_size(publish, subscribe):
+    stages = [{key: np.zeros(size) for key in keys} for keys, size in (("ab", 1), ("cd", 9999))]
+    ranks = [publish(stage, rank=rank) for rank, stage in enumerate(stages)]
+    live = stages[0] | stages[1]
+    (subscriber := subscribe({key: np.ones_like(live[key]) for key in live})).pull(0)
+    for key, rows in ("c", [100, 101, 102]), ("d", [100]):
+        live[key][rows] = 1
+        for rank in ranks:
+            rank.update({key: rows})
+    assert subscriber.pull(0) == 3
+    assert all(same(subscriber.arrays[key], live[key]) for key in live)

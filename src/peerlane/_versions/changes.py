@@ -21,13 +21,13 @@ class Runs(NamedTuple):
         return cls(shards, np.zeros_like(shards), manifest.sizes[shards])
 
     @classmethod
-    def union(cls, several: Sequence["Runs"], sizes: Numbers) -> "Runs":
-        """Joins sets of runs in arrays of these sizes. A transfer must write each byte but once."""
+    def union(cls, several: Sequence["Runs"]) -> "Runs":
+        """Joins sets of runs. A transfer must write each byte but once."""
         if len(filled := [each for each in several if len(each.arrays)]) < 2:
             return (filled or several)[0]
         runs = cls.join(*filled)
-        firsts = np.cumsum(sizes + 1) - sizes - 1  # with a gap between two arrays
-        starts = firsts[runs.arrays] + runs.offsets
+        room = (runs.offsets + runs.sizes).max() + 1  # for each array, and a gap after it
+        starts = runs.arrays * room + runs.offsets
         order = np.argsort(starts, kind="stable")
         starts, reach = starts[order], np.maximum.accumulate((starts + runs.sizes)[order])
         begins = starts > np.append(-1, reach)[:-1]
@@ -67,10 +67,10 @@ class Changes(NamedTuple):
     """To be taken from the later version's snapshot."""
 
     @classmethod
-    def in_turn(cls, several: Sequence["Changes"], manifest: Manifest) -> "Changes":
-        copied = [each.copied for each in several] or [Runs.whole(manifest, manifest.stored[:0])]
+    def in_turn(cls, several: Sequence["Changes"]) -> "Changes":
+        copied = [each.copied for each in several] or [Runs(*np.zeros((3, 0), np.int64))]
         deltas = [delta for each in several for delta in each.deltas]
-        return cls(deltas, Runs.union(copied, manifest.sizes))
+        return cls(deltas, Runs.union(copied))
 
     def shifted(self, first: int) -> "Changes":
         """Numbers a rank's shards as among those of all ranks."""
@@ -81,8 +81,8 @@ class Changes(NamedTuple):
     def nbytes(self) -> int:
         return self.copied.nbytes + sum(len(delta.code) for delta in self.deltas)
 
-    def touched(self, manifest: Manifest) -> Runs:
-        return Runs.union([self.copied, *(delta.runs for delta in self.deltas)], manifest.sizes)
+    def touched(self) -> Runs:
+        return Runs.union([self.copied, *(delta.runs for delta in self.deltas)])
 
     def packed(self) -> tuple[Any, ...]:
         """Returns a value and further bytes for a blob. Arrays take far longer to unpickle."""

@@ -59,7 +59,7 @@ class Held(NamedTuple):
     def changes_since(self, number: int) -> Changes | None:
         """Returns what has changed since an earlier version, if any rank knows."""
         manifest = self.group.manifest
-        found = [part.changes_since(number, manifest) for part in self.parts]
+        found = [part.changes_since(number) for part in self.parts]
         if len(found) == 1 or not any(found):
             return found[0]
         stored, edges = manifest.stored, [*manifest.firsts, len(manifest.aliases)]
@@ -69,7 +69,7 @@ class Held(NamedTuple):
             else Changes([], Runs.whole(manifest, stored[(first <= stored) & (stored < stop)]))
             for changes, (first, stop) in zip(found, itertools.pairwise(edges), strict=True)
         ]
-        return Changes.in_turn(of_ranks, manifest)
+        return Changes.in_turn(of_ranks)
 
 
 class Group:

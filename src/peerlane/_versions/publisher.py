@@ -246,8 +246,8 @@ class Publisher(Component):
         writer, (held, spare.stamp) = self._writer, (spare.stamp, Stamp())
         catching_up = []  # meanwhile, the hints are read
         if base and changed is not None:
-            missed = base.changes_since(held.number, self._manifest)
-            behind = missed.touched(self._manifest) if missed else writer.everything
+            missed = base.changes_since(held.number)
+            behind = missed.touched() if missed else writer.everything
             latest = self._snapshots.of(base.stamp).memory
             catching_up = [writer.catch_up(latest, spare.memory, behind)]
         with cancelling(catching_up):

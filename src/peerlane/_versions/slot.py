@@ -73,12 +73,12 @@ class Version(NamedTuple):
     history: list[tuple[int, BlockRef]]
     """The changes that have led to it, oldest first, each with the number that it starts from."""
 
-    def changes_since(self, number: int, manifest: Manifest) -> Changes | None:
+    def changes_since(self, number: int) -> Changes | None:
         bases = [*(base for base, _ in self.history), self.stamp.number]
         if number not in bases:
             return None
         blobs = [blob for _, blob in self.history[bases.index(number) :]]
-        return Changes.in_turn([Changes.unpacked(*read_blob(blob)) for blob in blobs], manifest)
+        return Changes.in_turn([Changes.unpacked(*read_blob(blob)) for blob in blobs])
 
     def history_with(self, changes: BlockRef, manifest: Manifest) -> list[tuple[int, BlockRef]]:
         """Returns the next version's history. It is bounded, at a quarter of a snapshot."""

@@ -125,7 +125,7 @@ class PullTarget:
                 rest, nbytes = yield from self._apply(nest, delta, deadline)
                 copied.append(rest)
                 fetched += nbytes
-            runs = Runs.union(copied, reading.counts)
+            runs = Runs.union(copied)
         nest.count_writes(self._shards[reading.targets[runs.arrays]])
         for layer in reversed(range(self._layers.max(initial=0) + 1)):
             part = runs.pick(self._layers[reading.targets[runs.arrays]] == layer)
