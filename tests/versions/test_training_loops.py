@@ -131,6 +131,16 @@ def test_workers_switch_together_to_a_version_that_one_has_fetched(publish, subs
         subscribe().pull(0, version=1)
 
 
+def test_a_fetched_version_is_not_taken_from_a_successor_with_its_number(publish, subscribe):
+    with publish(np.ones(3)):
+        leader, other = (subscribe(np.zeros(3), reconnect=True) for _ in "ab")
+        assert leader.fetch(0) == 1
+    with publish(np.full(3, 2.0)):
+        assert other.fetch(0, version=1) == leader.pull(0, version=1) == other.pull(0, version=1)
+        assert leader.arrays.tolist() == other.arrays.tolist() == [1, 1, 1]
+        assert (other.pull(0), other.arrays[0], other.restarts) == (1, 2, 1)
+
+
 def test_a_publisher_knows_who_has_which_version(publish, subscribe):
     publisher = publish(np.ones(3))
     publisher.wait(timeout=0)

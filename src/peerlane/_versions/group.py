@@ -138,6 +138,11 @@ class Group:
         """Returns why there will be no further version, if so."""
         return Progress(self.slots).ending()
 
+    def is_fetched(self, number: int, deadline: float) -> Steps[bool]:
+        """Tells whether any subscriber holds this version by `fetch`."""
+        steps = (yield from self._tables(deadline))[0].versions.items()
+        return any(v.stamp.number == number and self.slots[0].is_pinned(s) for s, v in steps)
+
     def latest(self, least: int = 0, deadline: float = math.inf) -> Steps[Stamp]:
         """Waits until the latest whole version is at least `least`, and returns it."""
 

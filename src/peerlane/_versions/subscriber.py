@@ -249,15 +249,19 @@ class Subscriber(Component):
     ) -> Steps[Held | None]:
         """Returns None if the arrays hold the version that is asked for, unless `again`.
 
-        Unless it is `patient`, it follows only a successor that is there already.
+        Unless it is `patient`, it follows a successor if that is there already, and only then.
         """
         asked = None if asked is None else at_least(1, "version", asked)
         while True:
             self._check_open()
-            if (fetched := self._fetched) and fetched.number == asked:
+            fetched = self._fetched  # of an earlier run, if another thread has just moved on
+            if fetched and fetched.number == asked and fetched.group is self._group:
                 return fetched
             if self._options.reconnect and self._group.ending():
-                yield from self._follow_successor(deadline)
+                # A successor may use the number of a fetched version for other weights.
+                stays = patient and asked and (yield from self._group.is_fetched(asked, deadline))
+                if not stays:
+                    yield from self._follow_successor(deadline)
             if asked == self._base and not again:
                 return None
             (source := self._group).recall()
