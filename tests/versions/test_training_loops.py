@@ -101,6 +101,8 @@ def test_load_gets_whole_arrays_by_their_new_keys(publish, subscribe):
         subscriber = subscribe(rename=str.upper)
         with pytest.raises(ZeroDivisionError):
             subscriber.pull(0, load=lambda _: 1 / 0)
+        with pytest.raises(TypeError, match="has returned a generator"):
+            subscriber.pull(0, load=lambda pairs: (load([pair]) for pair in pairs))
         assert (subscriber.version, subscriber.pull(0, load=load)) == (0, 1)
         with pytest.raises(ValueError, match="takes the place of into"):
             subscribe({"b": [np.zeros(6)]}, strict=False).pull(0, load=load)

@@ -5,7 +5,7 @@ import functools
 import logging
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -309,7 +309,12 @@ class Subscriber(Component):
             if self._loading is None or self._loading.wholes is not self._wholes:
                 self._loading = Loading(self._wholes, self._rules, self._device, self._buffers)
             before = self._loading.bytes_moved
-            yield from calling(Caller().call, options.load, Weights(self._loading, held))
+            result = yield from calling(Caller().call, options.load, Weights(self._loading, held))
+            if isinstance(result, Awaitable | Iterator):
+                raise TypeError(
+                    f"load has returned a {type(result).__name__}, which nothing would run; pass "
+                    "a plain function that loads the arrays before it returns"
+                )
             self._bytes_moved += self._loading.bytes_moved - before
         elif self._has_into or not (self._device is None or self._wholes.lie_on(self._device)):
             yield from self._copy(held, held.snapshot(), options, deadline)
