@@ -103,3 +103,28 @@ def test_a_module_whose_state_dict_has_copies_is_no_target(fabric):
     )
     with pl.publish(model(), fabric=fabric) as publisher, pytest.raises(ValueError, match="a copy"):
         pl.subscribe(publisher.handle, worker, fabric=fabric)
+
+
+class WithExtraState(torch.nn.Linear):
+    def __init__(self, extra):
+        super().__init__(2, 2)
+        self.extra = extra
+
+    def get_extra_state(self):
+        return self.extra
+
+
+def test_extra_state_that_is_no_tensor_is_left_out(fabric):
+    trainer, worker = WithExtraState({"scale": 2}), WithExtraState(None)
+    with pytest.warns(UserWarning, match="'_extra_state' is left out"):
+        publisher = pl.publish(trainer, fabric=fabric)
+    pl.subscribe(publisher.handle, worker, fabric=fabric).pull(LIMIT)
+    assert torch.equal(worker.weight, trainer.weight)
+
+
+def test_a_copy_in_a_state_dict_does_no_harm_where_it_is_skipped(fabric):
+    trainer, worker = torch.nn.Linear(2, 2), WithExtraState(torch.ones(1))
+    with pl.publish(trainer, fabric=fabric) as publisher:
+        (subscriber := pl.subscribe(publisher.handle, worker, strict=False, fabric=fabric)).pull(0)
+    assert torch.equal(worker.weight, trainer.weight)
+    assert subscriber.skipped == ["_extra_state"]

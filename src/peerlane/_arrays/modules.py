@@ -1,10 +1,11 @@
 """Reads the tensors of a PyTorch module, and notices when a module has left a `state_dict()`."""
 
 import collections
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from peerlane._arrays import dtensors
+from peerlane._arrays import dtensors, nests
 from peerlane._arrays.tensors import is_tensor, pytorch
 
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -25,7 +26,7 @@ class ModuleReader:
         state = self._module.state_dict(keep_vars=True)
         if state.keys() != self._keys.keys():
             self._keys = {key: self._unwrapped(key) for key in state}
-        return {self._keys[key]: value for key, value in state.items()}
+        return {self._keys[key]: value for key, value in state.items() if _is_carried(key, value)}
 
     def buffers(self, state: dict[str, Any]) -> set[str]:
         own = set(map(id, self._module.buffers()))
@@ -67,6 +68,19 @@ def watch_for_leaving(tensors: Iterable[tuple[str, Any]]) -> Callable[[], str | 
 
     shared = [(key, storage) for key, storage in distinct if not is_alone(storage)]
     return lambda: next((key for key, storage in shared if is_alone(storage)), None)
+
+
+def _is_carried(key: str, value: Any) -> bool:
+    """Tells an entry from what `get_extra_state` gives besides tensors, and warns of that."""
+    if not key.endswith("_extra_state") or all(map(is_tensor, nests.flatten(value)[0])):
+        return True
+    if value is not None:
+        warnings.warn(
+            f"the module's {key!r} is left out, since it is no tensor; send it as meta=, or pass a "
+            "function that returns the tensors alone",
+            stacklevel=2,
+        )
+    return False
 
 
 def _is_parameter(value: Any) -> bool:

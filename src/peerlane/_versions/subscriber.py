@@ -381,10 +381,10 @@ class Subscriber(Component):
             or is_new
             or (nest.layout is not target.layout and nest.layout != target.layout)
         ):
-            check_own_memory(self._target_arrays, nest)
             rules = self._rules if self._has_into else Rules()
-            self._pull_target = target = PullTarget(manifest, nest, rules, self._buffers)
-            self._skipped = target.skipped
+            target = PullTarget(manifest, nest, rules, self._buffers)
+            check_own_memory(self._target_arrays, nest, target.skipped)
+            self._pull_target, self._skipped = target, target.skipped
         for shared in target.in_shared_memory[:1] if self._is_inherited and self._has_into else ():
             raise ValueError(
                 f"in into, {target.name(shared)} is in shared memory, so a pull in this forked "

@@ -3,7 +3,9 @@
 import functools
 import math
 import weakref
+from collections.abc import Container
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -214,9 +216,10 @@ class PullTarget:
         return int(manifest.aliases[source]) if is_copy else -1
 
 
-def check_own_memory(arrays: Arrays, nest: Nest) -> None:
+def check_own_memory(arrays: Arrays, nest: Nest, skipped: Container[Any] = ()) -> None:
     """Refuses a module whose `state_dict()` has copies, which a pull would fill in vain."""
-    for key in arrays.module.copies(nest.given)[:1] if arrays.module else ():
+    copies = arrays.module.copies(nest.given) if arrays.module else []
+    for key in (key for key in copies if key not in skipped):
         raise ValueError(
             f"in into, the module's state_dict() gives a copy for {key!r}, and not its own "
             "memory; pass a function that returns the tensors to write, or pull with load="

@@ -113,11 +113,11 @@ def _load(path: Path, device: Any, into: Any, rules: Rules, allocator: Allocator
             return (yield from _Loading(checkpoint, device, rules.cast_to, allocator).run())
         arrays, (manifest, files) = Arrays(into), checkpoint.as_snapshot()
         nest = yield from calling(Caller().call, arrays.present)
-        check_own_memory(arrays, nest)
         by_dotted_keys = rules._replace(rename=rules.rename or str)
         target = yield from calling(
             PullTarget, manifest, nest, by_dotted_keys, allocator.fabric.buffers
         )
+        check_own_memory(arrays, nest, target.skipped)
         yield from target.check_ties(files)
         yield from target.fill(nest, files, None, math.inf)
     return into
