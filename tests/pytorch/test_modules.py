@@ -73,6 +73,7 @@ def test_the_prefixes_of_wrappers_are_left_out(fabric):
     inner = torch.nn.ModuleDict({"module": checkpoint_wrapper(torch.nn.Linear(2, 2))})
     wrapped = torch.compile(torch.nn.DataParallel(inner), backend="eager")
     with pl.publish(wrapped, fabric=fabric) as publisher:
+        publisher.update([name for name, _ in wrapped.named_parameters()])
         (subscriber := pl.subscribe(publisher.handle, fabric=fabric)).pull(LIMIT)
     assert list(subscriber.arrays) == ["module.weight", "module.bias"]
 

@@ -25,7 +25,7 @@ class ModuleReader:
     def __call__(self) -> dict[str, Any]:
         state = self._module.state_dict(keep_vars=True)
         if state.keys() != self._keys.keys():
-            self._keys = {key: self._unwrapped(key) for key in state}
+            self._keys = {key: self.unwrapped(key) for key in state}
         return {self._keys[key]: value for key, value in state.items() if _is_carried(key, value)}
 
     def buffers(self, state: dict[str, Any]) -> set[str]:
@@ -39,7 +39,8 @@ class ModuleReader:
         own = set(map(_storage, (*self._module.parameters(), *self._module.buffers())))
         return sorted(key for key in doubtful if _storage(state[key]) not in own)
 
-    def _unwrapped(self, key: str) -> str:
+    def unwrapped(self, key: str) -> str:
+        """Returns a name within the module, without the steps that wrappers add."""
         parallel = pytorch().nn.parallel
         module, kept = self._module, []
         for step in key.split("."):

@@ -20,7 +20,9 @@ _IN_PLACE = "update() takes no new values: write them into the published arrays,
 class Hints:
     """Turns keys, and rows of their whole arrays, into runs in one rank's shards."""
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, unwrapped: Callable[[str], str]) -> None:
+        """`unwrapped` gives the key for a name from a module's `named_parameters()`."""
+        self._unwrapped = unwrapped
         self._manifest, self._aliases = manifest, manifest.aliases.tolist()
         self._types = [manifest.keys.types[key] for key in manifest.boxes.keys.tolist()]
         self._whole_rows = np.array([(*shape, 0)[0] for _, shape in self._types], np.int64)
@@ -36,9 +38,11 @@ class Hints:
             raise TypeError(f"changed must be a list of keys, or {{key: rows}}, not {changed!r}")
         hints = changed.items() if isinstance(changed, Mapping) else ((k, None) for k in changed)
         whole, partial, rows = set[int](), list[int](), list[Numbers]()
-        for key, given in hints:
+        for named, given in hints:
+            is_wrapped = isinstance(named, str) and named not in self._by_key
+            key = self._unwrapped(named) if is_wrapped else named
             if key not in self._by_key and not is_elsewhere(key):
-                raise ValueError(f"changed names {key!r}, which is not among the published keys")
+                raise ValueError(f"changed names {named!r}, which is not among the published keys")
             shards = self._by_key.get(key, [])
             if given is None:
                 whole.update(map(self._aliases.__getitem__, shards))

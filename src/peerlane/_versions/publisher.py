@@ -83,7 +83,7 @@ class Publisher(Component):
             raise ValueError("the ranks of a publisher find each other by its name; pass one")
         self._writer = Writer(scheduler, source, nest, options.dtype, snapshot_device, delta)
         self._manifest, self._name = self._writer.manifest, name
-        self._hints = Hints(self._manifest)
+        self._hints = Hints(self._manifest, self._writer.unwrapped)
         self._slot = Slot.create(self._manifest.devices(), name)
         self._ranks = Ranks(self._slot, place, first)
         weakref.finalize(self, self._ranks.close).atexit = False

@@ -59,6 +59,9 @@ class Writer:
         self._layout = nest.layout
         return nest
 
+    def unwrapped(self, key: str) -> str:
+        return module.unwrapped(key) if (module := self._arrays.module) else key
+
     def write(self, nest: Nest, snapshot: Bundle, runs: Runs) -> Steps[Transfer]:
         self.bytes_moved += runs.nbytes
         read, written = self._casts.read[runs.arrays], self._casts.written[runs.arrays]
