@@ -129,3 +129,12 @@ def test_a_copy_in_a_state_dict_does_no_harm_where_it_is_skipped(fabric):
         (subscriber := pl.subscribe(publisher.handle, worker, strict=False, fabric=fabric)).pull(0)
     assert torch.equal(worker.weight, trainer.weight)
     assert subscriber.skipped == ["_extra_state"]
+
+
+def test_a_weight_without_memory_is_named_with_the_remedy(fabric):
+    with pytest.raises(pl.UnknownDeviceError, match=r"'weight': .* meta device.* to_empty"):
+        pl.publish(torch.nn.Linear(2, 2, device="meta"), fabric=fabric)
+    publisher = pl.publish(trainer := torch.nn.Linear(2, 2), fabric=fabric)
+    trainer.bias.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match=r"'bias': .* an offload has freed"):
+        publisher.update()

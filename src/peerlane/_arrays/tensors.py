@@ -99,7 +99,8 @@ def import_tensor(tensor: Any, torch: Any) -> View:
     address, storage = tensor.data_ptr(), tensor.untyped_storage()
     if not (address and storage.data_ptr()) and tensor.numel():
         raise TypeError(
-            f"the {type(tensor).__name__} has no memory of its own; pass a plain tensor"
+            f"the {type(tensor).__name__} has no memory of its own; pass a plain tensor, or if an "
+            "offload has freed its storage, bring it back first"
         )
     owner = Foreign(storage, users) if users else storage
     strides = _in_bytes(tensor.stride(), dtype.itemsize)

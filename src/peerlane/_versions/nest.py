@@ -15,6 +15,7 @@ from peerlane._arrays.dtypes import DType, from_torch
 from peerlane._arrays.nests import Path
 from peerlane._arrays.tensors import count_writes, is_tensor, layout_guard
 from peerlane._devices.device import Device
+from peerlane._errors import UnknownDeviceError
 from peerlane._native import View
 from peerlane._transfer import checks
 from peerlane._transfer.bundles import Bundle, Numbers
@@ -68,6 +69,11 @@ class Nest:
         self.bundle = Bundle(self.views)
 
     def _add(self, key: int, leaf: Any) -> None:
+        if is_tensor(leaf) and leaf.is_meta:
+            raise UnknownDeviceError(
+                "it is on the meta device, and so has no memory; load the model, or give it memory "
+                "with to_empty()"
+            )
         if shards.is_sharded(leaf):
             shape, parts = shards.parts_of(leaf)
         else:
