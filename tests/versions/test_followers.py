@@ -78,6 +78,21 @@ def test_subscribers_that_stall_or_die_hold_up_nothing_and_leak_nothing(run):
     assert run(code) == ["3", "2"]
 
 
+def test_a_stopped_trainer_is_awaited_no_longer_than_wait(run):
+    code = """
+        trainer = start(train, ready, False, False)
+        ready.get(timeout=LIMIT)
+        os.kill(trainer.pid, signal.SIGSTOP), os.waitpid(trainer.pid, os.WUNTRACED)
+        try:
+            coherence.subscribe(f"{os.getpid()} weights", wait=0.1)
+        except pl.PeerLostError as error:
+            print("within 1 s" in str(error))
+        finally:
+            trainer.kill()
+    """
+    assert run(code) == ["True"]
+
+
 def test_a_publisher_that_exits_is_no_death(run):
     code = """
         go = fork.Event()

@@ -13,7 +13,13 @@ from peerlane._channels.channel import LOCK_SECONDS, STOPPED_HOLDER
 from peerlane._channels.file import ChannelFile
 from peerlane._channels.options import Spec
 from peerlane._devices.device import Device
-from peerlane._errors import DeviceError, NotUpError, StaleHandleError, VersionGoneError
+from peerlane._errors import (
+    DeviceError,
+    NotUpError,
+    PeerLostError,
+    StaleHandleError,
+    VersionGoneError,
+)
 from peerlane._native import Lease, Role
 from peerlane._runtime.waiting import Pause, Steps, calling
 from peerlane._sharing import hosts, offers
@@ -234,6 +240,11 @@ def connected(group: Group) -> Steps[Group]:
     return group
 
 
+def patience_until(deadline: float) -> float:
+    """Returns the seconds that one look-up of a name may take."""
+    return min(max(deadline - time.monotonic(), 1.0), PATIENCE_SECONDS)
+
+
 def until_found(
     source: str | PublisherHandle,
     info: SubscriberInfo,
@@ -241,15 +252,17 @@ def until_found(
     check_open: Callable[[], None],
 ) -> Steps[Group]:
     """Waits for a name, and for all its ranks. A handle that is stale stays so."""
-    may_wait = deadline > time.monotonic()
+    may_wait, is_name = deadline > time.monotonic(), isinstance(source, str)
     while True:
         check_open()
+        patience = patience_until(deadline) if may_wait else PATIENCE_SECONDS
         try:
-            return (
-                yield from connected((yield from calling(find, source, info, PATIENCE_SECONDS)))
-            )
+            return (yield from connected((yield from calling(find, source, info, patience))))
+        except PeerLostError:  # whoever has the name is stopped, or busy
+            if not is_name or (left := deadline - time.monotonic()) <= 0:
+                raise
         except StaleHandleError as error:
-            if not (may_wait and (isinstance(source, str) or isinstance(error, NotUpError))):
+            if not (may_wait and (is_name or isinstance(error, NotUpError))):
                 raise
             if (left := deadline - time.monotonic()) <= 0:
                 raise NotUpError(str(error)) from None

@@ -26,7 +26,6 @@ from peerlane._errors import (
 )
 from peerlane._runtime.component import Component, live_components
 from peerlane._runtime.waiting import Pause, Steps, Turns, block, calling, deadline_of, suspend
-from peerlane._sharing.rendezvous import PATIENCE_SECONDS
 from peerlane._transfer.bundles import Bundle
 from peerlane._versions import group
 from peerlane._versions.group import Group, Held
@@ -235,9 +234,8 @@ class Subscriber(Component):
     def _follow_successor(self, deadline: float) -> Steps[None]:
         """Looks once whether the name leads to another run."""
         info = SubscriberInfo.here(self._label)
-        patience = min(max(deadline - time.monotonic(), 1.0), PATIENCE_SECONDS)
         with contextlib.suppress(StaleHandleError, PeerLostError):
-            found = yield from calling(group.find, self._name, info, patience)
+            found = yield from calling(group.find, self._name, info, group.patience_until(deadline))
             if found.identity != self._identity:
                 yield from group.connected(found)
                 yield from self._turns.take(self._follow(found), deadline)
