@@ -188,13 +188,18 @@ def test_restarts_leave_no_descriptor_or_mapping_behind(publish, subscribe):
             with publish(np.ones(99)):
                 subscriber.pull(LIMIT)
                 subscribe().fetch(0)
-        gc.collect()
+            with pytest.raises(TimeoutError, match="no successor"):
+                subscriber.pull(0)
         links = [each for each in Path("/proc/self/fd").iterdir() if "memfd" in str(each.resolve())]
         return len(links), Path("/proc/self/maps").read_text().count("memfd")
 
     with publish(np.ones(99)):
         subscriber = subscribe(np.zeros(99), reconnect=True)
-    assert resources_after_restarts() == resources_after_restarts()
+    gc.disable()  # as in many training loops
+    try:
+        assert resources_after_restarts() == resources_after_restarts()
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("delta", [False, True])

@@ -95,8 +95,8 @@ class Committer:
         return True
 
     def check_no_death(self) -> None:
-        if isinstance(ending := Progress(self._ranks.slots).ending(), PeerLostError):
-            raise ending
+        if isinstance((seen := Progress(self._ranks.slots)).ending(), PeerLostError):
+            seen.raise_ending()
 
     def is_elsewhere(self, key: object) -> bool:
         """Tells whether a key of `changed` may be another rank's."""
@@ -129,9 +129,9 @@ class Committer:
     def _check(self, seen: Progress, step: int) -> None:
         if self._ranks.failure:
             raise self._ranks.failure
-        if ending := seen.ending(step):
+        if seen.ending(step):
             self._ranks.leave()
-            raise ending
+            seen.raise_ending(step)
 
     def _check_number(self, seen: Progress, stamp: Stamp) -> None:
         for rank, (passed, *_) in enumerate(seen.statuses):

@@ -156,8 +156,8 @@ class Group:
             if seen.whole.number >= least:
                 return seen.whole
             # A rank may have completed a version between the look at it and the look at the end.
-            if (ending := seen.ending()) and Progress(self.slots).whole == seen.whole:
-                raise ending
+            if seen.ending() and Progress(self.slots).whole == seen.whole:
+                seen.raise_ending()
             return None
 
         if stamp := (yield from progress.until(self.slots, self.slots[0], attempt, deadline)):

@@ -54,6 +54,14 @@ class Progress:
                 )
         return None
 
+    def raise_ending(self, step: int | None = None) -> None:
+        """Raises what `ending` returns, if anything."""
+        if ending := self.ending(step):
+            try:
+                raise ending
+            finally:  # or a cycle would keep the run's snapshots until a garbage collection
+                del ending
+
     def slowest(self) -> Slot | None:
         """Returns a slot whose status has to change before another version is whole."""
         ranks = range(len(self._slots))

@@ -31,6 +31,7 @@ from peerlane._versions import group
 from peerlane._versions.group import Group, Held
 from peerlane._versions.matching import Rules
 from peerlane._versions.nest import Arrays, Nest
+from peerlane._versions.progress import Progress
 from peerlane._versions.ranks import PublisherHandle
 from peerlane._versions.roster import SubscriberInfo
 from peerlane._versions.target import PullTarget, check_own_memory
@@ -441,8 +442,8 @@ def fetching_now(
     held = yield from subscriber._take(version, True, True, deadline_of(True, timeout), False)
     del kept
     assert held is not None
-    if version is None and held.number == subscriber._base and (ending := held.group.ending()):
-        raise ending
+    if version is None and held.number == subscriber._base:
+        Progress(held.group.slots).raise_ending()
     subscriber._fetched = held
     return held.group.identity, held.number
 
