@@ -7,6 +7,7 @@ killed and must hold no more at the end. Run it from `tests/`, as `python -m ver
 import argparse
 import contextlib
 import faulthandler
+import inspect
 import itertools
 import os
 import random
@@ -44,6 +45,7 @@ def interrupt_within(*calls):
     """Has SIGINT raise only inside these, so that the caller knows what has been interrupted."""
 
     def handle(_, frame):
+        frame = frame or inspect.currentframe()  # a signal that was put off comes without one
         while frame := frame.f_back:
             if any(frame.f_code is call.__code__ for call in calls):
                 raise KeyboardInterrupt
@@ -104,10 +106,13 @@ class Soak:
             self.pulls[number] += 1
 
     def until(self, is_done, failure):
-        deadline = time.monotonic() + LIMIT
+        """Without a `failure` to report, it raises `TimeoutError` after a second."""
+        deadline = time.monotonic() + (LIMIT if failure else 1)
         while not is_done():
             assert not self.failed[0], "a process has failed"
             if time.monotonic() > deadline:
+                if not failure:
+                    raise TimeoutError
                 for pid in self.ranks + self.workers:
                     os.kill(pid, signal.SIGUSR1), time.sleep(0.2)  # it prints its stacks
                 raise AssertionError(failure)
@@ -146,11 +151,14 @@ class Soak:
             time.sleep(self.random.uniform(0, 0.05))
 
     def stop_worker(self):
-        with stopped(self.workers[number := self.random.randrange(WORKERS)]):
-            for _ in range(3):
-                self.until_pulled(
-                    set(range(WORKERS)) - {number}, "a stopped worker holds others up"
-                )
+        """One stop in a hundred finds it with a table's lock, and then others may have to wait."""
+        number = self.random.randrange(WORKERS)
+        for failure in (None, None, None, "a stopped worker holds others up"):
+            with stopped(self.workers[number]), contextlib.suppress(TimeoutError):
+                for _ in range(3):
+                    self.until_pulled(set(range(WORKERS)) - {number}, failure)
+                return
+            self.until_pulled(range(WORKERS), "a worker starves")
 
     def interrupt(self):
         os.kill(self.random.choice(self.ranks + self.workers), signal.SIGINT)
