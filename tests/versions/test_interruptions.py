@@ -18,6 +18,7 @@ from peerlane._runtime import waiting
 FILES = (
     "waiting.py",
     "publisher.py",
+    "subscriber.py",
     "commit.py",
     "snapshots.py",
     "slot.py",
@@ -90,6 +91,16 @@ def test_an_interrupted_pull_gives_up_its_turn(fabric):
         assert publisher.update() == subscriber.pull(0)
         assert same(into, live)
         publisher.update()
+    assert publisher.version > 20
+
+
+def test_an_interrupted_pull_leaves_shared_arrays_with_their_own_number(fabric):
+    publisher = fabric.coherence.publish(live := np.ones(9), meta=1)
+    (subscriber := fabric.coherence.subscribe(publisher.handle)).pull(0)
+    for _ in interruptions(lambda: subscriber.pull(0, whole=True)):
+        assert subscriber.arrays[0] == subscriber.version == subscriber.meta
+        live += 1
+        publisher.update(meta=live[0])
     assert publisher.version > 20
 
 

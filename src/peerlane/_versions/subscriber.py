@@ -303,6 +303,7 @@ class Subscriber(Component):
             return False
         if options.version is None and number < self._base + (not again):
             return True  # another thread has been quicker
+        meta = functools.cache(functools.partial(pickle.loads, held.meta or b"N."))
         if options.load:
             self._forget(own_arrays=True)
             if self._loading is None or self._loading.wholes is not self._wholes:
@@ -319,11 +320,10 @@ class Subscriber(Component):
             yield from self._copy(held, held.snapshot(), options, deadline)
         else:
             shared, nbytes = yield from self._wholes.all_at_once(held, deadline)
-            with self._lock:
-                self._arrays, self._shared = None, shared
+            with self._lock:  # in one statement, which Ctrl-C cannot split
+                self._arrays, self._shared, self._meta, self._version = None, shared, meta, number
             self._bytes_moved += nbytes
-        self._meta = functools.cache(functools.partial(pickle.loads, held.meta or b"N."))
-        self._version = self._base = number
+        self._meta, self._version, self._base = meta, number, number
         self._pulls += 1
         if (fetched := self._fetched) and fetched.number <= number:
             self._fetched = None
