@@ -93,6 +93,26 @@ def test_a_stopped_trainer_is_awaited_no_longer_than_wait(run):
     assert run(code) == ["True"]
 
 
+def test_a_killed_rank_is_named_even_when_others_have_closed_since(run):
+    code = """
+        name = f"{os.getpid()} ranks"
+        def rank(number):
+            return pl.publish(weights(1), name, rank=number, ranks=3)
+        def serve():
+            with rank(2):
+                signal.pause()
+        last = start(serve)
+        first, second = rank(0), rank(1)
+        second.wait(timeout=LIMIT)
+        last.kill(), last.join(LIMIT), first.close()
+        try:
+            second.update()
+        except pl.PeerLostError as error:
+            print(str(error)[:6])
+    """
+    assert run(code) == ["rank 2"]
+
+
 def test_a_publisher_that_exits_is_no_death(run):
     code = """
         go = fork.Event()

@@ -40,7 +40,9 @@ class Progress:
     def ending(self, step: int | None = None) -> PeerlaneError | None:
         """Returns why the run has ended before this step, or by default before any further one."""
         last = f"version {self.whole.number} is its last"
-        for rank, (slot, status) in enumerate(zip(self._slots, self.statuses, strict=True)):
+        # A death comes first, since it is why the other ranks then close.
+        for rank in sorted(range(len(self._slots)), key=lambda n: self.statuses[n].is_closed):
+            slot, status = self._slots[rank], self.statuses[rank]
             who = f"rank {rank} of the publisher" if self._slots[1:] else "the publisher"
             if status.is_closed:  # the others may yet complete the version that it has pending
                 pending = status.pending
