@@ -73,6 +73,7 @@ def test_the_prefixes_of_wrappers_are_left_out(fabric):
     inner = torch.nn.ModuleDict({"module": checkpoint_wrapper(torch.nn.Linear(2, 2))})
     wrapped = torch.compile(torch.nn.DataParallel(inner), backend="eager")
     with pl.publish(wrapped, fabric=fabric) as publisher:
+        publisher.update([name for name, _ in wrapped.named_parameters()])
         (subscriber := pl.subscribe(publisher.handle, fabric=fabric)).pull(LIMIT)
     assert list(subscriber.arrays) == ["module.weight", "module.bias"]
 
@@ -103,3 +104,37 @@ def test_a_module_whose_state_dict_has_copies_is_no_target(fabric):
     )
     with pl.publish(model(), fabric=fabric) as publisher, pytest.raises(ValueError, match="a copy"):
         pl.subscribe(publisher.handle, worker, fabric=fabric)
+
+
+class WithExtraState(torch.nn.Linear):
+    def __init__(self, extra):
+        super().__init__(2, 2)
+        self.extra = extra
+
+    def get_extra_state(self):
+        return self.extra
+
+
+def test_extra_state_that_is_no_tensor_is_left_out(fabric):
+    trainer, worker = WithExtraState({"scale": 2}), WithExtraState(None)
+    with pytest.warns(UserWarning, match="'_extra_state' is left out"):
+        publisher = pl.publish(trainer, fabric=fabric)
+    pl.subscribe(publisher.handle, worker, fabric=fabric).pull(LIMIT)
+    assert torch.equal(worker.weight, trainer.weight)
+
+
+def test_a_copy_in_a_state_dict_does_no_harm_where_it_is_skipped(fabric):
+    trainer, worker = torch.nn.Linear(2, 2), WithExtraState(torch.ones(1))
+    with pl.publish(trainer, fabric=fabric) as publisher:
+        (subscriber := pl.subscribe(publisher.handle, worker, strict=False, fabric=fabric)).pull(0)
+    assert torch.equal(worker.weight, trainer.weight)
+    assert subscriber.skipped == ["_extra_state"]
+
+
+def test_a_weight_without_memory_is_named_with_the_remedy(fabric):
+    with pytest.raises(pl.UnknownDeviceError, match=r"'weight': .* meta device.* to_empty"):
+        pl.publish(torch.nn.Linear(2, 2, device="meta"), fabric=fabric)
+    publisher = pl.publish(trainer := torch.nn.Linear(2, 2), fabric=fabric)
+    trainer.bias.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match=r"'bias': .* an offload has freed"):
+        publisher.update()

@@ -101,6 +101,8 @@ def test_load_gets_whole_arrays_by_their_new_keys(publish, subscribe):
         subscriber = subscribe(rename=str.upper)
         with pytest.raises(ZeroDivisionError):
             subscriber.pull(0, load=lambda _: 1 / 0)
+        with pytest.raises(TypeError, match="has returned a generator"):
+            subscriber.pull(0, load=lambda pairs: (load([pair]) for pair in pairs))
         assert (subscriber.version, subscriber.pull(0, load=load)) == (0, 1)
         with pytest.raises(ValueError, match="takes the place of into"):
             subscribe({"b": [np.zeros(6)]}, strict=False).pull(0, load=load)
@@ -129,6 +131,16 @@ def test_workers_switch_together_to_a_version_that_one_has_fetched(publish, subs
     assert leader.arrays.tolist() == other.arrays.tolist() == [1, 1, 1]
     with pytest.raises(pl.VersionGoneError, match="fetch a version to hold it"):
         subscribe().pull(0, version=1)
+
+
+def test_a_fetched_version_is_not_taken_from_a_successor_with_its_number(publish, subscribe):
+    with publish(np.ones(3)):
+        leader, other = (subscribe(np.zeros(3), reconnect=True) for _ in "ab")
+        assert leader.fetch(0) == 1
+    with publish(np.full(3, 2.0)):
+        assert other.fetch(0, version=1) == leader.pull(0, version=1) == other.pull(0, version=1)
+        assert leader.arrays.tolist() == other.arrays.tolist() == [1, 1, 1]
+        assert (other.pull(0), other.arrays[0], other.restarts) == (1, 2, 1)
 
 
 def test_a_publisher_knows_who_has_which_version(publish, subscribe):
@@ -176,13 +188,18 @@ def test_restarts_leave_no_descriptor_or_mapping_behind(publish, subscribe):
             with publish(np.ones(99)):
                 subscriber.pull(LIMIT)
                 subscribe().fetch(0)
-        gc.collect()
+            with pytest.raises(TimeoutError, match="no successor"):
+                subscriber.pull(0)
         links = [each for each in Path("/proc/self/fd").iterdir() if "memfd" in str(each.resolve())]
         return len(links), Path("/proc/self/maps").read_text().count("memfd")
 
     with publish(np.ones(99)):
         subscriber = subscribe(np.zeros(99), reconnect=True)
-    assert resources_after_restarts() == resources_after_restarts()
+    gc.disable()  # as in many training loops
+    try:
+        assert resources_after_restarts() == resources_after_restarts()
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("delta", [False, True])

@@ -13,7 +13,13 @@ from peerlane._channels.channel import LOCK_SECONDS, STOPPED_HOLDER
 from peerlane._channels.file import ChannelFile
 from peerlane._channels.options import Spec
 from peerlane._devices.device import Device
-from peerlane._errors import DeviceError, NotUpError, StaleHandleError, VersionGoneError
+from peerlane._errors import (
+    DeviceError,
+    NotUpError,
+    PeerLostError,
+    StaleHandleError,
+    VersionGoneError,
+)
 from peerlane._native import Lease, Role
 from peerlane._runtime.waiting import Pause, Steps, calling
 from peerlane._sharing import hosts, offers
@@ -59,7 +65,7 @@ class Held(NamedTuple):
     def changes_since(self, number: int) -> Changes | None:
         """Returns what has changed since an earlier version, if any rank knows."""
         manifest = self.group.manifest
-        found = [part.changes_since(number, manifest) for part in self.parts]
+        found = [part.changes_since(number) for part in self.parts]
         if len(found) == 1 or not any(found):
             return found[0]
         stored, edges = manifest.stored, [*manifest.firsts, len(manifest.aliases)]
@@ -69,7 +75,7 @@ class Held(NamedTuple):
             else Changes([], Runs.whole(manifest, stored[(first <= stored) & (stored < stop)]))
             for changes, (first, stop) in zip(found, itertools.pairwise(edges), strict=True)
         ]
-        return Changes.in_turn(of_ranks, manifest)
+        return Changes.in_turn(of_ranks)
 
 
 class Group:
@@ -138,6 +144,11 @@ class Group:
         """Returns why there will be no further version, if so."""
         return Progress(self.slots).ending()
 
+    def is_fetched(self, number: int, deadline: float) -> Steps[bool]:
+        """Tells whether any subscriber holds this version by `fetch`."""
+        steps = (yield from self._tables(deadline))[0].versions.items()
+        return any(v.stamp.number == number and self.slots[0].is_pinned(s) for s, v in steps)
+
     def latest(self, least: int = 0, deadline: float = math.inf) -> Steps[Stamp]:
         """Waits until the latest whole version is at least `least`, and returns it."""
 
@@ -145,8 +156,8 @@ class Group:
             if seen.whole.number >= least:
                 return seen.whole
             # A rank may have completed a version between the look at it and the look at the end.
-            if (ending := seen.ending()) and Progress(self.slots).whole == seen.whole:
-                raise ending
+            if seen.ending() and Progress(self.slots).whole == seen.whole:
+                seen.raise_ending()
             return None
 
         if stamp := (yield from progress.until(self.slots, self.slots[0], attempt, deadline)):
@@ -229,6 +240,11 @@ def connected(group: Group) -> Steps[Group]:
     return group
 
 
+def patience_until(deadline: float) -> float:
+    """Returns the seconds that one look-up of a name may take."""
+    return min(max(deadline - time.monotonic(), 1.0), PATIENCE_SECONDS)
+
+
 def until_found(
     source: str | PublisherHandle,
     info: SubscriberInfo,
@@ -236,15 +252,17 @@ def until_found(
     check_open: Callable[[], None],
 ) -> Steps[Group]:
     """Waits for a name, and for all its ranks. A handle that is stale stays so."""
-    may_wait = deadline > time.monotonic()
+    may_wait, is_name = deadline > time.monotonic(), isinstance(source, str)
     while True:
         check_open()
+        patience = patience_until(deadline) if may_wait else PATIENCE_SECONDS
         try:
-            return (
-                yield from connected((yield from calling(find, source, info, PATIENCE_SECONDS)))
-            )
+            return (yield from connected((yield from calling(find, source, info, patience))))
+        except PeerLostError:  # whoever has the name is stopped, or busy
+            if not is_name or (left := deadline - time.monotonic()) <= 0:
+                raise
         except StaleHandleError as error:
-            if not (may_wait and (isinstance(source, str) or isinstance(error, NotUpError))):
+            if not (may_wait and (is_name or isinstance(error, NotUpError))):
                 raise
             if (left := deadline - time.monotonic()) <= 0:
                 raise NotUpError(str(error)) from None

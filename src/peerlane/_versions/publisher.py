@@ -83,7 +83,7 @@ class Publisher(Component):
             raise ValueError("the ranks of a publisher find each other by its name; pass one")
         self._writer = Writer(scheduler, source, nest, options.dtype, snapshot_device, delta)
         self._manifest, self._name = self._writer.manifest, name
-        self._hints = Hints(self._manifest)
+        self._hints = Hints(self._manifest, self._writer.unwrapped)
         self._slot = Slot.create(self._manifest.devices(), name)
         self._ranks = Ranks(self._slot, place, first)
         weakref.finalize(self, self._ranks.close).atexit = False
@@ -246,8 +246,8 @@ class Publisher(Component):
         writer, (held, spare.stamp) = self._writer, (spare.stamp, Stamp())
         catching_up = []  # meanwhile, the hints are read
         if base and changed is not None:
-            missed = base.changes_since(held.number, self._manifest)
-            behind = missed.touched(self._manifest) if missed else writer.everything
+            missed = base.changes_since(held.number)
+            behind = missed.touched() if missed else writer.everything
             latest = self._snapshots.of(base.stamp).memory
             catching_up = [writer.catch_up(latest, spare.memory, behind)]
         with cancelling(catching_up):

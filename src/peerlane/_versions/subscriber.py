@@ -5,7 +5,7 @@ import functools
 import logging
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -26,12 +26,12 @@ from peerlane._errors import (
 )
 from peerlane._runtime.component import Component, live_components
 from peerlane._runtime.waiting import Pause, Steps, Turns, block, calling, deadline_of, suspend
-from peerlane._sharing.rendezvous import PATIENCE_SECONDS
 from peerlane._transfer.bundles import Bundle
 from peerlane._versions import group
 from peerlane._versions.group import Group, Held
 from peerlane._versions.matching import Rules
 from peerlane._versions.nest import Arrays, Nest
+from peerlane._versions.progress import Progress
 from peerlane._versions.ranks import PublisherHandle
 from peerlane._versions.roster import SubscriberInfo
 from peerlane._versions.target import PullTarget, check_own_memory
@@ -235,9 +235,8 @@ class Subscriber(Component):
     def _follow_successor(self, deadline: float) -> Steps[None]:
         """Looks once whether the name leads to another run."""
         info = SubscriberInfo.here(self._label)
-        patience = min(max(deadline - time.monotonic(), 1.0), PATIENCE_SECONDS)
         with contextlib.suppress(StaleHandleError, PeerLostError):
-            found = yield from calling(group.find, self._name, info, patience)
+            found = yield from calling(group.find, self._name, info, group.patience_until(deadline))
             if found.identity != self._identity:
                 yield from group.connected(found)
                 yield from self._turns.take(self._follow(found), deadline)
@@ -249,15 +248,19 @@ class Subscriber(Component):
     ) -> Steps[Held | None]:
         """Returns None if the arrays hold the version that is asked for, unless `again`.
 
-        Unless it is `patient`, it follows only a successor that is there already.
+        Unless it is `patient`, it follows a successor if that is there already, and only then.
         """
         asked = None if asked is None else at_least(1, "version", asked)
         while True:
             self._check_open()
-            if (fetched := self._fetched) and fetched.number == asked:
+            fetched = self._fetched  # of an earlier run, if another thread has just moved on
+            if fetched and fetched.number == asked and fetched.group is self._group:
                 return fetched
             if self._options.reconnect and self._group.ending():
-                yield from self._follow_successor(deadline)
+                # A successor may use the number of a fetched version for other weights.
+                stays = patient and asked and (yield from self._group.is_fetched(asked, deadline))
+                if not stays:
+                    yield from self._follow_successor(deadline)
             if asked == self._base and not again:
                 return None
             (source := self._group).recall()
@@ -300,22 +303,27 @@ class Subscriber(Component):
             return False
         if options.version is None and number < self._base + (not again):
             return True  # another thread has been quicker
+        meta = functools.cache(functools.partial(pickle.loads, held.meta or b"N."))
         if options.load:
             self._forget(own_arrays=True)
             if self._loading is None or self._loading.wholes is not self._wholes:
                 self._loading = Loading(self._wholes, self._rules, self._device, self._buffers)
             before = self._loading.bytes_moved
-            yield from calling(Caller().call, options.load, Weights(self._loading, held))
+            result = yield from calling(Caller().call, options.load, Weights(self._loading, held))
+            if isinstance(result, Awaitable | Iterator):
+                raise TypeError(
+                    f"load has returned a {type(result).__name__}, which nothing would run; pass "
+                    "a plain function that loads the arrays before it returns"
+                )
             self._bytes_moved += self._loading.bytes_moved - before
         elif self._has_into or not (self._device is None or self._wholes.lie_on(self._device)):
             yield from self._copy(held, held.snapshot(), options, deadline)
         else:
             shared, nbytes = yield from self._wholes.all_at_once(held, deadline)
-            with self._lock:
-                self._arrays, self._shared = None, shared
+            with self._lock:  # in one statement, which Ctrl-C cannot split
+                self._arrays, self._shared, self._meta, self._version = None, shared, meta, number
             self._bytes_moved += nbytes
-        self._meta = functools.cache(functools.partial(pickle.loads, held.meta or b"N."))
-        self._version = self._base = number
+        self._meta, self._version, self._base = meta, number, number
         self._pulls += 1
         if (fetched := self._fetched) and fetched.number <= number:
             self._fetched = None
@@ -372,10 +380,10 @@ class Subscriber(Component):
             or is_new
             or (nest.layout is not target.layout and nest.layout != target.layout)
         ):
-            check_own_memory(self._target_arrays, nest)
             rules = self._rules if self._has_into else Rules()
-            self._pull_target = target = PullTarget(manifest, nest, rules, self._buffers)
-            self._skipped = target.skipped
+            target = PullTarget(manifest, nest, rules, self._buffers)
+            check_own_memory(self._target_arrays, nest, target.skipped)
+            self._pull_target, self._skipped = target, target.skipped
         for shared in target.in_shared_memory[:1] if self._is_inherited and self._has_into else ():
             raise ValueError(
                 f"in into, {target.name(shared)} is in shared memory, so a pull in this forked "
@@ -434,8 +442,8 @@ def fetching_now(
     held = yield from subscriber._take(version, True, True, deadline_of(True, timeout), False)
     del kept
     assert held is not None
-    if version is None and held.number == subscriber._base and (ending := held.group.ending()):
-        raise ending
+    if version is None and held.number == subscriber._base:
+        Progress(held.group.slots).raise_ending()
     subscriber._fetched = held
     return held.group.identity, held.number
 

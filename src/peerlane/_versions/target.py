@@ -3,7 +3,9 @@
 import functools
 import math
 import weakref
+from collections.abc import Container
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -125,7 +127,7 @@ class PullTarget:
                 rest, nbytes = yield from self._apply(nest, delta, deadline)
                 copied.append(rest)
                 fetched += nbytes
-            runs = Runs.union(copied, reading.counts)
+            runs = Runs.union(copied)
         nest.count_writes(self._shards[reading.targets[runs.arrays]])
         for layer in reversed(range(self._layers.max(initial=0) + 1)):
             part = runs.pick(self._layers[reading.targets[runs.arrays]] == layer)
@@ -214,9 +216,10 @@ class PullTarget:
         return int(manifest.aliases[source]) if is_copy else -1
 
 
-def check_own_memory(arrays: Arrays, nest: Nest) -> None:
+def check_own_memory(arrays: Arrays, nest: Nest, skipped: Container[Any] = ()) -> None:
     """Refuses a module whose `state_dict()` has copies, which a pull would fill in vain."""
-    for key in arrays.module.copies(nest.given)[:1] if arrays.module else ():
+    copies = arrays.module.copies(nest.given) if arrays.module else []
+    for key in (key for key in copies if key not in skipped):
         raise ValueError(
             f"in into, the module's state_dict() gives a copy for {key!r}, and not its own "
             "memory; pass a function that returns the tensors to write, or pull with load="
