@@ -133,7 +133,7 @@ std::pair<size_t, Refusal> Ring::put(Envelope envelope, const char* from,
   } catch (Busy&) {
     refusal = Refusal::busy;
   }
-  if (done > 0) header_.messages.notify();
+  if (done > 0) header_.messages.notify_one();
   return {done, refusal};
 }
 
@@ -141,6 +141,11 @@ bool Ring::admits(const Totals& tail, const Totals& head, uint64_t weight) const
   return tail.position == head.position ||
          (tail.count - head.count < header_.capacity.load(kRelaxed) &&
           tail.bytes - head.bytes + weight <= header_.max_bytes.load(kRelaxed));
+}
+
+uint64_t Ring::available(bool to_senders) {
+  uint64_t head = slowest().count, backlog = std::max(header_.tail.load().count, head) - head;
+  return to_senders ? std::max(header_.capacity.load(), backlog) - backlog : backlog;
 }
 
 Totals Ring::slowest() {
@@ -225,7 +230,7 @@ Refusal Ring::take(Reader& reader, uint32_t member, size_t most, Delivery& deliv
     reader.commit(head);
     for (uint32_t block : blocks) shared_heap_.refer(block, -1);
   }
-  header_.room.notify();
+  header_.room.notify_one();
   return Refusal::none;
 } catch (Busy&) {
   delivery = {};
@@ -278,7 +283,7 @@ void Ring::recover(const std::function<bool(uint32_t)>& gone) {
   shared_heap_.recount(gone, queued);
   memory_.punch(0, ring.size);  // what an unfinished `resize` left
   memory_.punch(2 * ring.size, Region::kSpan - 2 * ring.size);
-  header_.messages.notify(), header_.room.notify();
+  header_.messages.recover(), header_.room.recover();
 }
 
 std::vector<Guard> Ring::lock_all() {

@@ -108,6 +108,8 @@ class Ring {
   uint64_t resize(uint64_t room);
   uint64_t clear(Reader& reader);
   void shut_down();
+  // How many more messages its capacity admits, or else how many are waiting. It takes no lock.
+  uint64_t available(bool to_senders);
   // Finishes what the dead left half done, and frees what they held.
   void recover(const std::function<bool(uint32_t member)>& gone);
 

@@ -95,7 +95,36 @@ bool EventCount::sleep(std::span<const std::pair<EventCount*, uint32_t>> event_c
   return true;
 }
 
-void EventCount::wake() { syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0); }
+void EventCount::sleep_exclusively(uint32_t epoch, std::chrono::nanoseconds most,
+                                   const std::function<uint64_t()>& available) {
+  uint64_t round = sleepers_++ >> 32;
+  uint32_t armed = exclusive_word_.fetch_or(kArmed) | kArmed;
+  timespec timeout = to_timespec(most);
+  if (!was_notified(epoch))
+    syscall(SYS_futex, &exclusive_word_, FUTEX_WAIT, armed, &timeout, nullptr, 0);
+  uint64_t seen = sleepers_;
+  while (seen >> 32 == round && !sleepers_.compare_exchange_weak(seen, seen - 1)) continue;
+  if (exclusive_sleepers() == 0) return;
+  exclusive_word_ |= kArmed;
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (available() > 1) wake_if_armed(exclusive_word_, 1);
+}
+
+void EventCount::notify() {
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  wake_if_armed(word_, INT_MAX);
+  if (exclusive_sleepers() > 0) exclusive_word_ += 2, wake(exclusive_word_, INT_MAX);
+}
+
+void EventCount::recover() {
+  notify();
+  sleepers_ = ((sleepers_ >> 32) + 1) << 32;
+  exclusive_word_ += 2, wake(exclusive_word_, INT_MAX);
+}
+
+void EventCount::wake(std::atomic<uint32_t>& word, int count) {
+  syscall(SYS_futex, &word, FUTEX_WAKE, count, nullptr, nullptr, 0);
+}
 
 Region::~Region() {
   for (int window = 0; window < kWindows; ++window)

@@ -7,7 +7,9 @@
 #include <atomic>
 #include <bit>
 #include <chrono>
+#include <climits>
 #include <cstdint>
+#include <functional>
 #include <span>
 
 #include "copy/layout.hpp"
@@ -63,6 +65,9 @@ class [[nodiscard]] Guard {
 // A waiter calls `arm`, looks at its condition again, and then `sleep`s. Whoever changes the
 // condition then calls `notify`. The two fences make one of them see the other. The word counts up,
 // so that a second waiter's `arm` cannot hide a ring from the first.
+//
+// A waiter that will use up what it waits for can sleep *exclusively*, on a second word.
+// `notify_one` wakes one of those, and no other until that one has armed the word again.
 class alignas(128) EventCount {
  public:
   uint32_t arm() {
@@ -70,11 +75,14 @@ class alignas(128) EventCount {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     return epoch;
   }
-  void notify() {
+  void notify_one() {
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    uint32_t word = word_.load(std::memory_order_relaxed);
-    if ((word & kArmed) && word_.compare_exchange_strong(word, word + 1)) wake();
+    wake_if_armed(word_, INT_MAX);
+    wake_if_armed(exclusive_word_, 1);
   }
+  void notify();
+  // The same, after a death.
+  void recover();
   bool was_notified(uint32_t epoch) const { return word_ != epoch; }
   // True if it has been notified. A process that is killed in `notify` wakes nobody, so keep `most`
   // short.
@@ -82,11 +90,23 @@ class alignas(128) EventCount {
   // The same for several, each with its epoch. Those that the kernel cannot wait for are polled.
   static bool sleep(std::span<const std::pair<EventCount*, uint32_t>> event_counts,
                     std::chrono::nanoseconds most);
+  // `available` counts what is awaited. The caller must try to take one of those, or else `notify`.
+  void sleep_exclusively(uint32_t epoch, std::chrono::nanoseconds most,
+                         const std::function<uint64_t()>& available);
+  uint32_t exclusive_sleepers() const { return static_cast<uint32_t>(sleepers_); }
 
  private:
   static constexpr uint32_t kArmed = 1;
-  void wake();
-  std::atomic<uint32_t> word_;
+  static void wake_if_armed(std::atomic<uint32_t>& word, int count) {
+    uint32_t seen = word;
+    if ((seen & kArmed) && word.compare_exchange_strong(seen, seen + 1)) wake(word, count);
+  }
+  static void wake(std::atomic<uint32_t>& word, int count);
+
+  std::atomic<uint32_t> word_, exclusive_word_;
+  // The exclusive ones, in the low half. `recover` begins a new round, in the high half, since
+  // the number may include some that were killed.
+  std::atomic<uint64_t> sleepers_;
 };
 
 // A sparse stretch of a file. Window k holds its offsets from 2^k up to 2^(k+1), and is mapped on

@@ -466,6 +466,18 @@ void bind_channel(nb::module_& module) {
              auto most = std::chrono::nanoseconds(static_cast<int64_t>(seconds * 1e9));
              return without_gil([&] { return event_count(self, waiter).sleep(epoch, most); });
            })
+      .def("available",
+           [](Channel& self, Role waiter) { return self.ring().available(waiter == kSends); })
+      .def(
+          "exclusive_sleepers",
+          [](Channel& self, Role waiter) { return event_count(self, waiter).exclusive_sleepers(); })
+      .def("sleep_exclusively",
+           [](Channel& self, Role waiter, uint32_t epoch, double seconds) {
+             auto most = std::chrono::nanoseconds(static_cast<int64_t>(seconds * 1e9));
+             auto available = [&] { return self.ring().available(waiter == kSends); };
+             without_gil(
+                 [&] { event_count(self, waiter).sleep_exclusively(epoch, most, available); });
+           })
       .def("counters", [](Channel& self) {
         auto& header = self.ring().header();
         nb::list readers;

@@ -33,8 +33,10 @@ from peerlane._network.network import Network
 from peerlane._planning.plan import Plan, Route, TransferKind
 from peerlane._planning.planner import plan_broadcast, plan_transfer
 from peerlane._queues.drop_in import Queue, get_context
+from peerlane._queues.executor.executor import ProcessPoolExecutor
 from peerlane._queues.factory import P2PMessageQueueFactory, QueueConnectionInfo, open_queue
 from peerlane._queues.queue import P2PMessageQueue, QueueStatistics
+from peerlane._queues.several import wait
 from peerlane._queues.streams.receiver import ArrayStream
 from peerlane._topology.detector import P2PCapabilityDetector, P2PConnectionCapability
 from peerlane._topology.graph import Link, Topology
@@ -90,6 +92,7 @@ __all__ = [
     "Plan",
     "PoolStatistics",
     "Priority",
+    "ProcessPoolExecutor",
     "Publisher",
     "PublisherHandle",
     "PublisherStatistics",
@@ -129,5 +132,6 @@ __all__ = [
     "plan_transfer",
     "publish",
     "subscribe",
+    "wait",
     "wrap",
 ]

@@ -200,7 +200,7 @@ class Codec:
             self._channel.segments.recall(_RECALL_FROM)
         upload = None if device.capabilities.host_accessible else self._upload
         shared_in = self._channel if self._spec.broadcast else None
-        how = device, upload, shared_in, copy, self._spec.like_multiprocessing
+        how = device, upload, shared_in, copy, self._spec.copies_ndarrays
         builders = [
             ArrayBuilder(self.gpu_view(each, device) if each.space else each, *how)
             for each in block_refs
@@ -209,7 +209,7 @@ class Codec:
 
     def is_slow_to_unload(self, kind: int, block_refs: list[BlockRef], *, copy: bool) -> bool:
         spec, on_host = self._spec, self._destination.on_host
-        reads_all = copy or spec.like_multiprocessing or spec.options.verify
+        reads_all = copy or spec.copies_ndarrays or spec.options.verify
         cost = block_refs[-1].nbytes if kind & _SPILLED else 0
         for each in block_refs:
             is_read = reads_all or not (on_host or each.space)  # the latter is uploaded

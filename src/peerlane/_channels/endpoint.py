@@ -26,7 +26,7 @@ from peerlane._channels.file import ChannelFile
 from peerlane._channels.options import Backpressure, Spec
 from peerlane._channels.packing import SLOW_FROM
 from peerlane._channels.segments import FIRST_SEGMENT
-from peerlane._channels.watcher import Notification
+from peerlane._channels.watcher import ExclusiveNotification, Notification
 from peerlane._devices.quarantine import BRIEFLY
 from peerlane._errors import ClosedError, OutOfMemoryError, PeerLostError, ShutDown
 from peerlane._native import BlockRef, Interest, Port, Refusal, Role
@@ -196,6 +196,13 @@ class Endpoint:
         channel.sweep(now)
         self._report_death(role, *channel.deaths(OTHER_END[role]))
 
+    def has_news(self) -> bool:
+        """Tells whether a receiver would hear of a death or a shutdown, rather than wait."""
+        channel = self.join(_RECEIVES).channel
+        channel.sweep(False)
+        has_died = channel.deaths(_SENDS)[0] > self._deaths_seen[_SENDS]
+        return (has_died and self.spec.reports_deaths) or self.is_shut_down()
+
     def count_remote_death(self, role: Role, pid: int) -> None:
         """Tells the others that a process on another host, for which this one acts, is lost."""
         self.join().channel.count_death(role, pid)
@@ -262,7 +269,7 @@ class Endpoint:
                 return refusal
 
     def _until_sent(self, outgoing: OutgoingMessage) -> Steps[None]:
-        return self.until(_SENDS, lambda: self.offer(outgoing), outgoing.deadline)
+        return self.until(_SENDS, lambda: self.offer(outgoing), outgoing.deadline, uses_up=True)
 
     # Receiving
 
@@ -308,9 +315,15 @@ class Endpoint:
         attempt: Callable[[], _Result | Refusal],
         deadline: float,
         interval: float = math.inf,
+        *,
+        uses_up: bool = False,
     ) -> Steps[_Result]:
-        """Repeats `attempt` until it is not refused: at each notification, and each `interval`."""
+        """Repeats `attempt` until it is not refused: at each notification, and each `interval`.
+
+        If it `uses_up` a message or a place, the others that do are not woken for that one.
+        """
         start, epoch, pause, has_slept = time.monotonic(), None, 0.0, False
+        owes: MappedChannel | None = None  # it may have been woken in place of others
         try:
             while True:
                 channel = self.join(role, deadline).channel
@@ -319,7 +332,12 @@ class Endpoint:
                 deaths, pid = channel.deaths(OTHER_END[role])  # first: their messages precede them
                 outcome = attempt()
                 if not isinstance(outcome, Refusal):
+                    owes = None
                     return outcome
+                is_exclusive = uses_up and self._is_like_others(role, channel, outcome)
+                if owes and not is_exclusive:
+                    owes.notify(role)
+                owes = None
                 if outcome == Refusal.SHUT_DOWN:
                     raise ShutDown("the queue has been shut down")
                 if outcome == Refusal.QUARANTINE:  # it takes a moment to end even on an idle GPU
@@ -337,15 +355,30 @@ class Endpoint:
                         yield Pause(min(left, pause))
                     epoch = channel.arm(role)  # and look once more, before sleeping on it
                 else:
-                    has_slept = True
-                    yield Notification(channel, role, epoch, min(left, interval))
-                    # Each `get` wakes all senders. One that keeps losing tries less often.
-                    is_crowded = role == Role.SENDS and time.monotonic() < now + _LONGEST_PAUSE
+                    has_slept, owes = True, channel if is_exclusive else None
+                    kind = ExclusiveNotification if is_exclusive else Notification
+                    yield kind(channel, role, epoch, min(left, interval))
+                    # A `get` wakes all senders that wait for bytes. A loser tries less often.
+                    is_crowded = (
+                        role == _SENDS
+                        and not is_exclusive
+                        and time.monotonic() < now + _LONGEST_PAUSE
+                    )
                     pause = min(2 * pause or _FIRST_PAUSE, _LONGEST_PAUSE) if is_crowded else 0.0
                     epoch = None
         finally:
+            if owes:
+                owes.notify(role)
             if has_slept and _tracing.active:
                 _tracing.note(self._track, f"waiting for {_AWAITED[role]}", start)
+
+    def _is_like_others(self, role: Role, channel: MappedChannel, refusal: Refusal) -> bool:
+        """Tells whether whatever would serve another waiter would serve this one."""
+        if self.held_up_by_streams == role:
+            return False
+        if role == _RECEIVES:
+            return refusal == Refusal.NONE and not self.spec.broadcast
+        return refusal == Refusal.FULL and not channel.available(role)  # and not for its bytes
 
     def share_the_loop(self) -> Steps[None]:
         """Gives other tasks a turn now and then. A busy channel never waits, and would not."""

@@ -81,7 +81,9 @@ class Spec:
     options: P2PMessageQueueOptions
     reports_deaths: bool = True
     like_multiprocessing: bool = False
-    """Its reducers apply, and NumPy arrays arrive in memory that a fork does not share."""
+    """Its reducers apply, and it takes no fabric's memory or threads."""
+    copies_ndarrays: bool = False
+    """NumPy arrays arrive in memory that a fork does not share."""
     of_pieces: bool = False
     """It carries the streams of the queue that has its index."""
 
@@ -109,6 +111,5 @@ class Spec:
         options = P2PMessageQueueOptions(
             capacity=UNBOUNDED, max_bytes=UNBOUNDED, verify=self.options.verify
         )
-        return replace(
-            self, options=options, reports_deaths=False, like_multiprocessing=False, of_pieces=True
-        )
+        plain = {"reports_deaths": False, "like_multiprocessing": False, "copies_ndarrays": False}
+        return replace(self, options=options, of_pieces=True, **plain)  # type: ignore[arg-type]

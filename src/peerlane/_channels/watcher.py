@@ -14,6 +14,8 @@ from peerlane._runtime.waiting import Wake
 SWEEP_SECONDS = 0.1
 """How often those who wait look for processes that have died."""
 
+_CROWD = 8
+
 _lock = threading.RLock()
 _waiters: dict[tuple[Channel, Role], dict[Wake, int]] = {}  # each with its epoch, oldest first
 _is_watching = False
@@ -46,6 +48,18 @@ class Notification:
     def unwatch(self, wake: Wake) -> None:
         with _lock:
             _waiters.get((self.channel, self.role), {}).pop(wake, None)
+
+
+class ExclusiveNotification(Notification):
+    """The same for one that will use up a message or a place. Of such threads, one is woken."""
+
+    __slots__ = ()
+
+    def block(self, seconds: float) -> None:
+        # One that finds a death wakes the others, so in a crowd each may look less often.
+        crowding = min(max(self.channel.exclusive_sleepers(self.role) / _CROWD, 1), 10)
+        most = min(seconds, SWEEP_SECONDS * crowding)
+        self.channel.sleep_exclusively(self.role, self.epoch, most)
 
 
 def _watch() -> None:

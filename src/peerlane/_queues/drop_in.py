@@ -32,12 +32,7 @@ class Queue(P2PMessageQueue):
     """
 
     def __init__(self, maxsize: int = 0, *, peer_lost: bool = False, ctx: object = None) -> None:
-        capacity = max(0, integer("maxsize", maxsize)) or UNBOUNDED
-        options = P2PMessageQueueOptions(capacity=capacity, max_bytes=UNBOUNDED)
-        host = Destination("cpu:0", True, QueueMode.DIRECT)
-        spec = Spec(
-            0, "cpu:0", (host,), False, options, reports_deaths=peer_lost, like_multiprocessing=True
-        )
+        spec = _spec(max(0, integer("maxsize", maxsize)) or UNBOUNDED, peer_lost, copies=True)
         super().__init__(file.create(1, for_gpus=False), spec)
         cast(LocalQueue, self._backend).endpoint.join()
 
@@ -69,6 +64,17 @@ class Queue(P2PMessageQueue):
 
 
 REPLACEABLE.append(Queue.put)
+
+
+def _spec(capacity: int, peer_lost: bool, *, copies: bool) -> Spec:
+    options = P2PMessageQueueOptions(capacity=capacity, max_bytes=UNBOUNDED)
+    host = Destination("cpu:0", True, QueueMode.DIRECT)
+    return Spec(0, "cpu:0", (host,), False, options, peer_lost, True, copies_ndarrays=copies)
+
+
+def queue_for_tasks() -> P2PMessageQueue:
+    """Returns a queue like `Queue()`, but that large NumPy arrays arrive uncopied."""
+    return P2PMessageQueue(file.create(1, for_gpus=False), _spec(UNBOUNDED, False, copies=False))
 
 
 def lend(queue: Queue, nbytes: int) -> NDArray[np.uint8]:

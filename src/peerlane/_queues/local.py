@@ -294,7 +294,9 @@ class LocalQueue(Port):
         self._join(_RECEIVES, deadline)
         taken = self.endpoint.take(deadline > 0 and not self._has_shortcuts)
         if isinstance(taken, Refusal):
-            taken = waiting.block(self.endpoint.until(_RECEIVES, self.endpoint.take, deadline))
+            taken = waiting.block(
+                self.endpoint.until(_RECEIVES, self.endpoint.take, deadline, uses_up=True)
+            )
         return self.decode(taken)
 
     def get_many(self, max_count: int, timeout: float | None = None) -> Any:
@@ -358,7 +360,7 @@ class LocalQueue(Port):
             if kind == ARRAY and self._is_plain and not copy:
                 dtype, shape = forms.read_label(payload)
                 array = ndarray(shape, dtype, block_refs[0])
-                return array.copy() if self.spec.like_multiprocessing else array
+                return array.copy() if self.spec.copies_ndarrays else array
             if kind == PICKLE and not block_refs and self._has_shortcuts:
                 return pickle.loads(payload)
             if kind == TREE:
@@ -386,7 +388,8 @@ class LocalQueue(Port):
         self._join(_RECEIVES, deadline)
         if not isinstance(taken := attempt(deadline > 0), Refusal):
             return taken
-        return (yield from self.endpoint.until(_RECEIVES, attempt, deadline))
+        uses_up = attempt != self.endpoint.peek
+        return (yield from self.endpoint.until(_RECEIVES, attempt, deadline, uses_up=uses_up))
 
     def _join_records(self, most: int, deadline: float) -> Steps[bytearray]:
         """Takes the records in batches, between which other tasks get their turn."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
 RING, EVENT_COUNT = "native/channels/ring.cpp", "native/channels/shared.hpp"
+EXCLUSIVE = "native/channels/shared.cpp"
 WAIT = "src/peerlane/_channels/endpoint.py"
 
 
@@ -26,6 +27,7 @@ class Scenario(NamedTuple):
     kills: int = 0
     drops: int = 0  # Policy::drop_oldest
     shuts_down: int = 0
+    exclusive: int = 0  # or else all who sleep are woken, as tasks are
     sleeps: int = 1  # or else everybody polls, which takes far fewer states
 
     def __str__(self):
@@ -37,11 +39,14 @@ PAIR = Scenario(kills=2, shuts_down=1)
 DROPPING = Scenario(messages=3, drops=1, kills=1)
 TWO_SLEEPERS = Scenario(messages=1, readers=2)
 BROADCAST = Scenario(readers=2, slots=2, sleeps=0)
-SHORT = [PAIR, DROPPING, TWO_SLEEPERS, BROADCAST]
+ONE_IS_WOKEN = Scenario(receivers=2, capacity=2, slots=2, exclusive=1)
+SHORT = [PAIR, DROPPING, TWO_SLEEPERS, BROADCAST, ONE_IS_WOKEN]
 LONG = [
     Scenario(messages=3, capacity=2, slots=2, kills=1, shuts_down=1),
     Scenario(senders=2, messages=1, kills=1),
     Scenario(receivers=2),
+    Scenario(messages=1, receivers=2, kills=1, exclusive=1),
+    Scenario(senders=2, messages=1, exclusive=1),
 ]
 
 
@@ -67,17 +72,25 @@ FAULTS = {
     ),
     "no fence in notify": Fault(
         PAIR, "sleeps_with_cause", "fence(); /* in notify */", "",
-        (EVENT_COUNT, r"void notify\(\) {\n.*thread_fence\(std::memory_order_seq_cst"),
+        (EVENT_COUNT, r"void notify_one\(\) {\n.*thread_fence\(std::memory_order_seq_cst"),
     ),
     "no second look before sleeping": Fault(
-        PAIR, "sleeps_with_cause", "/* and look once more */", "; sleep()",
-        (WAIT, r"epoch = channel.arm\(role\).*\n +else:\n.*\n +yield"),
+        PAIR, "sleeps_with_cause", "/* and look once more */", "; sleep(event_count)",
+        (WAIT, r"epoch = channel.arm\(role\).*\n +else:\n.*\n.*\n +yield"),
     ),
     "an event count that does not count up": Fault(
         TWO_SLEEPERS, "sleeps_with_cause", "write(event_count, 1);",
         "write(event_count, 1); each_process(i) "
         "{ was_notified[i] = was_notified[i] && epoch[i] != event_count }",
-        (EVENT_COUNT, r"compare_exchange_strong\(word, word \+ 1\)"),
+        (EVENT_COUNT, r"compare_exchange_strong\(seen, seen \+ 1\)"),
+    ),
+    "one that is woken does not arm the word again": Fault(
+        ONE_IS_WOKEN, "sleeps_with_cause", "armed_of(event_count) = true; /* again */", "",
+        (EXCLUSIVE, r"exclusive_word_ \|= kArmed"),
+    ),
+    "one that is woken does not wake the next": Fault(
+        ONE_IS_WOKEN, "sleeps_with_cause", "; wake_one(event_count)", "",
+        (EXCLUSIVE, r"available\(\) > 1\) wake_if_armed"),
     ),
     "a position stored without release": Fault(
         PAIR, "bytes_are_there", "intended_position[cursor], RELEASE",
@@ -116,7 +129,7 @@ FAULTS = {
     ),
     "no notification after recovery": Fault(
         PAIR, "sleeps_with_cause", f"{BOTH_EVENT_COUNTS} /* in recover */", "",
-        (RING, r"memory_.punch.*\n +header_.messages.notify\(\), header_.room.notify"),
+        (RING, r"memory_.punch.*\n +header_.messages.recover\(\), header_.room.recover"),
     ),
 }  # fmt: skip
 

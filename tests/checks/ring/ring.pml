@@ -34,6 +34,11 @@ byte references[LARGEST];
 byte epoch[PROCESSES];
 bool was_notified[PROCESSES], asleep[PROCESSES];
 
+/* The same for the exclusive word, which only sequentially consistent steps touch. */
+bool is_armed[2], is_counted[PROCESSES], has_moved[PROCESSES];
+#define armed_of(event_count) is_armed[(event_count) - MESSAGES_EVENT_COUNT]
+#define waits_on(p, event_count) (is_counted[p] && epoch[p] == event_count)
+
 #define READER_OF(process) (1 + (process - SENDERS) / RECEIVERS)
 #define backlog(r) (latest[POSITION(TAIL)] - latest[POSITION(r)])
 #define admits(position, count) \
@@ -94,9 +99,40 @@ inline arm(event_count) {
   fence() /* in arm */
 }
 
-inline drop_epoch() { epoch[_pid] = 0; was_notified[_pid] = false }
+inline drop_epoch() {
+  epoch[_pid] = 0; was_notified[_pid] = false; is_counted[_pid] = false; has_moved[_pid] = false
+}
 
-inline notify(event_count) {
+inline move_exclusive_word(event_count) {
+  each_process(i) { has_moved[i] = has_moved[i] || waits_on(i, event_count) }
+}
+
+inline wake_one(event_count) {
+  yield;
+  if
+  :: d_step { armed_of(event_count); armed_of(event_count) = false; move_exclusive_word(event_count) }
+     mortal();
+     yield;
+     do
+     :: chosen < PROCESSES - 1 -> chosen++
+     :: break
+     od;
+     skip;
+     d_step {
+       each_process(i) {
+         j = (chosen + i) % PROCESSES;
+         if
+         :: !is_done && asleep[j] && waits_on(j, event_count) -> asleep[j] = false; is_done = true
+         :: else
+         fi
+       }
+       chosen = 0; is_done = false
+     }
+  :: else
+  fi
+}
+
+inline wake_ordinary(event_count) {
 #if SLEEPS
   fence(); /* in notify */
   load(event_count, armed, RELAXED);
@@ -109,27 +145,58 @@ inline notify(event_count) {
      }
      mortal();
      yield;
-     each_process(i) { asleep[i] = asleep[i] && epoch[i] != event_count }
+     each_process(i) { asleep[i] = asleep[i] && (epoch[i] != event_count || is_counted[i]) }
   :: else
   fi;
 #endif
   skip
 }
 
-inline sleep() {
+inline notify_one(event_count) {
+  wake_ordinary(event_count);
+#if EXCLUSIVE
+  wake_one(event_count)
+#endif
+}
+
+inline notify(event_count) {
+  wake_ordinary(event_count);
+#if EXCLUSIVE
   yield;
-  asleep[_pid] = !was_notified[_pid];
+  move_exclusive_word(event_count);
+  each_process(i) { asleep[i] = asleep[i] && !waits_on(i, event_count) }
+#endif
+}
+
+inline sleep(event_count) {
+#if EXCLUSIVE
+  yield;
+  is_counted[_pid] = true; armed_of(event_count) = true;
+#endif
+  yield;
+  asleep[_pid] = !was_notified[_pid] && !has_moved[_pid];
   judge();
   yield_until(is_awake(_pid));
   asleep[_pid] = false;
-  drop_epoch()
+  drop_epoch();
+#if EXCLUSIVE
+  mortal();
+  armed_of(event_count) = true; /* again */
+  fence();
+  load(COUNT(1), position, ACQUIRE); load(COUNT(TAIL), count, ACQUIRE);
+  count = (count > position -> count - position : 0);
+  if
+  :: (_pid < SENDERS -> CAPACITY > count + 1 : count > 1) -> position = 0; count = 0; wake_one(event_count)
+  :: else -> position = 0; count = 0
+  fi
+#endif
 }
 
 inline after_refusal(event_count) {
   if
   :: !SLEEPS
   :: SLEEPS && epoch[_pid] == 0 -> arm(event_count) /* and look once more */
-  :: else -> sleep()
+  :: else -> sleep(event_count)
   fi
 }
 
@@ -222,7 +289,7 @@ inline put() {
      }
      commit(TAIL);
      unlock(TAIL);
-     notify(MESSAGES_EVENT_COUNT)
+     notify_one(MESSAGES_EVENT_COUNT)
   :: else -> unlock(TAIL)
   fi
 }
@@ -238,7 +305,7 @@ inline take(cursor) {
   :: latest[POSITION(cursor)] < other_position[cursor] ->
      advance(cursor);
      unlock(cursor);
-     notify(ROOM_EVENT_COUNT);
+     notify_one(ROOM_EVENT_COUNT);
      outcome = served
   :: else ->
      check(nothing_is_left, !is_shut || backlog(cursor) == 0);
@@ -282,6 +349,7 @@ inline receive() {
   :: take(READER_OF(_pid));
      if
      :: outcome == served -> drop_epoch()
+     :: outcome == served && EXCLUSIVE -> break /* and leave the rest to those who sleep */
      :: outcome == refused -> after_refusal(MESSAGES_EVENT_COUNT)
      :: outcome == shut_down -> break
      fi
@@ -289,8 +357,8 @@ inline receive() {
 }
 
 active [PROCESSES] proctype member() {
-  byte sent, r, position, count, least_position, least_count;
-  bool armed, damaged, is_shut;
+  byte sent, chosen, r, position, count, least_position, least_count;
+  bool armed, is_done, damaged, is_shut;
   mtype outcome;
   atomic {
     if

@@ -159,7 +159,7 @@ class _Receiver:
 
     def _pair(self, name: Any, nbytes: int, rebuild: Callable[..., Any], *arguments: Any) -> Events:
         """Yields an array with its name. The drop-in queue copies it, which may take long."""
-        if nbytes < SLOW_FROM or not self.channels.messages.spec.like_multiprocessing:
+        if nbytes < SLOW_FROM or not self.channels.messages.spec.copies_ndarrays:
             yield name, rebuild(*arguments)
         else:
             yield name, (yield from _result_of(rebuild, *arguments))
@@ -270,7 +270,7 @@ class _Receiver:
             owner = _SweepWhenDropped(self._sweeper), memory
             memory = exports.described(memory.owned_by(owner))
         shared_in = self.channels.channel if spec.broadcast else None
-        return ArrayBuilder(memory, view.device, None, shared_in, False, spec.like_multiprocessing)
+        return ArrayBuilder(memory, view.device, None, shared_in, False, spec.copies_ndarrays)
 
 
 class _Sweeper:

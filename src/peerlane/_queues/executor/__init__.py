@@ -1,0 +1,1 @@
+"""A pool of processes with the standard interface, on queues in shared memory."""

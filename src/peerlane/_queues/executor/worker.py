@@ -1,0 +1,75 @@
+"""What runs in a worker. A reply is a value and None, or an error and its traceback."""
+
+import functools
+import itertools
+import multiprocessing
+import signal
+import traceback
+from collections.abc import Callable
+from queue import Empty
+from typing import Any
+
+from peerlane._queues.queue import P2PMessageQueue
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+def work(number: int, calls: Any, replies: Any, done: Any, start: Any) -> None:
+    """Replies to each call. Ctrl-C interrupts a task, and nothing else."""
+    is_in_task = False
+
+    def interrupt(*_: object) -> None:
+        if is_in_task:
+            raise KeyboardInterrupt
+
+    def run(function: Callable[[], Any]) -> None:
+        nonlocal is_in_task
+        try:
+            try:
+                is_in_task = True
+                value = function()
+            finally:
+                is_in_task = False
+            replies.put((value, None))
+        except BaseException as error:
+            _reply_with(error, replies)
+        done.put(number)
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
+    run(functools.partial(_initialize, start))
+    for taken in itertools.count():
+        if (call := _next_call(calls, taken)) is None:
+            return
+        run(call)
+        del call
+
+
+def _initialize(start: Callable[[], object] | None) -> None:
+    if start:
+        start()  # whose result is not sent
+
+
+def _next_call(calls: P2PMessageQueue, taken: int) -> Callable[[], Any] | None:
+    """Returns None when it is time to end."""
+    while True:
+        try:
+            call = calls.get(timeout=1)
+            return call and functools.partial(call[0], *call[1], **call[2])
+        except BaseException as error:
+            if not isinstance(error, Empty) or calls.statistics().received > taken:
+                return functools.partial(_raise, error)  # it cannot be unpickled here
+        if not multiprocessing.parent_process().is_alive():  # type: ignore[union-attr]
+            return None
+
+
+def _raise(error: BaseException) -> None:
+    raise error
+
+
+def _reply_with(error: BaseException, replies: P2PMessageQueue) -> None:
+    trace = "".join(traceback.format_exception(error))
+    try:
+        replies.put((error, trace))
+    except BaseException as failure:
+        replies.put((RuntimeError(f"the task's error cannot be sent back: {failure!r}"), trace))
