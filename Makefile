@@ -12,7 +12,7 @@ WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
 DRIVER := $(shell $(PYTHON) -c 'import ctypes; print(ctypes.CDLL("libcuda.so.1"))' >/dev/null 2>&1 && echo yes)
 
 .PHONY: run set-up test test-cluster test-gpu test-torch-cuda test-gvisor test-oldest \
-    test-newest test-vllm bench-vllm lint format sanitize check-ring fuzz soak bench bench-queues bench-cluster \
+    test-newest test-executor test-vllm bench-vllm lint format sanitize check-ring fuzz soak bench bench-queues bench-cluster \
     bench-rehearsal dist test-dist docs clean
 
 run: .venv/built $(if $(DRIVER),.venv/extra-cuda)
@@ -56,6 +56,10 @@ test-gvisor: .venv/built .venv/extra-test .venv/extra-cuda
 # With micromamba. As root, Ray's tests run too.
 test-oldest test-newest:
 	tests/checks/versions/run $(@:test-%=%) $(ARGS)
+
+# With Python 3.11, and Debian's libpython3.11-testsuite.
+test-executor: .venv/built
+	$(BIN)/python tests/checks/executor.py
 
 # As root.
 BESIDE_VLLM := tests/checks/vllm/run
@@ -102,6 +106,7 @@ bench-rehearsal: .venv/built
 
 soak: .venv/built .venv/extra-test
 	$(BIN)/python tests/queues/soak.py --kills 1000
+	cd tests && ../$(BIN)/python -m queues.executor_soak
 	cd tests && ../$(BIN)/python -m versions.soak
 	cd tests && ../$(BIN)/python -m faults.soak $(ARGS)
 

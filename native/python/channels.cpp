@@ -443,6 +443,14 @@ void bind_channel(nb::module_& module) {
            [](Channel& self, double deadline) {
              return patiently([&] { return self.shared_heap().trim(); }, deadline);
            })
+      .def("trim_unless_busy",
+           [](Channel& self) -> uint64_t {
+             try {
+               return self.shared_heap().trim();
+             } catch (Busy&) {
+               return 0;
+             }
+           })
       .def("resize",
            [](Channel& self, uint64_t room, double deadline) {
              return patiently([&] { return self.ring().resize(room); }, deadline);

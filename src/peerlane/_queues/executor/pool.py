@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from peerlane._errors import PeerLostError
 from peerlane._queues.drop_in import queue_for_tasks
-from peerlane._queues.executor.worker import Call, work
+from peerlane._queues.executor.worker import Call, undecodable, work
 from peerlane._queues.queue import P2PMessageQueue
 
 _LOOK_SECONDS = 0.1
@@ -122,9 +122,6 @@ class Pool:
                     self.is_closed = True
 
     def _hand_out(self) -> None:
-        if self._cancels:
-            self._pending = collections.deque(t for t in self._pending if not t.future.cancel())
-            self._cancels = False
         self._wants_tasks = True
         while self._pending and self._idle:
             future = (task := self._pending.popleft()).future
@@ -135,22 +132,33 @@ class Pool:
                     future.set_exception(error)
                 else:
                     self._idle.pop().task = task
+        if self._cancels:
+            self._cancel_pending()
         if room := self._size - len(self._workers):
-            starting = sum(not worker.replied for worker in self._workers.values())
-            for _ in range(min(room, len(self._pending) - starting)):
+            for _ in range(min(room, len(self._pending) - self._starting())):
                 self._start_worker()
         self._wants_tasks = bool(self._idle or room)
+
+    def _starting(self) -> int:
+        return sum(not worker.replied for worker in self._workers.values())
+
+    def _cancel_pending(self) -> None:
+        """Spares a task for each worker that is starting. The standard pool has begun those."""
+        self._cancels, spared, pending = False, self._starting(), enumerate(self._pending)
+        self._pending = collections.deque(
+            t for n, t in pending if n < spared or not t.future.cancel()
+        )
 
     def _take_reply(self, worker: _Worker) -> None:
         try:
             value, trace = worker.replies.get(False)
-        except Exception as error:  # it cannot be unpickled here
-            value, trace = error, ""
+        except Exception as error:
+            value, trace = undecodable("result", error), ""
         if trace:
             value.__cause__ = RemoteTraceback(f'\n"""\n{trace}"""')
         task, worker.task = worker.task, None
         if task is None and trace is not None:
-            raise BrokenProcessPool("the initializer has failed in a worker") from value
+            raise BrokenProcessPool(f"the initializer has raised {value!r}") from value
         worker.replied, self._killed_starting = worker.replied + 1, 0
         if self._most_tasks and worker.replied > self._most_tasks:
             worker.calls.put(None)

@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import logging
 import multiprocessing
 import signal
 import traceback
 from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool
 from queue import Empty
 from typing import Any
 
@@ -46,8 +48,12 @@ def work(number: int, calls: Any, replies: Any, done: Any, start: Any) -> None:
 
 
 def _initialize(start: Callable[[], object] | None) -> None:
-    if start:
-        start()  # whose result is not sent
+    try:
+        if start:
+            start()
+    except BaseException:  # the standard pool says so there, and it may have no task to fail
+        logging.getLogger("concurrent.futures").critical("Exception in initializer:", exc_info=True)
+        raise
 
 
 def _next_call(calls: P2PMessageQueue, taken: int) -> Callable[[], Any] | None:
@@ -58,9 +64,16 @@ def _next_call(calls: P2PMessageQueue, taken: int) -> Callable[[], Any] | None:
             return call and functools.partial(call[0], *call[1], **call[2])
         except BaseException as error:
             if not isinstance(error, Empty) or calls.statistics().received > taken:
-                return functools.partial(_raise, error)  # it cannot be unpickled here
+                return functools.partial(_raise, undecodable("task", error))
         if not multiprocessing.parent_process().is_alive():  # type: ignore[union-attr]
             return None
+
+
+def undecodable(what: str, cause: BaseException) -> BrokenProcessPool:
+    """Returns the type of error that the standard pool gives, though this one goes on."""
+    error = BrokenProcessPool(f"the {what} cannot be unpickled ({cause!r}); the pool goes on")
+    error.__cause__ = cause
+    return error
 
 
 def _raise(error: BaseException) -> None:

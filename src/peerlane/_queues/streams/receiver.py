@@ -281,7 +281,7 @@ class _Sweeper:
         self.sweep: Callable[[], int] = int  # nothing, until it starts
 
     def start(self) -> None:
-        self.sweep = self._channel.trim
+        self.sweep = self._channel.trim_unless_busy  # which is native, and so cannot swallow Ctrl-C
         self._channel.reclaim(now=True)
         self.sweep()
 
