@@ -12,7 +12,7 @@ WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
 DRIVER := $(shell $(PYTHON) -c 'import ctypes; print(ctypes.CDLL("libcuda.so.1"))' >/dev/null 2>&1 && echo yes)
 
 .PHONY: run set-up test test-cluster test-gpu test-torch-cuda test-gvisor test-oldest \
-    test-newest test-executor test-vllm bench-vllm lint format sanitize check-ring fuzz soak bench bench-queues bench-cluster \
+    test-newest test-executor test-vllm bench-vllm lint format sanitize check-ring fuzz soak bench bench-queues bench-tasks bench-cluster \
     bench-rehearsal dist test-dist docs clean
 
 run: .venv/built $(if $(DRIVER),.venv/extra-cuda)
@@ -94,6 +94,9 @@ bench: .venv/built .venv/extra-test
 
 bench-queues: .venv/built .venv/extra-test .venv/extra-peers
 	$(BIN)/python -m benchmarks.messages --write docs/benchmarks.md
+
+bench-tasks: .venv/built .venv/extra-test .venv/extra-peers .venv/extra-ray
+	PYTHONPATH=tests:tests/cluster $(BIN)/python -m benchmarks.tasks --write docs/benchmarks.md
 
 bench-cluster: $(CLUSTER)
 	PYTHONPATH=tests:tests/cluster $(BIN)/python -m benchmarks.cluster --write docs/cluster.md

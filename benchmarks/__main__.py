@@ -13,6 +13,7 @@ from benchmarks import (
     resharding,
     scale,
     scheduling,
+    steps,
     weights,
 )
 from benchmarks.timing import HEADER, machine, rewrite
@@ -23,7 +24,10 @@ CASES = {
         copies.into_existing,
         copies.create,
         copies.blocks,
+        copies.medium,
         copies.small,
+        steps.structured,
+        steps.idle_receivers,
         footprint.allocate,
         scheduling.urgent,
         scheduling.pending,

@@ -19,8 +19,10 @@ MARKER = "<!-- python -m benchmarks.chart -->\n"
 HEADLINES = (
     "256 MiB into an existing buffer",
     "4,096 random 16 KiB blocks to random places",
-    "64-byte round trip",
+    "Steps between two processes",
     "64 MiB arrays",
+    "a task that returns its 32 MiB argument",
+    "512 MiB from 2 ranks to 2 workers, cast and cut anew",
     "GPT-2 into a live model: `update` and `pull`",
     "`DataLoader`: 10 MB batches, the context and `collate`",
     "`load` of GPT-2, warm pool",
@@ -32,7 +34,8 @@ CHARTED = (
     "`create` of 256 MiB, warm pool",
     "`create` of 256 MiB, new memory",
     "4 KiB `schedule(...).result()`",
-    "64-byte messages, one call each",
+    "64-byte round trip",
+    "an empty task's round trip",
     "1 MiB arrays",
     "`load` of GPT-2, cold",
 )
@@ -101,7 +104,7 @@ def _text(x: float, y: float, text: str, anchor: str, fill: str = "black", size:
 
 def _named(row: Row, page: str) -> str:
     """On the page, a heading says which rows are about queues."""
-    is_queues = f"| {row.work} |" in page.partition("\n## Queues\n")[2]
+    is_queues = f"| {row.work} |" in page.partition("\n## Queues\n")[2].partition("\n## ")[0]
     return "queue: " * is_queues + row.work
 
 

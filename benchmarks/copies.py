@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import peerlane as pl
-from benchmarks.timing import KIB, MIB, Row, against_fastest, race
+from benchmarks.timing import KIB, MIB, Row, against_fastest, duration, race
 
 
 def _random(nbytes: int) -> np.ndarray:
@@ -85,7 +85,7 @@ def create(fabric: pl.Fabric) -> Iterator[Row]:
         "`ndarray.copy`": array.copy,
         **_torch_ways("torch.clone", torch.from_numpy(array).clone),
     }
-    for memory, pooled, at_least in (("warm pool", True, 2), ("new memory", False, None)):
+    for memory, pooled, at_least in (("warm pool", True, 2), ("new memory", False, 1.1)):
         ours = functools.partial(
             fabric.buffers.create, array, "cpu:1", pooled=pooled, asynchronous=False
         )
@@ -133,6 +133,22 @@ def blocks(fabric: pl.Fabric) -> Iterator[Row]:
     )
     work = "4,096 random 16 KiB blocks to random places"
     yield against_fastest(work, seconds.pop("ours"), seconds, nbytes=count * size, at_least=2)
+
+
+def medium(fabric: pl.Fabric) -> Iterator[Row]:
+    """The time allowed is 1.25 times that of `numpy.copyto`, and 5 µs."""
+    for kib in 128, 512, 4096:
+        arrays = _random(kib * KIB), _random(kib * KIB)
+        ends = {"arrays": arrays, "tensors": tuple(map(torch.from_numpy, arrays))}
+        calls = {
+            kind: lambda e=e: fabric.scheduler.schedule(*e).result() for kind, e in ends.items()
+        }
+        seconds = race(calls | {"plain": functools.partial(np.copyto, *arrays[::-1])})
+        plain = seconds.pop("plain")
+        for kind, ours in seconds.items():
+            work, allowed = f"{kib:,} KiB `schedule(...).result()`, {kind}", 1.25 + 5e-6 / plain
+            shown = duration(ours), "`numpy.copyto`", duration(plain)
+            yield Row(work, *shown, ours / plain, at_most=round(allowed, 2))
 
 
 def small(fabric: pl.Fabric) -> Iterator[Row]:

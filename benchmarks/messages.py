@@ -91,6 +91,20 @@ def rate(peer: Peer, side: int, message=MESSAGE) -> float | None:
     return seconds and seconds / _BURST
 
 
+def steps(peer: Peer, side: int) -> float | None:
+    def give(send=peer.send) -> None:
+        for _ in range(_BURST):
+            send(peers.STEP)
+
+    def take(receive=peer.receive) -> None:
+        for _ in range(_BURST):
+            assert (step := receive())["info"]["t"] == 3
+        assert all(np.array_equal(step[key], value) for key, value in peers.STEP.items())
+
+    seconds = _exchange(peer, side, give, take)
+    return seconds and seconds / _BURST
+
+
 def arrays(peer: Peer, side: int, count: int) -> float | None:
     """Two arrays alternate, so that the receiver can tell a stale one by its ends."""
     last = peer.nbytes // 8 - 1
@@ -162,6 +176,9 @@ def _arrays(size: str, nbytes: int, count: int, at_least: float) -> Case:
 _TRIP = Case("64-byte round trip", round_trip, duration, 1.5, rivals=peers.RIVALS)
 _RATE = Case("64-byte messages, one call each", rate, _per_second, 2.5, rivals=peers.RIVALS)
 CASES = {
+    "steps": Case(
+        "Steps between two processes", steps, _per_second, 4, rivals=peers.PICKLING_RIVALS
+    ),
     "round_trip": _TRIP,
     "rate": _RATE,
     "batches": replace(
@@ -223,7 +240,7 @@ def _every_figure(results: dict[Case, dict[type[Peer], float]]) -> Iterator[str]
         return
     yield from ("", f"| | {' | '.join(case.title for case in cases)} |")
     yield "|---|" + "--:|" * len(cases)
-    for peer in peers.Peerlane, *peers.RIVALS, *peers.BATCHING_RIVALS:
+    for peer in peers.Peerlane, *peers.ALL_RIVALS:
         ours = peer is peers.Peerlane
         found = {case: results[case].get(case.ours if ours else peer) for case in cases}
         if any(found.values()):
@@ -234,14 +251,14 @@ def _every_figure(results: dict[Case, dict[type[Peer], float]]) -> Iterator[str]
 # The driver.
 
 
-def _isolated() -> bool:
+def isolated() -> bool:
     network = str(_NETWORK.readlink())
     return os.environ.get(_OUTER_NETWORK, network) != network
 
 
-def _isolate() -> None:
+def isolate() -> None:
     """Starts over in a network namespace that has only loopback, where that is allowed."""
-    if _isolated():
+    if isolated():
         with socket.socket() as handle:  # SIOCSIFFLAGS, with IFF_UP
             fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 1))
     elif subprocess.getstatusoutput(f"{_UNSHARE} true")[0] == 0:
@@ -251,7 +268,7 @@ def _isolate() -> None:
 
 def _launch(case: Case, kind: type[Peer], folder: Path) -> None:
     """Runs in an interpreter of its own, and prints one figure for each process on side 0."""
-    if kind.opens_sockets and not _isolated():
+    if kind.opens_sockets and not isolated():
         sys.exit(f"{kind.name} runs only in a network namespace of its own")
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: case.cores])
     peer, barrier = kind(case.nbytes, folder), FORK.Barrier(case.processes)
@@ -288,7 +305,7 @@ def _measure(name: str, entrants: list[type[Peer]], launches: int, left_out: lis
     for _ in range(launches):
         for peer in list(samples):
             with tempfile.TemporaryDirectory() as folder:
-                command = [*peer.launcher, sys.executable, "-m", __spec__.name, name]
+                command = [*peer.launcher, peer.python, "-m", __spec__.name, name]
                 command += ["--launch", peer.name, folder]
                 try:
                     done = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -305,11 +322,11 @@ def _entrants(chosen: list[str], left_out: list[str]) -> list[type[Peer]]:
     installed = {package.name.replace("_", "-") for package in metadata.distributions()}
     entrants = []
     for peer in PEERS.values():
-        if peer in peers.RIVALS + peers.BATCHING_RIVALS and peer.name not in chosen:
+        if peer in peers.ALL_RIVALS and peer.name not in chosen:
             left_out.append(f"{peer.name}: not chosen")
-        elif peer.package and peer.package not in installed:
+        elif (peer.package and peer.package not in installed) or not Path(peer.python).exists():
             left_out.append(f"{peer.name}: not installed")
-        elif peer.opens_sockets and not _isolated():
+        elif peer.opens_sockets and not isolated():
             left_out.append(f"{peer.name}: it opens sockets, and `{_UNSHARE}` fails here")
         else:
             entrants.append(peer)
@@ -317,7 +334,7 @@ def _entrants(chosen: list[str], left_out: list[str]) -> list[type[Peer]]:
 
 
 def main() -> None:
-    rivals = [peer.name for peer in peers.RIVALS + peers.BATCHING_RIVALS]
+    rivals = [peer.name for peer in peers.ALL_RIVALS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--peers", default=",".join(rivals), help=", ".join(rivals))
@@ -336,7 +353,7 @@ def main() -> None:
         peer, folder = arguments.launch
         _launch(CASES[arguments.names[0]], PEERS[peer], Path(folder))
         return
-    _isolate()
+    isolate()
     os.environ.update(_WARM_HEAP)
     lines, left_out, results = [], [], {}
 

@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import multiprocessing
+import os
+import pickle
 import queue
 import sys
 from collections.abc import Callable
@@ -14,6 +16,14 @@ from benchmarks.timing import KIB, MIB
 
 MESSAGE, BATCH = bytes(range(64)), 100
 _DISTINCT = [bytes(range(64)) for _ in range(BATCH)]  # or pickle would fold them into one
+STEP = {
+    "obs": np.arange(64, dtype=np.float32),
+    "act": np.arange(6, dtype=np.float32),
+    "mask": np.ones(16, bool),
+    "reward": 1.0,
+    "done": False,
+    "info": {"t": 3},
+}
 FORK = multiprocessing.get_context("fork")
 PEERS: dict[str, type["Peer"]] = {}
 
@@ -26,6 +36,7 @@ class Peer:
     """
 
     package: str | None = None
+    python: str | Path = sys.executable
     opens_sockets = False
     launcher: tuple[str | Path, ...] = ()  # starts the two processes, where forking does not
     batch = None
@@ -174,6 +185,35 @@ class ZmqBatches(Zmq, name="pyzmq-multipart"):
     batch = _DISTINCT
 
 
+class ZmqPickle(Zmq, name="pyzmq-pickle"):
+    def open(self, side: int) -> None:
+        super().open(side)
+        send, receive = self.send, self.receive
+        self.send = lambda message: send(pickle.dumps(message, 5))
+        self.receive = lambda: pickle.loads(receive())
+
+
+class Vllm(Peer, name="vllm.MessageQueue"):
+    """It runs in the environment that `make test-vllm` has made."""
+
+    python, opens_sockets = Path(__file__).parents[1] / "build/vllm/bin/python", True
+
+    def __init__(self, nbytes: int, folder: Path) -> None:
+        super().__init__(nbytes, folder)
+        os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1")
+        from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+
+        self.kind, self.handles = MessageQueue, FORK.Pipe()
+
+    def open(self, side: int) -> None:
+        outbox = self.kind(1, 1, max_chunk_bytes=self.nbytes + 64 * KIB)
+        self.handles[side].send(outbox.export_handle())
+        inbox = self.kind.create_from_handle(self.handles[side].recv(), 0)
+        for end in (outbox, inbox)[:: 1 - 2 * side]:
+            end.wait_until_ready()
+        self.send, self.receive = outbox.enqueue, inbox.dequeue
+
+
 class Iceoryx(Peer, name="iceoryx2-event"):
     """Lossless publish-subscribe. Arrays are read in place, in the sender's memory."""
 
@@ -284,5 +324,7 @@ class MpiPickle(Mpi, name="mpi4py-pickle"):
         self.receive = functools.partial(world.recv, None, other)
 
 
-RIVALS = Standard, Torch, Fifo, FifoPolling, Zmq, Iceoryx, IceoryxPolling, Mpi, MpiPickle
+RIVALS = Standard, Torch, Fifo, FifoPolling, Zmq, Iceoryx, IceoryxPolling, Mpi, MpiPickle, Vllm
 BATCHING_RIVALS = FifoBatches, ZmqBatches
+PICKLING_RIVALS = Standard, Fifo, FifoPolling, ZmqPickle, MpiPickle, Vllm
+ALL_RIVALS = *RIVALS, *BATCHING_RIVALS, ZmqPickle

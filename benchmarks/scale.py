@@ -152,7 +152,10 @@ def tenfold(fabric: pl.Fabric) -> Iterator[Row]:
     for items, (work, usual) in WORKS.items():
         timers = {count: functools.partial(work, fabric, count) for count in (10 * usual, usual)}
         many, few = (spent / count for count, spent in in_turns(timers, 1, warm_ups=1).items())
+        most = 1.5 if work is senders else 2
         name = f"each of {10 * usual:,} {items}"
-        yield Row(name, duration(many), f"each of {usual:,}", duration(few), many / few, at_most=2)
+        yield Row(
+            name, duration(many), f"each of {usual:,}", duration(few), many / few, at_most=most
+        )
         for device in fabric.devices:
             fabric.pool(device).cleanup()

@@ -2,9 +2,11 @@
 // The GIL guards all of it. Growing, trimming and every unusual release are Python's.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <sys/mman.h>
 
 #include "bindings.hpp"
 #include "memory/free_list.hpp"
+#include "runtime/threads.hpp"
 
 namespace peerlane {
 namespace {
@@ -109,6 +111,22 @@ uint64_t new_block_serial() { return next_serial++; }
 bool was_live_at_a_fork(uint64_t serial) { return serial < intercept_below; }
 
 void bind_heap(nb::module_& module) {
+  // Collapsing gives huge pages even where they are off for shared memory, in a fraction of the
+  // time that small ones take. It wants one small page in each to start from.
+  module.def("collapse", [](Address start, size_t size, size_t threads) {
+    constexpr size_t kHugePage = 2 << 20, kStretch = 4 * kHugePage;
+    constexpr int kCollapse = 25;  // MADV_COLLAPSE, of Linux 6.1
+    size_t count = (size + kStretch - 1) / kStretch;
+    without_gil([&] {
+      share_out("peerlane-pages", count, std::min(count, threads), [&](size_t nth) {
+        char* first = reinterpret_cast<char*>(start) + nth * kStretch;
+        size_t length = std::min(kStretch, size - nth * kStretch);
+        for (size_t offset = 0; offset < length; offset += kHugePage) first[offset] = 0;
+        madvise(first, length, kCollapse);
+      });
+    });
+  });
+
   nb::class_<FreeList>(module, "FreeList")
       .def(nb::init<>())
       .def_prop_ro("bytes", &FreeList::bytes)

@@ -184,6 +184,7 @@ void bind_job_and_account(nb::module_& module) {
       .def("settle",
            [](JobHandle& job) {
              bool succeeded = job->succeeded();
+             has_asked_for_a_result = true;
              reap();
              return succeeded;
            })

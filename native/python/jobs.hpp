@@ -30,6 +30,9 @@ struct JobHandle {
   Job* operator->() const { return job.get(); }
 };
 
+// Since the last copy that was neither tiny nor large.
+inline bool has_asked_for_a_result = false;
+
 JobPtr new_job();
 
 OwnedPart range_part(WithObject<Route> route, const View& source, const View& target,

@@ -3,11 +3,16 @@
 // counted. Between GPUs such a copy is a job like any other, but it skips the checks and the choice
 // of route. Whatever does not qualify, wrong arguments included, is left to the general path.
 #include <cstring>
+#include <utility>
 
 #include "jobs.hpp"
 
 namespace peerlane {
 namespace {
+
+// Up to this size, planning a copy and waking a thread cost more than the thread gains, for a
+// caller that waits for each copy. One that schedules several in a row still gets the threads.
+constexpr size_t kMediumCopy = 4 << 20;
 
 class Shortcuts {
  public:
@@ -25,6 +30,7 @@ class Shortcuts {
     if (!found) return nb::none();
     auto [known, from, to] = *found;
     if (known->route->unattended || !hazard_tracker().is_unclaimed(from, to)) return nb::none();
+    if (from.size() > kTinyCopy && !std::exchange(has_asked_for_a_result, false)) return nb::none();
 
     auto start = Clock::now();
     size_t size = from.size();
@@ -43,7 +49,8 @@ class Shortcuts {
     const View* source = plain_view(source_array, imported[0]);
     const View* target = plain_view(target_array, imported[1]);
     auto found = find(source, target, source_offset, target_offset, count);
-    if (!found || !found->known->route->unattended) return nb::none();
+    if (!found || !found->known->route->unattended || found->from.size() > kTinyCopy)
+      return nb::none();
     auto [known, from, to] = *found;
     auto elements = [&](size_t bytes) { return bytes / source->itemsize; };
     return nb::cast(range_part({known->route, known->owner}, *source, *target,
@@ -74,7 +81,7 @@ class Shortcuts {
     if (known == routes_.end() || !from || !room) return {};
     size_t size = from->size();
     Range to{room->begin, room->begin + size};
-    if (size == 0 || size > std::min(kTinyCopy, room->size()) || overlap(*from, to)) return {};
+    if (size == 0 || size > std::min(kMediumCopy, room->size()) || overlap(*from, to)) return {};
     return Found{&known->second, *from, to};
   }
 

@@ -551,6 +551,9 @@ class Channel:
         """Counts the messages for a receiver, or the free places for a sender."""
     def counters(self) -> tuple[Any, ...]: ...
 
+def collapse(address: int, size: int, threads: int, /) -> None:
+    """Tries to put huge pages behind a shared mapping that holds nothing yet."""
+
 def set_tree_types(helpers: object, numpy_functions: object, /) -> None: ...
 def encode_tree(message: object) -> bytes | None:
     """Returns None for a message that is no small tree."""

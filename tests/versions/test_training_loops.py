@@ -234,3 +234,10 @@ def test_load_can_copy_the_parts_that_it_has_a_place_for(publish, subscribe):
         publisher.update()
     with pytest.raises(ValueError, match="'a', which is not among the published keys"):
         subscriber.pull(0, load=lambda weights: weights.copy_into({"a": corner}))
+
+
+def test_options_that_would_do_nothing_are_refused(publish, subscribe):
+    with pytest.raises(TypeError, match=r"the dict's \.get"):
+        publish({"a": np.ones(1)}, dtype={"a": "f2"})
+    with publish({"a": np.ones(1)}), pytest.raises(ValueError, match="rename is for"):
+        subscribe(rename=str.upper).pull(0)

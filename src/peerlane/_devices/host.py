@@ -1,6 +1,5 @@
 """Host devices: `cpu:0`, `cpu:1`, ... over shared memory that has no name in the file system."""
 
-import contextlib
 import errno
 import functools
 import logging
@@ -10,13 +9,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from peerlane import _native
 from peerlane._arguments import MIB, round_up, setting
 from peerlane._devices import system
 from peerlane._devices.cuda import driver
 from peerlane._devices.device import Device, DeviceCapabilities
 from peerlane._devices.mapping import (
     HUGE_PAGE,
-    MADV_COLLAPSE,
     MADV_POPULATE_WRITE,
     PAGE,
     Mapping,
@@ -103,14 +102,9 @@ class HostMemory:
                 )
 
     def commit(self, address: int, size: int) -> None:
-        # Collapsing gives huge pages even where they are off for shared memory, in a fraction of
-        # the time that small ones take. It wants one small page in each to start from.
         first = round_up(address, HUGE_PAGE)
-        whole = (address + size - first) // HUGE_PAGE * HUGE_PAGE
-        if whole > 0:
-            bytes_at(first, whole)[::HUGE_PAGE] = 0
-            with contextlib.suppress(OSError):
-                advise(first, whole, MADV_COLLAPSE)
+        if (whole := (address + size - first) // HUGE_PAGE * HUGE_PAGE) > 0:
+            _native.collapse(first, whole, copy_threads())
         try:
             advise(address, size, MADV_POPULATE_WRITE)
         except OSError as error:

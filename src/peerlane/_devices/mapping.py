@@ -19,7 +19,6 @@ HUGE_PAGE = 2 * MIB
 
 MADV_DOFORK = 11
 MADV_POPULATE_WRITE = 23  # Linux 5.14
-MADV_COLLAPSE = 25  # Linux 6.1
 F_ADD_SEALS, F_SEAL_WRITE = 1033, 8  # which conda's Python lacks
 
 _PROT_NONE, _MAP_FIXED, _MAP_FAILED = 0, 0x10, ctypes.c_size_t(-1).value

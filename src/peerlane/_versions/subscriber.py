@@ -290,6 +290,8 @@ class Subscriber(Component):
         if options.load is not None and (self._has_into or not callable(options.load)):
             error = ValueError if self._has_into else TypeError
             raise error("load is a function that takes the place of into; subscribe without that")
+        if self._rules.rename and not (self._has_into or options.load):
+            raise ValueError("rename is for the keys of into, or of load; pass one of those")
         again = options.whole or (options.verify and options.version is not None)
         while held := (yield from self._take(options.version, again, False, deadline)):
             if (yield from self._turns.take(self._adopt(held, options, again, deadline), deadline)):

@@ -46,6 +46,9 @@ class Weights(Iterator[tuple[Any, Any]]):
         self._loading, self._held, self._keys = loading, held, iter(loading.numbers)
         self._array: Callable[[int], Any] = loading.wholes.one_by_one(held, loading.device)
 
+    def __repr__(self) -> str:
+        return f"<Weights of {len(self._loading.numbers)} arrays, version {self._held.number}>"
+
     def __next__(self) -> tuple[Any, Any]:
         return (key := next(self._keys)), self.array(key)
 

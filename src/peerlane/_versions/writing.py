@@ -1,7 +1,7 @@
 """`Writer`: copies a publisher's arrays into a snapshot, cast and as sparingly as it can."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -107,6 +107,8 @@ def _boxes_by_key(layout: Layout) -> dict[Any, list[object]]:
 def _caster(dtype: Any, buffers: set[str]) -> Callable[[Any, tuple[DType, Any]], DType]:
     """Returns a function from a leaf's path and its type and shape to the type to publish."""
     is_function = callable(dtype) and not isinstance(dtype, type)
+    if isinstance(dtype, Mapping):
+        raise TypeError("dtype is a type, or a function from a key to one; pass the dict's .get")
     fixed = None if is_function else floating(dtype)
 
     def published(path: Any, own: tuple[DType, Any]) -> DType:

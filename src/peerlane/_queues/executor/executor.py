@@ -48,6 +48,10 @@ class ProcessPoolExecutor(Executor):
         self._pool = Pool(self._max_workers, context, start, most_tasks)
         weakref.finalize(self, setattr, self._pool, "is_closed", True)
 
+    def __repr__(self) -> str:
+        closed = ", shut down" * self._pool.is_closed
+        return f"<ProcessPoolExecutor of {self._max_workers} workers{closed}>"
+
     def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
         future: Future[_Result] = Future()
         self._pool.add(future, (fn, args, kwargs))
