@@ -4,6 +4,8 @@ import asyncio
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -35,6 +37,10 @@ def meet(arrived, leave):
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def exit_at(number):
+    signal.signal(number, lambda *_: sys.exit())
 
 
 class BadReplyError(Exception):
@@ -161,3 +167,22 @@ def test_wait_gives_the_queues_that_have_something_to_say(fabric):
     assert pl.wait(queues) == [queues[0]]
     with pytest.raises(ValueError, match="no queue"):
         pl.wait([])
+
+
+class TooLarge:
+    def __reduce__(self):
+        return bytearray, (1 << 60,)
+
+
+def test_a_message_that_finds_no_memory_fails_no_later_task():
+    with pool_of(1) as pool:
+        for call in [(TooLarge,), (id, TooLarge())]:
+            assert "no memory" in str(pool.submit(*call).exception(LIMIT))
+            assert pool.submit(abs, -1).result(LIMIT) == 1
+
+
+def test_a_handler_that_ends_an_idle_worker_costs_no_task():
+    with pool_of(1, "fork", exit_at, [signal.SIGTERM]) as pool:
+        os.kill(idle := pool.submit(os.getpid).result(LIMIT), signal.SIGTERM)
+        wait_until(lambda: idle not in [each.pid for each in multiprocessing.active_children()])
+        assert pool.submit(abs, -1).result(LIMIT) == 1

@@ -153,6 +153,7 @@ class Pool:
         try:
             value, trace = worker.replies.get(False)
         except Exception as error:
+            worker.replies.clear()  # a queue keeps a message that it had no memory for
             value, trace = undecodable("result", error), ""
         if trace:
             value.__cause__ = RemoteTraceback(f'\n"""\n{trace}"""')

@@ -62,9 +62,13 @@ def _next_call(calls: P2PMessageQueue, taken: int) -> Callable[[], Any] | None:
         try:
             call = calls.get(timeout=1)
             return call and functools.partial(call[0], *call[1], **call[2])
-        except BaseException as error:
-            if not isinstance(error, Empty) or calls.statistics().received > taken:
+        except Exception as error:
+            if isinstance(error, MemoryError):
+                calls.clear()  # or the queue would give that call again
+            if (counts := calls.statistics()).received + counts.dropped > taken:
                 return functools.partial(_raise, undecodable("task", error))
+            if not isinstance(error, Empty):  # from a signal's handler; no task awaits a reply
+                raise
         if not multiprocessing.parent_process().is_alive():  # type: ignore[union-attr]
             return None
 
