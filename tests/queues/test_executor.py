@@ -186,3 +186,15 @@ def test_a_handler_that_ends_an_idle_worker_costs_no_task():
         os.kill(idle := pool.submit(os.getpid).result(LIMIT), signal.SIGTERM)
         wait_until(lambda: idle not in [each.pid for each in multiprocessing.active_children()])
         assert pool.submit(abs, -1).result(LIMIT) == 1
+
+
+def test_a_worker_that_starts_after_the_script_has_ended_knows_its_functions(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import threading, peerlane\n"
+        "def task(): print('ran')\n"
+        "if __name__ == '__main__':\n"
+        "    pool = peerlane.ProcessPoolExecutor(1, max_tasks_per_child=1)\n"
+        "    pool.submit(int).add_done_callback(lambda _: threading.main_thread().join())\n"
+        "    pool.submit(task)\n"
+    )
+    assert subprocess.check_output([sys.executable, script], timeout=LIMIT) == b"ran\n"

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import itertools
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import Future
@@ -60,6 +61,7 @@ class Pool:
         self._numbers, self._killed_starting = itertools.count(), 0
         self._is_begun = self._wants_tasks = self._cancels = self.is_closed = False
         self._broken: BrokenProcessPool | None = None
+        self._script = getattr(sys.modules["__main__"], "__file__", None)
 
     def add(self, future: Future[Any], call: Call) -> None:
         with self._lock:
@@ -193,6 +195,8 @@ class Pool:
                 )
 
     def _start_worker(self) -> None:
+        if self._script:  # Python forgets it at the script's end, and a spawned worker needs it
+            vars(sys.modules["__main__"]).setdefault("__file__", self._script)
         number, calls, replies = next(self._numbers), queue_for_tasks(), queue_for_tasks()
         arguments = number, calls, replies, self._done, self._start
         (process := self._context.Process(target=work, args=arguments)).start()
