@@ -198,3 +198,18 @@ def test_a_worker_that_starts_after_the_script_has_ended_knows_its_functions(tmp
         "    pool.submit(task)\n"
     )
     assert subprocess.check_output([sys.executable, script], timeout=LIMIT) == b"ran\n"
+
+
+def test_an_idle_worker_does_not_wait_for_a_killed_program_s_other_children(run_program):
+    code = """
+        ours, theirs = os.pipe()
+        if not os.fork():
+            pool = pl.ProcessPoolExecutor(1, __import__("multiprocessing").get_context("fork"))
+            pool.submit(int).result()
+            os.close(theirs)
+            if os.fork():
+                os.kill(os.getpid(), signal.SIGKILL)
+            print(__import__("select").select([ours], [], [], 30)[0] == [ours], flush=True)
+            os._exit(0)
+    """
+    assert run_program(code) == "True"

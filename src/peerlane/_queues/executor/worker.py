@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 import multiprocessing
+import os
 import signal
 import traceback
 from collections.abc import Callable
@@ -18,7 +19,7 @@ Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 def work(number: int, calls: Any, replies: Any, done: Any, start: Any) -> None:
     """Replies to each call. Ctrl-C interrupts a task, and nothing else."""
-    is_in_task = False
+    is_in_task, parent = False, os.getppid()
 
     def interrupt(*_: object) -> None:
         if is_in_task:
@@ -41,7 +42,7 @@ def work(number: int, calls: Any, replies: Any, done: Any, start: Any) -> None:
         signal.signal(signal.SIGINT, interrupt)
     run(functools.partial(_initialize, start))
     for taken in itertools.count():
-        if (call := _next_call(calls, taken)) is None:
+        if (call := _next_call(calls, taken, parent)) is None:
             return
         run(call)
         del call
@@ -56,7 +57,7 @@ def _initialize(start: Callable[[], object] | None) -> None:
         raise
 
 
-def _next_call(calls: P2PMessageQueue, taken: int) -> Callable[[], Any] | None:
+def _next_call(calls: P2PMessageQueue, taken: int, parent: int) -> Callable[[], Any] | None:
     """Returns None when it is time to end."""
     while True:
         try:
@@ -69,7 +70,9 @@ def _next_call(calls: P2PMessageQueue, taken: int) -> Callable[[], Any] | None:
                 return functools.partial(_raise, undecodable("task", error))
             if not isinstance(error, Empty):  # from a signal's handler; no task awaits a reply
                 raise
-        if not multiprocessing.parent_process().is_alive():  # type: ignore[union-attr]
+        # The program seems alive for as long as any process that it has forked later is.
+        program: Any = multiprocessing.parent_process()
+        if os.getppid() != parent or not program.is_alive():
             return None
 
 
