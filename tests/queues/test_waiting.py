@@ -2,14 +2,19 @@
 
 import asyncio
 import queue
+import sys
 import threading
+from concurrent.futures import Future
+from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import LIMIT, MIB, pattern, same
+from helpers import LIMIT, MIB, pattern, same, wait_until
 
 import peerlane as pl
 from peerlane._channels import watcher
+
+BLOCK = watcher.ExclusiveNotification.block.__code__
 
 
 @pytest.fixture(autouse=True)
@@ -219,3 +224,55 @@ def test_put_gives_up_on_an_array_that_waits_for_a_future(fabric, make, gate, pu
     gate.set_result(None)
     calls[put]()
     assert [message.numpy().min() for message in channel.get_many(2)] == [1]
+
+
+def asleep(call):
+    """Starts a call in a thread, and returns its future once the kernel has put that to sleep."""
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    def is_asleep():
+        is_blocking = sys._current_frames()[thread.ident].f_code is BLOCK
+        return is_blocking and ") S " in Path(f"/proc/{thread.native_id}/stat").read_text()
+
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    wait_until(is_asleep)
+    return future
+
+
+def test_a_woken_receiver_that_is_interrupted_wakes_the_next(make, monkeypatch):
+    channel, block, lock = make(), watcher.ExclusiveNotification.block, threading.Lock()
+
+    def interrupted_once(*arguments):
+        block(*arguments)
+        if not channel.empty() and lock.acquire(blocking=False):
+            raise InterruptedError
+
+    channel.put(0), channel.get()  # so that no joining wakes the receivers
+    monkeypatch.setattr(watcher.ExclusiveNotification, "block", interrupted_once)
+    receivers = [asleep(channel.get) for _ in range(2)]
+    channel.put("one")
+    outcomes = {each.exception(LIMIT) is None and each.result() for each in receivers}
+    assert outcomes == {False, "one"}
+
+
+def test_one_batch_wakes_as_many_receivers_as_it_serves(make):
+    channel = make()
+    receivers = [asleep(channel.get) for _ in range(4)]
+    channel.put_many(range(4))
+    assert sorted(each.result(LIMIT) for each in receivers) == [0, 1, 2, 3]
+
+
+def test_a_woken_sender_that_lacks_bytes_wakes_one_that_fits(make):
+    channel = make(capacity=2, max_bytes=1000)
+    channel.put_many([b"", bytes(500)])
+    large, small = (asleep(lambda n=n: channel.put(bytes(n))) for n in (900, 1))
+    channel.get()
+    small.result(LIMIT)
+    assert [len(channel.get(timeout=LIMIT)) for _ in range(3)] == [500, 1, 900]
+    large.result(LIMIT)
