@@ -129,15 +129,14 @@ class _Plan:
         self.rest = list(self.types)
         self.written: set[str] = set()
         """The names of the parameters that `into` lies in."""
-        try:
-            reload.check_plannable(model)
-        except RuntimeError:  # as with LoRA, or quantization while loading
-            return
         listed = [
             base.ParamMeta(key, getattr(torch, dtypes.torch_name(dtype)), shape)
             for key, (dtype, shape) in self.types.items()
         ]
-        plan, self.rest = reload.plan_loads(model, listed), []
+        try:
+            plan, self.rest = reload.plan_loads(model, listed), []
+        except RuntimeError:  # as with LoRA, quantization while loading, or joined checkpoint keys
+            return
         for each in listed:
             if (shards := _shards(plan.get_dest(each.name), each.dtype)) is None:
                 self.rest.append(each.name)
