@@ -1,6 +1,7 @@
 """`ProcessPoolExecutor`, and `wait`. `make test-executor` adds CPython's own tests."""
 
 import asyncio
+import dataclasses
 import multiprocessing
 import os
 import signal
@@ -48,7 +49,14 @@ class BadReplyError(Exception):
         super().__init__(needs)
 
 
+@dataclasses.dataclass(frozen=True)
+class FrozenError(Exception):
+    pass
+
+
 def fail(how):
+    if how == "frozen":
+        raise FrozenError
     raise BadReplyError(1, 2) if how == "unpickling" else ValueError(threading.Lock())
 
 
@@ -73,6 +81,7 @@ def test_errors_reach_their_own_task_alone(pool):
     error = pool.submit(fail, "pickling").exception(LIMIT)
     assert "cannot be sent back" in str(error)
     assert "in fail" in str(error.__cause__)
+    assert isinstance(pool.submit(fail, "frozen").exception(LIMIT), FrozenError)
     assert "result cannot be unpickled" in str(pool.submit(fail, "unpickling").exception(LIMIT))
     assert "task cannot be unpickled" in str(pool.submit(id, BadReplyError(1, 2)).exception(LIMIT))
     assert isinstance(pool.submit(id, threading.Lock()).exception(LIMIT), TypeError)

@@ -157,8 +157,8 @@ class Pool:
         except Exception as error:
             worker.replies.clear()  # a queue keeps a message that it had no memory for
             value, trace = undecodable("result", error), ""
-        if trace:
-            value.__cause__ = RemoteTraceback(f'\n"""\n{trace}"""')
+        if trace:  # the error may be a frozen dataclass
+            object.__setattr__(value, "__cause__", RemoteTraceback(f'\n"""\n{trace}"""'))
         task, worker.task = worker.task, None
         if task is None and trace is not None:
             raise BrokenProcessPool(f"the initializer has raised {value!r}") from value
