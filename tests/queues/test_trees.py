@@ -82,6 +82,11 @@ def test_a_type_keeps_its_metadata(queue):
     assert queue.get()[0].dtype.metadata == {"unit": "m"}
 
 
+def test_an_integer_type_keeps_its_fields(queue):
+    queue.put([np.ones(2, np.dtype((np.int32, [("low", "i2"), ("high", "i2")])))])
+    assert queue.get()[0].dtype.names == ("low", "high")
+
+
 def test_an_array_that_a_transfer_has_yet_to_fill_is_waited_for(fabric, queue, gate):
     fabric.scheduler.schedule(np.ones(4), late := np.zeros(4), after=gate)
     with pytest.raises(Exception, match="nothing was sent"):

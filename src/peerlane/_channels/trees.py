@@ -20,7 +20,8 @@ _NUMBERS = {dtype.type: number for number, dtype in enumerate(DTYPES[:_BFLOAT16]
 
 
 def number_of(dtype: DType) -> int | None:
-    return _NUMBERS.get(dtype.type) if dtype.isnative and dtype.metadata is None else None
+    is_plain = dtype.isnative and dtype.metadata is None and dtype.names is None
+    return _NUMBERS.get(dtype.type) if is_plain else None
 
 
 def describe_tensor(thing: Any) -> tuple[int, int, tuple[int, ...]] | None:
