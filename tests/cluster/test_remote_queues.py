@@ -351,3 +351,13 @@ def test_a_kept_error_does_not_keep_a_closed_reader(pair):
     away.run("try: reader.get_nowait()\nexcept Exception as error: kept = error\nreader.close()")
     passed = home.run("[(q.put(i, timeout=5), q.reader(0).get())[1] for i in range(9)]")
     assert passed == list(range(9))
+
+
+def test_wait_takes_a_queue_of_another_host_beside_a_local_one(pair):
+    home, away = pair
+    connect(home, away)
+    assert away.run("both = [pl.Queue(), q]; pl.wait(both, 0.01)") == []
+    home.run("q.put(1)")
+    assert away.run("pl.wait(both, 30) == [q] and q.get_nowait()") == 1
+    home.run("q.shutdown()")
+    assert away.run("pl.wait(both, 30) == [q]")
