@@ -22,6 +22,7 @@ RUNS = shared(1 << 24, np.uint8)
 
 def task(number, array):
     RUNS[number] += 1
+    time.sleep(number % 3 * 1e-3)  # so that many kills fall in a task
     return array + 1
 
 
@@ -42,7 +43,7 @@ def run(kills):
                 lost += 1
                 assert RUNS[number] <= 1
             if time.monotonic() > next_kill and len(killed) < kills:
-                next_kill = time.monotonic() + chance.uniform(0, 0.1)
+                next_kill = time.monotonic() + chance.uniform(0, 0.2)
                 with contextlib.suppress(IndexError, ProcessLookupError):
                     pid = chance.choice(multiprocessing.active_children()).pid
                     os.kill(pid, signal.SIGKILL)

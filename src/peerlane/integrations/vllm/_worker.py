@@ -66,10 +66,9 @@ class PeerlaneWeightTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInf
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         with self._failing_later():
-            info = together(
-                "the update", "read it", lambda: self.parse_update_info(update_info), _groups()
-            )
-            self.receive_weights(info)
+            parse = functools.partial(self.parse_update_info, update_info)
+            together("the update", "read it", parse, _groups())  # each may have been given its own
+            super().update_weights(update_info)
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
         if (subscriber := self._subscriber) is None:
