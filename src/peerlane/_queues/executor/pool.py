@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from peerlane._errors import PeerLostError
 from peerlane._queues.drop_in import queue_for_tasks
-from peerlane._queues.executor.worker import Call, undecodable, work
+from peerlane._queues.executor.worker import Call, packed, undecodable, work
 from peerlane._queues.queue import P2PMessageQueue
 
 _LOOK_SECONDS = 0.1
@@ -129,7 +129,7 @@ class Pool:
             future = (task := self._pending.popleft()).future
             if future.running() or future.set_running_or_notify_cancel():
                 try:
-                    self._idle[-1].calls.put(task.call)
+                    self._idle[-1].calls.put(packed(task.call))
                 except Exception as error:
                     future.set_exception(error)
                 else:

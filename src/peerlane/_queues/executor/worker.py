@@ -5,16 +5,29 @@ import itertools
 import logging
 import multiprocessing
 import os
+import pickle
 import signal
 import traceback
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
 from queue import Empty
+from types import FunctionType
 from typing import Any
 
 from peerlane._queues.queue import P2PMessageQueue
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+def packed(call: Call) -> tuple[Any, ...]:
+    """Pickles a plain function by itself, so that plain arguments take a queue's quick encoding."""
+    if type(call[0]) is FunctionType:
+        return True, pickle.dumps(call[0]), *call[1:]
+    return False, *call
+
+
+def _unpacked(is_pickled: bool, function: Any, args: Any, kwargs: Any) -> Callable[[], Any]:
+    return functools.partial(pickle.loads(function) if is_pickled else function, *args, **kwargs)
 
 
 def work(number: int, calls: Any, replies: Any, done: Any, start: Any) -> None:
@@ -62,7 +75,7 @@ def _next_call(calls: P2PMessageQueue, taken: int, parent: int) -> Callable[[], 
     while True:
         try:
             call = calls.get(timeout=1)
-            return call and functools.partial(call[0], *call[1], **call[2])
+            return call and _unpacked(*call)
         except Exception as error:
             if isinstance(error, MemoryError):
                 calls.clear()  # or the queue would give that call again
