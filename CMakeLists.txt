@@ -35,6 +35,9 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   native/engine/multipath.cpp
   native/engine/network_queue.cpp
   native/engine/progress_thread.cpp
+  native/network/nixl.cpp
+  native/network/registration.cpp
+  native/network/transport.cpp
   native/python/casts.cpp
   native/python/channels.cpp
   native/python/deltas.cpp
@@ -42,7 +45,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   native/python/heap.cpp
   native/python/jobs.cpp
   native/python/module.cpp
-  native/python/network_queues.cpp
+  native/python/network.cpp
   native/python/routes.cpp
   native/python/shortcuts.cpp
   native/python/signals.cpp
@@ -51,5 +54,5 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE LTO NB_SUPPRESS_WARNINGS
 )
 target_include_directories(_native PRIVATE native)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
-target_link_libraries(_native PRIVATE Threads::Threads)
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS _native LIBRARY DESTINATION peerlane)

@@ -12,7 +12,7 @@ WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
 DRIVER := $(shell $(PYTHON) -c 'import ctypes; print(ctypes.CDLL("libcuda.so.1"))' >/dev/null 2>&1 && echo yes)
 
 .PHONY: run set-up test test-cluster test-gpu test-torch-cuda test-gvisor test-oldest \
-    test-newest test-executor test-vllm bench-vllm lint format sanitize check-ring fuzz soak bench bench-queues bench-tasks bench-cluster \
+    test-newest test-executor test-vllm bench-vllm lint format sanitize check-ring fuzz soak soak-cluster bench bench-queues bench-tasks bench-cluster \
     bench-rehearsal dist test-dist docs clean
 
 run: .venv/built $(if $(DRIVER),.venv/extra-cuda)
@@ -106,6 +106,10 @@ bench-vllm: build/vllm/peerlane
 
 bench-rehearsal: .venv/built
 	$(BIN)/python -m benchmarks.rehearsal --write docs/routing.md
+
+# As root.
+soak-cluster: $(CLUSTER)
+	PYTHONPATH=tests:tests/cluster $(BIN)/python -m soak $(ARGS)
 
 soak: .venv/built .venv/extra-test
 	$(BIN)/python tests/queues/soak.py --kills 1000

@@ -1,18 +1,28 @@
-"""Between two hosts that are network namespaces, over TCP: `make bench-cluster`, as root."""
+"""Between hosts that are network namespaces, over TCP: `make bench-cluster`, as root."""
 
 import argparse
 import contextlib
 import signal
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import ray_nodes
-from hosts import ENVIRONMENT, Host, Network
+from hosts import ENVIRONMENT, Host, Network, Python
 
-from benchmarks.timing import GIB, HEADER, Row, against_fastest, in_turns, rewrite
-from benchmarks.two_hosts import BLOCK, BLOCKS, SIZE
+from benchmarks.timing import (
+    GIB,
+    HEADER,
+    Row,
+    against_fastest,
+    duration,
+    in_turns,
+    machine,
+    rewrite,
+)
+from benchmarks.two_hosts import BLOCK, BLOCKS, MODEL_BYTES, SIZE
 
 PATIENCE = 120
 PATHS = {"PYTHONPATH": f"{ENVIRONMENT['PYTHONPATH']}:{Path(__file__).parent.parent}"}
@@ -81,18 +91,40 @@ def race(rivals: dict[str, Rival], turn: Callable[[Rival], float]) -> dict[str, 
 def transfers(hosts: list[Host]) -> Iterator[Row]:
     rivals = {"": Rival(hosts, "PeerlaneBuffer()")} | with_nixl(hosts, "NixlBuffer")
     for work, call, nbytes, target in [
-        ("a 64 MiB read", "read()", SIZE, 0.95),
-        ("a 64 MiB write", "write()", SIZE, 0.95),
-        ("10,000 blocks of 16 KiB, half of them adjacent", "gather()", BLOCKS * BLOCK, 1.3),
+        ("a 64 MiB read", "read()", SIZE, 1),
+        ("a 64 MiB write", "write()", SIZE, 1),
+        ("10,000 blocks of 16 KiB, half of them adjacent", "gather()", BLOCKS * BLOCK, None),
     ]:
         seconds = race(rivals, partial(Rival.time, call=call))
         for name, tuned in NIXLS.items():
             peer = {name: seconds[name]}
             yield against_fastest(
-                work, seconds[""], peer, nbytes=nbytes, at_least=None if tuned else target
+                work, seconds[""], peer, nbytes=nbytes, at_least=target if tuned else None
             )
-    for rival in rivals.values():
-        rival.kill()
+    for name in NIXLS:
+        rivals[name].kill()
+    yield from beside_busy_threads(rivals[""])
+    calls = {way: partial(rivals[""].time, f"kv_blocks({way!r})") for way in ("layers", "one")}
+    many, one = in_turns(calls, 31).values()
+    work = "1.4 MB of KV blocks from 30 layers"
+    yield Row(work, duration(many), "from one buffer", duration(one), many / one, at_most=1.5)
+
+
+def beside_busy_threads(rival: Rival) -> Iterator[Row]:
+    def read(busy: Python | None) -> float:
+        if busy:
+            busy.run("side.begin_spinning()")
+        seconds = rival.time("read()")
+        if busy:
+            busy.run("side.end_spinning()")
+        return seconds
+
+    places = {"": None, "reader": rival.reader, "owner": rival.owner}
+    seconds = in_turns({place: partial(read, busy) for place, busy in places.items()})
+    alone = seconds.pop("")
+    for place, each in seconds.items():
+        work = f"a 64 MiB read beside a busy Python thread in the {place}"
+        yield Row(work, duration(each), "without it", duration(alone), each / alone, at_most=2)
 
 
 def weights(hosts: list[Host], ray_environment: dict[str, str]) -> Iterator[Row]:
@@ -115,11 +147,43 @@ def weights(hosts: list[Host], ray_environment: dict[str, str]) -> Iterator[Row]
     del rivals["Ray's object store"]
     seconds = race(rivals | with_nixl(hosts, "NixlModel"), partial(Rival.time_update, share=1))
     for name in [*NIXLS, "gloo broadcast"]:
-        work, target = (
-            "GPT-2 in bfloat16, everything changed",
-            0.9 if NIXLS.get(name) is False else None,
-        )
+        work, target = "GPT-2 in bfloat16, everything changed", None if name in NIXLS else 1.25
         yield against_fastest(work, seconds[""], {name: seconds[name]}, at_least=target)
+
+
+def many_hosts(hosts: list[Host]) -> Iterator[Row]:
+    trainer, *workers = everyone = [host.python(**PATHS) for host in hosts]
+    for each in everyone:
+        each.run("from benchmarks.two_hosts import *; side = PeerlaneModel(0)", seconds=PATIENCE)
+    card, sent = trainer.pickled("side.card()"), []
+    for worker in workers:
+        worker.run("side.meet(card)", card=card)
+
+    def update(count: int) -> float:
+        trainer.run("side.train(1)")
+        before, start = hosts[0].sent, time.perf_counter()
+        for worker in workers[:count]:
+            worker.begin("side.receive()")
+        trainer.run("side.send()")
+        for worker in workers[:count]:
+            worker.result(PATIENCE)
+        seconds = time.perf_counter() - start
+        sent.append((hosts[0].sent - before) / MODEL_BYTES)
+        assert len({str(each.run("side.digest()")) for each in everyone[: count + 1]}) == 1
+        return seconds
+
+    with contextlib.ExitStack() as stack:
+        for host in hosts:
+            stack.enter_context(host.slowed("500mbit"))
+        # Those that have been left out of a turn would not wait for the next version.
+        many = statistics.median([update(len(workers)) for _ in range(4)][1:])
+        models = max(sent)
+        one = statistics.median(update(1) for _ in range(3))
+    work = f"GPT-2 to {len(workers)} worker hosts, every link shaped to 500 Mbit/s"
+    yield Row(work, duration(many), "to one", duration(one), many / one, at_most=2)
+    work = "what the trainer's link carries for those"
+    shown = f"{models * MODEL_BYTES / 1e6:.0f} MB", "the model", f"{MODEL_BYTES / 1e6:.0f} MB"
+    yield Row(work, *shown, models, at_most=1.5)
 
 
 def idle(hosts: list[Host]) -> Iterator[Row]:
@@ -132,19 +196,21 @@ def idle(hosts: list[Host]) -> Iterator[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="transfers, weights, idle")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help="transfers, weights, many_hosts, idle"
+    )
     parser.add_argument("--write", type=Path, help="a page whose marked table is replaced")
     arguments = parser.parse_args()
-    lines = list(HEADER)
-    for name in arguments.names or ["transfers", "weights", "idle"]:
+    lines = [machine(), "", *HEADER]
+    for name in arguments.names or ["transfers", "weights", "many_hosts", "idle"]:
         with ray_nodes.settings() as environment, Network() as network:
-            hosts = [network.add_host(), network.add_host()]
+            hosts = [network.add_host() for _ in range(9 if name == "many_hosts" else 2)]
             if name == "weights":
                 for node, host in zip("ab", hosts, strict=True):
                     ray_nodes.start(host, node, environment, 2 * GIB)
                 rows = weights(hosts, environment)
             else:
-                rows = {"transfers": transfers, "idle": idle}[name](hosts)
+                rows = {"transfers": transfers, "many_hosts": many_hosts, "idle": idle}[name](hosts)
             for row in rows:
                 lines.append(str(row))
                 print(lines[-1], flush=True)

@@ -1,6 +1,7 @@
 """What each rival of `cluster.py` runs on the two hosts. Rank 0 has the bytes for rank 1."""
 
 import os
+import threading
 import time
 import zlib
 from collections.abc import Callable
@@ -12,8 +13,8 @@ import peerlane as pl
 from benchmarks.timing import KIB, MIB
 
 SIZE, BLOCK, BLOCKS = 64 * MIB, 16 * KIB, 10_000
-ROWS = 2 * BLOCKS
-SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "1M"}  # as Peerlane sets them
+ROWS, MODEL_BYTES = 2 * BLOCKS, 274_045_440
+SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "1M"}  # reads gain from these
 
 
 def timed(call: Callable[[], object], repeats: int = 3) -> float:
@@ -36,12 +37,33 @@ class PeerlaneBuffer:
     def __init__(self) -> None:
         self.fabric = pl.Fabric(network="eth0")
         self.own = self.fabric.buffers.create(np.ones((ROWS, BLOCK), np.uint8), "cpu")
+        create, cache = self.fabric.buffers.create, np.ones((30, 2, 64, 16, 3, 64), np.float16)
+        self.caches = [create(each, "cpu") for each in (cache, *cache)]
+        self.blocks = np.zeros((30, 2, 8, 16, 3, 64), np.float16)
 
     def card(self) -> Any:
-        return self.fabric.share(self.own)
+        return list(map(self.fabric.share, [self.own, *self.caches]))
 
     def meet(self, card: Any) -> None:
-        self.far = self.fabric.open(card)
+        self.far, one, *layers = map(self.fabric.open, card)
+        self.ways = {"one": (one, self.blocks, 2), "layers": (layers, list(self.blocks), 1)}
+
+    def kv_blocks(self, way: str) -> None:
+        source, target, axis = self.ways[way]
+        blocks = [5, 2, 9, 40], [0, 1, 2, 3]
+        self.fabric.scheduler.schedule_blocks(source, target, *blocks, axis=axis).result()
+
+    def begin_spinning(self) -> None:
+        def spin() -> None:
+            while self.is_spinning:
+                pass
+
+        self.is_spinning, self.spinner = True, threading.Thread(target=spin)
+        self.spinner.start()
+
+    def end_spinning(self) -> None:
+        self.is_spinning = False
+        self.spinner.join()
 
     def read(self) -> None:
         self.fabric.scheduler.schedule(self.far, self.own, 0, 0, SIZE).result()
@@ -120,6 +142,7 @@ class Model:
         ]
         shapes = [(50257, width), (1024, width), *12 * [*layer, (1024, 1024)], (width,), (width,)]
         self.arrays = [self.random.integers(0, 1 << 16, shape, np.uint16) for shape in shapes]
+        assert sum(array.nbytes for array in self.arrays) == MODEL_BYTES
 
     def card(self) -> Any:
         return None

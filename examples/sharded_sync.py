@@ -3,8 +3,18 @@
 The trainer's two ranks hold rows of float32. The workers hold bfloat16, cut by heads or columns,
 with q, k and v fused, and gate and up. Halfway a rank is killed, and torchrun restarts the trainer
 from an earlier checkpoint. Each version that a worker gets must equal its checkpoint, bit for bit.
+
+To run it on four hosts that all see FOLDER, start on each of two, with RANK 0 and 1,
+
+    python sharded_sync.py --folder FOLDER --network eth0 --worker RANK
+
+and on the other two, with ADDRESS that of the first, and again after a rank is killed,
+
+    torchrun --nnodes=2 --node-rank=RANK --master-addr=ADDRESS \\
+        sharded_sync.py --folder FOLDER --network eth0
 """
 
+import argparse
 import multiprocessing
 import os
 import signal
@@ -35,7 +45,7 @@ def llama():
 def train(folder):
     dist.init_process_group("gloo")
     torch.manual_seed(0)
-    model, is_restarted = llama(), os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
+    model, is_restarted = llama(), (folder / f"{KILLED_AT}.pt").exists()
     first = RESUMED_FROM if is_restarted else 1
     if is_restarted:
         model.load_state_dict(torch.load(folder / f"{first}.pt"))
@@ -109,7 +119,7 @@ def work(folder, rank):
     print(f"worker {rank} has had versions {seen}, each bit for bit")
 
 
-def main():
+def run_on_this_host():
     with tempfile.TemporaryDirectory() as folder:
         fork = multiprocessing.get_context("fork")
         workers = [
@@ -123,11 +133,29 @@ def main():
         torchrun += [f"--log-dir={folder}", "--redirects=2"]
         # With a store that outlives them, restarted ranks would find the dead ones' addresses.
         own_store = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-        subprocess.run([*torchrun, __file__, folder], env=os.environ | own_store, check=True)
+        subprocess.run(
+            [*torchrun, __file__, f"--folder={folder}"], env=os.environ | own_store, check=True
+        )
         for worker in workers:
             worker.join()
             assert worker.exitcode == 0
 
 
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--folder", type=Path, help="for checkpoints and names")
+    parser.add_argument("--network", help="the interface to the other hosts")
+    parser.add_argument("--worker", type=int, help="the rank of the one worker to run")
+    options = parser.parse_args()
+    if options.network:
+        pl.default_fabric(options.network, names=options.folder)
+    if dist.is_torchelastic_launched():
+        train(options.folder)
+    elif options.worker is not None:
+        work(options.folder, options.worker)
+    else:
+        run_on_this_host()
+
+
 if __name__ == "__main__":
-    train(Path(sys.argv[1])) if dist.is_torchelastic_launched() else main()
+    main()

@@ -7,8 +7,10 @@
 namespace peerlane {
 namespace {
 
-// Remote to remote is two hops, so of each hop's ends, one is a slot.
-bool writes(const Step& step) { return !step.to_slot; }
+// A write always comes from a slot. Remote to remote is two hops.
+bool writes(const Step& step) { return step.from_slot; }
+
+bool is_staged(const Step& step) { return step.from_slot || step.to_slot; }
 
 }  // namespace
 
@@ -24,11 +26,12 @@ std::optional<NetworkRequest> NetworkQueue::take() {
   do {
     if (!(step = lanes_.pop())) return {};
   } while (!engine_.begin(*step));
-  NetworkRequest network_request{++last_number_, writes(*step)};
+  NetworkRequest network_request{++last_number_, writes(*step), is_staged(*step)};
   auto add = [&](Address to, Address from, size_t size) {
     auto [local, remote] = network_request.writes ? std::pair(from, to) : std::pair(to, from);
     auto& runs = network_request.runs;
-    if (!runs.empty() && runs.back()[1] + runs.back()[2] == remote)
+    if (!runs.empty() && runs.back()[0] + runs.back()[2] == local &&
+        runs.back()[1] + runs.back()[2] == remote)
       runs.back()[2] += size;
     else
       runs.push_back({local, remote, size});
@@ -45,7 +48,7 @@ std::optional<NetworkRequest> NetworkQueue::take() {
 
 void NetworkQueue::end(uint64_t number, Failure failure, bool abandoned) {
   Step step = std::move(under_way_.extract(number).mapped());
-  if (abandoned) {
+  if (abandoned && is_staged(step)) {
     const Hop& hop = step.current_hop();
     Staging* staging = writes(step) ? step.route().hops[hop.position.parent].staging : hop.staging;
     quarantined_[number] = {staging,
@@ -55,8 +58,8 @@ void NetworkQueue::end(uint64_t number, Failure failure, bool abandoned) {
 }
 
 void NetworkQueue::release(uint64_t number) {
-  auto [staging, slot] = quarantined_.extract(number).mapped();
-  engine_.free_slot(*staging, slot);
+  if (auto found = quarantined_.extract(number))
+    engine_.free_slot(*found.mapped().first, found.mapped().second);
 }
 
 }  // namespace peerlane

@@ -1,5 +1,5 @@
-// Chunks that cross the network. Python takes each as a request, has NIXL move it between its
-// staging slot and the other host, and reports its end. The engine's mutex guards it.
+// Chunks that cross the network. The transport takes each as a request, moves it between registered
+// memory and the other host, and reports its end. The engine's mutex guards it.
 #pragma once
 
 #include <array>
@@ -14,6 +14,7 @@ class Engine;
 struct NetworkRequest {
   uint64_t number;
   bool writes;                                // to the other host
+  bool is_staged;                             // its bytes here lie in a staging slot
   std::vector<std::array<uint64_t, 3>> runs;  // a local address, a remote one, and a size
 };
 

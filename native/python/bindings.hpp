@@ -89,7 +89,7 @@ void bind_gpus(nb::module_& module);
 void bind_queues(nb::module_& module);
 void bind_trees(nb::module_& module);
 void bind_shortcuts(nb::module_& module);
-void bind_network_queues(nb::module_& module);
+void bind_network(nb::module_& module);
 void bind_deltas(nb::module_& module);
 void bind_casts(nb::module_& module);
 void bind_signals(nb::module_& module);

@@ -6,7 +6,7 @@ NB_MODULE(_native, module) {
   peerlane::bind_view(module);
   peerlane::bind_heap(module);
   peerlane::bind_gpus(module);
-  peerlane::bind_network_queues(module);
+  peerlane::bind_network(module);
   peerlane::bind_routes(module);
   peerlane::bind_jobs(module);
   peerlane::bind_queues(module);

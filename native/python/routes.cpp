@@ -63,6 +63,27 @@ OwnedPart runs_part(WithObject<Route> route, const View& like_sources, const Vie
   return owning(std::move(part), route, like_sources, like_targets);
 }
 
+// Makes one part of several that have the same route, and no files.
+OwnedPart joined_part(const std::vector<const OwnedPart*>& parts, nb::object source_owner,
+                      nb::object target_owner) {
+  auto sources = std::make_shared<std::vector<Run>>(),
+       targets = std::make_shared<std::vector<Run>>();
+  size_t size = 0;
+  for (const OwnedPart* each : parts) {
+    const Part& part = each->part;
+    for_each_row({part.target, 0}, {part.source, 0}, part.size,
+                 [&](Row to, Row from, size_t count) {
+                   for (size_t i = 0; i < count; ++i) {
+                     sources->push_back({from.address + i * from.stride, size += to.width});
+                     targets->push_back({to.address + i * to.stride, size});
+                   }
+                 });
+  }
+  const Part& first = parts.at(0)->part;
+  Part joined{first.route, Layout(sources), Layout(targets), size, first.chunk_size, first.managed};
+  return {std::move(joined), parts[0]->route, source_owner, target_owner};
+}
+
 void bind_parts(nb::module_& module) {
   nb::class_<Blocks>(module, "Blocks").def("__init__", [](Blocks* blocks, Numbers indices) {
     const int64_t* first = indices.data();
@@ -78,6 +99,7 @@ void bind_parts(nb::module_& module) {
   module.def("range_part", range_part);
   module.def("block_part", block_part);
   module.def("runs_part", runs_part);
+  module.def("joined_part", joined_part);
 }
 
 }  // namespace

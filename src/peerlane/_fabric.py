@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from peerlane._arrays.buffer import P2PBuffer, open_shared, share
 from peerlane._arrays.handles import BufferHandle
@@ -14,7 +14,7 @@ from peerlane._devices import quarantine, registry
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
 from peerlane._memory.pool import DeviceBufferPool
-from peerlane._network.network import Network, work_in
+from peerlane._network.network import Network, use_names, work_in
 from peerlane._queues.factory import P2PMessageQueueFactory
 from peerlane._runtime.component import Component, in_thread
 from peerlane._topology.detector import P2PCapabilityDetector
@@ -36,7 +36,8 @@ class Fabric(Component):
     `network` names the one interface through which this process reaches other hosts, and is
     reached by them. Trusted networks only: NIXL has no authentication, so whoever reaches its port
     can read and write the whole process. A host that is silent for `network_timeout` seconds
-    counts as lost.
+    counts as lost. `names` is a folder that all hosts see, or a `torch.distributed.Store`, through
+    which they find each other's named publishers and queues.
     """
 
     devices: list[Device]
@@ -55,13 +56,15 @@ class Fabric(Component):
         relays: Relays = None,
         network: str | None = None,
         network_timeout: float = 10.0,
+        names: Any = None,
         logger: logging.Logger | None = None,
     ) -> None:
+        _check_names(names, network)
         machine = Machine(P2PCapabilityDetector(logger=logger), relays)
         self._assemble(registry.select(devices), machine, memory_limit, logger)
         if network is not None:
             try:
-                self._connect(network, network_timeout)
+                self._connect(network, network_timeout, names)
             except BaseException:
                 self.close()
                 raise
@@ -109,8 +112,8 @@ class Fabric(Component):
         for device in self.devices:
             self.pool(device)
 
-    def _connect(self, interface: str, timeout: float) -> None:
-        self.network = Network(interface, timeout, logger=self._given_logger)
+    def _connect(self, interface: str, timeout: float, names: Any) -> None:
+        self.network = Network(interface, timeout, names=names, logger=self._given_logger)
         # It closes after the queues and versions that it serves, and before the pools that it uses.
         self._parts.insert(self._parts.index(self.coherence), self.network)
         work_in(self.network, context.Context.of(self.buffers))
@@ -173,25 +176,35 @@ class Fabric(Component):
         quarantine.recall_all(seconds=quarantine.BRIEFLY)
 
 
+def _check_names(names: Any, network: str | None) -> None:
+    if names is not None and network is None:
+        raise ValueError("names= is for finding other hosts; pass network= too")
+
+
 class _Default(Component):
     """The process's default fabric, and the interface that it has been told to use."""
 
     fabric: Fabric | None = None
     interface: str | None = None
+    names: Any = None
 
-    def get(self, network: str | Literal[False] | None, timeout: float) -> Fabric:
+    def get(self, network: str | Literal[False] | None, timeout: float, names: Any) -> Fabric:
         with self._lock:
             if self.fabric is None or self.fabric.closed:
                 self.fabric = Fabric()
             wanted = self.interface if network is None else network or None
+            _check_names(names, wanted)
+            names = self.names if names is None else names
             if self.fabric.network is None and wanted:
-                self.fabric._connect(wanted, timeout)  # noqa: SLF001
+                self.fabric._connect(wanted, timeout, names)  # noqa: SLF001
             elif self.fabric.network and wanted != self.interface:
                 raise ValueError(
                     f"the network is on already, on {self.interface}; "
                     f"say network={network!r} in the first call, or close the fabric"
                 )
-            self.interface = wanted
+            elif wanted:
+                use_names(names)
+            self.interface, self.names = wanted, names
             return self.fabric
 
 
@@ -199,14 +212,14 @@ _default = _Default(None, "fabric")
 
 
 def default_fabric(
-    network: str | Literal[False] | None = None, network_timeout: float = 10.0
+    network: str | Literal[False] | None = None, network_timeout: float = 10.0, names: Any = None
 ) -> Fabric:
     """Returns this process's one fabric, or a new one if that has been closed.
 
     `network` is an interface, or False for none. None is what an earlier call has said, and else
     False. Trusted networks only: NIXL has no authentication, so whoever reaches its port can read
-    and write the whole process.
+    and write the whole process. `names` is as for `Fabric`, and is remembered too.
     """
     if not (network is False or isinstance(network, str | None)):
         raise TypeError(f"network must be an interface's name, False or None, not {network!r}")
-    return _default.get(network, network_timeout)
+    return _default.get(network, network_timeout, names)

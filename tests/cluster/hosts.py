@@ -130,10 +130,10 @@ class Host(Namespace):
             process = self.start(*command, env=environment, pass_fds=[theirs.fileno()])
         return Python(process, self._started.enter_context(ours))
 
-    def member(self, timeout=10, **options):
+    def member(self, timeout=10, names=None, **options):
         """An interpreter with a `fabric` whose network is on."""
         python = self.python(**options)
-        python.run(f"fabric = pl.Fabric(network='eth0', network_timeout={timeout})")
+        python.run(f"fabric = pl.default_fabric('eth0', {timeout}, names)", names=names)
         return python
 
     def listeners(self):
@@ -151,10 +151,15 @@ class Host(Namespace):
         for side, device in self._ends():
             side.nft(f"delete table netdev cut_{device}")
 
+    def reset(self):
+        """Ends the TCP connections that this host has with others, each with a reset."""
+        others = "state", "established", "not", "dst", self.address
+        _call("ip", "netns", "exec", self.name, "ss", "--kill", "--tcp", *others)
+
     @contextlib.contextmanager
     def resetting(self):
         """Meanwhile this host answers every TCP packet by ending its connection."""
-        hook = "type filter hook input priority 0; meta l4proto tcp reject with tcp reset;"
+        hook = "type filter hook input priority 0; iif eth0 meta l4proto tcp reject with tcp reset;"
         self.nft(f"table ip resets {{ chain resets {{ {hook} }}; }}")
         yield
         self.nft("delete table ip resets")
@@ -223,6 +228,12 @@ class Python:
     def pickled(self, expression):
         """A value for another process's variable, which the test itself does not unpickle."""
         return Pickled(self.run(f"pickle.dumps(({expression}))"))
+
+    @contextlib.contextmanager
+    def stopped(self):
+        self.process.send_signal(signal.SIGSTOP)
+        yield
+        self.process.send_signal(signal.SIGCONT)
 
     def kill(self):
         self.process.kill()

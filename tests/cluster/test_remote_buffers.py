@@ -184,7 +184,9 @@ def test_bad_requests_name_their_cause(lasting, pair):
     with pytest.raises(ValueError, match=r"no network interface 'eth9'.*eth0"):
         bystander.run("pl.Fabric(network='eth9')")
     with pytest.raises(pl.DeviceError, match=r"peerlane\[cluster\]"):
-        bystander.run("sys.modules['nixl_cu12'] = None; pl.Fabric(network='eth0')")
+        bystander.run(
+            "sys.modules.update(nixl_cu12=None, nixl_cu13=None); pl.Fabric(network='eth0')"
+        )
 
 
 def test_a_forked_child_gets_errors_and_harms_nothing(pair):
@@ -306,3 +308,121 @@ def test_cancelling_an_awaited_transfer_on_a_cut_link_leaves_the_loop_running(a,
             return ran_meanwhile, task.cancelled(), transfer.done()
         asyncio.run(main())
     """) == (True, True, True)
+
+
+def test_layers_move_together_and_each_gets_its_own_blocks(pair):
+    owner, reader = pair
+    owner.run(
+        "layers = [fabric.buffers.create(pattern((2, 9, 300), seed=n), 'cpu') for n in range(30)]"
+    )
+    assert reader.run(
+        """
+        mine, blocks = np.zeros((30, 2, 4, 300), np.uint8), fabric.scheduler.schedule_blocks
+        expected = np.stack([pattern((2, 9, 300), seed=n)[:, [7, 0, 1, 4]] for n in range(30)])
+        blocks(layers, list(mine), [7, 0, 1, 4], range(4), axis=1)
+        blocks(list(mine), layers[::-1], [0, 2], [3, 8], axis=1).result(LIMIT)
+        written = np.stack([each.numpy()[:, [3, 8]] for each in layers[::-1]])
+        same(mine, expected) and same(written, expected[:, :, [0, 2]])
+        """,
+        layers=owner.pickled("layers"),
+    )
+
+
+def test_bytes_move_while_both_processes_hold_their_gil(frail):
+    """Neither looks dead either, though that lasts for longer than `network_timeout`."""
+    owner, reader = frail
+    owner.begin("import ctypes; send(None); ctypes.PyDLL(None).sleep(3)")
+    owner.result()
+    assert reader.run("""
+        import ctypes
+        schedule(remote[:1], mine[:1]).result(LIMIT)
+        transfer = schedule(remote, mine)
+        ctypes.PyDLL(None).usleep(1_200_000)
+        transfer.done(), same(mine, pattern(size)), fabric.open(handle).size
+    """) == (True, True, SIZE)
+    owner.result()
+
+
+def test_resets_in_mid_read_end_no_process(a, b, frail):
+    owner, reader = frail
+    reader.run("""
+        def read():
+            mine[:] = 0
+            schedule(fabric.open(handle), mine).result(LIMIT)
+            assert same(mine, pattern(size))
+    """)
+    for host in 2 * (a, b):
+        sent = a.sent
+        with a.slowed("50mbit"):
+            reader.begin("succeeds(read)")
+            a.wait_for_sent(sent + 2 * MIB)
+            host.reset()
+        assert not reader.result()
+        reader.run("wait_until(lambda: succeeds(read))")
+    assert (reader.exit(), owner.exit()) == (0, 0)
+
+
+def test_a_message_without_the_secret_is_not_unpickled(a, b):
+    owner, stranger = a.member(timeout=0.5), b.member(timeout=0.5)
+    owner.run("""
+        import logging.handlers
+        logging.getLogger("peerlane").addHandler(log := logging.handlers.BufferingHandler(99))
+        x = fabric.buffers.create(pattern(9), "cpu")
+    """)
+    handle = owner.run("fabric.share(x)")
+    address = dataclasses.replace(handle.ticket.address, secret=bytes(32))
+    ticket = dataclasses.replace(handle.ticket, address=address)
+    owner.run(
+        "sys.addaudithook(lambda event, what: event == 'pickle.find_class' and seen.append(what))",
+        seen=[],
+    )
+    with pytest.raises(pl.PeerLostError):
+        stranger.run("fabric.open(bad)", bad=dataclasses.replace(handle, ticket=ticket))
+    assert "has no handle from this process" in owner.run("log.buffer[0].getMessage()")
+    assert owner.run("seen") == []
+
+
+def test_the_programs_logging_and_its_own_nixl_are_left_alone(a, tmp_path):
+    process = a.python()
+    process.run(
+        """
+        import logging
+        logging.basicConfig(filename=path, filemode="w")
+        before = dict(os.environ)
+        fabric = pl.Fabric(network="eth0")
+        logging.warning("after")
+        assert before == dict(os.environ) and not any("nixl" in name for name in sys.modules)
+        """,
+        path=tmp_path / "log",
+    )
+    assert "after" in (tmp_path / "log").read_text()
+
+
+def test_it_uses_the_variant_of_nixl_that_is_loaded(a):
+    process = a.python()
+    process.run("""
+        import importlib.util
+        # The real package would import PyTorch, which takes seconds.
+        spec = importlib.util.find_spec("nixl_cu13")
+        sys.modules["nixl_cu13"] = importlib.util.module_from_spec(spec)
+        fabric = pl.Fabric(network="eth0")
+    """)
+    maps = process.run("open('/proc/self/maps').read()")
+    assert ("nixl_cu13" in maps, "nixl_cu12" in maps) == (True, False)
+
+
+def test_an_adapter_that_ucx_cannot_open_leaves_tcp(a, b):
+    owner, reader = a.member(UCX_NET_DEVICES="mlx5_7:1,lo"), b.member()
+    assert (owner.run("fabric.network.transport"), a.listeners()) == ("TCP", {a.address})
+    share(owner, reader, MIB)
+    assert reader.run("same(remote.numpy(), pattern(size))")
+
+
+def test_hosts_with_only_ipv6(a, b):
+    for number, host in enumerate((a, b), 1):
+        host.ip("address flush dev eth0")
+        host.ip(f"address add 2001:db8::{number}/64 dev eth0 nodad")
+    owner, reader = a.member(), b.member()
+    share(owner, reader, MIB)
+    assert reader.run("remote.device.id").startswith("cpu:0@2001:db8::1/")
+    assert reader.run("same(remote.numpy(), pattern(size))")

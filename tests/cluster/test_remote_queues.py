@@ -361,3 +361,17 @@ def test_wait_takes_a_queue_of_another_host_beside_a_local_one(pair):
     assert away.run("pl.wait(both, 30) == [q] and q.get_nowait()") == 1
     home.run("q.shutdown()")
     assert away.run("pl.wait(both, 30) == [q]")
+
+
+def test_an_array_that_is_kept_holds_only_its_own_memory(a, b):
+    home, away = a.member(), b.member()
+    home.run(
+        "q = fabric.queues.create_queue('cpu', 'cpu'); q.put([pattern(MIB), pattern(16 * MIB)])"
+    )
+    away.run("kept = q.get()[0]", q=home.pickled("q"))
+    assert away.run(
+        "same(kept, pattern(MIB)), fabric.pool('cpu').statistics().allocated_bytes"
+    ) == (
+        True,
+        1 << 20,
+    )

@@ -1,3 +1,6 @@
+import contextlib
+import signal
+
 import pytest
 from helpers import MIB
 from hosts import Network
@@ -161,11 +164,11 @@ def test_many_small_arrays_and_a_link_that_asks_for_deltas(lasting):
 @pytest.mark.parametrize(
     "damage",
     [
-        "delta.runs.offsets[0] = -8",
-        "delta.runs.sizes[0] = 1 << 62",
-        "delta.runs.arrays[0] = 99",
-        "delta.lengths[0] += 1",
-        "delta.lengths[:2] += [1 << 40, -1 << 40]",
+        "runs.offsets[0] = -8",
+        "runs.sizes[0] = 1 << 62",
+        "runs.arrays[0] = 99",
+        "lengths[0] += 1",
+        "lengths[:2] += [1 << 40, -1 << 40]",
     ],
 )
 def test_positions_from_another_host_are_checked(lasting, damage):
@@ -175,15 +178,16 @@ def test_positions_from_another_host_are_checked(lasting, damage):
     before = worker.run("digest(weights.arrays)")
     trainer.run(f"""
         from unittest import mock
-        from peerlane._network.remote import version_services as services
+        from peerlane._network.versions import origins
 
-        def damaged(_, runs, lengths, code, make=services.LentDelta._make):
-            delta = make([type(runs)(*map(np.copy, runs)), lengths.copy(), code])
+        def damaged(_, size, copied, deltas, region, make=origins.LentChanges._make):
+            ((runs, lengths),) = deltas
+            runs, lengths = type(runs)(*map(np.copy, runs)), lengths.copy()
             {damage}
-            return delta
+            return make([size, copied, [(runs, lengths)], region])
 
         train(0.01), publisher.update()
-        patch = mock.patch.object(services.LentDelta, "__new__", damaged)
+        patch = mock.patch.object(origins.LentChanges, "__new__", damaged)
         patch.start() and None
     """)
     try:
@@ -276,3 +280,137 @@ def test_an_answer_that_cannot_be_unpickled_is_an_error(lasting):
     """)
     with pytest.raises(pl.PeerlaneError, match=r"cannot be unpickled.*Key"):
         worker.run("fabric.coherence.subscribe(handle)", handle=trainer.pickled("odd"))
+
+
+def test_a_stopped_subscriber_stalls_nobody_on_its_host(a, b, frail):
+    trainer, worker = frail
+    other = b.member(timeout=1)
+    other.run(MODEL + "weights = fabric.coherence.subscribe(h)", h=trainer.pickled("publisher"))
+    trainer.run("train(1); publisher.update()")
+    sent = a.sent
+    with contextlib.ExitStack() as stack:
+        with a.slowed("50mbit"):
+            worker.begin("succeeds(weights.pull)")
+            a.wait_for_sent(sent + 2 * MIB)
+            stack.enter_context(worker.stopped())
+        assert agree(trainer, other)
+    worker.result()
+    worker.run("wait_until(lambda: succeeds(lambda: weights.pull(whole=True)))")
+    received = b.received
+    trainer.run("train(1); publisher.update()")
+    assert agree(trainer, worker)
+    assert agree(trainer, other)
+    assert b.received - received < 1.1 * NBYTES  # they share a mirror again
+
+
+def test_a_timeout_holds_in_mid_fetch_and_the_fetch_goes_on(a, b):
+    trainer, worker = a.member(), b.member()
+    publish(trainer, worker)
+    before = worker.run("digest(weights.arrays)")
+    with a.slowed("20mbit"), pytest.raises(TimeoutError, match="still on its way"):
+        worker.run("weights.pull(0.1)")
+    assert worker.run("weights.version, digest(weights.arrays)") == (0, before)
+    a.wait_for_sent(NBYTES)
+    assert agree(trainer, worker)
+    assert a.sent < 1.2 * NBYTES
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_host_fetches_only_the_boxes_that_its_subscribers_need(lasting, axis):
+    host, trainer, *workers = lasting
+    arrays = "whole = pattern((256, 1 << 16)); parts = np.split(whole, 4, axis)"
+    trainer.run(f"{arrays}; publisher = pl.publish({{'w': whole, 'unused': whole + 1}})", axis=axis)
+    for number, worker in enumerate(workers):
+        worker.run(
+            f"""
+            {arrays}
+            def shard(n):
+                return pl.Shard(own, np.eye(2, dtype=int)[axis] * own.shape[axis] * n)
+            own = np.zeros_like(parts[0])
+            weights = pl.subscribe(handle, lambda: {{"w": shard(number)}}, strict=False)
+            """,
+            handle=trainer.pickled("publisher"),
+            axis=axis,
+            number=number,
+        )
+    before = host.received
+    for worker in workers:
+        assert worker.run("weights.pull(LIMIT); same(own, parts[number])")
+    assert 8 * MIB < host.received - before < 9 * MIB
+    assert workers[0].run("number = 3; weights.pull(LIMIT, whole=True); same(own, parts[3])")
+    assert 12 * MIB < host.received - before < 13.5 * MIB
+
+
+def test_random_boxes_of_random_updates_are_exact(lasting):
+    _, trainer, *workers = lasting
+    steps = """
+        random, whole = np.random.default_rng(1), pattern((40, 6, 3000), "u2")
+        def step():
+            rows, kind = np.unique(random.integers(0, 40, 3)), random.integers(3)
+            chosen = random.random(whole.shape) < (0.01, 1, 0.3)[kind]
+            chosen[np.setdiff1d(range(40), rows) if kind == 1 else []] = False
+            whole[chosen] += 1
+            return {"w": rows} if kind == 1 else None
+    """
+    trainer.run(
+        steps
+        + """
+        halves = [{"w": pl.Shard(whole[:, n : n + 3], (0, n, 0), whole.shape)} for n in (0, 3)]
+        ranks = [pl.publish(halves[n], "boxes", rank=n, ranks=2, delta=True) for n in (0, 1)]
+    """
+    )
+    for seed, worker in enumerate(workers):
+        worker.run(
+            steps
+            + """
+        choices = np.random.default_rng(seed)
+        def choose():
+            global box, into
+            box = tuple(slice(*np.sort(choices.choice(n + 1, 2, False))) for n in whole.shape)
+            into = {"w": pl.Shard(np.zeros_like(whole[box]), [each.start for each in box])}
+        choose()
+        weights = pl.subscribe(handle, lambda: into)
+            """,
+            handle=trainer.pickled("ranks[0]"),
+            seed=seed,
+        )
+    for number in range(40):
+        trainer.run("changed = step(); [each.update(changed) for each in ranks]")
+        for seed, worker in enumerate(workers):
+            worker.run("step()" + "; choose()" * (number % 7 == seed))
+            if number % 5 >= 2 * seed:
+                assert worker.run("weights.pull(LIMIT); same(into['w'].array, whole[box])")
+    assert workers[0].run("weights.statistics().partial_pulls") > 10
+
+
+@pytest.fixture
+def chain(network):
+    """A trainer and three workers, each on a host of its own."""
+    hosts = [network.add_host() for _ in range(4)]
+    trainer, *workers = [host.member(timeout=1) for host in hosts]
+    publish(trainer, *workers, options="delta=True")
+    return hosts, trainer, workers
+
+
+def test_hosts_pass_versions_and_their_changes_on(chain):
+    hosts, trainer, workers = chain
+    for step, most in [("None", 1.1), ("train(0.04)", 0.1), ("train(1)", 1.1)]:
+        before = hosts[0].sent
+        trainer.run(f"{step}; publisher.update()")
+        for worker in workers:
+            worker.begin("weights.pull(LIMIT); digest(weights.arrays)")
+        assert {worker.result() for worker in workers} == {trainer.run("digest(arrays)")}
+        assert most / 3 < (hosts[0].sent - before) / NBYTES < most
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_hosts_go_round_one_in_the_middle_that_is_lost(chain, fate):
+    hosts, trainer, (first, middle, last) = chain
+    with hosts[0].slowed("40mbit"):
+        for host, worker in zip(hosts, (first, middle, last), strict=False):
+            worker.begin("weights.pull(LIMIT); digest(weights.arrays)")
+            host.wait_for_sent(MIB)  # so each gets it from the one before
+        assert not first.has_result()  # it passes on what it has so far
+        middle.process.send_signal(fate)
+    assert {first.result(), last.result()} == {trainer.run("digest(arrays)")}
+    assert hosts[0].sent < 1.2 * NBYTES

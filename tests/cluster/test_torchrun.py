@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 
@@ -111,3 +112,25 @@ def test_the_example_trains_on_two_hosts(a, b):
     output, _ = nodes[0].communicate(timeout=90)
     assert [node.wait(30) for node in nodes] == [0, 0]
     assert output.count("2 workers agree") == 5
+
+
+@pytest.mark.timeout(400)
+def test_the_fsdp2_example_on_four_hosts_through_a_restart(network, tmp_path):
+    hosts = [network.add_host() for _ in range(4)]
+    example = TESTS.parent / "examples/sharded_sync.py", "--folder", tmp_path, "--network=eth0"
+    workers = [
+        host.start(sys.executable, *example, f"--worker={rank}", stdout=subprocess.PIPE, text=True)
+        for rank, host in enumerate(hosts[2:])
+    ]
+    # What torchrun would set. Its two agents would double the time that the imports take.
+    launch = {"MASTER_ADDR": hosts[0].address, "MASTER_PORT": "29500", "WORLD_SIZE": "2"}
+    launch |= {"TORCHELASTIC_RUN_ID": "none", "GLOO_SOCKET_IFNAME": "eth0"}
+    for status in -signal.SIGKILL, 0:
+        ranks = [
+            host.start(sys.executable, *example, env=launch | {"RANK": str(rank)})
+            for rank, host in enumerate(hosts[:2])
+        ]
+        assert ranks[1].wait(180) == status
+        assert (ranks[0].wait(60) == 0) == (status == 0)
+    for worker in workers:
+        assert "[1, 2, 3, 4, 2, 3, 4, 5], each bit for bit" in worker.communicate(timeout=60)[0]

@@ -61,6 +61,13 @@ class Borrowed(Foreign):
             self._quarantine.add(self._nbytes, [self.memory].clear)
 
 
+@dataclass
+class Landing:
+    """The owner of memory that another host may write with no staging, as it can be retired."""
+
+    keepers: object
+
+
 class Several:
     """The owner of many arrays on one device."""
 

@@ -93,7 +93,7 @@ class MappedChannel(Channel):
             try:
                 if trims:
                     self.trim()
-                self._back(block_ref.address, min(block_ref.nbytes, round_up(size, HUGE_PAGE)))
+                self.back(block_ref.address, min(block_ref.nbytes, round_up(size, HUGE_PAGE)))
                 return block_ref
             except BaseException:
                 block_ref.mark_cold()
@@ -150,7 +150,8 @@ class MappedChannel(Channel):
         self.segments.address_of(block_refs[0], gpu, deadline)
         return block_refs
 
-    def _back(self, address: int, size: int) -> None:
+    def back(self, address: int, size: int) -> None:
+        """Puts memory behind bytes of a block, which may lose their contents."""
         self._check_headroom(size)
         memory = self.host.backend.memory
         if size >= _COMMIT_FROM and isinstance(memory, HostMemory):

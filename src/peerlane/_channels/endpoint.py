@@ -31,6 +31,7 @@ from peerlane._devices.quarantine import BRIEFLY
 from peerlane._errors import ClosedError, OutOfMemoryError, PeerLostError, ShutDown
 from peerlane._native import BlockRef, Interest, Port, Refusal, Role
 from peerlane._runtime.waiting import Pause, Steps, block, calling
+from peerlane._sharing import hosts
 from peerlane._sharing.rendezvous import Server
 from peerlane._transfer.transfer import until_begun, until_copied
 
@@ -76,6 +77,7 @@ class Endpoint:
         self.deferred: collections.deque[Taken | Exception] = collections.deque()
         """What a failed or interrupted call had taken, and errors behind a batch. It goes first."""
         self.name_server: Server | None = None
+        self._name_entry: hosts.Closable | None = None
         self._port = Port()
         self._deaths_seen = dict.fromkeys(Role, 0)
         self._yielded_at = 0.0
@@ -155,6 +157,10 @@ class Endpoint:
     def serve(self, kind: str, name: str, extra: object) -> None:
         """Lets other processes find the file by `name`, until this endpoint is closed."""
         self.name_server = self.file.serve(kind, name, extra)
+        if names := hosts.names():
+            self._name_entry = names.enter(
+                kind, name, (self.file.ticket(None), extra), lambda: True
+            )
 
     def close(self) -> None:
         member, server = self.member, self.name_server
@@ -175,7 +181,7 @@ class Endpoint:
         if self.before_leaving:
             self.before_leaving()
         member, self.member, self._file = self.member, None, None
-        self.name_server = self.before_leaving = None
+        self.name_server = self._name_entry = self.before_leaving = None
         self._port.plug(None, 0, False, False)
         if member:
             channel = member.channel

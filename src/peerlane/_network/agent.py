@@ -1,210 +1,157 @@
-"""NIXL's agent, set up for one interface. Nothing else here knows NIXL."""
+"""`Agent`: the core's transport, set up for one interface, and the memory registered with it."""
 
 import contextlib
-import fcntl
-import importlib
-import itertools
+import importlib.util
 import os
-import socket
-import struct
+import runpy
+import sys
+import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
+from peerlane import _native
 from peerlane._errors import DeviceError
-from peerlane._native import View
-from peerlane._transfer.bundles import Numbers
+from peerlane._native import Transport, View
+from peerlane._network import interfaces
 
-_SIOCGIFADDR = 0x8915
-_USUAL_GB_PER_S = 1.25
-_IDLE_MICROSECONDS = 1_000_000  # at 0, NIXL's thread spins
-_UCX_SETTINGS = {
+_VARIANTS = "nixl_cu12", "nixl_cu13"
+_UCX_SETTINGS = {  # the user's variables overrule them
     "TLS": "^sm",  # processes of one host share memory by themselves
     "RCACHE_ENABLE": "n",  # it would not notice that a queue has given pages back
-    "TCP_CONN_NB": "y",  # or connecting over a cut link blocks for minutes, with the GIL
-    # Over TCP, reads travel as messages, by default of 8 KiB.
-    "TCP_TX_SEG_SIZE": "256K",
-    "TCP_RX_SEG_SIZE": "1M",
+    "TCP_CONN_NB": "y",  # or connecting over a cut link blocks for minutes
 }
 _QUIET = {"NIXL_LOG_LEVEL": "FATAL", "UCX_LOG_LEVEL": "fatal"}  # errors are raised instead
-
-
-class DisconnectedError(Exception):
-    """The connection to an agent has ended, or could not be made."""
 
 
 class Region(NamedTuple):
     """Registered memory, as another host has to know it."""
 
+    key: int
     address: int
     size: int
-    tag: int
     on_gpu: bool
     metadata: bytes
 
 
 class Agent:
-    """One thread at a time may use it, though any may `register`."""
+    """Any thread may use it."""
 
-    def __init__(self, interface: str, name: str) -> None:
-        self.ip, adapter = ip_of(interface), _rdma_adapter(interface)
-        self.transport, self.gb_per_s = "RDMA" if adapter else "TCP", _rate_of(interface)
-        settings = {key: os.environ.get(f"UCX_{key}", v) for key, v in _UCX_SETTINGS.items()}
-        settings = {key: value for key, value in settings.items() if "," not in value}
-        quiet = {key: os.environ.get(key, value) for key, value in _QUIET.items()}
-        # NIXL lets a variable overrule a setting, and this one decides where UCX listens.
-        with _environment(quiet | {"UCX_NET_DEVICES": adapter or interface}):
-            self._nixl = nixl = _bindings()
-            self._errors = tuple(kind for key, kind in vars(nixl).items() if key.endswith("Error"))
-            config = nixl.nixlAgentConfig()
-            config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
-            config.syncMode = nixl.NIXL_THREAD_SYNC_RW
-            try:
-                self._agent: Any = nixl.nixlAgent(name, config)
-                listed = ",".join(map("=".join, settings.items()))
-                self._agent.createBackend("UCX", {"engine_config": listed})
-            except self._errors as error:
-                raise DeviceError(
-                    f"UCX cannot use {interface!r} ({error}); the interface must be up, and "
-                    "UCX_LOG_LEVEL=info says more"
-                ) from None
-        self.metadata: bytes = self._agent.getLocalPartialMD(nixl.nixlRegDList(nixl.DRAM_SEG), True)
-        self._tags, self._requests = itertools.count(1), set[int]()
+    def __init__(self, interface: str, name: str, timeout: float) -> None:
+        interfaces.check(interface)
+        self._process: int | None = os.getpid()
+        self.gb_per_s = interfaces.gb_per_s_of(interface)
+        self.wake_fd, self.news_fd = self._event_fd(), self._event_fd()
+        self.core, self.metadata = self._open(name, [interface], timeout)
+        self.transport = "TCP"
+        if ports := interfaces.chosen_rdma_ports(interface):
+            self.core.close()
+            over_tcp = self.metadata
+            self.core, self.metadata = self._open(name, [*ports, interface], timeout)
+            # NIXL does not say what UCX could open, but an address lists each of its transports.
+            self.transport = "RDMA" if len(self.metadata) > len(over_tcp) else "TCP"
 
-    @property
-    def is_open(self) -> bool:
-        return self._agent is not None
+    def is_open_here(self) -> bool:
+        """Tells whether it is open, and was not inherited through a fork."""
+        return self._process is not None and self._process == os.getpid()
 
     def close(self) -> None:
-        """Closes the agent. Once this returns, the network touches no memory."""
-        for request in list(self._requests):
-            self._release(request)
-        self._agent = None
+        """Closes the transport. Once this returns, the network touches no memory."""
+        self._process = None
+        self.core.close()
 
-    def register(self, view: View) -> Region:
-        # A host's tag is ours to choose. A new one keeps a peer from mistaking it for an old one.
+    def _event_fd(self) -> int:
+        made = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        weakref.finalize(self, os.close, made).atexit = False
+        return made
+
+    def _open(self, name: str, devices: list[str], timeout: float) -> tuple[Transport, bytes]:
+        settings = ",".join(map("=".join, _UCX_SETTINGS.items()))
+        parameters = {"engine_config": settings, "ucx_ep_close_force": "true"}
+        # The levels hold for the whole process, so they are left to any other user of NIXL.
+        is_shared = any(each in sys.modules for each in (*_VARIANTS, "vllm"))
+        quiet = {} if is_shared else {k: os.environ.get(k, level) for k, level in _QUIET.items()}
+        library = str(find_library())
+        with _environment(quiet | {"UCX_NET_DEVICES": ",".join(devices)}):
+            try:
+                return _native.open_transport(
+                    library, name, parameters, timeout, self.wake_fd, self.news_fd
+                )
+            except RuntimeError as error:
+                raise DeviceError(
+                    f"UCX cannot use {devices[-1]!r} ({error}); the interface must be up, and "
+                    "UCX_LOG_LEVEL=info says more"
+                ) from None
+
+
+class Registration:
+    """Lets the network reach contiguous memory while this lives. It does not keep the memory."""
+
+    is_in_doubt = False
+    """Whether a write may still be on its way. `native/network/registration.hpp` says what then."""
+
+    def __init__(self, agent: Agent, view: View, *, is_staging: bool = False) -> None:
         on_gpu = not view.device.capabilities.host_accessible
-        tag = view.device.backend.dlpack_device[1] if on_gpu else next(self._tags)
-        region = Region(view.address, view.nbytes or 1, tag, on_gpu, b"")
         try:
-            self._agent.registerMem(listed := self._listed(region))
-        except self._errors as error:
+            self.region = Region(*agent.core.register_memory(view, on_gpu, is_staging))
+        except RuntimeError as error:
             raise DeviceError(
                 f"UCX cannot register memory on {view.device} ({error}); see ulimit -l, or keep "
-                "what is shared on the host"
+                "what is shared on the host. If a firewall has ended this process's connection to "
+                "its own address, which NIXL needs, close the fabric and open another"
             ) from None
-        return region._replace(metadata=self._agent.getLocalPartialMD(listed, True))
+        self._agent = agent
 
-    def deregister(self, region: Region) -> None:
-        if self._agent is not None:
-            self._agent.deregisterMem(self._listed(region))
+    @property
+    def is_usable(self) -> bool:
+        return not self.is_in_doubt and self._agent.core.is_registered(self.region.key)
 
-    def learn(self, metadata: bytes) -> None:
-        """Connects to an agent, or takes in one of its regions."""
-        with self._connected():
-            self._agent.loadRemoteMD(metadata)
-
-    def forget(self, peer: str) -> None:
-        with contextlib.suppress(*self._errors):
-            self._agent.invalidateRemoteMD(peer)
-
-    def send(self, peer: str, message: bytes) -> None:
-        with self._connected():
-            self._agent.genNotif(peer, message)
-
-    def receive(self) -> dict[str, list[bytes]]:
-        return self._agent.getNotifs({})  # type: ignore[no-any-return]
-
-    def start(self, peer: str, writes: bool, local: Numbers, remote: Numbers, on_gpu: bool) -> int:
-        """Each row is an address, a size and a tag."""
-        nixl = self._nixl
-        here = nixl.nixlXferDList(nixl.DRAM_SEG, local.view(np.uint64))
-        there = nixl.nixlXferDList(self._kind(on_gpu), remote.view(np.uint64))
-        with self._connected():
-            operation = nixl.NIXL_WRITE if writes else nixl.NIXL_READ
-            request: int = self._agent.createXferReq(operation, here, there, peer)
-        self._requests.add(request)
-        with self._releasing(request):
-            self._agent.postXferReq(request)
-        return request
-
-    def has_ended(self, request: int) -> bool:
-        """Tells whether a request has ended. After a yes or an error, it is released."""
-        with self._releasing(request):
-            if self._agent.getXferStatus(request) == self._nixl.NIXL_IN_PROG:
-                return False
-        self._release(request)
-        return True
-
-    def _release(self, request: int) -> None:
-        """Releases a request, which does not stop its bytes."""
-        self._requests.discard(request)
-        with contextlib.suppress(*self._errors):
-            self._agent.releaseXferReq(request)
-
-    def _kind(self, on_gpu: bool) -> Any:
-        return self._nixl.VRAM_SEG if on_gpu else self._nixl.DRAM_SEG
-
-    def _listed(self, region: Region) -> Any:
-        return self._nixl.nixlRegDList(self._kind(region.on_gpu), [(*region[:3], "")])
-
-    @contextlib.contextmanager
-    def _connected(self) -> Iterator[None]:
-        try:
-            yield
-        except self._errors as error:
-            raise DisconnectedError(str(error)) from None
-
-    @contextlib.contextmanager
-    def _releasing(self, request: int) -> Iterator[None]:
-        try:
-            with self._connected():
-                yield
-        except DisconnectedError:
-            self._release(request)
-            raise
+    def __del__(self) -> None:
+        if hasattr(self, "_agent") and self._agent.is_open_here():
+            self._agent.core.deregister_memory(self.region.key, self.is_in_doubt)
 
 
-def _bindings() -> ModuleType:
-    """Imports NIXL's bindings, since its Python wrapper cannot set the thread's pause."""
-    for package in ("nixl_cu12", "nixl_cu13"):
-        with contextlib.suppress(ModuleNotFoundError):
-            return importlib.import_module(f"{package}._bindings")
+class Silence:
+    """Tells whether a peer's process has given no sign of life for `timeout` seconds.
+
+    Those signs come from the core's thread, so a peer that is busy, or holds its GIL, gives them.
+    """
+
+    def __init__(self, agent: Agent, peer: str, timeout: float) -> None:
+        self._core, self._peer, self._timeout = agent.core, peer, timeout
+        self._heard = time.monotonic()
+
+    @property
+    def is_long(self) -> bool:
+        listened, heard = self._core.last_heard(self._peer)
+        self._heard = max(self._heard, heard)
+        return listened - self._heard > self._timeout
+
+
+def find_library() -> Path:
+    """Returns NIXL's C library. Importing its package would reconfigure Python's logging.
+
+    Its variants cannot share a process, so it takes the one that is loaded, or else the one that
+    NIXL itself would choose for PyTorch.
+    """
+    loaded = [each for each in _VARIANTS if sys.modules.get(each)]
+    for variant in *loaded, f"nixl_cu{_cuda_of_pytorch()}", *_VARIANTS:
+        if folder := _folder_of(variant):
+            return folder.with_name(f".{variant}.mesonpy.libs") / "libnixl_capi.so"
     raise DeviceError('Fabric(network=) needs NIXL: pip install "peerlane[cluster]"')
 
 
-def ip_of(interface: str) -> str:
-    names = [name for _, name in socket.if_nameindex()]
-    if interface not in names:
-        raise ValueError(f"there is no network interface {interface!r}; choose one of {names}")
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
-        try:
-            reply = fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("40s", interface.encode()))
-        except OSError:  # it may have another kind of address
-            return socket.gethostname()
-    return socket.inet_ntoa(reply[20:24])
+def _cuda_of_pytorch() -> str:
+    """Returns the major version, without the seconds that importing PyTorch takes."""
+    if (folder := _folder_of("torch")) is None:
+        return ""
+    return str(runpy.run_path(str(folder / "version.py"))["cuda"]).split(".")[0]
 
 
-def _rate_of(interface: str) -> float:
-    """Returns an interface's GB/s. Many virtual ones name none."""
-    with contextlib.suppress(OSError, ValueError):
-        if (megabits := int(Path("/sys/class/net", interface, "speed").read_text())) > 0:
-            return megabits / 8000
-    return _USUAL_GB_PER_S
-
-
-def _rdma_adapter(interface: str) -> str | None:
-    """Returns UCX's name for the RDMA port behind an interface, if there is one."""
-    folder = Path("/sys/class/net", interface)
-    if set(os.environ.get("UCX_TLS", "all").split(",")) <= {"tcp", "cuda_copy", "self", "sm"}:
-        return None
-    with contextlib.suppress(OSError, ValueError):
-        for adapter in (folder / "device" / "infiniband").iterdir():
-            return f"{adapter.name}:{int((folder / 'dev_port').read_text()) + 1}"
-    return None
+def _folder_of(package: str) -> Path | None:
+    found = importlib.util.find_spec(package)
+    return Path(found.origin).parent if found and found.origin else None
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import itertools
 import math
@@ -9,11 +10,11 @@ import os
 import time
 import weakref
 from concurrent.futures import Future, InvalidStateError
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from peerlane._errors import PeerLostError
 from peerlane._native import View
-from peerlane._network.agent import Region
+from peerlane._network.agent import Region, Silence
 from peerlane._network.memory import RemoteMemory
 from peerlane._network.messages import Kind, Message
 from peerlane._network.server import Service
@@ -33,7 +34,7 @@ class RemoteRef:
 
     def __init__(self, peer: ClientSession) -> None:
         self.peer, self.number = peer, next(_numbers)
-        weakref.finalize(self, peer.node.soon, peer.send, Kind.DROP, self.number).atexit = False
+        weakref.finalize(self, peer.node.soon, peer.drop, self.number).atexit = False
 
     @property
     def has_lapsed(self) -> bool:
@@ -43,13 +44,23 @@ class RemoteRef:
     def call(self, service: Service, *arguments: Any, seconds: float = math.inf) -> Future[Any]:
         """Runs it there. Cancelling the future cancels that.
 
-        A peer that has been given up for silent is waited for no longer than `seconds`.
+        `seconds` is the longest that the service should take. A peer that is known to be silent
+        gets no more than that, and any other `network_timeout` more.
         """
         reply: Future[Any] = Future()
         request = self.number, service, arguments
         if not self.peer.node.soon(self.peer.call, reply, request, seconds):
             raise self.peer.error(CLOSED_HERE)
         return reply
+
+    async def acall(self, service: Service, *arguments: Any, seconds: float = math.inf) -> Any:
+        """Calls, and awaits the answer."""
+        return await asyncio.wrap_future(self.call(service, *arguments, seconds=seconds))
+
+    def tell(self, service: Service, *arguments: Any) -> None:
+        """Calls, and does not care what comes of it."""
+        with contextlib.suppress(PeerLostError):
+            self.call(service, *arguments, seconds=0)
 
     def ask(self, service: Service, *arguments: Any) -> Any:
         """Calls, and blocks for the answer."""
@@ -58,6 +69,12 @@ class RemoteRef:
     def view(self, region: Region, device: str) -> View:
         """Returns a view of memory that a service has lent. The view keeps this reference."""
         return self.peer.memory.view(self, region, device)
+
+
+class _Awaited(NamedTuple):
+    reply: Future[Any]
+    end_if_silent: float
+    end: float
 
 
 class ClientSession:
@@ -69,30 +86,33 @@ class ClientSession:
         self.memory = RemoteMemory(self)
         self.close_reason: str | None = None
         """Why it is gone for good."""
-        self._replies: dict[int, Future[Any]] = {}
-        self._is_silent = False
-        self._heard = self._pinged = time.monotonic()
-
-    @property
-    def is_awaited(self) -> bool:
-        return bool(self._replies) or self.memory.is_busy
+        self._replies: dict[int, _Awaited] = {}
+        self._dropped: list[int] = []
+        self._silence = Silence(node.agent, address.agent, node.timeout)
+        self._is_given_up = False
+        self._pinged = time.monotonic()
 
     def error(self, what: str) -> PeerLostError:
         return PeerLostError(f"the process at {self.address.name} {what}")
 
     def greet(self) -> None:
-        if self.node.connect(self.address):
+        if self.close_reason is None:
+            self.node.connect(self.address)
+            self.node.agent.core.attach(self.memory.network_queue, self.address.agent)
             self.send(Kind.HELLO, os.getpid(), self.node.address)
 
     def send(self, kind: Kind, number: int = 0, body: object = None) -> None:
         if self.close_reason is None:
-            self.node.send(self.address.agent, Message(kind, self.session, number, body))
+            self.node.send(self.address, Message(kind, self.session, number, body))
 
     def call(self, reply: Future[Any], body: object, seconds: float) -> None:
         if reply.cancelled():
             return
-        self.expect()
-        self._replies[number := next(_numbers)] = reply
+        number, timeout = next(_numbers), self.node.timeout
+        self._is_given_up = self._is_given_up and self._silence.is_long
+        patience = min(seconds, timeout) if self._is_given_up else timeout
+        start = time.monotonic()
+        self._replies[number] = _Awaited(reply, start + patience, start + max(seconds, 0) + timeout)
         reply.add_done_callback(
             lambda done: done.cancelled() and self.node.soon(self._recall, number)
         )
@@ -102,37 +122,30 @@ class ClientSession:
             self._settle(number, None, error)
         if self.close_reason:
             self._settle(number, None, self.error(self.close_reason))
-        elif self._is_silent and seconds < self.node.timeout:
-            self.node.loop.call_later(seconds, self._give_up, number)
+        elif patience < timeout:
+            self.node.loop.call_later(patience, self.watch)
 
-    def expect(self) -> None:
-        """Silence counts from the moment when something is first awaited."""
-        if not self.is_awaited:
-            self._heard = time.monotonic()
-
-    def note_life(self) -> None:
-        self._heard, self._is_silent = time.monotonic(), False
+    def drop(self, remote_ref: int) -> None:
+        self._dropped.append(remote_ref)
+        self._send_drops()
 
     def hear(self, message: Message) -> None:
-        self.note_life()
         if message.kind is Kind.REPLY:
             body = message.body
             self._settle(message.number, *((None, body) if isinstance(body, Exception) else body))
-        elif message.kind is Kind.PING:
-            self.send(Kind.PONG)
 
-    def watch(self, now: float) -> None:
-        timeout = self.node.timeout
-        # Even when idle: an end shows only in sending, and a process that has stalled must find
-        # signs of life when it goes on.
-        if now - self._pinged > timeout / 4:
+    def watch(self) -> None:
+        now, timeout, is_silent = time.monotonic(), self.node.timeout, self._silence.is_long
+        if now - self._pinged > timeout / 4:  # the peer may have forgotten this session
             self._pinged = now
-            self.send(Kind.PING, 0, self.node.address)
-        if self.is_awaited and now - self._heard > timeout:
-            self._is_silent = True
-            for number in list(self._replies):
-                self._give_up(number)
-            self.memory.give_up()
+            self.send(Kind.CLIENT_PING, 0, self.node.address)
+        for number, awaited in list(self._replies.items()):
+            if now >= (awaited.end_if_silent if is_silent else awaited.end):
+                self._is_given_up = is_silent
+                silence = f"has not answered for {timeout:g} s; try again when it is back"
+                self._settle(number, None, self.error(silence))
+                self.send(Kind.CANCEL, number)
+        self._send_drops()
 
     def end(self, close_reason: str) -> None:
         self.close_reason = close_reason
@@ -140,17 +153,19 @@ class ClientSession:
             self._settle(number, None, self.error(close_reason))
         self.memory.close()
 
-    def _give_up(self, number: int) -> None:
-        if self._is_silent and number in self._replies:
-            silence = f"has not answered for {self.node.timeout:g} s; try again when it is back"
-            self._settle(number, None, self.error(silence))
-            self.send(Kind.CANCEL, number)
+    def _send_drops(self) -> None:
+        """The peer has to keep its memory for as long as an abandoned write may land in it."""
+        has_abandoned_chunks = self.node.agent.core.has_abandoned_chunks
+        if self._dropped and not has_abandoned_chunks(self.memory.network_queue):
+            while self._dropped:
+                self.send(Kind.DROP, self._dropped.pop(0))
 
     def _recall(self, number: int) -> None:
         if self._replies.pop(number, None):
             self.send(Kind.CANCEL, number)
 
     def _settle(self, number: int, result: object, error: BaseException | None) -> None:
-        if reply := self._replies.pop(number, None):
+        if awaited := self._replies.pop(number, None):
+            reply = awaited.reply
             with contextlib.suppress(InvalidStateError):  # it has just been cancelled
                 reply.set_exception(error) if error else reply.set_result(result)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ from peerlane._sharing.offers import Ticket
 
 class Connection:
     def __init__(
-        self, ticket: Ticket, subject: str, attach: Service, identity: Callable[[], tuple[Any, ...]]
+        self, ticket: Ticket, subject: str, attach: Service, identity: Callable[[], Sequence[Any]]
     ) -> None:
         """Begins each new reference by calling `attach`, with the key and `identity()`."""
         rendezvous.check_version(ticket.version, subject)
@@ -53,6 +53,10 @@ class Connection:
     ) -> Steps[Any]:
         """The service keeps the deadline. Here it counts only for a host that is lost already."""
         reply = remote_ref.call(service, *arguments, seconds=deadline - time.monotonic())
+        return (yield from self.outcome(reply))
+
+    def outcome(self, reply: Future[Any]) -> Steps[Any]:
+        """Waits for the reply to a call, until this is closed."""
         self._replies.add(reply)
         try:
             self.check_open()

@@ -1,33 +1,38 @@
-"""The RPC messages that two processes exchange, in NIXL's notifications.
+"""The RPC messages that two processes exchange.
 
 A client calls, and a server answers. All that a client has been given belongs to one of its remote
 references, and is kept until it drops that reference or its session ends.
+
+Each message is signed with its receiver's secret, which only that process's `Address` carries.
 """
 
 import enum
+import hmac
 import io
 import pickle
 from typing import Any, NamedTuple
 
 from peerlane._errors import PeerlaneError
-from peerlane._sharing import rendezvous
 
-_GREETING = b"peerlane" + rendezvous.VERSION.to_bytes(4, "little")
+_SIGNATURE_BYTES = 32
 
 
 class Kind(enum.Enum):
-    # From a peer
+    # From a client
     HELLO = enum.auto()
     CALL = enum.auto()
     CANCEL = enum.auto()
     DROP = enum.auto()
+    CLIENT_PING = enum.auto()
     GOODBYE = enum.auto()
-    # To a peer
+    # From a server
     REPLY = enum.auto()
+    SERVER_PING = enum.auto()
     DISMISSAL = enum.auto()
-    # Either way
-    PING = enum.auto()
-    PONG = enum.auto()
+
+    @property
+    def is_from_client(self) -> bool:
+        return self.value < Kind.REPLY.value
 
 
 class Message(NamedTuple):
@@ -39,21 +44,30 @@ class Message(NamedTuple):
     body: Any = None
     """An error, if it could not be unpickled."""
 
-    def encode(self) -> bytes:
+    def encode(self, secret: bytes) -> bytes:
         head = self.kind.value, self.session, self.number
-        return _GREETING + pickle.dumps(head, 5) + pickle.dumps(self.body, 5)
+        content = pickle.dumps(head, 5) + pickle.dumps(self.body, 5)
+        return _signature(secret, content) + content
 
     @classmethod
-    def decode(cls, packet: bytes) -> "Message":
-        if not packet.startswith(_GREETING):
-            raise ValueError("it is not from this version of Peerlane")
-        (stream := io.BytesIO(packet)).seek(len(_GREETING))
-        kind, session, number = pickle.load(stream)
+    def decode(cls, packet: bytes, secret: bytes) -> "Message":
+        signature, content = packet[:_SIGNATURE_BYTES], packet[_SIGNATURE_BYTES:]
+        if not hmac.compare_digest(signature, _signature(secret, content)):
+            raise ValueError("its sender has no handle from this process")
+        kind, session, number = pickle.load(stream := io.BytesIO(content))
         try:
             body = pickle.load(stream)
         except Exception as error:  # somebody is waiting, and must be told
-            body = PeerlaneError(
-                f"what one host has sent cannot be unpickled on the other ({error!r}); "
-                "give both the same modules"
-            )
+            body = undecodable(error)
         return cls(Kind(kind), session, number, body)
+
+
+def undecodable(cause: Exception) -> PeerlaneError:
+    return PeerlaneError(
+        f"what one host has sent cannot be unpickled on the other ({cause!r}); give both the same "
+        "modules"
+    )
+
+
+def _signature(secret: bytes, content: bytes) -> bytes:
+    return hmac.new(secret, content, "sha256").digest()

@@ -7,7 +7,7 @@ import logging
 import math
 import numbers
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from peerlane._arrays.hazards import finish_transfers
 from peerlane._buffers.context import Context
@@ -34,7 +34,12 @@ class Network(Component):
     _context: Context | None = None
 
     def __init__(
-        self, interface: str, timeout: float = 10.0, *, logger: logging.Logger | None = None
+        self,
+        interface: str,
+        timeout: float = 10.0,
+        *,
+        names: Any = None,
+        logger: logging.Logger | None = None,
     ) -> None:
         global _node
         if not isinstance(interface, str):
@@ -61,6 +66,11 @@ class Network(Component):
             self._interface, self._timeout = interface, _node.timeout
             self._transport = _node.agent.transport
             _users.add(self)
+        try:
+            use_names(names)
+        except BaseException:
+            self.close()
+            raise
 
     def __repr__(self) -> str:
         return f"<Network on {self._interface}, over {self._transport}{', closed' * self._closed}>"
@@ -76,7 +86,7 @@ class Network(Component):
 
     @property
     def transport(self) -> str:
-        """Either "RDMA" or "TCP"."""
+        """It is "RDMA" if UCX has opened an adapter, and else "TCP"."""
         return self._transport
 
     def _release(self) -> None:
@@ -91,6 +101,22 @@ class Network(Component):
     def _abandon(self) -> None:
         if _node is not None and _users <= {self}:
             _node.is_in_haste = True
+
+
+def use_names(where: Any) -> None:
+    """Has the network, which must be on, enter and look up names there. None changes nothing."""
+    from peerlane._network.names import Names, checked
+
+    with _lock:
+        if where is None or _node is None:
+            return
+        if _node.names is None:
+            _node.names = Names(_node, where)
+        elif _node.names.where != checked(where):
+            raise ValueError(
+                f"a process has one network, and this one has names={_node.names.where!r}; give "
+                "the same, or close that fabric"
+            )
 
 
 def work_in(network: Network, context: Context) -> None:

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from peerlane._buffers.context import Context
 from peerlane._errors import PeerlaneError
-from peerlane._native import View
-from peerlane._network.agent import Region
+from peerlane._network.agent import Region, Registration, Silence
 from peerlane._network.messages import Kind, Message
 from peerlane._sharing.hosts import Address
 
@@ -34,34 +33,38 @@ class ReferenceState:
         """Whether closing the network should wait for the client."""
         self.cleanup = contextlib.ExitStack()
         self.used_at = time.monotonic()
+        self.writable: list[Registration] = []
+
+    @property
+    def node(self) -> Node:
+        return self.server_session.node
 
     @property
     def is_in_use(self) -> bool:
-        return time.monotonic() < self.used_at + self.server_session.node.timeout
+        return time.monotonic() < self.used_at + self.node.timeout
 
     @property
     def context(self) -> Context:
-        return self.server_session.node.context
+        return self.node.context
 
     def other(self, remote_ref: int) -> ReferenceState:
         return self.server_session.states[remote_ref]
 
-    def lend(self, view: View) -> Region:
-        """Lets the client read and write contiguous memory, until the reference ends."""
-        agent = self.server_session.node.agent
-        region = agent.register(view)
-        self.cleanup.callback(lambda _: agent.deregister(region), view)
-        return region
+    def lend(self, registration: Registration) -> Region:
+        """Lets the client write registered memory, which `thing` has to keep."""
+        self.writable.append(registration)
+        return registration.region
 
 
 class ServerSession:
-    """Silence frees nothing: a write that a cut link holds up will land when it is mended."""
+    """Silence frees nothing: a write that a cut link holds up will land when it is back."""
 
     def __init__(self, node: Node, session: int, address: Address, pid: int) -> None:
         self.node, self.session, self.address, self.pid = node, session, address, pid
         self.states: dict[int, ReferenceState] = {}
         self._calls: dict[int, tuple[int, asyncio.Task[None]]] = {}
-        self._heard = self._pinged = time.monotonic()
+        self.silence = Silence(node.agent, address.agent, node.timeout)
+        self._pinged = time.monotonic()
         self.is_missed = False
 
     @property
@@ -69,38 +72,39 @@ class ServerSession:
         return not self.is_missed and any(each.is_busy() for each in self.states.values())
 
     def hear(self, message: Message) -> None:
-        self._heard, self.is_missed = time.monotonic(), False
+        self.is_missed = False
         match message.kind:
             case Kind.CALL if isinstance(message.body, Exception):
                 self._send(Kind.REPLY, message.number, (None, message.body))
             case Kind.CALL:
                 remote_ref, service, arguments = message.body
                 state = self.states.setdefault(remote_ref, ReferenceState(self))
-                state.used_at = self._heard
+                state.used_at = time.monotonic()
                 answer = self._answer(message.number, state, service, arguments)
                 self._calls[message.number] = remote_ref, self.node.loop.create_task(answer)
             case Kind.CANCEL if message.number in self._calls:
                 self._calls.pop(message.number)[1].cancel()
             case Kind.DROP:
                 self._drop(message.number)
-            case Kind.PING:
-                self._send(Kind.PONG)
 
     def note_waiting_calls(self) -> None:
         """However long ago they began, their remote references are in use."""
         for remote_ref, _ in self._calls.values():
             self.states[remote_ref].used_at = time.monotonic()
 
-    def watch(self, now: float) -> None:
-        if now - self._pinged > self.node.timeout / 4:
+    def watch(self) -> None:
+        if (now := time.monotonic()) - self._pinged > self.node.timeout / 4:
             self._pinged = now
-            self._send(Kind.PING)  # which is also how the end of a connection shows
-        if now - self._heard > self.node.timeout:
+            self._send(Kind.SERVER_PING)  # the client may have forgotten this session
+        if self.silence.is_long:
             self._miss()
 
     def end(self, *, died: bool) -> None:
         if died:
             self._miss()
+            for state in self.states.values():
+                for registration in state.writable:
+                    registration.is_in_doubt = True
         for remote_ref in list(self.states):
             self._drop(remote_ref)
 
@@ -114,6 +118,7 @@ class ServerSession:
         for number in [number for number, call in self._calls.items() if call[0] == remote_ref]:
             self._calls.pop(number)[1].cancel()
         if state := self.states.pop(remote_ref, None):
+            state.writable.clear()  # before the memory
             state.cleanup.close()
             state.thing, state.on_silence, state.is_busy = None, None, bool
 
@@ -133,4 +138,4 @@ class ServerSession:
             self._send(Kind.REPLY, number, (None, PeerlaneError(repr(reply[1] or error))))
 
     def _send(self, kind: Kind, number: int = 0, body: object = None) -> None:
-        self.node.send(self.address.agent, Message(kind, self.session, number, body))
+        self.node.send(self.address, Message(kind, self.session, number, body))

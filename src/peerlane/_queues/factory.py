@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from peerlane._buffers.context import Context
 from peerlane._buffers.factory import P2PBufferFactory
@@ -19,6 +19,7 @@ from peerlane._channels.options import Destination, P2PMessageQueueOptions, Queu
 from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
+from peerlane._errors import PeerLostError, StaleHandleError
 from peerlane._native import Channel
 from peerlane._queues.local import LocalQueue
 from peerlane._queues.queue import P2PMessageQueue, close_with_readers, handle_of, reopen
@@ -224,13 +225,31 @@ def queues_of(factory: P2PMessageQueueFactory) -> list[P2PMessageQueue]:
 def open_queue(name: str, reader: int | None = None) -> P2PMessageQueue:
     """Attaches to the queue that a process of this user has made with this `name`.
 
+    It looks on this host, and then in the `names` of this process's network.
+
     For a broadcast, `reader` chooses a receiving end; without it, this is a sending one.
     """
     if not isinstance(name, str):
         raise TypeError(f"a queue's name is a string, not {name!r}")
-    (key, spec), fds = offers.look_up("queue", name)
+    try:
+        (key, spec), fds = offers.look_up("queue", name)
+    except StaleHandleError:
+        if not (hosts.network and hosts.network.names):
+            raise
+        return _open_on_another_host(name, reader, hosts.network, hosts.network.names)
     memory = file.adopt(key, fds)
     return reopen(P2PMessageQueue, memory, spec, None if reader is None else spec.reader(reader))
+
+
+def _open_on_another_host(
+    name: str, reader: int | None, network: hosts.Network, names: hosts.Names
+) -> P2PMessageQueue:
+    ticket, spec = names.look_up("queue", name)
+    number = None if reader is None else spec.reader(reader)
+    try:
+        return cast(P2PMessageQueue, network.reopen_queue(P2PMessageQueue, ticket, spec, number))
+    except PeerLostError as error:
+        raise StaleHandleError(f"the queue {name!r} is gone: {error}") from None
 
 
 def _options(options: Options, defaults: P2PMessageQueueOptions) -> P2PMessageQueueOptions:

@@ -139,6 +139,11 @@ class Pause:
 _NOTHING = Pause(0)
 
 
+def once(awaited: Waitable) -> Steps[None]:
+    """Makes one wait, which may end early."""
+    yield awaited
+
+
 def result_of(future: Future[_Result], awaited: str, deadline: float = math.inf) -> Steps[_Result]:
     """Waits for a future. A wait that ends early, in any way, cancels it."""
     try:
@@ -156,6 +161,43 @@ def calling(function: Callable[..., _Result], *arguments: object) -> Steps[_Resu
     call = _Call(functools.partial(function, *arguments))
     yield call
     return cast(_Result, call.outcome.result())
+
+
+async def in_a_thread(function: Callable[..., _Result], *arguments: object) -> _Result:
+    """Awaits a call that blocks. Unlike asyncio's executor, it works while the process exits."""
+    return await suspend(calling(function, *arguments))
+
+
+class Event:
+    """Happens once, and wakes the threads and tasks that wait for it."""
+
+    def __init__(self) -> None:
+        self._flag, self._wakes = threading.Event(), set[Wake]()
+
+    def set(self) -> None:
+        self._flag.set()
+        for wake in list(self._wakes):
+            wake()
+
+    def within(self, seconds: float) -> Waitable:
+        return _EventSet(self._flag, self._wakes, seconds)
+
+
+@dataclass(slots=True)
+class _EventSet:
+    flag: threading.Event
+    wakes: set[Wake]
+    seconds: float
+
+    def block(self, seconds: float) -> None:
+        self.flag.wait(min(seconds, SIGNAL_SECONDS))
+
+    def watch(self, wake: Wake) -> bool:
+        self.wakes.add(wake)
+        return not self.flag.is_set()
+
+    def unwatch(self, wake: Wake) -> None:
+        self.wakes.discard(wake)
 
 
 class Turns:

@@ -2,6 +2,7 @@
 
 import functools
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -22,6 +23,8 @@ class Address:
     agent: str
     metadata: bytes = field(repr=False)
     checksum: int = field(repr=False)
+    secret: bytes = field(default=b"", repr=False)
+    """The process reads no message that has not been signed with it."""
 
     def check(self) -> None:
         """NIXL is given only what it has made."""
@@ -29,10 +32,29 @@ class Address:
             raise StaleHandleError(f"the handle from {self.name} is damaged; ask for it again")
 
 
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+class Names(Protocol):
+    """Where the processes of all hosts enter what has a name. Its calls block."""
+
+    def enter(self, kind: str, name: str, value: object, is_live: Callable[[], bool]) -> Closable:
+        """Keeps the name until the result is closed or dropped, or `is_live` says no."""
+
+    def look_up(self, kind: str, name: str) -> Any: ...
+
+
 class Network(Protocol):
     """What the layers below `_network` need of it."""
 
     address: Address
+
+    @property
+    def names(self) -> Names | None: ...
+
+    def link_ranks(self, own: Any, place: Any, handle: Any) -> Any:
+        """Returns a rank's `Link` to those on other hosts."""
 
     def remote_ref(self, address: Address) -> Any:
         """Returns a new remote reference on the process at `address`."""
@@ -49,6 +71,10 @@ class Network(Protocol):
 
 network: Network | None = None
 """This process's, while some fabric has it on."""
+
+
+def names() -> Names | None:
+    return network.names if network else None
 
 
 def this_host() -> str:

@@ -13,9 +13,11 @@ import numpy as np
 from peerlane._arguments import MIB
 from peerlane._arrays import views
 from peerlane._arrays.buffer import is_streaming, view_of
+from peerlane._arrays.foreign import Several
+from peerlane._devices.device import remote_among
 from peerlane._devices.host import host_device
 from peerlane._memory.pools import Pools
-from peerlane._native import Blocks, Part, View, block_part, range_part, runs_part
+from peerlane._native import Blocks, Part, View, block_part, joined_part, range_part, runs_part
 from peerlane._transfer import checks
 from peerlane._transfer.blocks import BlockRequest
 from peerlane._transfer.bundles import LOOSE, Bundle, Numbers, Starts
@@ -25,6 +27,7 @@ from peerlane._transfer.strategy import StrategyLike, TransferStrategy
 
 _WINDOW = 4 * MIB  # the scratch memory of a contiguous copy onto itself
 _MANY_RUNS = 16  # from one file. They share a part, where fewer get one each
+_SHORTEST_JOINED_RUN = 256  # a joined part lists each run
 _MOST_CACHED = 32 * MIB  # beyond this, scratch memory goes back to the system after its transfer
 
 
@@ -123,6 +126,10 @@ class PartBuilder:
             deliveries.append(
                 block_part(route, source, target, source_axis, target_axis, blocks, placed, count)
             )
+        if deliveries[1:] and not gathers and _are_small_and_remote(request, deliveries):
+            sources = Several([each.source_owner for each in deliveries])
+            targets = Several([each.target_owner for each in deliveries])
+            deliveries = [joined_part(deliveries, sources, targets)]
         return _in_sequence(gathers, deliveries)
 
     def for_pairs(
@@ -189,6 +196,26 @@ class PartBuilder:
         pooled = counts.allocated_bytes - counts.pinned_bytes + nbytes <= _MOST_CACHED
         memory = view_of(pool.allocate(nbytes, pooled=pooled))
         return views.dense(memory, like.dtype, shape)
+
+
+def _are_small_and_remote(request: BlockRequest, parts: list[Part]) -> bool:
+    """Tells whether layers should share chunks, since each costs a round trip to another host."""
+    route = parts[0].route
+    if not (far := remote_among(*route.ends)) or any(each.route is not route for each in parts):
+        return False
+    for source, target, source_axis, target_axis, block_shape in request.layers:
+        nbytes = len(request.taken.array) * math.prod(block_shape) * source.dtype.itemsize
+        rows = (
+            math.prod(source.shape[source_axis + 1 :]),
+            math.prod(target.shape[target_axis + 1 :]),
+        )
+        shortest = min(min(rows) * source.dtype.itemsize, source.run, target.run)
+        is_plain = (
+            source.fd < 0 and target.fd < 0 and target.managed == request.layers[0][1].managed
+        )
+        if not (is_plain and 0 < nbytes < far.slot_size and shortest >= _SHORTEST_JOINED_RUN):
+            return False
+    return True
 
 
 def _with_files(taken: Starts) -> tuple[Numbers, list[View]]:

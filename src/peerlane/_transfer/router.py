@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence, Set
 
 from peerlane import _native
 from peerlane._arguments import KIB, MIB
-from peerlane._arrays.foreign import Foreign
+from peerlane._arrays.foreign import Foreign, Landing
 from peerlane._devices import pinning
 from peerlane._devices.device import Device
 from peerlane._errors import ClosedError, DeviceError, OutOfMemoryError
@@ -213,6 +213,8 @@ class Router:
             kind is TransferKind.HOST_STAGED or not direct or through_file or request.arrays.packs
         )
         staged |= request.arrays.pageable and kind is not TransferKind.DIRECT
+        if request.arrays.lands:
+            staged, kind, reason = False, TransferKind.DIRECT, "the other host writes the target"
         staging_kinds = staging_kinds_between(*ends, through_file=through_file) if staged else []
         with self._lock:
             self.start(with_gpus=has_gpu(ends))
@@ -241,7 +243,8 @@ def _needs_staging(arrays: Arrays) -> bool:
 def _examine(source: View, target: View) -> Arrays:
     taken, placed = source.device.capabilities, target.device.capabilities
     if taken.remote or placed.remote:
-        return Arrays(has_file=source.fd >= 0 or target.fd >= 0, remote=True)
+        lands = type(target.owner) is Landing
+        return Arrays(has_file=source.fd >= 0 or target.fd >= 0, remote=True, lands=lands)
     source_on_host = taken.host_accessible
     if source_on_host != placed.host_accessible:
         array, on_gpu = (source, target) if source_on_host else (target, source)

@@ -71,6 +71,8 @@ class Arrays(NamedTuple):
     """One is another library's, on a GPU."""
     remote: bool = False
     """One is on another host."""
+    lands: bool = False
+    """That host writes the other itself."""
 
 
 class Request(NamedTuple):
@@ -124,8 +126,8 @@ class RouteBuilder:
         )
         path, paced = self._describe(links), any(map(self._machine.wires, links))
         natural, meter = HOST_CHUNK_SIZE, None
-        if request.arrays.remote:
-            natural = staging_kinds[0].slot_size
+        if far := remote_among(*ends):
+            natural = far.slot_size
         elif paced or not on_host(ends):
             least = _SMALLEST_PACED_CHUNK if paced else 2 * MIB
             rate = path.gb_per_s * 1e9

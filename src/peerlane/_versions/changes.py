@@ -1,5 +1,6 @@
 """What differs between two versions, as runs within the shards."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -71,6 +72,18 @@ class Changes(NamedTuple):
         copied = [each.copied for each in several] or [Runs(*np.zeros((3, 0), np.int64))]
         deltas = [delta for each in several for delta in each.deltas]
         return cls(deltas, Runs.union(copied))
+
+    @classmethod
+    def of_ranks(cls, manifest: Manifest, each: Sequence["Changes | None"]) -> "Changes":
+        """Joins the changes of all ranks. A rank that has none may have changed anything."""
+        stored, edges = manifest.stored, [*manifest.firsts, len(manifest.aliases)]
+        of_ranks = [
+            changes.shifted(first)
+            if changes
+            else Changes([], Runs.whole(manifest, stored[(first <= stored) & (stored < stop)]))
+            for changes, (first, stop) in zip(each, itertools.pairwise(edges), strict=True)
+        ]
+        return cls.in_turn(of_ranks)
 
     def shifted(self, first: int) -> "Changes":
         """Numbers a rank's shards as among those of all ranks."""

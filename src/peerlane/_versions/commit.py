@@ -13,7 +13,7 @@ from peerlane._versions.hints import keys_to
 from peerlane._versions.manifest import Manifest
 from peerlane._versions.progress import Progress
 from peerlane._versions.ranks import Ranks, named
-from peerlane._versions.slot import Stamp, Table, Version, read_blob
+from peerlane._versions.slot import Slot, Stamp, Table, Version, read_blob
 
 
 class Committer:
@@ -100,11 +100,13 @@ class Committer:
 
     def is_elsewhere(self, key: object) -> bool:
         """Tells whether a key of `changed` may be another rank's."""
-        return None in self._ranks.slots or key in self._keys_of_others
+        return None in self._ranks.slots or self._ranks.span_hosts or key in self._keys_of_others
 
     @functools.cached_property
     def _keys_of_others(self) -> set[object]:
-        others = [slot for slot in self._ranks.slots if slot and slot is not self._slot]
+        others = [
+            slot for slot in self._ranks.slots if isinstance(slot, Slot) and slot is not self._slot
+        ]
         tables = filter(None, (block(slot.table()) for slot in others))
         pickles = {read_blob(table.manifest)[0][0] for table in tables}
         return {key for each in pickles for key in keys_to(pickle.loads(each).paths)}
@@ -130,7 +132,8 @@ class Committer:
         if self._ranks.failure:
             raise self._ranks.failure
         if seen.ending(step):
-            self._ranks.leave()
+            if not self._ranks.has_silent_rank:  # which may come back
+                self._ranks.leave()
             seen.raise_ending(step)
 
     def _check_number(self, seen: Progress, stamp: Stamp) -> None:

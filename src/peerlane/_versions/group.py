@@ -1,13 +1,14 @@
 """`Group`: the slots of all ranks of a publisher, from which a subscriber takes whole versions."""
 
+import abc
 import contextlib
 import dataclasses
 import itertools
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 from peerlane._channels.channel import LOCK_SECONDS, STOPPED_HOLDER
 from peerlane._channels.file import ChannelFile
@@ -41,10 +42,13 @@ class Held(NamedTuple):
     """A whole version, whose snapshots stay as they are while this lives."""
 
     group: "Group"
+    slots: list[Slot]
     parts: list[Version]
-    """One for each rank."""
+    """One for each slot."""
     pins: list[object]
     """They let others find it by its number, too."""
+    wanted: object = None
+    """What it has been fetched for, if it comes from another host."""
 
     @property
     def number(self) -> int:
@@ -57,7 +61,7 @@ class Held(NamedTuple):
 
     def snapshot(self, *, private: bool = False) -> Bundle:
         """Returns views of its blocks. With `private`, those on the host are copy-on-write."""
-        ends = zip(self.group.slots, self.parts, strict=True)
+        ends = zip(self.slots, self.parts, strict=True)
         blocks = [(slot, block) for slot, part in ends for block in part.blocks]
         listed = zip(blocks, self.group.devices, self.group.manifest.block_sizes, strict=True)
         return Bundle([slot.view(block, on, size, private) for (slot, block), on, size in listed])
@@ -68,41 +72,62 @@ class Held(NamedTuple):
         found = [part.changes_since(number) for part in self.parts]
         if len(found) == 1 or not any(found):
             return found[0]
-        stored, edges = manifest.stored, [*manifest.firsts, len(manifest.aliases)]
-        of_ranks = [
-            changes.shifted(first)
-            if changes
-            else Changes([], Runs.whole(manifest, stored[(first <= stored) & (stored < stop)]))
-            for changes, (first, stop) in zip(found, itertools.pairwise(edges), strict=True)
-        ]
-        return Changes.in_turn(of_ranks)
+        return Changes.of_ranks(manifest, found)
 
 
-class Group:
+class Group(abc.ABC):
     """All ranks of one run of a publisher, as a subscriber sees them."""
 
+    name: str | None
+    identity: str
+    """Tells the run from all others."""
     manifest: Manifest
     devices: list[Device]
     """Those of the manifest's places."""
-    _seat: Seat | None = None
+    bytes_fetched = 0
+    """From other hosts."""
 
-    def __init__(
-        self, files: Sequence[ChannelFile | None], spec: Spec, info: SubscriberInfo
-    ) -> None:
-        self.name, self._info = spec.options.name, info
-        if missing := [rank for rank, memory in enumerate(files) if memory is None]:
-            raise NotUpError(
-                f"the publisher {self.name!r} still lacks {ranks.named(missing)} of {len(files)}; "
-                "start all its ranks, or subscribe with wait="
-            )
-        self.slots = [Slot(memory, spec, Role.RECEIVES, "Subscriber") for memory in files if memory]
-        self.identity = self.slots[0].endpoint.file.key
-
+    @abc.abstractmethod
     def connect(self) -> Steps[None]:
         """Reads the manifest, and signs in."""
-        tables = yield from self._tables(math.inf)
-        self.manifest = Manifest.join([read_blob(table.manifest)[0] for table in tables])
-        self.report(self._info.version)
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    @abc.abstractmethod
+    def report(self, version: int) -> None:
+        """Tells the publisher which version this subscriber has."""
+
+    @abc.abstractmethod
+    def ask_for_deltas(self) -> None: ...
+
+    @abc.abstractmethod
+    def recall(self, seconds: float = 0) -> None:
+        """Lets the publisher reuse the snapshots on GPUs whose arrays have been dropped."""
+
+    @abc.abstractmethod
+    def want(self, runs: Callable[[int], Runs]) -> None:
+        """Says that only some bytes are read. `runs` is as `Reading.source_runs`."""
+
+    @abc.abstractmethod
+    def suffices(self, held: Held) -> bool:
+        """Tells whether a version that has been taken has all that is wanted now."""
+
+    @abc.abstractmethod
+    def ending(self, deadline: float) -> Steps[Exception | None]:
+        """Returns why there will be no further version, if so."""
+
+    @abc.abstractmethod
+    def is_fetched(self, number: int, deadline: float) -> Steps[bool]:
+        """Tells whether any subscriber holds this version by `fetch`."""
+
+    @abc.abstractmethod
+    def latest(self, least: int = 0, deadline: float = math.inf) -> Steps[Stamp]:
+        """Waits until the latest whole version is at least `least`, and returns it."""
+
+    @abc.abstractmethod
+    def take(self, least: int, exactly: bool, pinned: bool, deadline: float) -> Steps[Held]:
+        """Waits as `latest` does, and holds that version, or with `exactly` version `least`."""
 
     def find_devices(self) -> None:
         try:
@@ -113,97 +138,130 @@ class Group:
                 f'({error}); make that visible, or publish with snapshot_device="cpu"'
             ) from None
 
-    def close(self) -> None:
-        self._seat = None
-        for slot in self.slots:
-            slot.close()
+    @abc.abstractmethod
+    def _versions(self, deadline: float) -> Steps[Sequence[Mapping[int, Any]]]:
+        """Holds the versions that each rank keeps. They are by step, and have a `stamp`."""
 
-    @property
-    def bytes_fetched(self) -> int:
-        """From another host."""
-        return 0
+    @abc.abstractmethod
+    def _is_pinned(self, version: Any) -> bool:
+        """Tells whether one of rank 0's versions is pinned."""
 
-    def report(self, version: int) -> None:
-        """Tells the publisher which version this subscriber has."""
-        if self._seat and self._seat.process == os.getpid():
-            return self._seat.report(version)
-        if self._seat:  # it has been forked
-            self._info = SubscriberInfo.here(self._info.label)
-        self._seat = Seat(self.slots[0], dataclasses.replace(self._info, version=version))
-        return None
+    @abc.abstractmethod
+    def _pin(self, step: int) -> Steps[object | None]:
+        """Has all ranks keep a version while the result lives. It is None if one has not."""
 
-    def recall(self, seconds: float = 0) -> None:
-        for slot in self.slots:
-            slot.recall(seconds)
-
-    def ask_for_deltas(self) -> None:
-        for slot in self.slots:
-            slot.ask_for_deltas()
-
-    def ending(self) -> Exception | None:
-        """Returns why there will be no further version, if so."""
-        return Progress(self.slots).ending()
-
-    def is_fetched(self, number: int, deadline: float) -> Steps[bool]:
-        """Tells whether any subscriber holds this version by `fetch`."""
-        steps = (yield from self._tables(deadline))[0].versions.items()
-        return any(v.stamp.number == number and self.slots[0].is_pinned(s) for s, v in steps)
-
-    def latest(self, least: int = 0, deadline: float = math.inf) -> Steps[Stamp]:
-        """Waits until the latest whole version is at least `least`, and returns it."""
-
-        def attempt(seen: Progress) -> Stamp | None:
-            if seen.whole.number >= least:
-                return seen.whole
-            # A rank may have completed a version between the look at it and the look at the end.
-            if seen.ending() and Progress(self.slots).whole == seen.whole:
-                seen.raise_ending()
-            return None
-
-        if stamp := (yield from progress.until(self.slots, self.slots[0], attempt, deadline)):
-            return stamp
-        raise TimeoutError(f"no version after {Progress(self.slots).whole.number} came in time")
-
-    def take(self, least: int, exactly: bool, pinned: bool, deadline: float) -> Steps[Held]:
-        """Waits as `latest` does, and holds that version; or with `exactly`, the version `least`.
+    def _choose(
+        self, first: Stamp, least: int, exactly: bool, pinned: bool, deadline: float
+    ) -> Steps[tuple[list[Any], list[object]]]:
+        """Returns the parts of the version that `take` is for, and their pins, after `latest`.
 
         The tables are read one by one, so a fast trainer can retire a version in between. Each such
         miss pins a step twice as far ahead, so that the subscriber soon gets there first.
         """
-        pins: dict[int, list[Lease]] = {}
-        first = newest = yield from self.latest(least, deadline)
-        give_up = max(deadline, time.monotonic() + LOCK_SECONDS)
+        pins: dict[int, object] = {}
+        newest, give_up = first, max(deadline, time.monotonic() + LOCK_SECONDS)
         for misses in itertools.count():
-            tables = yield from self._tables(deadline)
+            tables = yield from self._versions(deadline)
             common = [
                 version.stamp
-                for step, version in tables[0].versions.items()
-                if step <= newest.step and all(step in table.versions for table in tables)
+                for step, version in tables[0].items()
+                if step <= newest.step and all(step in table for table in tables)
             ]
             if exactly and newest.number != least:
-                is_pinned = self.slots[0].is_pinned
-                if not (fit := [s for s in common if s.number == least and is_pinned(s.step)]):
+                fit = [
+                    s for s in common if s.number == least and self._is_pinned(tables[0][s.step])
+                ]
+                if not fit:
                     raise gone(least, newest.number)
             else:
                 fit = [s for s in common if s >= first and (s.number == least or not exactly)]
             if ready := [stamp.step for stamp in fit if stamp.step in pins or not pinned]:
-                parts = [table.versions[max(ready)] for table in tables]
-                return Held(self, parts, [pins[max(ready)]] if pinned else [])
+                return [table[max(ready)] for table in tables], [pins[max(ready)]] if pinned else []
             del tables
             for step in {max(fit, default=newest).step, newest.step + min(2**misses - 1, 1024)}:
-                leases = list[Lease]()
-                if all(slot.pin(step, leases) for slot in self.slots):
-                    pins[step] = leases
+                if (pin := (yield from self._pin(step))) is not None:
+                    pins[step] = pin
             if misses > 1:
                 if time.monotonic() > give_up:
                     raise TimeoutError(STOPPED_HOLDER)
                 yield Pause(1e-3)
-            newest = Progress(self.slots).whole
+            newest = yield from self.latest()
         raise AssertionError
+
+
+class LocalGroup(Group):
+    """A publisher whose ranks are all on this host."""
+
+    _seat: Seat | None = None
+
+    def __init__(self, files: list[ChannelFile | None], spec: Spec, info: SubscriberInfo) -> None:
+        self.name, self._info = spec.options.name, info
+        found = ranks.all_up(files, self.name)
+        self._slots = [Slot(memory, spec, Role.RECEIVES, "Subscriber") for memory in found]
+        self.identity = ranks.identity_of(found[0])
+
+    def connect(self) -> Steps[None]:
+        tables = yield from self._tables(math.inf)
+        self.manifest = Manifest.join([read_blob(table.manifest)[0] for table in tables])
+        self.report(self._info.version)
+
+    def close(self) -> None:
+        self._seat = None
+        for slot in self._slots:
+            slot.close()
+
+    def report(self, version: int) -> None:
+        if self._seat and self._seat.process == os.getpid():
+            return self._seat.report(version)
+        if self._seat:  # it has been forked
+            self._info = SubscriberInfo.here(self._info.label)
+        self._seat = Seat(self._slots[0], dataclasses.replace(self._info, version=version))
+        return None
+
+    def recall(self, seconds: float = 0) -> None:
+        for slot in self._slots:
+            slot.recall(seconds)
+
+    def ask_for_deltas(self) -> None:
+        for slot in self._slots:
+            slot.ask_for_deltas()
+
+    def want(self, runs: Callable[[int], Runs]) -> None:
+        pass
+
+    def suffices(self, held: Held) -> bool:
+        return True
+
+    def ending(self, deadline: float) -> Steps[Exception | None]:
+        yield from ()
+        return Progress(self._slots).ending()
+
+    def is_fetched(self, number: int, deadline: float) -> Steps[bool]:
+        versions = (yield from self._versions(deadline))[0].values()
+        return any(each.stamp.number == number and self._is_pinned(each) for each in versions)
+
+    def latest(self, least: int = 0, deadline: float = math.inf) -> Steps[Stamp]:
+        return progress.latest(self._slots, least, deadline)
+
+    def take(self, least: int, exactly: bool, pinned: bool, deadline: float) -> Steps[Held]:
+        first = yield from self.latest(least, deadline)
+        chosen = yield from self._choose(first, least, exactly, pinned, deadline)
+        return Held(self, self._slots, *chosen)
+
+    def _versions(self, deadline: float) -> Steps[list[dict[int, Version]]]:
+        return [table.versions for table in (yield from self._tables(deadline))]
+
+    def _is_pinned(self, version: Version) -> bool:
+        return self._slots[0].is_pinned(version.stamp.step)
+
+    def _pin(self, step: int) -> Steps[object | None]:
+        yield from ()
+        leases = list[Lease]()
+        return leases if all(slot.pin(step, leases) for slot in self._slots) else None
 
     def _tables(self, deadline: float) -> Steps[list[Table]]:
         tables = []
-        for slot in self.slots:
+        for slot in self._slots:
             table = yield from slot.table(deadline)
             assert table is not None  # a rank makes its first before it can be found
             tables.append(table)
@@ -220,15 +278,22 @@ def gone(asked: int, latest: int) -> VersionGoneError:
 def find(source: str | PublisherHandle, info: SubscriberInfo, patience: float) -> Group:
     """Opens the slots that a name or a handle leads to. The caller has to `connect` them."""
     if isinstance(source, str):
-        (listed, spec), fds = offers.look_up("publisher", source, patience)
+        try:
+            (found, spec), fds = offers.look_up("publisher", source, patience)
+        except StaleHandleError:
+            if (names := hosts.names()) is None:
+                raise
+            found = names.look_up("publisher", source)
     elif not isinstance(source, PublisherHandle):
         raise TypeError(f"subscribe to a name or a publisher's .handle, not to {source!r}")
     elif source.ticket.is_remote:
-        network = hosts.network_to(source.ticket.address, "the publisher")
-        return cast(Group, network.open_group(source, info))
+        found = source
     else:
-        (listed, fds), spec = source.ticket.redeem("a publisher"), source.spec
-    return Group(ranks.open_files(listed, fds), spec, info)
+        (found, fds), spec = source.ticket.redeem("a publisher"), source.spec
+    if isinstance(found, PublisherHandle):
+        network = hosts.network_to(found.ticket.address, "the publisher, or one of its ranks,")
+        return cast(Group, network.open_group(found, info))
+    return LocalGroup(ranks.open_files(found, fds), spec, info)
 
 
 def connected(group: Group) -> Steps[Group]:

@@ -64,6 +64,8 @@ class Manifest:
     relations: Relations = field(default_factory=dict)
     firsts: list[int] = field(default_factory=lambda: [0])
     """The number of each rank's first shard."""
+    is_remote: bool = False
+    """All readers then take the first of equal shards, so that their host fetches only that one."""
 
     @classmethod
     def of(cls, nest: Nest, dtypes: Sequence[DType], homes: Sequence[Device]) -> "Manifest":
@@ -141,10 +143,6 @@ class Manifest:
             firsts,
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Leaves out what has been derived, which another host is not to take on trust."""
-        return Manifest, (self.keys, *self.packed()[1], self.firsts)
-
     # For each shard
 
     @functools.cached_property
@@ -158,6 +156,10 @@ class Manifest:
     @functools.cached_property
     def stored(self) -> Numbers:
         return np.flatnonzero(self.aliases == np.arange(len(self.aliases)))
+
+    def distinct(self) -> Numbers:
+        """Returns the shards that do not have the same box as an earlier one."""
+        return np.unique(np.vstack(self.boxes), axis=1, return_index=True)[1]
 
     def name(self, shard: int) -> str:
         return name(self.keys.paths[self.boxes.keys[shard]])

@@ -12,7 +12,7 @@ from typing import TypeVar
 from peerlane._errors import PeerlaneError, PeerLostError, ShutDown
 from peerlane._native import Role
 from peerlane._runtime.waiting import Steps
-from peerlane._versions.slot import Slot, Stamp, Status
+from peerlane._versions.slot import AnySlot, Stamp, Status
 
 _Result = TypeVar("_Result")
 
@@ -20,7 +20,7 @@ _Result = TypeVar("_Result")
 class Progress:
     """One look at the slots. Those of ranks that have not started are None."""
 
-    def __init__(self, slots: Sequence[Slot | None]) -> None:
+    def __init__(self, slots: Sequence[AnySlot | None]) -> None:
         self._slots = slots
         self.statuses = [slot.status() if slot else Status() for slot in slots]
         self.whole: Stamp = max(each.whole for each in self.statuses)
@@ -51,7 +51,7 @@ class Progress:
                     return ShutDown(f"{who} has closed, and {last}")
             elif slot and not slot.has_publisher() and slot.status() == status:
                 return PeerLostError(
-                    f"{who} (process {status.pid}) was killed, and {last}; its ranks must publish "
+                    f"{who} (process {status.pid}) {slot.FATE}, and {last}; its ranks must publish "
                     "anew, and reconnect=True has subscribers follow them"
                 )
         return None
@@ -64,15 +64,31 @@ class Progress:
             finally:  # or a cycle would keep the run's snapshots until a garbage collection
                 del ending
 
-    def slowest(self) -> Slot | None:
+    def slowest(self) -> AnySlot | None:
         """Returns a slot whose status has to change before another version is whole."""
         ranks = range(len(self._slots))
         return self._slots[min(ranks, key=lambda rank: self.statuses[rank].passed.step)]
 
 
+def latest(slots: Sequence[AnySlot], least: int, deadline: float) -> Steps[Stamp]:
+    """Waits until the latest whole version is at least `least`, and returns it."""
+
+    def attempt(seen: Progress) -> Stamp | None:
+        if seen.whole.number >= least:
+            return seen.whole
+        # A rank may have completed a version between the look at it and the look at the end.
+        if seen.ending() and Progress(slots).whole == seen.whole:
+            seen.raise_ending()
+        return None
+
+    if stamp := (yield from until(slots, slots[0], attempt, deadline)):
+        return stamp
+    raise TimeoutError(f"no version after {Progress(slots).whole.number} came in time")
+
+
 def until(
-    slots: Sequence[Slot | None],
-    own: Slot,
+    slots: Sequence[AnySlot | None],
+    own: AnySlot,
     attempt: Callable[[Progress], _Result | None],
     deadline: float = math.inf,
 ) -> Steps[_Result | None]:

@@ -234,7 +234,7 @@ class Publisher(Component):
         spare.stamp = stamp
         self._check_open()
         del latest, base  # or their snapshot would not count as free
-        fresh = Version(stamp, spare.blocks, notes, history)
+        fresh = Version(stamp, spare.blocks, notes, history, spare.number)
         is_whole = yield from self._committer.commit(fresh, deadline)
         self._versions += 1
         self._snapshots.drop_surplus(has_spare=not is_whole)

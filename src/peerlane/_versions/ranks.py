@@ -2,6 +2,8 @@
 
 Each rank serves a name of its own, and then greets all others. So of any two, the later one greets
 the earlier, and they swap their slots' descriptors. Any rank can then give out all slots.
+
+Ranks on other hosts are known through a `Link`, if the network has `names`.
 """
 
 import contextlib
@@ -11,19 +13,21 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from peerlane._arguments import at_least
 from peerlane._arrays import dtensors
 from peerlane._channels import file
 from peerlane._channels.options import Spec
-from peerlane._errors import ClosedError, PeerLostError, starting_threads
+from peerlane._errors import ClosedError, NotUpError, PeerLostError, starting_threads
 from peerlane._native import Role
-from peerlane._runtime.waiting import Pause, Steps
-from peerlane._sharing import offers, rendezvous
+from peerlane._runtime.waiting import Pause, Steps, calling
+from peerlane._sharing import hosts, offers, rendezvous
 from peerlane._sharing.offers import Offer, Ticket
-from peerlane._sharing.rendezvous import Server
-from peerlane._versions.slot import Slot
+from peerlane._versions.progress import Progress
+from peerlane._versions.slot import AnySlot, RemoteSlot, Slot, Status
+
+_Found = TypeVar("_Found")
 
 _GREETING_SECONDS = 0.5  # after which `publish` leaves a rank that is stopped to answer later
 
@@ -66,43 +70,101 @@ class Place(NamedTuple):
         return cls(int(rank), int(ranks), str(run))
 
 
+class Link(Protocol):
+    """Exchanges a rank's status with those on other hosts, and keeps their slots up to date."""
+
+    first_handle: PublisherHandle | None
+    """Rank 0's, once it is known. Subscribers reach all ranks through that one."""
+    is_looking: bool
+    """Whether its first attempt to find rank 0 is still under way."""
+
+    def report(self, status: Status) -> None: ...
+
+
 class Ranks(Offer):
     """The slots of all ranks, as one of them knows them."""
 
+    link: Link | None = None
+
     def __init__(self, own: Slot, place: Place | None, first: int) -> None:
         """Prepares to meet the others, whose first version must have the number `first` too."""
-        super().__init__()
-        self.own, self._place, self._first = own, place, first
+        super().__init__(identity_of(own.endpoint.file))
+        self.own, self._place, self.first = own, place, first
         self.rank, count, _ = place or (0, 1, "")
-        self.slots: list[Slot | None] = [own if n == self.rank else None for n in range(count)]
+        self.slots: list[AnySlot | None] = [own if n == self.rank else None for n in range(count)]
         self.failure: Exception | None = None
         """What a greeting has met with."""
         self._spec, self._process = own.endpoint.spec, os.getpid()
-        self.lock, self._servers = threading.RLock(), list[Server]()
+        self.lock, self._servers = threading.RLock(), list[hosts.Closable]()
         self._has_left = False
         own.endpoint.before_leaving = self._mark_closed
 
+    @property
+    def span_hosts(self) -> bool:
+        return any(isinstance(slot, RemoteSlot) for slot in self.slots)
+
+    @property
+    def has_silent_rank(self) -> bool:
+        return any(isinstance(s, RemoteSlot) and not s.has_publisher() for s in self.slots)
+
     def announce(self) -> Steps[PublisherHandle]:
-        if (name := self._spec.options.name) and self._place:
+        name, handle = self._spec.options.name, PublisherHandle(self.ticket(self), self._spec)
+        if name and self._place:
             self._serve_own_name()
         if name and self.rank == 0:
             self._servers.append(self.serve("publisher", name, self._spec))
+        if name and (network := hosts.network) and network.names:
+            if self._place and self._place.ranks > 1:
+                self.link = link = network.link_ranks(self, self._place, handle)
+                self.own.on_status = link.report
+            if self.rank == 0:
+                entry = "publisher", name, handle, self.is_running
+                self._servers.append((yield from calling(network.names.enter, *entry)))
         if name and self._place:
             yield from self._greet_all()
-        return PublisherHandle(self.ticket(self), self._spec)
+        return handle
 
     @contextlib.contextmanager
     def answer(self) -> Iterator[tuple[object, list[int]]]:
-        """Gives what `open_files` takes."""
+        """Gives what `open_files` takes; or if the ranks are on several hosts, rank 0's handle."""
+        if self.span_hosts and self.link:
+            yield self.link.first_handle, []
+            return
         try:
-            files = self.files()
+            files = [slot.endpoint.file if isinstance(slot, Slot) else None for slot in self.slots]
         except ClosedError:
             raise LookupError from None
         listed = [memory and (memory.key, len(memory.fds)) for memory in files]
         yield listed, [fd for memory in files if memory for fd in memory.fds]
 
-    def files(self) -> list[file.ChannelFile | None]:
-        return [slot.endpoint.file if slot else None for slot in self.slots]
+    def reader_of(self, rank: int) -> AnySlot | None:
+        """Returns a rank's slot as a subscriber sees it, which outlasts `close`."""
+        if not isinstance(slot := self.slots[rank], Slot):
+            return slot
+        return Slot(slot.endpoint.file, self._spec, Role.RECEIVES, "Subscriber")
+
+    def remote_slot(self, rank: int) -> RemoteSlot | None:
+        """Returns the slot of a rank on another host, unless one on this host has that number."""
+        with self.lock:
+            if self.slots[rank] is None:
+                self.slots[rank] = RemoteSlot()
+                with contextlib.suppress(ClosedError):
+                    self.own.notify(Role.RECEIVES)
+            return slot if isinstance(slot := self.slots[rank], RemoteSlot) else None
+
+    def check_agreement(self, rank: int, count: int, first: int) -> None:
+        for what, theirs, own in ("ranks", count, len(self.slots)), ("version", first, self.first):
+            if theirs != own:
+                raise ValueError(
+                    f"rank {rank} publishes with {what}={theirs}, and rank {self.rank} with "
+                    f"{what}={own}; pass the same on all"
+                )
+
+    def is_running(self) -> bool:
+        try:
+            return Progress(self.slots).ending() is None
+        except ClosedError:
+            return False
 
     def leave(self) -> None:
         """Frees its names for another run."""
@@ -115,6 +177,7 @@ class Ranks(Offer):
             self.lock = threading.RLock()
         self.own.close()
         self.leave()
+        self.link = self.own.on_status = None
         with self.lock:
             for slot in filter(None, self.slots):
                 slot.close()
@@ -138,10 +201,7 @@ class Ranks(Offer):
         try:
             self._servers.append(offers.serve("rank", self._address(self.rank), self._welcome))
         except ValueError:
-            raise ValueError(
-                f"rank {self.rank} of {self._spec.options.name!r} is given twice; give each "
-                "process its own rank, and end those of an earlier run, or pass another run="
-            ) from None
+            raise given_twice(self.rank, self._spec.options.name) from None
 
     def _greet_all(self) -> Steps[None]:
         # One more than there should be, which would show that the ranks disagree on their number.
@@ -154,7 +214,9 @@ class Ranks(Offer):
             for thread in threads:
                 thread.start()
         deadline = time.monotonic() + _GREETING_SECONDS
-        while any(map(threading.Thread.is_alive, threads)) and time.monotonic() < deadline:
+        while time.monotonic() < deadline and (
+            any(map(threading.Thread.is_alive, threads)) or (self.link and self.link.is_looking)
+        ):
             yield Pause(1e-3)
         if self.failure:
             raise self.failure
@@ -163,7 +225,7 @@ class Ranks(Offer):
         while not self._has_left:
             try:
                 memory = self.own.endpoint.file
-                greeting = json.dumps([self.rank, len(self.slots), self._first, memory.key])
+                greeting = json.dumps([self.rank, len(self.slots), self.first, memory.key])
                 address, subject = f"rank {self._address(rank)}", f"rank {rank}"
                 key, fds = rendezvous.ask(address, greeting, subject, memory.fds)
                 self._admit(rank, file.adopt(key, fds))
@@ -179,12 +241,7 @@ class Ranks(Offer):
     def _welcome(self, greeting: str, fds: list[int]) -> Iterator[tuple[object, list[int]]]:
         rank, count, first, key = json.loads(greeting)
         memory = file.adopt(key, list(map(os.dup, fds)))
-        for what, theirs, own in ("ranks", count, len(self.slots)), ("version", first, self._first):
-            if theirs != own:
-                raise ValueError(
-                    f"rank {rank} publishes with {what}={theirs}, and rank {self.rank} with "
-                    f"{what}={own}; pass the same on all"
-                )
+        self.check_agreement(rank, count, first)
         self._admit(rank, memory)
         with self.own.endpoint.file.answer() as reply:
             yield reply
@@ -194,7 +251,7 @@ class Ranks(Offer):
         with self.lock:
             if self._has_left or self.own.endpoint.closed:
                 raise LookupError(rank)
-            if (known := self.slots[rank]) and known.endpoint.file is memory:
+            if isinstance(known := self.slots[rank], Slot) and known.endpoint.file is memory:
                 return
             met = filter(None, self.slots)
             if known or any(not (s.has_publisher() or s.status().is_closed) for s in met):
@@ -210,6 +267,28 @@ def open_files(listed: list[Any], fds: list[int]) -> list[file.ChannelFile | Non
         entry and file.adopt(entry[0], [next(remaining) for _ in range(entry[1])])
         for entry in listed
     ]
+
+
+def identity_of(memory: file.ChannelFile) -> str:
+    """Returns the key of the rank that has this slot. Rank 0's tells its run from all others."""
+    return f"{memory.key}-ranks"
+
+
+def all_up(found: list[_Found | None], name: str | None) -> list[_Found]:
+    """Returns what has been found of each rank, or raises if any has not started."""
+    if missing := [rank for rank, each in enumerate(found) if each is None]:
+        raise NotUpError(
+            f"the publisher {name!r} still lacks {named(missing)} of {len(found)}; start all its "
+            "ranks, or subscribe with wait="
+        )
+    return [each for each in found if each is not None]
+
+
+def given_twice(rank: int, name: str | None) -> ValueError:
+    return ValueError(
+        f"rank {rank} of {name!r} is given twice; give each process its own rank, and end those "
+        "of an earlier run, or pass another run="
+    )
 
 
 def named(ranks: list[int]) -> str:

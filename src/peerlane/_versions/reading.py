@@ -91,8 +91,9 @@ class Reading:
         """Plans the reading of boxes as these types. Raises `ValueError` if one has a hole."""
         self._scheduler, self.manifest, keys = scheduler, manifest, manifest.keys
         held, wanted = manifest.boxes.with_axes(manifest.axes), wanted.with_axes(manifest.axes)
+        first_counts = np.array(keys.are_plain, bool) | manifest.is_remote
         try:  # each process begins with another replica
-            self.sources, self._boxes = plan(held, wanted, np.array(keys.are_plain), os.getpid())
+            self.sources, self._boxes = plan(held, wanted, first_counts, os.getpid())
         except HoleError as hole:
             key = wanted.keys[hole.target]
             ranges = ", ".join(f"{a}:{b}" for a, b in hole.ranges[: len(keys.types[key][1])])
@@ -123,6 +124,11 @@ class Reading:
         starts = self._from.elements_before(overlaps, offsets // itemsizes)
         stops = self._from.elements_before(overlaps, (offsets + changed.sizes[which]) // itemsizes)
         return which[kept := starts < stops], Runs(overlaps, starts, stops - starts).pick(kept)
+
+    def source_runs(self, least_gap: int) -> Runs:
+        """Returns runs of the shards' bytes that hold all that it reads, and shorter gaps too."""
+        overlaps, offsets, sizes = self._from.byte_runs(self.casts.read[self.targets], least_gap)
+        return Runs(self.sources[overlaps], offsets, sizes)
 
     def are_unbroken(self, overlaps: Numbers) -> NDArray[np.bool]:
         """Tells which overlaps are one run of elements in their shard and in their target."""
@@ -226,6 +232,20 @@ class _Side:
             counts = counts * is_inside + positions.clip(0, extents) * volumes
             volumes = volumes * extents
         return counts
+
+    def byte_runs(self, itemsizes: Numbers, least_gap: int) -> Runs:
+        """Cuts the overlaps into runs of bytes in their boxes, at gaps of `least_gap` or more."""
+        strides = np.cumprod(np.vstack([self._outer[1:], itemsizes])[::-1], axis=0)[::-1]
+        # For each axis, the bytes from the first element to the last along it and the later ones.
+        spans = np.cumsum(np.vstack([(self._extents - 1) * strides, itemsizes])[::-1], axis=0)[::-1]
+        has_gaps = (strides - spans[1:] >= least_gap) & (self._extents > 1)
+        are_cut = np.logical_or.accumulate(has_gaps[::-1], axis=0)[::-1]
+        overlaps, offsets = np.arange(len(itemsizes)), self.firsts * itemsizes
+        for is_cut, extents, stride in zip(are_cut, self._extents, strides, strict=True):
+            parents, nth = repeated(np.where(is_cut, extents, 1)[overlaps])
+            overlaps = overlaps[parents]
+            offsets = offsets[parents] + nth * stride[overlaps]
+        return Runs(overlaps, offsets, spans[are_cut.sum(axis=0)[overlaps], overlaps])
 
     def with_strided(
         self, starts: Starts, runs: Runs, itemsizes: Numbers, outer_view: Callable[[int], View]

@@ -8,7 +8,7 @@ from peerlane._channels import locks
 from peerlane._errors import OutOfMemoryError
 from peerlane._native import Lease, Role
 from peerlane._versions import records
-from peerlane._versions.slot import Slot
+from peerlane._versions.slot import AnySlot, RemoteSlot, Slot
 
 _FIRST_RECORD = 1
 
@@ -52,7 +52,9 @@ class Seat:
         self._slot.notify(Role.SENDS)
 
 
-def listed(slot: Slot) -> list[SubscriberInfo]:
+def listed(slot: AnySlot) -> list[SubscriberInfo]:
+    if isinstance(slot, RemoteSlot):
+        return list(slot.subscribers)
     fd = slot.fd
     taken = [seat for seat in range(locks.SEATS) if Lease.is_held(fd, locks.SEATED + seat)]
     return [SubscriberInfo(*records.read(fd, _FIRST_RECORD + seat)) for seat in taken]

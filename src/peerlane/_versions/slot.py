@@ -11,7 +11,7 @@ import os
 import pickle
 import queue
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -30,7 +30,7 @@ from peerlane._channels.options import (
 from peerlane._channels.watcher import SWEEP_SECONDS, Notification
 from peerlane._devices.device import Device
 from peerlane._native import BlockRef, Lease, Refusal, Role, View, make_view
-from peerlane._runtime.waiting import Steps
+from peerlane._runtime.waiting import Event, Steps, Waitable
 from peerlane._versions import records
 from peerlane._versions.changes import Changes
 from peerlane._versions.manifest import Manifest
@@ -72,6 +72,8 @@ class Version(NamedTuple):
     meta: BlockRef | None
     history: list[tuple[int, BlockRef]]
     """The changes that have led to it, oldest first, each with the number that it starts from."""
+    memory: int
+    """Tells its blocks from any that had their addresses before. It stays when they are reused."""
 
     def changes_since(self, number: int) -> Changes | None:
         bases = [*(base for base, _ in self.history), self.stamp.number]
@@ -97,6 +99,9 @@ class Table(NamedTuple):
 
 class Slot:
     """One rank's slot, as that rank, another rank or a subscriber sees it."""
+
+    FATE = "was killed"
+    on_status: Callable[[Status], None] | None = None
 
     def __init__(self, memory: file.ChannelFile, spec: Spec, role: Role, subject: str) -> None:
         """Opens it to write, with `Role.SENDS`, or else to read. Errors name `subject`."""
@@ -143,6 +148,8 @@ class Slot:
             records.write(self.fd, _STATUS_RECORD, record)
         finally:
             self.notify(Role.RECEIVES)
+            if self.on_status:
+                self.on_status(self.status())
 
     def has_publisher(self) -> bool:
         return Lease.is_held(self.fd, locks.PUBLISHING)
@@ -261,6 +268,41 @@ class Slot:
             member.channel.segments.recall(seconds=seconds)
 
 
+class RemoteSlot:
+    """Stands for the slot of a rank on another host, with what has last been heard of that."""
+
+    FATE = "has ended or is out of reach"
+
+    def __init__(self) -> None:
+        self._status, self._is_heard, self._change = Status(), True, Event()
+        self.subscribers: list[Any] = []
+
+    def update(self, status: Status, is_heard: bool) -> None:
+        self._status, self._is_heard = status, is_heard
+        change, self._change = self._change, Event()
+        change.set()
+
+    def status(self) -> Status:
+        return self._status
+
+    def has_publisher(self) -> bool:
+        return self._is_heard
+
+    def next_notification(self, waiters: Role, seconds: float) -> Waitable:
+        return self._change.within(min(seconds, SWEEP_SECONDS))
+
+    def close(self) -> None:
+        pass
+
+
+AnySlot: TypeAlias = Slot | RemoteSlot
+
+
+def new_memory_number() -> int:
+    """Returns a value for `Version.memory`."""
+    return int.from_bytes(os.urandom(8))
+
+
 def read_blob(block_ref: BlockRef) -> tuple[Any, memoryview]:
     """Returns what `write_blob` has pickled, and the further bytes."""
     memory = memoryview(block_ref)
@@ -270,8 +312,9 @@ def read_blob(block_ref: BlockRef) -> tuple[Any, memoryview]:
 
 def _packed(table: Table) -> tuple[bytes, list[BlockRef]]:
     entries, block_refs = [], [table.manifest]
-    for stamp, blocks, meta, history in table.versions.values():
-        entries.append((*stamp, len(blocks), meta is not None, [base for base, _ in history]))
+    for stamp, blocks, meta, history, memory in table.versions.values():
+        bases = [base for base, _ in history]
+        entries.append((*stamp, len(blocks), meta is not None, bases, memory))
         block_refs += [*blocks, *filter(None, [meta]), *(blob for _, blob in history)]
     return pickle.dumps(entries, 5), block_refs
 
@@ -279,9 +322,9 @@ def _packed(table: Table) -> tuple[bytes, list[BlockRef]]:
 def _unpacked(payload: bytes, block_refs: list[BlockRef]) -> Table:
     remaining = iter(block_refs)
     table = Table(next(remaining), {})
-    for step, number, count, has_meta, bases in pickle.loads(payload):
+    for step, number, count, has_meta, bases, memory in pickle.loads(payload):
         blocks = [next(remaining) for _ in range(count)]
         meta = next(remaining) if has_meta else None
         history = [(base, next(remaining)) for base in bases]
-        table.versions[step] = Version(Stamp(step, number), blocks, meta, history)
+        table.versions[step] = Version(Stamp(step, number), blocks, meta, history, memory)
     return table

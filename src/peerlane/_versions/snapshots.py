@@ -9,7 +9,7 @@ from peerlane._native import BlockRef
 from peerlane._runtime.waiting import Steps
 from peerlane._transfer.bundles import Bundle
 from peerlane._versions.manifest import Manifest
-from peerlane._versions.slot import Slot, Stamp
+from peerlane._versions.slot import Slot, Stamp, new_memory_number
 
 
 @dataclass(eq=False)
@@ -18,6 +18,7 @@ class Snapshot:
     memory: Bundle
     stamp: Stamp = field(default_factory=Stamp)
     """Of the version that it holds, if it holds one."""
+    number: int = field(default_factory=new_memory_number)
 
 
 class Snapshots:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 import pickle
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -26,12 +27,11 @@ from peerlane._errors import (
 )
 from peerlane._runtime.component import Component, live_components
 from peerlane._runtime.waiting import Pause, Steps, Turns, block, calling, deadline_of, suspend
-from peerlane._transfer.bundles import Bundle
+from peerlane._sharing import hosts
 from peerlane._versions import group
 from peerlane._versions.group import Group, Held
 from peerlane._versions.matching import Rules
 from peerlane._versions.nest import Arrays, Nest
-from peerlane._versions.progress import Progress
 from peerlane._versions.ranks import PublisherHandle
 from peerlane._versions.roster import SubscriberInfo
 from peerlane._versions.target import PullTarget, check_own_memory
@@ -208,9 +208,9 @@ class Subscriber(Component):
         info = SubscriberInfo.here(self._label)
         found = yield from group.until_found(source, info, deadline, self._check_open)
         is_remote = isinstance(source, PublisherHandle) and source.ticket.is_remote
-        if self._options.reconnect and (is_remote or not found.name):
+        if self._options.reconnect and (not found.name or (is_remote and not hosts.names())):
             found.close()
-            raise ValueError("reconnect=True needs a publisher that has a name, on this host")
+            raise ValueError("reconnect=True needs a publisher that has a name, here or in names=")
         yield from self._follow(found)
         return self
 
@@ -256,7 +256,7 @@ class Subscriber(Component):
             fetched = self._fetched  # of an earlier run, if another thread has just moved on
             if fetched and fetched.number == asked and fetched.group is self._group:
                 return fetched
-            if self._options.reconnect and self._group.ending():
+            if self._options.reconnect and (yield from self._group.ending(deadline)):
                 # A successor may use the number of a fetched version for other weights.
                 stays = patient and asked and (yield from self._group.is_fetched(asked, deadline))
                 if not stays:
@@ -268,7 +268,9 @@ class Subscriber(Component):
             try:
                 return (yield from source.take(least, asked is not None, pinned, deadline))
             except (ShutDown, PeerLostError, VersionGoneError) as error:
-                if not (patient and self._options.reconnect and source.ending()):
+                if not (
+                    patient and self._options.reconnect and (yield from source.ending(deadline))
+                ):
                     raise
                 if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"no successor has come in time, after: {error}") from None
@@ -299,7 +301,7 @@ class Subscriber(Component):
         return self._version
 
     def _adopt(self, held: Held, options: PullOptions, again: bool, deadline: float) -> Steps[bool]:
-        """Makes the arrays that version. Returns False if another thread has changed the run."""
+        """Makes the arrays that version. Returns False if it has to be taken anew."""
         number, start, source = held.number, time.monotonic(), held.group
         if source is not self._group:
             return False
@@ -319,7 +321,11 @@ class Subscriber(Component):
                 )
             self._bytes_moved += self._loading.bytes_moved - before
         elif self._has_into or not (self._device is None or self._wholes.lie_on(self._device)):
-            yield from self._copy(held, held.snapshot(), options, deadline)
+            target, nest = self._present(source)
+            if not source.suffices(held):  # `into` has changed since it was fetched
+                self._fetched = None
+                return False
+            yield from self._copy(held, target, nest, options, deadline)
         else:
             shared, nbytes = yield from self._wholes.all_at_once(held, deadline)
             with self._lock:  # in one statement, which Ctrl-C cannot split
@@ -337,9 +343,9 @@ class Subscriber(Component):
     # Copying
 
     def _copy(
-        self, held: Held, snapshot: Bundle, options: PullOptions, deadline: float
+        self, held: Held, target: PullTarget, nest: Nest, options: PullOptions, deadline: float
     ) -> Steps[None]:
-        target, nest = self._present(held.group)
+        snapshot = held.snapshot()
         yield from target.check_ties(snapshot)
         follows = self._base and not options.whole and target.is_untouched(nest)
         changes = held.changes_since(self._base) if follows else None
@@ -385,6 +391,8 @@ class Subscriber(Component):
             rules = self._rules if self._has_into else Rules()
             target = PullTarget(manifest, nest, rules, self._buffers)
             check_own_memory(self._target_arrays, nest, target.skipped)
+            if self._has_into:
+                source.want(target.source_runs)
             self._pull_target, self._skipped = target, target.skipped
         for shared in target.in_shared_memory[:1] if self._is_inherited and self._has_into else ():
             raise ValueError(
@@ -444,8 +452,9 @@ def fetching_now(
     held = yield from subscriber._take(version, True, True, deadline_of(True, timeout), False)
     del kept
     assert held is not None
-    if version is None and held.number == subscriber._base:
-        Progress(held.group.slots).raise_ending()
+    is_old = version is None and held.number == subscriber._base
+    if is_old and (yield from held.group.ending(math.inf)):
+        yield from held.group.latest(held.number + 1, 0)  # which raises why
     subscriber._fetched = held
     return held.group.identity, held.number
 

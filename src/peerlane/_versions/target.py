@@ -76,6 +76,9 @@ class PullTarget:
     def name(self, target: int) -> str:
         return name(self.layout.paths[self.layout.keys[self._shards[target]]])
 
+    def source_runs(self, least_gap: int) -> Runs:
+        return self._reading.source_runs(least_gap)
+
     def shares_memory(self, other: "PullTarget") -> bool:
         if other not in self._met:
             both = [*self._outlines, *other._outlines]  # noqa: SLF001

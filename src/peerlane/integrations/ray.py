@@ -3,7 +3,6 @@
 import importlib
 import logging
 import math
-import socket
 import time
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
@@ -16,7 +15,7 @@ from peerlane._devices.registry import DeviceLike
 from peerlane._errors import ClosedError, PeerlaneError, PeerLostError, ShutDown, StaleHandleError
 from peerlane._fabric import Fabric
 from peerlane._native import Role
-from peerlane._network.agent import ip_of
+from peerlane._network import interfaces
 from peerlane._queues.backend import Backend, Forwarding, Loan
 from peerlane._queues.local import LocalQueue
 from peerlane._queues.queue import P2PMessageQueue, backend_of
@@ -43,7 +42,9 @@ __all__ = ["ActorQueue", "ActorSubscriber", "default_fabric"]
 _Result = TypeVar("_Result")
 
 
-def default_fabric(network: bool | str | None = None, network_timeout: float = 10.0) -> Fabric:
+def default_fabric(
+    network: bool | str | None = None, network_timeout: float = 10.0, names: Any = None
+) -> Fabric:
     """Returns `peerlane.default_fabric()`, the process's one fabric.
 
     `network` is an interface, True for the one with Ray's node address, or False. None is what an
@@ -52,15 +53,16 @@ def default_fabric(network: bool | str | None = None, network_timeout: float = 1
     """
     if not isinstance(network, bool | str | None):
         raise TypeError(f"network must be an interface's name, a bool or None, not {network!r}")
-    return _fabric.default_fabric(_ray_interface() if network is True else network, network_timeout)
+    interface = _ray_interface() if network is True else network
+    return _fabric.default_fabric(interface, network_timeout, names)
 
 
 def _ray_interface() -> str:
     if not ray.is_initialized():
         raise ValueError("this process has not joined a Ray cluster; call ray.init() first")
     address = ray.util.get_node_ip_address()
-    for _, name in socket.if_nameindex():
-        if ip_of(name) == address:
+    for name in interfaces.all_names():
+        if address in interfaces.addresses_of(name):
             return name
     raise ValueError(f"no interface has Ray's node address, {address}; name one as network=")
 

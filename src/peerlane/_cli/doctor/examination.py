@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from peerlane._cli.doctor import board, cuda, host, links
+from peerlane._cli.doctor import board, cuda, host, links, network
 from peerlane._cli.doctor.check import Check, failure
 from peerlane._cli.doctor.pci import PciDevice
 from peerlane._devices import system
@@ -18,6 +18,7 @@ def examine(root: Path = system.ROOT) -> Iterator[Check]:
     yield from host.limits()
     if settings.ok:  # or all that follows would fail for the same reason
         yield from _guarded("queues", host.queues())
+        yield from _guarded("cluster", network.cluster(root))
         yield from _guarded("devices", _devices(root))
 
 

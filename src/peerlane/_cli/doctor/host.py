@@ -17,7 +17,11 @@ from peerlane._cli.doctor.check import Check, Status
 from peerlane._devices import system
 from peerlane._queues.factory import P2PMessageQueueFactory
 
-_EXTRAS = {"cuda": ["cuda-bindings", "nvidia-ml-py"], "metrics": ["prometheus-client"]}
+_EXTRAS = {
+    "cuda": ["cuda-bindings", "nvidia-ml-py"],
+    "cluster": ["nixl"],
+    "metrics": ["prometheus-client"],
+}
 _LIBRARIES = "numpy", "torch", "jax", "cupy", "cupy-cuda12x", "cupy-cuda13x"
 _MINIMUMS = {"PEERLANE_THREADS": 1, "PEERLANE_PROBE_TIMEOUT": 1, "PEERLANE_PINNED_LIMIT": 0}
 # People paste the output in public, so it shows no variable that is not listed here.
@@ -26,6 +30,8 @@ _SETTINGS = (
     "PEERLANE_P2P",
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
+    "UCX_NET_DEVICES",
+    "UCX_TLS",
     "PYTORCH_ALLOC_CONF",
     "PYTORCH_CUDA_ALLOC_CONF",
 )

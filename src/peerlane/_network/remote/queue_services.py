@@ -19,12 +19,12 @@ from peerlane._channels.options import Spec
 from peerlane._channels.packing import RECORD
 from peerlane._errors import ClosedError, PeerLostError, ShutDown, StaleHandleError
 from peerlane._native import Role
-from peerlane._network.agent import Region
+from peerlane._network.agent import Region, Registration
 from peerlane._network.remote import wire
 from peerlane._network.remote.wire import Contents, WireMessage, bytes_view
 from peerlane._network.server import ReferenceState
 from peerlane._queues.local import LocalQueue
-from peerlane._runtime.waiting import calling, deadline_of, suspend
+from peerlane._runtime.waiting import deadline_of, in_a_thread, suspend
 from peerlane._sharing import offers
 
 _LARGE = 32 * MIB
@@ -109,17 +109,16 @@ async def attach(
 
 async def lend_scratch(state: ReferenceState, size: int) -> Region:
     """Memory for the bulk of messages. Other calls name it by its remote reference."""
-    allocate = functools.partial(
-        state.server_session.node.staging_pool.allocate, size, pooled=False
-    )
-    state.thing = view_of(await suspend(calling(allocate)))  # this thread has pings to answer
-    return state.lend(state.thing)
+    allocate = functools.partial(state.node.staging_pool.allocate, size, pooled=False)
+    state.thing = view_of(await in_a_thread(allocate))  # this thread has others to serve
+    return state.lend(Registration(state.node.agent, state.thing))
 
 
 async def put(
     state: ReferenceState, contents: Contents, scratch: int, seconds: float | None
 ) -> None:
-    messages = wire.decode(contents, state.other(scratch).thing if scratch else None)
+    bulk = wire.bulk_in(state.other(scratch).thing, contents) if scratch else []
+    messages = wire.decode(contents, bulk)
     with state.thing.acting(Role.SENDS) as queue:
         deadline = deadline_of(True, seconds)
         codec = queue.endpoint.join(Role.SENDS, deadline).codec
@@ -131,9 +130,9 @@ async def put(
                     await suspend(queue.send_many(records, deadline))
                     continue
                 load = functools.partial(codec.load, (kind, data, arrays), deadline)
-                # Backing a large message's memory takes long, and this thread has pings to answer.
+                # Backing a large message's memory takes long, and this thread has others to serve.
                 is_large = len(data) + sum(array.nbytes for array in arrays) >= _LARGE
-                outgoing = await suspend(calling(load)) if is_large else load()
+                outgoing = await in_a_thread(load) if is_large else load()
                 await suspend(queue.endpoint.send(outgoing))
             except Exception as error:
                 vars(error).setdefault("sent", sent)

@@ -256,7 +256,7 @@ class RemoteQueue(Forwarding):
         if self._is_drained:
             raise ShutDown("the queue has been shut down")
         remote_ref = yield from self._connection.remote_ref(deadline)
-        # A batch arrives in one allocation, so it has to leave room within the fabric's limit.
+        # A batch has to leave room within the fabric's limit.
         most_bytes = remote_ref.peer.node.context.buffers.pool("cpu").limit // 4
         request = owner.take, most, most_bytes, self._received, seconds_until(deadline)
         try:
@@ -272,13 +272,16 @@ class RemoteQueue(Forwarding):
         remote_ref.call(owner.acknowledge, self._received)
         return self._arrived if number else collections.deque(messages)
 
-    def _fetch_bulk(self, remote_ref: RemoteRef, contents: Contents) -> Steps[View | None]:
+    def _fetch_bulk(self, remote_ref: RemoteRef, contents: Contents) -> Steps[list[View]]:
+        """Gives each part memory of its own, so that an array that is kept holds no other."""
         if not (size := wire.bulk_size(contents)):
-            return None
+            return []
         buffers, scheduler = remote_ref.peer.node.context
-        memory = yield from _aside_if_large(size, buffers.create_empty, "cpu", size)
+        allocations = map(functools.partial(buffers.create_empty, "cpu"), wire.bulk_sizes(contents))
+        parts = yield from _aside_if_large(size, list, allocations)
         scratch = yield from self._scratch(remote_ref, size)
         yield from self._connection.call(remote_ref, owner.unload, scratch.remote_ref.number)
-        yield from until_copied(scheduler.schedule(P2PBuffer(scratch.view), memory, 0, 0, size))
+        sources = map(P2PBuffer, wire.bulk_in(scratch.view, contents))
+        yield from until_copied(scheduler.schedule_many(sources, parts))
         self._keep(scratch)
-        return view_of(memory)
+        return list(map(view_of, parts))

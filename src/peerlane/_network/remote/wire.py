@@ -48,11 +48,15 @@ def encode(messages: Sequence[WireMessage]) -> tuple[Contents, list[View]]:
     return [(kind, list(map(listed, parts))) for kind, parts in messages], bulk
 
 
-def bulk_size(contents: Contents) -> int:
+def bulk_sizes(contents: Contents) -> list[int]:
     sizes = [part for _, parts in contents for part in parts if isinstance(part, int)]
     if min(sizes, default=1) <= 0:
         raise TransferError("a message from another host is damaged: it has an impossible size")
-    return sum(round_up(size, _ALIGNMENT) for size in sizes)
+    return sizes
+
+
+def bulk_size(contents: Contents) -> int:
+    return sum(round_up(size, _ALIGNMENT) for size in bulk_sizes(contents))
 
 
 def bulk_places(bulk: Sequence[View], memory: View) -> list[P2PBuffer]:
@@ -64,18 +68,22 @@ def bulk_places(bulk: Sequence[View], memory: View) -> list[P2PBuffer]:
     return found
 
 
-def decode(contents: Contents, memory: View | None) -> list[WireMessage]:
-    """Makes messages from the contents of a call, and from the bulk in `memory`."""
-    if bulk_size(contents) > (memory.nbytes if memory else 0):
+def bulk_in(memory: View, contents: Contents) -> list[View]:
+    """Returns the parts of the bulk, which `bulk_places` has put into `memory`."""
+    if bulk_size(contents) > memory.nbytes:
         raise TransferError("a message from another host is damaged: it exceeds its memory")
-    offset = 0
+    found, offset = [], 0
+    for size in bulk_sizes(contents):
+        found.append(views.dense(memory, _BYTE, (size,), offset))
+        offset += round_up(size, _ALIGNMENT)
+    return found
+
+
+def decode(contents: Contents, bulk: Sequence[View]) -> list[WireMessage]:
+    """Makes messages from the contents of a call, and from the parts of their bulk."""
+    remaining = iter(bulk)
 
     def found(part: bytes | int) -> View:
-        nonlocal offset
-        if not isinstance(part, int):
-            return bytes_view(bytearray(part))
-        assert memory is not None
-        start, offset = offset, offset + round_up(part, _ALIGNMENT)
-        return views.dense(memory, _BYTE, (part,), start)
+        return next(remaining) if isinstance(part, int) else bytes_view(bytearray(part))
 
     return [WireMessage(kind, list(map(found, parts))) for kind, parts in contents]

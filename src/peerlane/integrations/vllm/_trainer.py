@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from vllm.distributed.weight_transfer import base
 
+from peerlane._fabric import default_fabric
 from peerlane._versions.publisher import Publisher
 from peerlane._versions.shards import Shard
 from peerlane._weights import publish
@@ -30,6 +31,10 @@ class PeerlaneTrainerInitInfo(base.TrainerInitInfo):
     """As for `peerlane.publish`."""
     timeout: float | None = 300.0
     """How long an engine waits for the slowest rank."""
+    network: str | None = None
+    """With `names`, the interface by which ranks and engines on several hosts reach each other."""
+    names: str | None = None
+    """A folder that all those hosts see."""
 
 
 class PeerlaneTrainerWeightTransferEngine(
@@ -55,9 +60,11 @@ class PeerlaneTrainerWeightTransferEngine(
         name = init_info.name or gather(uuid.uuid4().hex, [None] * (ranks > 1))[0]
         made = cls(client=client, source=source, is_sender=init_info.is_sender, rank=rank)
         read, made._timeout = functools.partial(_own_part, source, rank, ranks), init_info.timeout
+        default_fabric(init_info.network, names=init_info.names)
         made.publisher = publish(read, name, dtype=init_info.dtype, rank=rank, ranks=ranks)
         if made.is_sender:
-            client.init_weight_transfer_engine({"name": name, "wait": init_info.timeout})
+            hosts = {"network": init_info.network, "names": init_info.names}
+            client.init_weight_transfer_engine({"name": name, "wait": init_info.timeout, **hosts})
         return made
 
     def send_weights(self) -> None:

@@ -28,6 +28,8 @@ class InitInfo(base.WeightTransferInitInfo):
     name: str
     wait: float | None = 60.0
     label: str = "vllm"
+    network: str | None = None
+    names: str | None = None
 
 
 @dataclass
@@ -53,10 +55,7 @@ class PeerlaneWeightTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInf
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         self.shutdown()
-        self._fabric = fabric = Fabric(["cpu:0"])  # any device serves in it, and it opens no GPU
-        label = f"{init_info.label} {self.parallel_config.rank}"
-        options: dict[str, Any] = {"wait": init_info.wait, "label": label, "fabric": fabric}
-        step = functools.partial(subscribe, init_info.name, cast=True, reconnect=True, **options)
+        step = functools.partial(self._subscribe, init_info)
         with self._failing_later():
             self._subscriber = together("the start", "subscribe", step, _groups())
         self._raise_failure()
@@ -84,6 +83,14 @@ class PeerlaneWeightTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInf
         if self._fabric:
             self._fabric.close()
         self._fabric = self._subscriber = self._plan = None
+
+    def _subscribe(self, info: InitInfo) -> Subscriber:
+        # Any device serves in this fabric, and it opens no GPU.
+        self._fabric = Fabric(["cpu:0"], network=info.network, names=info.names)
+        label = f"{info.label} {self.parallel_config.rank}"
+        return subscribe(
+            info.name, cast=True, reconnect=True, wait=info.wait, label=label, fabric=self._fabric
+        )
 
     def _load(self, weights: Weights) -> None:
         reload.start_reload(self.model)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from peerlane._errors import TransferError
-from peerlane._transfer.bundles import Bundle, Numbers
+from peerlane._transfer.bundles import Numbers
 from peerlane._versions.changes import Runs
 from peerlane._versions.manifest import Manifest
 
@@ -24,15 +24,15 @@ def check_manifest(manifest: Manifest) -> None:
     check_runs(Runs(manifest.blocks, manifest.offsets, sizes), manifest.block_sizes)
 
 
-def check_blocks(manifest: Manifest, blocks: Bundle) -> None:
-    sizes = manifest.block_sizes
-    _insist("snapshot", [len(blocks.sizes) == len(sizes) and blocks.sizes >= sizes])
-
-
-def check_delta(manifest: Manifest, runs: Runs, lengths: Numbers, code_bytes: int) -> None:
-    check_runs(runs, manifest.sizes)
-    are_sound = len(lengths) == len(runs.sizes) and sum(lengths.tolist()) == code_bytes
-    _insist("delta", [are_sound, lengths > 0])
+def check_changes(
+    sizes: Numbers, deltas: list[tuple[Runs, Numbers]], copied: Runs, nbytes: int
+) -> None:
+    """Checks the changes of the shards that have these sizes, which travel in `nbytes`."""
+    for runs, lengths in [*deltas, (copied, copied.sizes)]:
+        check_runs(runs, sizes)
+        _insist("delta", [len(lengths) == len(runs.sizes), lengths >= 0])
+        nbytes -= sum(lengths.tolist())
+    _insist("delta", [nbytes == 0])
 
 
 def check_runs(runs: Runs, sizes: Any) -> None:
