@@ -1,6 +1,7 @@
 """A user's arrays: a nest, or a module or a function that gives one anew each time."""
 
 import functools
+import itertools
 import operator
 import sys
 import warnings
@@ -114,7 +115,7 @@ class Nest:
 
     def edits(self) -> list[int]:
         """Returns the version counters of its tensors. Many kinds of write do not raise them."""
-        return [tensor._version for tensors in self._counted for tensor in tensors]  # noqa: SLF001
+        return list(map(operator.attrgetter("_version"), itertools.chain(*self._counted)))
 
     def count_writes(self, written: Numbers) -> None:
         count_writes([each for shard in set(written.tolist()) for each in self._counted[shard]])

@@ -347,8 +347,9 @@ class Subscriber(Component):
     ) -> Steps[None]:
         snapshot = held.snapshot()
         yield from target.check_ties(snapshot)
-        follows = self._base and not options.whole and target.is_untouched(nest)
-        changes = held.changes_since(self._base) if follows else None
+        changes = held.changes_since(self._base) if self._base and not options.whole else None
+        if changes and not target.is_untouched(nest):
+            changes = None
         for each in live_components():  # this one, and any other that follows into these arrays
             if isinstance(each, Subscriber) and each._follows_into(target):
                 each._forget()
