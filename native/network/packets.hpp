@@ -10,7 +10,7 @@ namespace peerlane::network {
 // A packet's first byte.
 enum class Packet : char {
   message,    // for Python
-  heartbeat,  // the process is running
+  heartbeat,  // its own number, and that of the last one that its sender has heard
   writing,    // bytes follow, so the receiver should keep looking
   read,       // a number, the regions to write to, and then `ReadRun`s
   answer,     // the number of a read, and whether its bytes have arrived

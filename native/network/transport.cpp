@@ -206,6 +206,12 @@ void Transport::hear(const std::string& peer, PacketReader packet) {
   auto kind = packet.get<Packet>();
   Link* link = working_link(peer);
   if (kind != Packet::heartbeat) active_at_ = Clock::now();
+  if (link && now_ - link->heard > timeout_) link->echoed = now_;  // a silence excuses it
+  if (link && kind == Packet::heartbeat) {
+    link->peers_beat = packet.get<uint64_t>();
+    auto echo = packet.get<uint64_t>();
+    if (link->echo < echo && echo <= link->last_beat) link->echo = echo, link->echoed = now_;
+  }
   {
     Lock lock(news_mutex_);
     if (link) heard_[peer] = link->heard = Clock::now();
@@ -271,8 +277,16 @@ void Transport::tend(const std::string& peer, Link& link) {
     else
       tell(peer, link, PacketWriter(Packet::answer).put(ended.number).put(is_whole));
   }
-  if (now_ - link.beaten > timeout_ / 4)
-    link.beaten = now_, tell(peer, link, PacketWriter(Packet::heartbeat));
+  if (now_ - link.beaten > timeout_ / 4) beat(peer, link);
+  // When both sides connect anew at once, UCX can leave a link that swallows all it is given. One
+  // that has worked, to a peer that is silent altogether, is merely cut, and is kept.
+  bool is_cut = link.echo != link.first_beat && now_ - link.heard > timeout_;
+  if (now_ - link.echoed > 2 * timeout_ && !is_cut) break_off(peer, link);
+}
+
+void Transport::beat(const std::string& peer, Link& link) {
+  link.beaten = now_;
+  tell(peer, link, PacketWriter(Packet::heartbeat).put(++link.last_beat).put(link.peers_beat));
 }
 
 // --- The chunks of this process ---
@@ -313,8 +327,7 @@ void Transport::feed(NetworkQueue& queue, Client& client) {
   if (!client.is_waiting()) return;
   auto silence = now_ - std::max(link->heard, client.waits_since);
   if (silence > timeout_) return give_up(queue, client, false);
-  if (std::min(silence, now_ - link->beaten) > kBeatWhileWaiting)
-    link->beaten = now_, tell(client.peer, *link, PacketWriter(Packet::heartbeat));
+  if (std::min(silence, now_ - link->beaten) > kBeatWhileWaiting) beat(client.peer, *link);
 }
 
 void Transport::start(NetworkQueue& queue, Client& client, Link& link,

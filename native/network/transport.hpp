@@ -73,7 +73,11 @@ class Transport {
     // NIXL never again connects under a name for which a region has once failed to load.
     std::string alias;
     bool is_broken = false;
-    Clock::time_point heard, beaten;
+    Clock::time_point heard, beaten, echoed = Clock::now();
+    // The numbers of heartbeats: of this side's first and last, of its last that the peer has
+    // echoed, and of the peer's last.
+    uint64_t first_beat = random_number(), last_beat = first_beat, echo = first_beat,
+             peers_beat = 0;
     std::set<uint64_t> known_regions;
     std::vector<Push> pushes;
   };
@@ -100,6 +104,7 @@ class Transport {
   void look();
   void hear(const std::string& peer, PacketReader packet);
   void answer_read(const std::string& peer, Link& link, PacketReader packet);
+  void beat(const std::string& peer, Link& link);
   void tend(const std::string& peer, Link& link);
   bool push(const std::string& peer, Link& link, Push begun, std::span<const Write> writes);
   void tell(const std::string& peer, Link& link, std::string_view packet);

@@ -107,7 +107,8 @@ class Cluster:
         self.processes += [self._worker(number) for number in range(2)]
 
     def reset(self, chance):
-        chance.choice(self.hosts).reset()
+        for _ in range(chance.choice([1, 1, 4])):  # a later one may hit the reconnection
+            chance.choice(self.hosts).reset()
 
     def cut(self, chance):
         (host := chance.choice(self.hosts)).cut()

@@ -171,3 +171,18 @@ def test_bad_names_say_why(a, tmp_path):
     process.run("fabric = pl.Fabric(network='eth0', names=folder)")
     with pytest.raises(ValueError, match="this one has names="):
         process.run("pl.Fabric(network='eth0', names=folder.parent)")
+
+
+def test_a_worker_that_waits_for_a_successor_holds_up_no_exit_and_keeps_no_mirror(
+    a, b, c, start, follow
+):
+    mirrors = "sum('peerlane-queue' in os.readlink(fd) for fd in os.scandir('/proc/self/fd'))"
+    ranks, worker = [start(a, 0), start(b, 1)], follow(c, reconnect=True)
+    worker.run("import gc; gc.disable(); pull()")
+    before = worker.run(mirrors)
+    worker.begin("pull()")
+    ranks[0].run("step()")
+    ranks[1].kill()
+    assert ranks[0].exit() == 0
+    ranks = [start(a, 0, "version=4"), start(b, 1, "version=4")]
+    assert (worker.result(), worker.run(mirrors)) == (4, before)

@@ -375,3 +375,26 @@ def test_an_array_that_is_kept_holds_only_its_own_memory(a, b):
         True,
         1 << 20,
     )
+
+
+def test_processes_that_call_each_other_recover_from_resets_in_quick_succession(a, b):
+    both = a.member(timeout=0.5), b.member(timeout=0.5)
+    for each in both:
+        each.run("own = fabric.queues.create_queue('cpu', 'cpu')")
+    for each, other in zip(both, both[::-1], strict=True):
+        each.run(
+            """
+            answers = []
+            def ask():
+                while True:
+                    answers.append(succeeds(q.qsize))
+                    time.sleep(0.002)
+            threading.Thread(target=ask, daemon=True).start()
+            """,
+            q=other.pickled("own"),
+        )
+    for _ in range(10):
+        for host in 3 * (a, b):
+            host.reset()
+        for each in both:
+            each.run("answers.clear(); wait_until(lambda: answers.count(True) > 2)")

@@ -414,3 +414,25 @@ def test_hosts_go_round_one_in_the_middle_that_is_lost(chain, fate):
         middle.process.send_signal(fate)
     assert {first.result(), last.result()} == {trainer.run("digest(arrays)")}
     assert hosts[0].sent < 1.2 * NBYTES
+
+
+def test_a_host_that_has_closed_its_subscriber_is_gone_round(chain):
+    _, trainer, (first, second, _) = chain
+    assert agree(trainer, first)
+    first.run("weights.close()")
+    assert agree(trainer, second)
+
+
+def test_a_fetch_that_fails_unattended_holds_nothing_at_the_trainer(a, frail):
+    trainer, worker = frail
+    worker.run("import gc; gc.disable()")
+    trainer.run("train(1); publisher.update()")
+    with a.slowed():
+        with pytest.raises(TimeoutError):
+            worker.run("weights.pull(0)")
+        a.cut()
+    worker.run("wait_until(lambda: not succeeds(lambda: weights.latest_version))")
+    a.mend()
+    worker.run("wait_until(lambda: succeeds(lambda: weights.latest_version))")
+    trainer.run("wait_until(lambda: publisher.update() and publisher.statistics().snapshots == 2)")
+    assert trainer.exit() == 0

@@ -34,7 +34,12 @@ class RemoteRef:
 
     def __init__(self, peer: ClientSession) -> None:
         self.peer, self.number = peer, next(_numbers)
-        weakref.finalize(self, peer.node.soon, peer.drop, self.number).atexit = False
+        self._drop = weakref.finalize(self, peer.node.soon, peer.drop, self.number)
+        self._drop.atexit = False
+
+    def close(self) -> None:
+        """Ends it now, though an error's traceback may still hold it."""
+        self._drop()
 
     @property
     def has_lapsed(self) -> bool:

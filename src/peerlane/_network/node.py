@@ -4,8 +4,10 @@ import asyncio
 import collections
 import contextlib
 import logging
+import math
 import os
 import threading
+import time
 import weakref
 import zlib
 from collections.abc import Callable, Coroutine
@@ -49,6 +51,8 @@ class Node:
     is_in_haste = False
     """Closing waits for no client."""
     names: Names | None = None
+    patient_until = math.inf
+    """Once it is closing, the time until which a subscriber may begin to fetch."""
 
     def __init__(self, interface: str, timeout: float, log: logging.Logger) -> None:
         self.interface, self.timeout, self.log = interface, timeout, log
@@ -219,6 +223,7 @@ class Node:
         self._server_sessions[session] = ServerSession(self, session, address, pid)
 
     async def _take_leave(self) -> None:
+        self.patient_until = time.monotonic() + self.timeout
         for server_session in (server_sessions := self._server_sessions.values()):
             server_session.note_waiting_calls()
         await _poll_until(

@@ -39,6 +39,10 @@ class BorrowedVersion:
         for remote_ref in self._ranks:
             remote_ref.tell(origins.narrow, self.stamp.step)
 
+    def close(self) -> None:
+        for remote_ref in self._ranks:
+            remote_ref.close()
+
     def blocks(self) -> Bundle:
         return Bundle([p.remote_ref.view(*block) for p in self._parts for block in p.lent.blocks])
 

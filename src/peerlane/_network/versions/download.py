@@ -14,7 +14,7 @@ import hashlib
 import weakref
 import zlib
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from peerlane._arguments import KIB
 from peerlane._errors import PeerLostError, TransferError
 from peerlane._network.agent import Region
 from peerlane._network.client import RemoteRef
-from peerlane._network.server import ReferenceState
+from peerlane._network.server import ReferenceState, Service
 from peerlane._network.versions.pages import PAGE, Mask
 from peerlane._network.versions.sparse import NOTHING, SparseCopy
 from peerlane._runtime.waiting import in_a_thread, suspend
@@ -101,6 +101,9 @@ class Download:
                     if not relays:
                         raise
                     strikes.update(relay.agent for relay in relays)
+                finally:
+                    for relay in relays:
+                        relay.close()
             self.frontier = copy.pages.count
         finally:
             self.planned = None
@@ -184,14 +187,22 @@ class Download:
         try:
             await asyncio.gather(*tasks)
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+            await _end_all(tasks)
             await suspend(until_cancelled(list(begun)))
+            while begun:  # a failure that nobody has asked for would be logged
+                begun.pop().exception()
 
     def _announce(self) -> None:
         self.progress.set()
         self.progress = asyncio.Event()
+
+
+async def _end_all(tasks: list[asyncio.Task[None]]) -> None:
+    """Cancels the tasks and forgets them, since their errors would keep the caller's frame."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    tasks.clear()
 
 
 class _Relay:
@@ -206,7 +217,7 @@ class _Relay:
 
     async def share_out(self, subject: Subject, numbers: Numbers) -> Numbers:
         """Takes those of the pages that it has or will have, and returns the others."""
-        if offer := await self._remote_ref.acall(_offer, subject, seconds=0):
+        if offer := await self._ask(_offer, subject, seconds=0):
             bits, regions, self._frontier = offer
             offered = np.unpackbits(np.frombuffer(zlib.decompress(bits), np.uint8))[numbers] > 0
             view = self._remote_ref.view
@@ -220,7 +231,17 @@ class _Relay:
     async def until_landed(self, page: int) -> None:
         seconds = self._remote_ref.peer.node.timeout / 4
         while self._frontier <= page:
-            self._frontier = await self._remote_ref.acall(_wait, page, seconds, seconds=seconds)
+            self._frontier = await self._ask(_wait, page, seconds, seconds=seconds)
+
+    def close(self) -> None:
+        self._remote_ref.close()
+
+    async def _ask(self, service: Service, *arguments: object, seconds: float) -> Any:
+        """Whatever goes wrong there is that host's trouble, and this one goes round it."""
+        try:
+            return await self._remote_ref.acall(service, *arguments, seconds=seconds)
+        except Exception as error:
+            raise PeerLostError(f"a host that passes this version on has failed: {error}") from None
 
 
 async def _offer(
@@ -246,5 +267,5 @@ async def _wait(state: ReferenceState, page: int, seconds: float) -> int:
             while download.frontier <= page and download.planned is not None:
                 await download.progress.wait()
     if download.frontier <= page and download.planned is None:
-        raise PeerLostError("a host that passes this version on has given up")
+        raise PeerLostError("it has given up its own fetch")
     return download.frontier

@@ -4,6 +4,7 @@ Where the ranks are on several hosts, rank 0 gives them. Otherwise any rank can.
 """
 
 import itertools
+import time
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -32,6 +33,19 @@ class Greeting(NamedTuple):
     generation: int
 
 
+@dataclass
+class Position:
+    """How far a subscriber has come. It says so again after each new connection."""
+
+    info: SubscriberInfo
+    host: str
+    on_its_host: int = 0
+    """The last version that it has taken, whether or not it has pulled that yet."""
+    generation: int = 0
+    """Of its mirror."""
+    wants_deltas: bool = False
+
+
 class _Downloader(NamedTuple):
     host: str
     address: Address
@@ -58,12 +72,18 @@ class _Follower:
 
     slots: list[AnySlot]
     seat: Seat
-    host: str
+    position: Position
     hosts: _Hosts
-    on_its_host: int = 0
 
     def is_behind(self) -> bool:
-        return self.on_its_host < newest_in(self.slots)
+        seen = progress.Progress(self.slots)
+        newest = seen.whole.number if seen.ending() else newest_in(self.slots)
+        return self.position.on_its_host < newest
+
+
+def may_come(state: ReferenceState) -> bool:
+    """Tells whether closing should still wait for a subscriber to begin a fetch."""
+    return time.monotonic() < state.node.patient_until
 
 
 def newest_in(slots: list[AnySlot] | list[Slot]) -> int:
@@ -78,9 +98,7 @@ def ranks_at(key: str) -> Ranks:
     return ranks
 
 
-async def attach(
-    state: ReferenceState, key: str, info: SubscriberInfo, host: str
-) -> Greeting | PublisherHandle:
+async def attach(state: ReferenceState, key: str, position: Position) -> Greeting | PublisherHandle:
     """Signs a subscriber in, or returns the handle of the rank that has to do that."""
     ranks = ranks_at(key)
     if ranks.rank and ranks.span_hosts and ranks.link and ranks.link.first_handle:
@@ -91,30 +109,29 @@ async def attach(
     slots = all_up(found, ranks.own.endpoint.spec.options.name)
     assert isinstance(slots[0], Slot)
     known = _hosts.setdefault(key, _Hosts())
-    state.thing = follower = _Follower(slots, Seat(slots[0], info), host, known)
-    state.is_busy = lambda: state.is_in_use and follower.is_behind()
+    state.thing = follower = _Follower(slots, Seat(slots[0], position.info), position, known)
+    state.is_busy = lambda: state.is_in_use and may_come(state) and follower.is_behind()
     tickets = ranks.link.tickets() if isinstance(ranks.link, Hub) else {}
     origins = list(map(tickets.get, range(len(slots))))
-    return Greeting(identity_of(slots[0].endpoint.file), origins, known.generations[host])
+    return Greeting(identity_of(slots[0].endpoint.file), origins, known.generations[position.host])
 
 
 async def wait(state: ReferenceState, least: int, seconds: float | None) -> tuple[Stamp, int]:
     """Waits until the latest version is at least `least`. Returns it, and the host's generation."""
     follower: _Follower = state.thing
     stamp = await suspend(progress.latest(follower.slots, least, deadline_of(True, seconds)))
-    return stamp, follower.hosts.generations[follower.host]
+    return stamp, follower.hosts.generations[follower.position.host]
 
 
 async def ending(state: ReferenceState) -> Exception | None:
     return progress.Progress(state.thing.slots).ending()
 
 
-async def note(state: ReferenceState, pulled: int, on_host: int, generation: int) -> None:
-    """Learns which version the client has pulled, and which it has brought to which mirror."""
+async def note(state: ReferenceState, position: Position) -> None:
     follower: _Follower = state.thing
-    follower.on_its_host, generations = on_host, follower.hosts.generations
-    generations[follower.host] = max(generations[follower.host], generation)
-    follower.seat.report(pulled)
+    follower.position, generations = position, follower.hosts.generations
+    generations[position.host] = max(generations[position.host], position.generation)
+    follower.seat.report(position.info.version)
 
 
 async def introduce(
@@ -124,10 +141,10 @@ async def introduce(
     follower: _Follower = state.thing
     subjects, address = follower.hosts.downloaders, state.server_session.address
     downloaders = subjects.setdefault(subject, {})
-    downloaders[address.agent] = _Downloader(follower.host, address, digest)
+    downloaders[address.agent] = _Downloader(host := follower.position.host, address, digest)
     if len(subjects) > _MOST_SUBJECTS:
         del subjects[next(iter(subjects))]
     earlier = itertools.takewhile(lambda agent: agent != address.agent, downloaders)
     others = (downloaders[agent] for agent in earlier if agent not in avoided)
-    last = {each.digest: each.address for each in others if each.host != follower.host}
+    last = {each.digest: each.address for each in others if each.host != host}
     return [last[each] for each in sorted(last, key=digest.__ne__)[:_MOST_INTRODUCED]]

@@ -49,15 +49,13 @@ class RemoteGroup(Group):
 
     _mirror: Mirror
     _chosen: Mask | None = None
-    _wants_deltas = False
-    _on_host = 0  # the last version that it has taken
     _fetched_before = 0  # the bytes, into mirrors that it has given up
     _unclaimed: Future[Held] | None = None
 
     def __init__(self, handle: PublisherHandle, info: SubscriberInfo) -> None:
         self.name, self.identity = handle.spec.options.name, handle.ticket.key
         self._spec = dataclasses.replace(handle.spec, destinations=(_HOST,))
-        self._identity: list[Any] = [info, hosts.this_host()]
+        self._position = following.Position(info, hosts.this_host())
         self._ticket, self._connection = handle.ticket, self._connection_to(handle.ticket)
         self._origins: list[tuple[Connection, list[int]]] = []  # each with its ranks
         self._fetches: set[Future[Held]] = set()
@@ -76,7 +74,7 @@ class RemoteGroup(Group):
         for rank, ticket in enumerate(tickets):
             ranks_at.setdefault(ticket or self._ticket, []).append(rank)
         for ticket, ranks in ranks_at.items():
-            identity = [ranks].copy
+            identity = [ranks, self._position].copy
             self._origins.append((Connection(ticket, "a rank", origins.attach, identity), ranks))
             yield from self._origins[-1][0].remote_ref()
         try:
@@ -98,11 +96,11 @@ class RemoteGroup(Group):
             self._mirror.close()
 
     def report(self, version: int) -> None:
-        self._identity[0] = dataclasses.replace(self._identity[0], version=version)
+        self._position.info = dataclasses.replace(self._position.info, version=version)
         self._note()
 
     def ask_for_deltas(self) -> None:
-        self._wants_deltas = True
+        self._position.wants_deltas = True
 
     def recall(self, seconds: float = 0) -> None:
         pass
@@ -151,13 +149,14 @@ class RemoteGroup(Group):
             if pinned:
                 held.pins.append(leases := list[Lease]())
                 held.slots[0].pin(held.parts[0].stamp.step, leases)
-        self._on_host = max(self._on_host, held.number)
-        self._note()
+        position = self._position
+        position.on_its_host = max(position.on_its_host, held.number)
         is_slow = (self._mirror.bytes_per_second or math.inf) < _DELTAS_BELOW_GB_PER_S * 1e9
-        self._wants_deltas |= is_slow
+        position.wants_deltas |= is_slow
+        self._note()
         for origin, _ in self._origins:
             if standing := origin.standing:
-                standing.tell(origins.note, self._on_host, self._wants_deltas)
+                standing.tell(origins.note, position)
         return held
 
     # Bringing a version
@@ -204,6 +203,10 @@ class RemoteGroup(Group):
         self._unclaimed = None
 
     async def _fetch(self, source: BorrowedVersion, pins: list[object]) -> Held:
+        with contextlib.closing(source):
+            return await self._fetch_into_a_mirror(source, pins)
+
+    async def _fetch_into_a_mirror(self, source: BorrowedVersion, pins: list[object]) -> Held:
         wanted, leases = self._wanted, list[Lease]()
         while True:
             mirror = self._mirror
@@ -283,12 +286,12 @@ class RemoteGroup(Group):
     # Calls
 
     def _connection_to(self, ticket: Ticket) -> Connection:
-        return Connection(ticket, "a publisher", following.attach, self._identity.copy)
+        return Connection(ticket, "a publisher", following.attach, [self._position].copy)
 
     def _note(self) -> None:
+        self._position.generation = self._mirror.generation
         if standing := self._connection.standing:
-            pulled = self._identity[0].version
-            standing.tell(following.note, pulled, self._on_host, self._mirror.generation)
+            standing.tell(following.note, self._position)
 
     def _ask(self, service: Service, *arguments: Any, deadline: float = math.inf) -> Steps[Any]:
         standing = yield from self._standing(self._connection, deadline)

@@ -12,6 +12,7 @@ import collections
 import contextlib
 import functools
 import time
+import weakref
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -135,7 +136,7 @@ class Mirror:
         del table
         copy, start = self._copy_of(version), time.monotonic()
         if (missing := wanted & ~copy.present).any():
-            find = functools.partial(self._find_copy, step)
+            find = functools.partial(_copy_in, weakref.ref(self), step)
             self._downloads.append(download := Download(self._node, self._subject(step, 0), find))
             nbytes = await self._download(download, copy, missing, source.blocks(), introduce)
             self.bytes_per_second = nbytes / (time.monotonic() - start)
@@ -242,7 +243,7 @@ class Mirror:
         await suspend(until_copied(copy_runs(self._node.context.scheduler, *ends, sizes)))
         target.mark_present(pages)
 
-    async def _find_copy(self, step: int) -> SparseCopy | None:
+    async def find_copy(self, step: int) -> SparseCopy | None:
         with contextlib.suppress(TimeoutError):
             if version := (await suspend(self._table())).versions.get(step):
                 return self._copy_of(version)
@@ -289,3 +290,8 @@ class Mirror:
         slot = Slot(memory, spec, Role.RECEIVES, "Subscriber")
         slot.endpoint.join(Role.SENDS, self._deadline())
         return slot
+
+
+async def _copy_in(mirror: weakref.ref[Mirror], step: int) -> SparseCopy | None:
+    """A mirror keeps its downloads, so they must not keep it."""
+    return await found.find_copy(step) if (found := mirror()) else None

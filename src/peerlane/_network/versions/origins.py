@@ -14,7 +14,7 @@ from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._native import Lease, View
 from peerlane._network.agent import Agent, Region, Registration
 from peerlane._network.server import ReferenceState
-from peerlane._network.versions.following import newest_in, ranks_at
+from peerlane._network.versions.following import Position, may_come, newest_in, ranks_at
 from peerlane._network.versions.ranks import Member
 from peerlane._runtime.waiting import in_a_thread, suspend
 from peerlane._transfer.bundles import Bundle, Numbers, Starts
@@ -25,7 +25,6 @@ from peerlane._versions.manifest import Manifest
 from peerlane._versions.slot import Slot, Stamp, Version, read_blob
 
 _MOST_POOLED = 16 * MIB
-_REGISTERED_SNAPSHOTS = 2  # a rank takes turns between two
 
 
 class LentVersion(NamedTuple):
@@ -62,11 +61,14 @@ class _Origin:
         places = self.manifest.devices(), self.manifest.block_sizes
         return list(map(slot.view, version.blocks, *places))
 
-    def register(self, agent: Agent, memory: int, views: list[View]) -> list[Registration]:
+    def register(
+        self, agent: Agent, memory: int, views: list[View], most: int
+    ) -> list[Registration]:
+        """Registers a snapshot, unless it is among the last `most`."""
         key = memory, *(view.address for view in views)
         found = self._registered.pop(key, None) or [Registration(agent, view) for view in views]
         self._registered[key] = found
-        if len(self._registered) > _REGISTERED_SNAPSHOTS:
+        while len(self._registered) > most:
             del self._registered[next(iter(self._registered))]
         return found
 
@@ -101,7 +103,7 @@ class _Borrower:
 
     slots: list[Slot]
     origins: list[_Origin]
-    on_its_host: int = 0
+    on_its_host: int
 
 
 @dataclass
@@ -114,9 +116,11 @@ class _Loan:
     registrations: list[object]
 
 
-async def attach(state: ReferenceState, key: str, chosen: list[int]) -> list[Any]:
+async def attach(
+    state: ReferenceState, key: str, chosen: list[int], position: Position
+) -> list[Any]:
     """Opens the slots of some ranks on this host, and returns their packed manifests."""
-    ranks, borrower = ranks_at(key), _Borrower([], [])
+    ranks, borrower = ranks_at(key), _Borrower([], [], position.on_its_host)
     for slot in map(ranks.reader_of, chosen):
         assert isinstance(slot, Slot)
         borrower.slots.append(state.cleanup.enter_context(contextlib.closing(slot)))
@@ -133,16 +137,16 @@ async def attach(state: ReferenceState, key: str, chosen: list[int]) -> list[Any
     state.thing = borrower
     state.is_busy = lambda: (
         (state.is_in_use or bool(member and member.has_just_reported))
+        and may_come(state)
         and borrower.on_its_host < newest_in(borrower.slots)
     )
     return [origin.packed for origin in borrower.origins]
 
 
-async def note(state: ReferenceState, on_host: int, wants_deltas: bool) -> None:
-    """Learns which version the client has brought to its host, and whether that was slow."""
+async def note(state: ReferenceState, position: Position) -> None:
     borrower: _Borrower = state.thing
-    borrower.on_its_host = on_host
-    for slot in borrower.slots if wants_deltas else ():
+    borrower.on_its_host = position.on_its_host
+    for slot in borrower.slots if position.wants_deltas else ():
         slot.ask_for_deltas()
 
 
@@ -193,9 +197,9 @@ async def lend_changes(
 
 def _lent(state: ReferenceState, loan: _Loan, version: Version) -> LentVersion:
     views = loan.origin.snapshot(loan.slot, version)
-    loan.registrations.append(
-        found := loan.origin.register(state.node.agent, version.memory, views)
-    )
+    most = len(loan.versions) + 1  # the rank has a spare, too
+    found = loan.origin.register(state.node.agent, version.memory, views, most)
+    loan.registrations.append(found)
     blocks = [(each.region, view.device.id) for each, view in zip(found, views, strict=True)]
     meta = None if version.meta is None else read_blob(version.meta)[0]
     return LentVersion(version.stamp, meta, loan.slot.is_pinned(version.stamp.step), blocks)

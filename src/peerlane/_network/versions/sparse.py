@@ -53,10 +53,12 @@ class SparseCopy:
         self._states[self.present] = State.STALE
 
     def unbacked(self, pages: Mask) -> Mask:
-        """Returns the huge pages around these that have no memory yet."""
-        around = pages.reshape(-1, PAGES_IN_A_HUGE_PAGE).any(axis=1)
+        """Returns those of the pages that have no memory, rounded up where they are dense."""
         is_unbacked: Mask = self._states == State.UNBACKED.value
-        return is_unbacked & np.repeat(around, PAGES_IN_A_HUGE_PAGE)
+        counts = (pages & is_unbacked).reshape(-1, PAGES_IN_A_HUGE_PAGE).sum(axis=1)
+        are_dense = np.repeat(counts >= 0.75 * PAGES_IN_A_HUGE_PAGE, PAGES_IN_A_HUGE_PAGE)
+        is_unbacked &= pages | are_dense
+        return is_unbacked
 
     def back(self, unbacked: Mask) -> None:
         """Puts memory behind what `unbacked` has returned. That takes a while."""
