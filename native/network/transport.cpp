@@ -208,7 +208,8 @@ void Transport::hear(const std::string& peer, PacketReader packet) {
   if (kind != Packet::heartbeat) active_at_ = Clock::now();
   if (link && now_ - link->heard > timeout_) link->echoed = now_;  // a silence excuses it
   if (link && kind == Packet::heartbeat) {
-    link->peers_beat = packet.get<uint64_t>();
+    bool is_first = !std::exchange(link->peers_beat, packet.get<uint64_t>());
+    if (is_first) link->beaten = {};  // it is echoed at once, to prove a new link
     auto echo = packet.get<uint64_t>();
     if (link->echo < echo && echo <= link->last_beat) link->echo = echo, link->echoed = now_;
   }
