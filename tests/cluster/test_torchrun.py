@@ -130,7 +130,7 @@ def test_the_fsdp2_example_on_four_hosts_through_a_restart(network, tmp_path):
             host.start(sys.executable, *example, env=launch | {"RANK": str(rank)})
             for rank, host in enumerate(hosts[:2])
         ]
-        assert ranks[1].wait(180) == status
+        assert ranks[1].wait(90) == status
         assert (ranks[0].wait(60) == 0) == (status == 0)
     for worker in workers:
         assert "[1, 2, 3, 4, 2, 3, 4, 5], each bit for bit" in worker.communicate(timeout=60)[0]

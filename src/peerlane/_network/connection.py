@@ -1,5 +1,6 @@
 """`Connection`: a handle's remote reference, which is made again after its session has ended."""
 
+import copy
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -64,6 +65,9 @@ class Connection:
         except CancelledError:
             self.check_open()
             raise
+        except Exception as error:
+            # The reply keeps its error, whose traceback would keep the reply and all callers.
+            raise copy.copy(error.with_traceback(None)) from None
         finally:
             self._replies.discard(reply)
 

@@ -268,9 +268,9 @@ class Subscriber(Component):
             try:
                 return (yield from source.take(least, asked is not None, pinned, deadline))
             except (ShutDown, PeerLostError, VersionGoneError) as error:
-                if not (
-                    patient and self._options.reconnect and (yield from source.ending(deadline))
-                ):
+                if not (patient and self._options.reconnect):
+                    raise
+                if isinstance(error, VersionGoneError) and not (yield from source.ending(deadline)):
                     raise
                 if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"no successor has come in time, after: {error}") from None
