@@ -28,6 +28,8 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   native/cuda/dma.cpp
   native/cuda/driver.cpp
   native/cuda/gpu.cpp
+  native/cuda/kernels.cpp
+  native/cuda/launch.cpp
   native/engine/engine.cpp
   native/engine/hazards.cpp
   native/engine/lanes.cpp

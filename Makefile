@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard native/*.?pp native/*/*.?pp)
-CPP := $(NATIVE) $(wildcard benchmarks/*.cpp tests/*/*.?pp tests/*/*/*.?pp)
+CPP := $(NATIVE) $(wildcard native/*/*.cu benchmarks/*.cpp tests/*/*.?pp tests/*/*/*.?pp)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # One at a time. Most modules are never imported, so each is compiled when it first is.
 PIP := flock .venv/pyvenv.cfg $(INSTALL) --no-compile
@@ -11,15 +11,15 @@ WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
 
 DRIVER := $(shell $(PYTHON) -c 'import ctypes; print(ctypes.CDLL("libcuda.so.1"))' >/dev/null 2>&1 && echo yes)
 
-.PHONY: run set-up test test-cluster test-gpu test-torch-cuda test-gvisor test-oldest \
-    test-newest test-executor test-vllm bench-vllm lint format sanitize check-ring fuzz soak bench bench-queues bench-tasks bench-cluster \
+.PHONY: run set-up test test-cluster test-gpu test-torch-cuda test-kernels test-gvisor test-oldest \
+    test-newest test-executor test-vllm bench-vllm lint format sanitize check-ring check-ptx ptx fuzz soak bench bench-queues bench-tasks bench-cluster \
     bench-rehearsal dist test-dist docs clean
 
 run: .venv/built $(if $(DRIVER),.venv/extra-cuda)
 	@$(BIN)/peerlane bench $(if $(FILE),"$(FILE)")
 
 # All that `.ci/run` needs. With --jobs, the core compiles while the rest is installed.
-set-up: .venv/built $(addprefix .venv/extra-,test cuda lint docs dist cluster ray) .venv/torch-cuda/ready
+set-up: .venv/built $(addprefix .venv/extra-,test cuda lint ptx docs dist cluster ray) .venv/torch-cuda/ready
 
 test: .venv/built .venv/extra-test .venv/extra-cuda
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/cluster $(ARGS)
@@ -43,6 +43,10 @@ test-torch-cuda: .venv/torch-cuda/ready
 	PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True $(WITH_TORCH) $(ON_GPUS) \
 	    $(if $(SHORT),tests/pytorch/test_cuda.py -k "gpus or memory",tests/contract tests/gpu tests/pytorch) $(ARGS)
 	$(if $(SHORT),,$(WITH_TORCH) --p2p none $(ON_GPUS) tests/contract tests/gpu tests/pytorch $(ARGS))
+
+test-kernels: .venv/built .venv/extra-test .venv/extra-cuda check-ptx
+	$(BIN)/$(PYTEST) --every-fault tests/simulated/test_kernels.py tests/simulated/test_faults.py -k kernels $(ARGS)
+	PEERLANE_KERNELS=0 tests/stand_in/run $(ON_GPUS) tests/contract tests/gpu tests/pytorch $(ARGS)
 
 # As root.
 IN_GVISOR := tests/checks/gvisor/run
@@ -85,6 +89,12 @@ sanitize: .venv/built .venv/extra-test .venv/extra-cuda
 
 check-ring: | $(BIN)/python
 	$(BIN)/python tests/checks/ring/check.py $(ARGS)
+
+check-ptx: .venv/extra-ptx
+	$(BIN)/python tests/checks/kernels/ptx.py
+
+ptx: .venv/extra-ptx
+	$(BIN)/python tests/checks/kernels/ptx.py --renew
 
 fuzz: .venv/built .venv/extra-test .venv/extra-fuzz
 	$(BIN)/python tests/checks/fuzz.py $(ARGS)

@@ -112,7 +112,7 @@ Failure compare(cuda::Link ends, Place target, Place source, size_t size) try {
       auto address = reinterpret_cast<Address>(into);
       place.offset += done;
       if (!gpu) return copy({Layout(address, step), 0}, place, step, false);
-      cuda::copy_now({gpu}, address, place, step);
+      cuda::copy_now({{gpu}}, {{Layout(address, step), 0}, place, step});
       return Failure{};
     };
     if (Failure failure = gather(landed, ends.target, target)) return failure;

@@ -1,7 +1,7 @@
 // Moves one chunk between two layouts in host memory or mapped files, and checks chunks.
 #pragma once
 
-#include "cuda/dma.hpp"
+#include "cuda/launch.hpp"
 
 namespace peerlane {
 

@@ -79,6 +79,11 @@ Row Layout::at(size_t offset) const {
   return row;
 }
 
+Strides Layout::strides(size_t offset, size_t size) const {
+  if (contiguous()) return {address_ + skipped_ + offset, size, {}, 0};
+  return {address_, run_, axes_, skipped_ + offset};
+}
+
 Range Layout::hull(size_t size) const {
   return contiguous() ? Range{address_ + skipped_, address_ + skipped_ + size} : hull_;
 }

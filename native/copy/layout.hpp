@@ -49,6 +49,14 @@ struct Run {
 };
 using RunList = std::shared_ptr<const std::vector<Run>>;
 
+// Runs of one length along some axes, innermost first, from the byte at `offset` in their sequence.
+struct Strides {
+  Address address;
+  size_t run;
+  std::span<const Axis> axes;
+  size_t offset;
+};
+
 // A contiguous, strided or block-listed array, or a list of runs, seen as one sequence of bytes.
 class Layout {
  public:
@@ -69,6 +77,8 @@ class Layout {
   const File& file() const { return file_; }
   // The bytes from `offset` on, as far as one row describes them.
   Row at(size_t offset) const;
+  // Describes `size` bytes from `offset` on. It must not be a list of blocks or runs.
+  Strides strides(size_t offset, size_t size) const;
   // A range that holds the first `size` bytes; exact if contiguous.
   Range hull(size_t size) const;
   // False where the runs are so many and short that `append_ranges` gives the hull instead.

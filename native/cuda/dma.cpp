@@ -105,25 +105,13 @@ class Enqueuer {
 
 }  // namespace
 
-Resource launch(Link link, bool shut_to_peers, Handle stream, std::span<const Fence> fences,
-                Place target, Place source, size_t size) try {
-  for (const Fence& fence : fences) check(driver.wait_for_event(stream, fence.event.get(), 0));
+void make_copy_calls(Link link, bool shut_to_peers, Handle stream, Place target, Place source,
+                     size_t size) {
   Enqueuer(link, shut_to_peers, stream).copy(target, source, size);
-  return link.worker().record(stream);
-} catch (Error&) {
-  insist(driver.synchronize_stream, stream);
-  throw;
 }
 
-size_t count_calls(Link link, bool shut_to_peers, Place target, Place source, size_t size) {
+size_t count_copy_calls(Link link, bool shut_to_peers, Place target, Place source, size_t size) {
   return Enqueuer(link, shut_to_peers, nullptr).copy(target, source, size);
-}
-
-void copy_now(Link link, Address target, Place source, size_t size) {
-  Gpu::Current current(link.worker());
-  Resource stream = link.worker().idle_stream();
-  launch(link, false, stream.get(), {}, {Layout(target, size), 0}, source, size);
-  check(insist(driver.synchronize_stream, stream.get()));
 }
 
 }  // namespace peerlane::cuda

@@ -16,14 +16,9 @@ struct Link {
   auto operator<=>(const Link&) const = default;
 };
 
-// Puts the copy on `stream`, behind `fences`, and returns the event of its end.
-// If it throws, nothing of the copy is in flight.
 // Memory that is `shut_to_peers`, as another library's may be, goes by the peer calls alone.
-Resource launch(Link link, bool shut_to_peers, Handle stream, std::span<const Fence> fences,
-                Place target, Place source, size_t size);
-// How many copy calls `launch` would put on the stream.
-size_t count_calls(Link link, bool shut_to_peers, Place target, Place source, size_t size);
-// Copies to `size` adjacent bytes, which may be pageable, and returns when they are there.
-void copy_now(Link link, Address target, Place source, size_t size);
+void make_copy_calls(Link link, bool shut_to_peers, Handle stream, Place target, Place source,
+                     size_t size);
+size_t count_copy_calls(Link link, bool shut_to_peers, Place target, Place source, size_t size);
 
 }  // namespace peerlane::cuda

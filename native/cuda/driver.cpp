@@ -33,6 +33,7 @@ void load_driver(const std::function<Address(const char*, int)>& find) {
   load(driver.copy_pitched_peer, "cuMemcpy3DPeerAsync");
   load(driver.copy_batch_12, "cuMemcpyBatchAsync", 12080);
   load(driver.copy_batch_13, "cuMemcpyBatchAsync", 13000);
+  load(driver.launch_kernel, "cuLaunchKernel");
 }
 
 }  // namespace peerlane::cuda

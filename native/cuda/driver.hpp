@@ -8,7 +8,7 @@
 namespace peerlane::cuda {
 
 using Result = int;
-using Handle = void*;  // a context, a stream or an event
+using Handle = void*;  // a context, a stream, an event or a kernel
 
 constexpr Result kSuccess = 0, kInvalidValue = 1, kInvalidHandle = 400, kNotReady = 600,
                  kNotSupported = 801, kCapturing = 900, kJoinsCapture = 906;
@@ -61,6 +61,10 @@ struct Driver {
                           size_t* firsts, size_t kinds, size_t* failed, Handle stream);
   Result (*copy_batch_13)(Address* to, Address* from, size_t* sizes, size_t count, BatchAttributes*,
                           size_t* firsts, size_t kinds, Handle stream);
+
+  Result (*launch_kernel)(Handle function, unsigned blocks, unsigned, unsigned, unsigned threads,
+                          unsigned, unsigned, unsigned shared_bytes, Handle stream,
+                          void** parameters, void** extra);
 };
 
 extern Driver driver;

@@ -48,20 +48,33 @@ std::pair<const Route*, size_t> route_and_chunk_for_streams(const Part& part) {
   return {direct ? direct : part.route, direct && is_dense ? direct->chunk_size : part.chunk_size};
 }
 
-// The entries that the rest of the job would add to a stream's launch queue. Nothing if streams
-// cannot take it all and keep its order, or if it needs more than `room`.
-std::optional<size_t> entries_to_commit(const Job& job, size_t room) {
+// What the rest of a job needs in order to go to streams at once.
+struct Commitment {
+  size_t entries = 0;                         // in a stream's launch queue
+  std::shared_ptr<cuda::TableMemory> tables;  // set aside, so that no launch finds none
+};
+
+// Returns nothing if streams cannot take it all and keep its order, if it needs more entries than
+// `room`, or if its tables do not fit.
+std::optional<Commitment> commitment_for(const Job& job, size_t room) {
   if (!has_one_phase(job) || job.failure || job.needs + job.follows > 0) return {};
-  size_t entries = 0;
+  Commitment needed;
+  size_t table_bytes = 0;
   for (const Part& part : job.parts) {
     auto [route, chunk_size] = route_and_chunk_for_streams(part);
     if (!route->unattended) return {};
-    entries += job.fences.size();
-    for (size_t at = part.next; at < part.size && entries <= room; at += chunk_size)
-      entries += 1 + cuda::count_calls(route->hops[0].link, route->shut_to_peers, {part.target, at},
-                                       {part.source, at}, std::min(chunk_size, part.size - at));
+    cuda::Method method = route->method(0);
+    needed.entries += job.fences.size();
+    for (size_t at = part.next; at < part.size && needed.entries <= room; at += chunk_size) {
+      size_t size = std::min(chunk_size, part.size - at);
+      cuda::Cost cost = cuda::cost_of(method, {{part.target, at}, {part.source, at}, size});
+      needed.entries += 1 + cost.calls, table_bytes += cost.table_bytes;
+      if (cost.table_bytes > 0) needed.tables = method.kernel.tables;
+    }
   }
-  return entries <= room ? std::optional(entries) : std::nullopt;
+  if (needed.entries > room) return {};
+  if (needed.tables && !(needed.tables = needed.tables->take(table_bytes))) return {};
+  return needed;
 }
 
 void spin_until_change(Engine::Lock& lock, const Job& job, uint32_t seen, Clock::duration most) {
@@ -108,7 +121,7 @@ Engine::Engine() {
 Lane& Engine::lane_for(const Hop& hop, const std::string& name) {
   Lock lock(mutex_);
   if (hop.network_queue) return hop.network_queue->lane(name);
-  if (hop.on_stream()) return progress_thread_.lane(hop.link);
+  if (hop.on_stream()) return progress_thread_.lane(hop);
   if (hop.wires.empty()) return lanes_.named(name);
   link_simulator_.start();
   return link_simulator_.lane(name);
@@ -396,6 +409,7 @@ bool Engine::order_before(const JobPtr& job, const cuda::Stream& stream) {
     return false;
   std::vector<cuda::Resource> events = job->launches;
   lock.unlock();
+  events.erase(std::unique(events.begin(), events.end()), events.end());  // of one launch
   for (const cuda::Resource& event : events) stream.wait_for(event);
   return true;
 }
@@ -405,10 +419,10 @@ void Engine::try_to_commit(Lock& lock, const JobPtr& job, Address waiter) {
   constexpr size_t kLaunchQueueDepth = 1000;
   auto queued = queued_entries_.find(waiter);
   size_t room = kLaunchQueueDepth - (queued == queued_entries_.end() ? 0 : queued->second);
-  std::optional<size_t> entries = entries_to_commit(*job, room);
-  if (!entries) return;
-  if (*entries > 0) queued_entries_[waiter] += *entries;
-  job->committed = true, job->waiter = waiter, job->queued_entries = *entries;
+  std::optional<Commitment> needed = commitment_for(*job, room);
+  if (!needed) return;
+  if (needed->entries > 0) queued_entries_[waiter] += needed->entries;
+  job->committed = true, job->waiter = waiter, job->queued_entries = needed->entries;
   for (Part& part : job->parts)
     std::tie(part.route, part.chunk_size) = route_and_chunk_for_streams(part);
   auto fences = std::exchange(job->fences, {});
@@ -416,7 +430,7 @@ void Engine::try_to_commit(Lock& lock, const JobPtr& job, Address waiter) {
   for (Part& part : job->parts)
     // A part's later chunks follow its first on one stream, or start after that has ended.
     for (std::span ahead = fences; !job->failure && part.next < part.size; ahead = {})
-      progress_thread_.launch_for(lock, waiter, cut_chunk(job, part), ahead);
+      progress_thread_.launch_for(lock, waiter, cut_chunk(job, part), ahead, needed->tables);
 }
 
 void Engine::pass_fence(const JobPtr& job, const cuda::Resource& event, Failure failure) {

@@ -15,14 +15,13 @@ namespace {
 constexpr Address kOrdinary = 0, kUrgent = 1;
 constexpr int kLowestUrgentPriority = kPriorities / 2 + 1;
 
-// A copy within one GPU competes with kernels, where the priority of its stream counts.
-Address own_track(cuda::Link link, bool is_urgent) {
-  return is_urgent && link.source == link.target && cuda::driver.create_stream_with_priority
-             ? kUrgent
-             : kOrdinary;
-}
-
 }  // namespace
+
+size_t ProgressThread::Flight::size() const {
+  size_t size = step.size;
+  for (const Step& other : others) size += other.size;
+  return size;
+}
 
 void ProgressThread::start() {
   if (thread_.joinable()) return;
@@ -40,6 +39,11 @@ void ProgressThread::stop(Lock& lock) {
   stopping_ = false;
   flights_.clear();  // the fences of cancelled jobs
   cuda::keep_spares(false);
+}
+
+Lane& ProgressThread::lane(const Hop& hop) {
+  if (hop.kernel) links_with_kernels_.insert(hop.link);
+  return lanes_[hop.link].named({});
 }
 
 void ProgressThread::push(Step step) {
@@ -82,7 +86,7 @@ void ProgressThread::feed(Lock& lock) {
   for (bool launched = true; std::exchange(launched, false);)
     for (auto& [link, lanes] : lanes_) {
       if (!lanes.has_work_from(0)) continue;
-      if (!has_room({link, own_track(link, lanes.has_work_from(kLowestUrgentPriority))})) continue;
+      if (!has_room(own_track(link, lanes.has_work_from(kLowestUrgentPriority)))) continue;
       if (std::optional<Step> step = lanes.pop()) {
         launch(lock, std::move(*step));
         launched = true;
@@ -93,12 +97,20 @@ void ProgressThread::feed(Lock& lock) {
 bool ProgressThread::would_launch(const Job& job) const {
   cuda::Link link = job.parts[0].route->hops[0].link;
   return !lanes_.at(link).has_work_from(0) &&
-         has_room({link, own_track(link, job.priority >= kLowestUrgentPriority)});
+         has_room(own_track(link, job.priority >= kLowestUrgentPriority));
 }
 
 void ProgressThread::launch(Lock& lock, Step step) {
-  Address track = own_track(step.current_hop().link, step.job->priority >= kLowestUrgentPriority);
-  launch_for(lock, track, std::move(step), {});
+  Track track = own_track(step.current_hop().link, step.job->priority >= kLowestUrgentPriority);
+  launch_for(lock, track.second, std::move(step), {});
+}
+
+// Kernels compete with the user's for multiprocessors, where the priority of their stream counts.
+// The driver may run any copy within one GPU as a kernel.
+ProgressThread::Track ProgressThread::own_track(cuda::Link link, bool is_urgent) const {
+  bool competes = link.source == link.target || links_with_kernels_.contains(link);
+  bool has_priorities = cuda::driver.create_stream_with_priority;
+  return {link, is_urgent && competes && has_priorities ? kUrgent : kOrdinary};
 }
 
 // A copy engine knows neither priorities nor cancelling, so it gets just enough to stay busy.
@@ -107,33 +119,58 @@ bool ProgressThread::has_room(Track own) const {
   auto track = flights_.find(own);
   if (track == flights_.end() || track->second.size() < kFewestChunks) return true;
   size_t bytes = 0;
-  for (const Flight& flight : track->second) bytes += flight.step.size;
+  for (const Flight& flight : track->second) bytes += flight.size();
   return track->second.size() < kMostChunks && bytes < kEnoughBytes;
 }
 
 void ProgressThread::launch_for(Lock& lock, Address waiter, Step step,
-                                std::span<const cuda::Fence> fences) {
-  cuda::Link link = step.current_hop().link;
-  Track track{link, waiter};
-  Flight flight{std::move(step), &link.worker()};
+                                std::span<const cuda::Fence> fences,
+                                const std::shared_ptr<cuda::TableMemory>& tables) {
+  cuda::Method method = step.route().method(step.hop);
+  if (tables && method.kernel.tables) method.kernel.tables = tables;
+  Track track{method.link, waiter};
+  Flight flight{std::move(step), &method.link.worker()};
   if (flights_.contains(track)) flight.stream = flights_[track].back().stream;
   if (!engine_.begin(flight.step)) return;
+  if (method.kernel.tables) fill_table(flight);
   lock.unlock();
   try {
-    cuda::Gpu::Current current(link.worker());
-    if (!flight.stream) flight.stream = link.worker().idle_stream(waiter == kUrgent);
+    cuda::Gpu::Current current(*flight.gpu);
+    if (!flight.stream) flight.stream = flight.gpu->idle_stream(waiter == kUrgent);
     flight.event = flight.step.with_places([&](Place target, Place source) {
-      return cuda::launch(link, flight.step.route().shut_to_peers, flight.stream.get(), fences,
-                          target, source, flight.step.size);
+      std::vector<cuda::Chunk> chunks{{target, source, flight.step.size}};
+      for (const Step& other : flight.others)
+        chunks.push_back({{other.part->target, 0}, {other.part->source, 0}, other.size});
+      return cuda::launch(method, flight.stream.get(), fences, chunks);
     });
   } catch (cuda::Error& error) {
     lock.lock();
-    return engine_.end(std::move(flight.step), {Cause::driver, error.code});
+    return end(std::move(flight), {Cause::driver, error.code});
   }
   lock.lock();
-  engine_.note_launch(flight.step.job, flight.event);
+  for (size_t i = 0; i <= flight.others.size(); ++i)
+    engine_.note_launch(flight.step.job, flight.event);
   flights_[track].push_back(std::move(flight));
   if (waiter > kUrgent) wake();
+}
+
+// Adds the parts that follow a short chunk, such as a cache's other layers, up to a whole chunk.
+void ProgressThread::fill_table(Flight& flight) {
+  const Step& first = flight.step;
+  if (first.route().hops.size() > 1) return;
+  auto share = [](size_t size, const Part& part) { return 1.0 * size / part.chunk_size; };
+  double room = 1 - share(first.size, *first.part);
+  for (Part* part = first.part; part++ != &first.job->parts.back();) {
+    if (part->route != first.part->route || part->phase != first.part->phase) return;
+    if (part->next > 0 || (room -= share(part->size, *part)) < 0) return;
+    flight.others.push_back(cut_chunk(first.job, *part));
+    engine_.begin(flight.others.back());
+  }
+}
+
+void ProgressThread::end(Flight flight, Failure failure) {
+  engine_.end(std::move(flight.step), failure);
+  for (Step& other : flight.others) engine_.end(std::move(other), failure);
 }
 
 std::vector<ProgressThread::Head> ProgressThread::heads() {
@@ -179,7 +216,7 @@ void ProgressThread::settle(const Head& head) {
   Failure failure = head.state == cuda::kSuccess ? Failure{} : Failure{Cause::driver, head.state};
   if (!flight.step.part) return engine_.pass_fence(flight.step.job, flight.event, failure);
   std::erase(flight.step.job->launches, flight.event);
-  engine_.end(std::move(flight.step), failure);
+  end(std::move(flight), failure);
 }
 
 }  // namespace peerlane

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <mutex>
+#include <set>
 #include <thread>
 
 #include "engine/lanes.hpp"
@@ -22,7 +23,7 @@ class ProgressThread {
   // Requires that no job is pending.
   void stop(Lock& lock);
 
-  Lane& lane(cuda::Link link) { return lanes_[link].named({}); }
+  Lane& lane(const Hop& hop);
   void push(Step step);
   void watch_fences(const JobPtr& job);
   // Tells the thread that there may be something to do.
@@ -33,7 +34,9 @@ class ProgressThread {
   // Launches a chunk at once. Any other thread has to `wake` this one afterwards.
   void launch(Lock& lock, Step step);
   // Launches a chunk at once, behind `fences`, on a stream that only `waiter` depends on.
-  void launch_for(Lock& lock, Address waiter, Step step, std::span<const cuda::Fence> fences);
+  // A kernel's table is taken from `tables`, if there are any.
+  void launch_for(Lock& lock, Address waiter, Step step, std::span<const cuda::Fence> fences,
+                  const std::shared_ptr<cuda::TableMemory>& tables = {});
 
  private:
   // A chunk on a stream of ours, or else a job's fence.
@@ -41,6 +44,9 @@ class ProgressThread {
     Step step;
     cuda::Gpu* gpu;
     cuda::Resource event, stream;
+    std::vector<Step> others;  // the chunks of later parts that share its kernel's table
+
+    size_t size() const;
   };
   // Flights that end in order: a link's ordinary or urgent ones, those of a link that a foreign
   // stream waits for, or the fences on a foreign stream.
@@ -53,13 +59,17 @@ class ProgressThread {
 
   void run();
   void feed(Lock& lock);
+  Track own_track(cuda::Link link, bool is_urgent) const;
   bool has_room(Track own) const;
+  void fill_table(Flight& flight);
+  void end(Flight flight, Failure failure);
   std::vector<Head> heads();
   void await(std::vector<Head>& heads);
   void settle(const Head& head);
 
   Engine& engine_;
   std::map<cuda::Link, Lanes> lanes_;
+  std::set<cuda::Link> links_with_kernels_;
   std::map<Track, std::deque<Flight>> flights_;
   std::thread thread_;
   bool stopping_ = false;

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/dma.hpp"
+#include "cuda/launch.hpp"
 #include "engine/meter.hpp"
 
 namespace peerlane {
@@ -42,6 +42,7 @@ struct Hop {
   Position position;
   std::vector<Wire*> wires;     // in a rehearsal
   NetworkQueue* network_queue;  // if one end is on another host
+  cuda::Kernel kernel;
 
   bool on_stream() const { return link && !verifies; }
 };
@@ -69,6 +70,10 @@ struct Route {
   size_t targets = 1;  // 0 for a part that an earlier part's trees serve
   const Route* when_committed = nullptr;  // takes its place if a stream is to wait for it
   mutable int failed_hop = -1;            // of a way; the engine's mutex guards it
+
+  cuda::Method method(size_t hop) const {
+    return {hops[hop].link, shut_to_peers, hops[hop].kernel};
+  }
 };
 
 // One scheduler's jobs.

@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "jobs.hpp"
 
@@ -28,6 +29,36 @@ std::tuple<unsigned, int, Address> locate(const Gpu& gpu, Address address) {
   check(driver.describe_pointer(3, kAttributes, values, address));
   return found;
 }
+
+// Whether the GPU's kernels can use arrays that lie elsewhere, by the addresses that they have
+// there.
+bool can_address(const Gpu& gpu, const std::vector<const View*>& arrays) {
+  constexpr int kAttributes[] = {2, 3, 16};  // memory type, device pointer, access flags
+  constexpr unsigned kReadWrite = 3;
+  Gpu::Current current(gpu);
+  for (const View* array : arrays)
+    for (Range hull = array->hull(); Address address : {hull.begin, hull.end - 1}) {
+      unsigned memory = 0, access = 0;
+      Address on_device = 0;
+      void* values[] = {&memory, &on_device, &access};
+      if (driver.describe_pointer(3, kAttributes, values, address) != kSuccess) return false;
+      if (on_device != address || (memory != kHostMemory && access != kReadWrite)) return false;
+    }
+  return true;
+}
+
+// For a trial: outside the engine, and with any layout at both ends.
+void copy_view_now(Gpu* from, Gpu* to, const View& target, const View& source,
+                   const Kernel* kernel) {
+  Method method{{from, to}, false, kernel ? *kernel : Kernel{}};
+  without_gil(
+      [&] { copy_now(method, {{target.layout(), 0}, {source.layout(), 0}, source.nbytes()}); });
+}
+
+// Python's object keeps the memory alive. Its books are shared with the launches that use it.
+struct Tables {
+  std::shared_ptr<TableMemory> memory;
+};
 
 std::optional<Fence> mark_all_streams(Gpu& gpu) {
   if (!driver.record_context) return {};
@@ -74,11 +105,32 @@ void bind_gpus(nb::module_& module) {
   module.def(
       "copy_now",
       [](Gpu* from, Gpu* to, Address target, const View& source, size_t offset, size_t size) {
-        without_gil([&] { copy_now({from, to}, target, {source.layout(), offset}, size); });
+        without_gil([&] {
+          copy_now({{from, to}}, {{Layout(target, size), 0}, {source.layout(), offset}, size});
+        });
       },
       "source_gpu"_a.none(), "target_gpu"_a.none(), "target"_a, "source"_a, "offset"_a, "size"_a);
+  module.def("copy_view_now", copy_view_now, "source_gpu"_a.none(), "target_gpu"_a.none(),
+             "target"_a, "source"_a, "kernel"_a.none());
 
+  nb::class_<Tables>(module, "Tables")
+      .def(
+          "__init__",
+          [](Tables* tables, const View& memory) {
+            new (tables) Tables{std::make_shared<TableMemory>(memory.hull())};
+          },
+          nb::keep_alive<1, 2>());
+  nb::class_<Kernel>(module, "Kernel")
+      .def(
+          "__init__",
+          [](Kernel* kernel, Address function, unsigned most_blocks, const Tables* tables) {
+            new (kernel) Kernel{reinterpret_cast<Handle>(function), most_blocks,
+                                tables ? tables->memory : nullptr};
+          },
+          "function"_a, "most_blocks"_a, "tables"_a.none(), nb::keep_alive<1, 4>())
+      .def_ro_static("MOST_AXES", &kernels::kMostAxes);
   nb::class_<Gpu>(module, "Gpu")
+      .def("can_address", can_address)
       .def("run", run_in)
       .def("locate", locate)
       .def("mark_all_streams", mark_all_streams)

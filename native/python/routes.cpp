@@ -16,14 +16,14 @@ struct Blocks {
 };
 
 OwnedPart owning(Part part, WithObject<Route> route, const View& source, const View& target) {
-  // A GPU or a network spends its time on runs as much as on bytes.
-  constexpr size_t kMostRuns = 4096;
   for (const Hop& hop : route.p->hops) {
-    if (!hop.on_stream() && !hop.network_queue) continue;
+    // A GPU or a network spends its time on runs as much as on bytes, unless it computes them.
+    if (hop.kernel ? !hop.kernel.tables : !hop.on_stream() && !hop.network_queue) continue;
+    size_t most_runs = hop.kernel ? 8192 : 4096;
     if (&hop == &route.p->hops.front() && !part.source.contiguous())
-      part.chunk_size = std::min(part.chunk_size, kMostRuns * part.source.run());
+      part.chunk_size = std::min(part.chunk_size, most_runs * part.source.run());
     if (!hop.staging && !part.target.contiguous())
-      part.chunk_size = std::min(part.chunk_size, kMostRuns * part.target.run());
+      part.chunk_size = std::min(part.chunk_size, most_runs * part.target.run());
   }
   return {std::move(part), nb::borrow(route.h), source.owner, target.owner};
 }
@@ -126,18 +126,18 @@ void bind_routes(nb::module_& module) {
           "__init__",
           [](Hop* hop, const std::string& name, Meter* meter, Staging* staging, cuda::Gpu* source,
              cuda::Gpu* target, std::tuple<int, int, int> position, std::vector<Wire*> wires,
-             bool verifies, NetworkQueue* network_queue) {
+             bool verifies, NetworkQueue* network_queue, const cuda::Kernel* kernel) {
             auto [parent, from, to] = position;
-            new (hop) Hop{nullptr,          meter,        staging,
-                          {source, target}, verifies,     {parent, from, to},
-                          std::move(wires), network_queue};
+            new (hop) Hop{nullptr,          meter,         staging,
+                          {source, target}, verifies,      {parent, from, to},
+                          std::move(wires), network_queue, kernel ? *kernel : cuda::Kernel{}};
             if (network_queue && staging) staging->filler = network_queue;
             hop->lane = &engine().lane_for(*hop, name);
           },
           "lane"_a, "meter"_a, "staging"_a.none(), "source"_a.none(), "target"_a.none(),
           "position"_a, "wires"_a, "verifies"_a = false, "network_queue"_a = nb::none(),
-          nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 8>(),
-          nb::keep_alive<1, 10>());
+          "kernel"_a = nb::none(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(),
+          nb::keep_alive<1, 8>(), nb::keep_alive<1, 10>(), nb::keep_alive<1, 11>());
   nb::class_<Route>(module, "Route")
       .def(nb::init<Connection*, std::vector<Hop>, size_t, size_t, size_t, bool, bool, bool>(),
            "connection"_a, "hops"_a, "chunk_size"_a, "caller_limit"_a, "bypass_cache_from"_a,

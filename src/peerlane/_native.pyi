@@ -154,7 +154,30 @@ def copy_now(
 ) -> None:
     """Copies to an address, outside the engine and its order. One end may be None, the host."""
 
+def copy_view_now(
+    source_gpu: Gpu | None,
+    target_gpu: Gpu | None,
+    target: View,
+    source: View,
+    kernel: Kernel | None,
+) -> None:
+    """Copies all of `source` as `copy_now` does, to any layout, and with a kernel if given one."""
+
+class Tables:
+    """The pinned memory in which the kernel that copies runs reads its tables."""
+
+    def __init__(self, memory: View, /) -> None: ...
+
+class Kernel:
+    """A loaded kernel. The one that copies runs needs `tables`, and the strided one has none."""
+
+    MOST_AXES: ClassVar[int]
+    """A strided array must have fewer."""
+    def __init__(self, function: int, most_blocks: int, tables: Tables | None) -> None: ...
+
 class Gpu:
+    def can_address(self, arrays: Sequence[View], /) -> bool:
+        """Whether its kernels can use these arrays of the host or a peer. None may be empty."""
     def run(self, call: Callable[..., _Result], /, *arguments: object) -> _Result:
         """Calls it with this GPU's context current."""
     def locate(self, address: int, /) -> tuple[int, int, int]:
@@ -222,6 +245,7 @@ class Hop:
         wires: list[Wire],
         verifies: bool = False,
         network_queue: NetworkQueue | None = None,
+        kernel: Kernel | None = None,
     ) -> None: ...
 
 class Route:

@@ -5,6 +5,7 @@ The stand-in has few kernels, so values are made and compared on the host.
 
 import asyncio
 import gc
+import os
 import threading
 
 import numpy as np
@@ -128,6 +129,15 @@ def test_tensors_cross_between_gpus_as_the_plan_says(fabric, second):
     transfer.result(LIMIT)
     assert before is None or stand_in.peer_copies() - before == (transfer.plan.kind == "direct")
     assert are_ones(target)
+
+
+def test_a_kernel_reaches_tensors_on_both_gpus(fabric, second):
+    whole = torch.rand(128, 256)
+    source, target = whole.cuda(), torch.zeros(256, 128).to(second)
+    transfer = fabric.scheduler.schedule(source.T, target)
+    transfer.result(LIMIT)
+    assert torch.equal(target.cpu(), whole.T)
+    assert ("a kernel copies" in transfer.plan.reason) == (os.getenv("PEERLANE_KERNELS") != "0")
 
 
 # Whose memory

@@ -27,7 +27,11 @@ AROUND_A_LINK = [
 ]
 MACHINES = {
     "--gpus 2": EVERYTHING,
-    "--gpus 1 --driver 12000": [*EVERYTHING, "-k", "blocks or strided_arrays or test_streams"],
+    "--gpus 1 --driver 12000 env PEERLANE_KERNELS=0": [
+        *EVERYTHING,
+        "-k",
+        "blocks or strided_arrays or test_streams",
+    ],
     "--gpus 8 --driver 12080": ACROSS_GPUS,
     "--p2p zeros": ACROSS_GPUS,
     "--p2p none": AROUND_A_LINK,

@@ -80,7 +80,7 @@ def test_neighbouring_blocks_merge_and_the_rest_go_as_a_batch(when_warm, version
         print(*np.subtract(list(map(stand_in.calls, names)), before))
         print(same(target[:1000], source.numpy()[taken]))
     """
-    assert when_warm(code, f"--driver {version}") == [calls, "True"]
+    assert when_warm(code, f"--driver {version}", PEERLANE_KERNELS="0") == [calls, "True"]
 
 
 def test_a_transfer_behind_a_stream_needs_no_gil(when_warm):
@@ -151,7 +151,7 @@ def test_order_before_overfills_no_launch_queue(when_warm):
         print(same(target[:5000], source.numpy()[taken]))
         tools.close()
     """
-    assert when_warm(code, "--driver 12000") == ["timed out", "True"]
+    assert when_warm(code, "--driver 12000", PEERLANE_KERNELS="0") == ["timed out", "True"]
 
 
 def test_chunks_grow_once_a_link_proves_faster_than_its_probe(when_warm):

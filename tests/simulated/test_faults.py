@@ -68,6 +68,13 @@ SCENARIOS = {
         "cuMemCreate cuMemMap cuMemSetAccess cuMemUnmap cuMemHostRegister cuMemHostUnregister "
         "cuMemcpyAsync cuEventRecord cuEventQuery cuStreamCreate cuStreamDestroy cuCtxPopCurrent",
     ),
+    "kernels": (
+        """there, order = create(sent.reshape(256, -1).T.copy(), gpus[0]), np.arange(256)[::-1]
+        middle = create(strided(there, lambda array: array.T[::-1]), gpus[0])
+        scheduler.schedule_blocks(middle, there, order, range(256)).result()
+        return there.reshape(sent.shape)""",
+        "cuLaunchKernel cuEventRecord cuPointerGetAttributes",
+    ),
     "streams": (
         """there = create(pl.wrap(foreign).reshape(64, -1)[::-1], gpus[0])
         Consumed(there, stream)
@@ -86,12 +93,14 @@ SCENARIOS = {
 @pytest.mark.timeout(300)
 def test_each_driver_call_may_fail(request, simulate, name):
     scenario, expected = SCENARIOS[name]
+    if name == "kernels" and not request.config.getoption("--every-fault"):
+        pytest.skip("it takes long, so it is left to make test-kernels")
     # Once it has its memory, a probe repeats the calls of one copy, so a sample meets them all.
     step = 7 if name == "probe" and not request.config.getoption("--every-fault") else 1
     code = EVERY_CALL_IN_TURN.format(
         scenario=scenario, scouted=name != "probe", step=step, expected=expected
     )
-    (failed,) = simulate(code, seconds=280)
+    (failed,) = simulate(code, seconds=280, PEERLANE_KERNELS=str(int(name == "kernels")))
     assert set(expected.split()) <= set(failed.split())
 
 

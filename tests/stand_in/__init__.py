@@ -15,6 +15,8 @@ Each process reads these variables when it loads the driver:
     STAND_IN_FAIL      the number of the one call that fails
     STAND_IN_BAD_COPY  the number of the one copy over a peer link that delivers zeros
     STAND_IN_IGNORE    a function that reports success and does nothing
+    STAND_IN_JIT       0: the driver refuses to compile PTX
+    STAND_IN_KERNELS   a library from `build-kernels`, to run in place of the usual one
     STAND_IN_SEED      seeds the order and the delays of stream work
 
 Processes share device memory by exporting and importing file descriptors. Each process counts
@@ -123,13 +125,18 @@ def pinned_bytes() -> int:
     return _control("pinned_bytes")
 
 
+def launches() -> int:
+    """The kernels and the copies queued so far. Each entry of a batch counts as a copy."""
+    return calls("cuLaunchKernel") + _control("copy_entries")
+
+
 def pageable_copies() -> int:
     """How many of the copies queued so far had a pageable end."""
     return _control("pageable_copies")
 
 
 def urgent_copies() -> int:
-    """How many of the copies queued so far were on a stream with a raised priority."""
+    """How many of the copies and kernels so far were on a stream with a raised priority."""
     return _control("urgent_copies")
 
 

@@ -18,7 +18,9 @@ using Address = uint64_t;
   X(INVALID_CONTEXT, 201)                \
   X(ECC_UNCORRECTABLE, 214)              \
   X(PEER_ACCESS_UNSUPPORTED, 217)        \
+  X(INVALID_PTX, 218)                    \
   X(NVLINK_UNCORRECTABLE, 220)           \
+  X(JIT_COMPILATION_DISABLED, 223)       \
   X(CONTAINED, 226)                      \
   X(INVALID_HANDLE, 400)                 \
   X(ILLEGAL_STATE, 401)                  \

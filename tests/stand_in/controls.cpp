@@ -109,6 +109,11 @@ EXPORTED uint64_t stand_in_pinned_bytes() {
   return bytes;
 }
 
+EXPORTED uint64_t stand_in_copy_entries() {
+  std::lock_guard lock(driver->mutex);
+  return driver->copy_entries;
+}
+
 EXPORTED uint64_t stand_in_pageable_copies() {
   std::lock_guard lock(driver->mutex);
   return driver->pageable_copies;

@@ -187,6 +187,7 @@ void submit(std::vector<Copy> copies, const StreamPtr& stream, bool blocks = fal
   check_independent(copies);
   for (const Copy& copy : copies)
     require(!driver->broken_links.contains({copy.source.device, copy.target.device}), UNKNOWN);
+  driver->copy_entries += copies.size();
   Work work;
   for (Copy& copy : copies) {
     work.bytes += copy.shape.bytes();

@@ -114,6 +114,7 @@ struct Region {
   std::array<Access, kMostGpus> grants{};   // of a mapping
   bool portable = true, read_only = false;  // of a registration
   int users = 0;                            // queued work
+  bool is_going = false;                    // the program is waiting to remove it
   bool is_leakable = caller != Caller::framework;
 };
 
@@ -123,7 +124,7 @@ struct Work;
 using WorkPtr = std::shared_ptr<Work>;
 
 struct Work {
-  std::function<void()> action{};     // runs without the mutex
+  std::function<void()> action{};     // runs without the mutex; what it throws is sticky
   std::function<bool()> condition{};  // polled until it lets the work start
   std::vector<WorkPtr> after{};
   std::vector<Region*> regions{};
@@ -236,10 +237,11 @@ struct Driver {
   std::set<std::pair<int, int>> broken_links;  // from one ordinal to another
 
   Counts calls;
-  uint64_t all_calls = 0, pageable_copies = 0, peer_copies = 0, urgent_copies = 0;
+  uint64_t all_calls = 0, copy_entries = 0, pageable_copies = 0, peer_copies = 0, urgent_copies = 0;
   uint64_t failing_call = number_setting("STAND_IN_FAIL", 0);
   uint64_t bad_copy = number_setting("STAND_IN_BAD_COPY", 0);
   std::string ignored_function = text_setting("STAND_IN_IGNORE", "");
+  std::string kernel_library = text_setting("STAND_IN_KERNELS", "libkernels.so");
   const char* failed_function = nullptr;
 };
 
@@ -266,6 +268,7 @@ void map_shadow(const Region& region);
 Region* region_at(Address address);
 std::vector<Region*> regions_in(Address begin, Address end);
 Reservation* reservation_around(Address address);
+Access access_of(const Context& context, const Region& region);
 void check_still_mapped(const Region& region);
 void free_memory_of(const Context& context);
 

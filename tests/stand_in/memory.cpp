@@ -60,8 +60,8 @@ void wait_for_gpus_that_reach(const Region& region) {
 }
 
 // Peerlane must not count on that wait, though a framework may.
-void wait_before_removing(const Region& region) {
-  if (caller != Caller::framework) check_unused(region);
+void wait_before_removing(Region& region) {
+  if (caller != Caller::framework) check_unused(region), region.is_going = true;
   wait_for_gpus_that_reach(region);
 }
 
@@ -344,7 +344,7 @@ void cuIpcOpenMemHandle(Address* address, IpcHandle handle, unsigned) {
 // Without a region, the attribute is zero.
 void describe(void* value, int attribute, Address address, const Region* region) {
   enum { kContext = 1, kMemoryType, kDevicePointer, kHostPointer };
-  enum { kIsManaged = 8, kOrdinal, kRangeStart = 11, kRangeSize, kRdmaCapable = 15 };
+  enum { kIsManaged = 8, kOrdinal, kRangeStart = 11, kRangeSize, kRdmaCapable = 15, kAccess };
   auto give = [&]<class T>(T known) { required(static_cast<T*>(value)) = region ? known : T{}; };
   Region about = region ? *region : Region{};
   if (about.kind == Region::Kind::mapping) {  // reports the address range that it is part of
@@ -370,6 +370,8 @@ void describe(void* value, int attribute, Address address, const Region* region)
       return give(about.end - about.begin);
     case kRdmaCapable:  // virtual memory is, only if it was asked to be
       return give(unsigned{about.kind != Region::Kind::mapping || about.backing->rdma_capable});
+    case kAccess:
+      return give(access_of(current_context(), about));
     default:
       throw NOT_SUPPORTED;
   }
@@ -450,6 +452,15 @@ Reservation* reservation_around(Address address) {
   if (after == driver->reservations.begin()) return nullptr;
   auto& [start, reservation] = *std::prev(after);
   return address < start + reservation.footprint ? &reservation : nullptr;
+}
+
+// What a kernel of that context may do with it.
+Access access_of(const Context& context, const Region& region) {
+  if (region.kind == Region::Kind::mapping) return region.grants[context.device];
+  bool reaches = region.on_device()
+                     ? region.device == context.device || context.peers[region.device]
+                     : region.portable || region.context == &context;
+  return !reaches ? kNoAccess : region.read_only ? kRead : kReadWrite;
 }
 
 // A real GPU would go on using the old pages, whatever is mapped there next.

@@ -98,11 +98,14 @@ EXPORTED Status nvmlSystemGetCudaDriverVersion_v2(int* version) {
   return answer(kOk, version, machine.driver_version);
 }
 
-// Other settings make another machine, to which nothing that was learnt of this one applies.
+// Other settings make another machine, to which nothing that was learnt of this one applies. Those
+// about kernels do not, so that tests can have a verdict outlast its cause.
 EXPORTED Status nvmlSystemGetDriverVersion(char* version, unsigned size) {
   size_t digest = 0;
   for (char** entry = environ; *entry; ++entry)
-    if (std::string_view setting = *entry; setting.starts_with("STAND_IN_"))
+    if (std::string_view setting = *entry; setting.starts_with("STAND_IN_") &&
+                                           !setting.starts_with("STAND_IN_KERNELS") &&
+                                           !setting.starts_with("STAND_IN_JIT"))
       digest ^= std::hash<std::string_view>{}(setting);
   return users == 0 ? kUninitialized : answer_text("0." + std::to_string(digest), version, size);
 }

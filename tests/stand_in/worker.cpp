@@ -47,13 +47,23 @@ void run_first(StreamPtr stream) {
   WorkPtr work = stream->queue.front();
   work->started = true;
   if (work->calls_host) return std::thread(call_host_function, stream, work, work->action).detach();
+  Result fault = SUCCESS;
   if (work->action) {
     for (Region* region : work->regions) check_still_mapped(*region);
     driver->worker_acting = true;
-    without_mutex(std::ref(work->action));
+    without_mutex([&] {
+      try {
+        work->action();
+      } catch (Result error) {
+        fault = error;
+      }
+    });
     driver->worker_acting = false;
   }
   finish_first(stream);
+  if (fault == SUCCESS) return;
+  stream->context->sticky_error = fault;
+  drop_work_of(*stream->context);
 }
 
 struct Choice {

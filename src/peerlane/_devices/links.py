@@ -54,6 +54,12 @@ def is_offered(a: Device, b: Device) -> bool:
     return first.reaches(second) and second.reaches(first)
 
 
+def sound_peers() -> list[Pair]:
+    """Returns the pairs of GPUs whose link is known to carry patterns, each pair once."""
+    sound = [pair for pair, probe in _probed.copy().items() if not (probe.fault or probe.untested)]
+    return [(a, b) for a, b in sound if is_offered(a, b) and a.id < b.id]
+
+
 def probe_seconds() -> int:
     return setting("PEERLANE_PROBE_TIMEOUT", 1) or _COPY_SECONDS
 
@@ -185,7 +191,7 @@ def _probe_process(pairs: list[Pair], found: dict[Pair, Probe], cache: ProbeCach
     """Adds at least the first pair to `found`. A process whose copy fails is not used again."""
     try:
         with probing.probe_process(
-            *(end.uuid or end.id for pair in pairs for end in pair)
+            "links", *(end.uuid or end.id for pair in pairs for end in pair)
         ) as probe_process:
             for pair in pairs:
                 if obstacle := probe_process.report(probing.START_SECONDS):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -29,8 +30,10 @@ class Range:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as undo:
-            self._a, self._b = (self._allocate(end, undo) for end in self._ends)
-            self._window = self._allocate(registry.device("cpu:0"), undo)
+            self._a, self._b, self._window = (
+                allocate(device, self._size, undo, self._ends)
+                for device in (*self._ends, registry.device("cpu:0"))
+            )
             self._undo = undo.pop_all()
         return self
 
@@ -59,16 +62,18 @@ class Range:
                 return None
         return seen.nbytes / min(seconds[:_ROUNDS]) / 1e9
 
-    def _allocate(self, device: Device, undo: contextlib.ExitStack) -> View:
-        memory: Memory = device.backend.memory
-        if not self._on_host:
-            for end in self._ends:
-                end.backend.open()
-            memory = device.backend.pinned_memory or memory
-        arena = memory.reserve(self._size)
-        undo.callback(lambda: memory.discard(arena.address, self._size))  # which keeps it mapped
-        memory.commit(arena.address, self._size)
-        return _native.make_view(arena, device, _BYTE, arena.address, [self._size], [1], True, -1)
+
+def allocate(device: Device, size: int, undo: contextlib.ExitStack, ends: Sequence[Device]) -> View:
+    """Allocates bytes until `undo` closes. If a GPU is among `ends`, the host's are pinned."""
+    memory: Memory = device.backend.memory
+    if not all(end.capabilities.host_accessible for end in ends):
+        for end in ends:
+            end.backend.open()
+        memory = device.backend.pinned_memory or memory
+    arena = memory.reserve(size)
+    undo.callback(lambda: memory.discard(arena.address, size))  # which keeps it mapped
+    memory.commit(arena.address, size)
+    return _native.make_view(arena, device, _BYTE, arena.address, [size], [1], True, -1)
 
 
 def _row_orders(memory: View, count: int) -> list[View]:

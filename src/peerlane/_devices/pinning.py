@@ -20,7 +20,7 @@ from peerlane._native import View
 from peerlane._runtime import process
 
 _HOST_MEMORY = 1
-_PORTABLE, _READ_ONLY = 1, 8
+_PORTABLE, _MAPPED, _READ_ONLY = 1, 2, 8
 
 _waiting: "weakref.WeakSet[Registration]" = weakref.WeakSet()
 _of_arrays: "weakref.WeakValueDictionary[int, Registration]" = weakref.WeakValueDictionary()
@@ -42,7 +42,8 @@ class Registration:
         _catch_up()
 
     def register(self, backend: CudaBackend) -> None:
-        flags = _PORTABLE | (0 if self.array is None or self.array.writable else _READ_ONLY)
+        is_writable = self.array is None or self.array.writable
+        flags = _PORTABLE | _MAPPED | (0 if is_writable else _READ_ONLY)
         try:
             backend.call("cuMemHostRegister", self.address, self.size, flags)
         except DeviceError as error:

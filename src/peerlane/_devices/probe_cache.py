@@ -23,13 +23,15 @@ _FORMAT = 1
 
 
 class ProbeCache:
-    def __init__(self) -> None:
+    def __init__(self, subject: str = "links", revision: int = 0) -> None:
+        """`subject` is what was probed on each link. Findings count only for its `revision`."""
         # `Path.expanduser` would raise for a container's user who has no home.
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-        self._folder = Path(home, "peerlane", "links")
+        self._folder = Path(home, "peerlane", subject)
         self._boot = system.read_text(system.ROOT / "proc/sys/kernel/random/boot_id")
         self._stamp = [_FORMAT, self._boot, facts.driver_release()]
         self._is_usable = all(self._stamp) and self._folder.is_absolute()
+        self._stamp.append(revision)
 
     def read(self, a: Device, b: Device) -> Any:
         """What was written for the link from `a` to `b`, or None."""

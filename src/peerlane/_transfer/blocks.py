@@ -1,5 +1,7 @@
 """A block-list request, checked."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -63,6 +65,22 @@ class BlockRequest:
         )
         return not within_arrays or bool(np.isin(self.taken.array, self.placed.array).any())
 
+    def runs_like(self, layer: Layer) -> tuple[int, int]:
+        """Returns the number of runs and their bytes, as if all layers were like this one."""
+        ends = (layer.source, layer.source_axis), (layer.target, layer.target_axis)
+        block_bytes = math.prod(layer.block_shape) * layer.source.dtype.itemsize
+        run = min(_run_of_block(view, axis, layer.block_shape) for view, axis in ends)
+        runs = len(self.taken.array) * block_bytes // (run or 1)
+        if all(view.strides[axis] == run == block_bytes for view, axis in ends):
+            runs -= self._neighbours
+        return runs * len(self.layers), len(self.taken.array) * block_bytes * len(self.layers)
+
+    @functools.cached_property
+    def _neighbours(self) -> int:
+        """The number of blocks that follow the one before them at both ends."""
+        steps = np.diff(self.taken.array), np.diff(self.placed.array)
+        return int(np.count_nonzero((steps[0] == 1) & (steps[1] == 1)))
+
     def _layer(self, source: View, target: View, axes: Sequence[Any]) -> Layer:
         checks.check_pair(source, target)
         source_axis, source_block = self.taken.along(source, axes[0])
@@ -82,6 +100,11 @@ def _on_host(blocks: Any, stream: object) -> Any:
     if stream is not None:
         streams.wait(streams.mark(streams.resolve(stream, [numbers.device])))
     return numbers.numpy()
+
+
+def _run_of_block(view: View, axis: int, block_shape: tuple[int, ...]) -> int:
+    strides = view.strides
+    return view.derive(view.dtype, 0, block_shape, strides[:axis] + strides[axis + 1 :]).run
 
 
 def _geometry(view: View, axis: int) -> tuple[object, ...]:

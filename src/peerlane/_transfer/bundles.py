@@ -1,6 +1,6 @@
 """Many arrays as one, so that a transfer's cost follows its bytes and not their number."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -53,6 +53,11 @@ class Starts(NamedTuple):
 
     def addresses(self) -> Numbers:
         return self.bundle.addresses[self.arrays] + self.offsets
+
+    def views(self, chosen: NDArray[np.bool_]) -> Iterator[View]:
+        """Yields, once each, the arrays in which the chosen runs lie."""
+        for number in np.flatnonzero(np.bincount(self.arrays[chosen])).tolist():
+            yield self.bundle.views[number]
 
     @classmethod
     def of_each(cls, bundle: Bundle) -> "Starts":

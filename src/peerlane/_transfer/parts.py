@@ -19,8 +19,10 @@ from peerlane._native import Blocks, Part, View, block_part, range_part, runs_pa
 from peerlane._transfer import checks
 from peerlane._transfer.blocks import BlockRequest
 from peerlane._transfer.bundles import LOOSE, Bundle, Numbers, Starts
+from peerlane._transfer.kernels import ListedRuns
 from peerlane._transfer.router import Router, unforced
 from peerlane._transfer.routes import PlannedRoute
+from peerlane._transfer.staging import has_gpu
 from peerlane._transfer.strategy import StrategyLike, TransferStrategy
 
 _WINDOW = 4 * MIB  # the scratch memory of a contiguous copy onto itself
@@ -108,18 +110,23 @@ class PartBuilder:
         length = len(request.taken.array)
         in_order = Blocks(np.arange(length)) if request.overwrites_its_source() else None
         gathers, deliveries = [], []
-        for source, target, source_axis, target_axis, block_shape in request.layers:
+        for layer in request.layers:
+            source, target, source_axis, target_axis, block_shape = layer
             count, blocks = length * math.prod(block_shape), taken
+            runs = request.runs_like(layer) if has_gpu((source.device, target.device)) else None
             if in_order is not None:
                 scratch = self._scratch(source, (length, *block_shape))
-                route = self._inward(source, scratch, strategy)
+                listed = runs and ListedRuns(*runs, [source], [scratch])
+                route = self._inward(source, scratch, strategy, listed)
                 gathers.append(
                     block_part(route, source, scratch, source_axis, 0, taken, in_order, count)
                 )
                 source, source_axis, blocks = scratch, 0, in_order
-            route = self._router.route(
-                source, target, strategy, False, count * source.dtype.itemsize
+            nbytes, listed = (
+                count * source.dtype.itemsize,
+                runs and ListedRuns(*runs, [source], [target]),
             )
+            route = self._router.route(source, target, strategy, False, nbytes, listed)
             deliveries.append(
                 block_part(route, source, target, source_axis, target_axis, blocks, placed, count)
             )
@@ -171,14 +178,21 @@ class PartBuilder:
             (i, j), chosen = divmod(pairing, len(targets.samples)), pairings == pairing
             runs = taken.addresses()[chosen], placed.addresses()[chosen], sizes[chosen]
             nbytes = int(runs[2].sum())
-            route = self._router.route(samples[i], targets.samples[j], strategy, False, nbytes)
+            listed = ListedRuns(len(runs[2]), nbytes, taken.views(chosen), placed.views(chosen))
+            route = self._router.route(
+                samples[i], targets.samples[j], strategy, False, nbytes, listed
+            )
             parts.append(runs_part(route, stand_ins[i], targets.stand_ins[j], *runs))
         return parts
 
-    def _inward(self, source: View, scratch: View, strategy: StrategyLike) -> PlannedRoute:
+    def _inward(
+        self, source: View, scratch: View, strategy: StrategyLike, listed: ListedRuns | None = None
+    ) -> PlannedRoute:
         """The way into scratch memory: the quickest, but verified if the transfer is."""
         verify = isinstance(strategy, TransferStrategy) and strategy.verify
-        return self._router.route(source, scratch, TransferStrategy(verify=verify), False)
+        return self._router.route(
+            source, scratch, TransferStrategy(verify=verify), False, 0, listed
+        )
 
     def _scratch(self, like: View, shape: tuple[int, ...]) -> View:
         nbytes = math.prod(shape) * like.dtype.itemsize

@@ -12,13 +12,21 @@ from peerlane._devices import pinning
 from peerlane._devices.device import Device
 from peerlane._errors import ClosedError, DeviceError, OutOfMemoryError
 from peerlane._memory.pools import Pools
-from peerlane._native import View
+from peerlane._native import Kernel, View
 from peerlane._planning.plan import Plan, TransferKind
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import runtime
+from peerlane._transfer.kernels import Kernels, ListedRuns, Need, has_short_runs, need_of
 from peerlane._transfer.machine import Link, Machine
-from peerlane._transfer.routes import Arrays, PlannedRoute, Request, RouteBuilder, on_host
-from peerlane._transfer.staging import has_gpu, staging_kinds_between
+from peerlane._transfer.routes import (
+    Arrays,
+    PlannedRoute,
+    Request,
+    RouteBuilder,
+    on_host,
+    open_to_peers,
+)
+from peerlane._transfer.staging import StagingKind, has_gpu, staging_kinds_between
 from peerlane._transfer.strategy import StrategyLike, TransferStrategy
 
 # A processor packs shorter runs faster than a copy engine moves them.
@@ -41,14 +49,26 @@ class Router:
         self._detector, self._machine = detector, machine
         self._shortcuts, self._log = shortcuts, log
         self.builder = RouteBuilder(detector, machine, pools, log)
+        self._kernels = Kernels(pools, log)
         self._lock = threading.RLock()
         self._closed = False
         self._routes: dict[tuple[Key, int], Sequence[PlannedRoute]] = {}
 
     def route(
-        self, source: View, target: View, strategy: StrategyLike, incremental: bool, nbytes: int = 0
+        self,
+        source: View,
+        target: View,
+        strategy: StrategyLike,
+        incremental: bool,
+        nbytes: int = 0,
+        listed: ListedRuns | None = None,
     ) -> PlannedRoute:
+        """Returns the route for a range of two arrays, or else for the runs that are `listed`."""
         arrays, ends = _examine(source, target), (source.device, target.device)
+        is_dense = not listed and source.contiguous and target.contiguous
+        if not is_dense and has_gpu(ends) and not arrays.remote:
+            size = nbytes or min(source.nbytes, target.nbytes)
+            arrays = arrays._replace(need=need_of(source, target, size, listed, self._open_peers))
         plan_key = self._plan_key(ends, nbytes) if nbytes >= self._machine.plans_from else None
         key = (ends[0].id, ends[1].id, strategy, incremental, arrays, plan_key)
         routes = self._known(key)
@@ -56,10 +76,12 @@ class Router:
             return routes[0]
         chosen = _as_strategy(strategy)
         request = Request(chosen, incremental or chosen.kind is TransferKind.STREAMING, arrays)
-        routes = self._spread(ends, nbytes if plan_key else 0, request) or [
-            self._single(ends, request)
-        ]
-        return self._keep(key, routes)[0]
+        is_auto = chosen.kind is TransferKind.AUTO
+        # Relays take copy calls, so for short runs one route with a kernel beats them all.
+        single = self._single(ends, request) if arrays.need and is_auto else None
+        spreads = plan_key and not (single and single.has_kernel)
+        routes = self._spread(ends, nbytes if spreads else 0, request)
+        return self._keep(key, routes or [single or self._single(ends, request)])[0]
 
     def trees(
         self, source: View, targets: Sequence[View], strategy: StrategyLike, streaming: Set[int]
@@ -70,6 +92,9 @@ class Router:
         is_large = chosen.kind is TransferKind.AUTO and nbytes >= self._machine.plans_from
         if len(targets) < 2 or not (is_forced or is_large):
             return {}
+        singles = (self.route(source, each, strategy, False) for each in targets)
+        if is_large and has_short_runs(source, nbytes) and any(each.has_kernel for each in singles):
+            return {}  # trees take copy calls
         members: dict[Device, int] = {}
         for number, target in enumerate(targets):
             is_plain = target.contiguous and not _needs_staging(_examine(source, target))
@@ -101,6 +126,7 @@ class Router:
             self._closed = True
             self._routes.clear()
             self.builder.stagings.clear()
+            self._kernels.clear()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -207,6 +233,12 @@ class Router:
             direct, why = False, self._machine.faster_staged[ends]
         if self._machine.wires(ends):
             why = "this is a rehearsal"
+        need = request.arrays.need
+        kernel = (
+            need and need.reaches and request.arrays.packs and self._kernels.on(ends, need.name)
+        )
+        if isinstance(kernel, Kernel):  # it takes the host's runs where they are
+            request = request._replace(arrays=request.arrays._replace(packs=False))
         kind, reason = _choose_kind(request, direct, why)
         through_file = kind is TransferKind.MEMORY_MAPPED and not request.arrays.has_file
         staged = (
@@ -214,14 +246,35 @@ class Router:
         )
         staged |= request.arrays.pageable and kind is not TransferKind.DIRECT
         staging_kinds = staging_kinds_between(*ends, through_file=through_file) if staged else []
+        kernels = self._kernels_for(ends, staging_kinds, need) if need else {}
         with self._lock:
             self.start(with_gpus=has_gpu(ends))
-            route = self.builder.single(ends, staging_kinds, kind, reason, request)
+            route = self.builder.single(ends, staging_kinds, kernels, kind, reason, request)
         # A shortcut serves all arrays, so between two GPUs it has to be the route for any memory.
         serves_all = request.arrays.shut_to_peers or ends[0] == ends[1] or not has_gpu(ends)
-        if route.is_simple and serves_all and request.strategy == TransferStrategy():
+        if route.is_simple and serves_all and not need and request.strategy == TransferStrategy():
             self._shortcuts.add(*ends, route, route.plans)
         return route
+
+    def _kernels_for(
+        self, ends: Link, staging_kinds: list[StagingKind], need: Need
+    ) -> dict[Link, Kernel | str]:
+        """Returns the kernel of each hop on which a GPU meets short runs, or why it has none."""
+        self._check_open()
+        if not staging_kinds:
+            unreachable = "a kernel cannot reach one of the arrays"
+            return {ends: self._kernels.on(ends, need.name) if need.reaches else unreachable}
+        outer = {
+            (ends[0], staging_kinds[0].device): need.at_source,
+            (staging_kinds[-1].device, ends[1]): need.at_target,
+        }
+        links = [link for link, is_short in outer.items() if is_short and has_gpu(link)]
+        return {link: self._kernels.on(link, need.name) for link in links}
+
+    def _open_peers(self, link: Link) -> bool:
+        if direct := self._detector.connect(*link).direct:
+            open_to_peers([link])
+        return direct
 
 
 def unforced(strategy: StrategyLike) -> TransferStrategy:

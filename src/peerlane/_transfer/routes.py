@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from peerlane import _native, _tracing
@@ -14,10 +14,11 @@ from peerlane._arguments import KIB, MIB
 from peerlane._devices.cuda import frameworks, gpus
 from peerlane._devices.device import Device, remote_among
 from peerlane._memory.pools import Pools
-from peerlane._native import Hop
+from peerlane._native import Hop, Kernel
 from peerlane._planning.plan import Plan, Route, TransferKind
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import staging
+from peerlane._transfer.kernels import Need
 from peerlane._transfer.machine import Link, Machine, Rehearsal, links_of
 from peerlane._transfer.staging import HOST_CHUNK_SIZE, StagingKind, Stagings, has_gpu
 from peerlane._transfer.statistics import LinkStatistics, PairStatistics
@@ -32,6 +33,8 @@ _GPU_CHUNK_SECONDS = 1e-3
 _LAUNCH_SECONDS = 8e-6  # of the one thread that feeds all GPUs, for each hop of a chunk
 _FILLS = 48  # a spread transfer lasts this many times as long as its pipelines take to fill
 _SMALLEST_PACED_CHUNK = 16 * KIB
+_SMALLEST_GPU_CHUNK = 2 * MIB
+_SMALLEST_KERNEL_CHUNK = 4 * MIB  # a kernel takes longer to start and to drain than a copy
 
 
 class PlannedRoute(_native.Route):
@@ -41,6 +44,7 @@ class PlannedRoute(_native.Route):
     uses_gpu: bool
     is_simple: bool
     """One plain copy, on the host or between GPUs."""
+    has_kernel = False
     paths: Sequence[tuple[_native.Route, list[Link]]] = ()
     meter: _native.Meter | None = None
     """Of its link, if the size of its chunks follows that."""
@@ -71,6 +75,8 @@ class Arrays(NamedTuple):
     """One is another library's, on a GPU."""
     remote: bool = False
     """One is on another host."""
+    need: Need | None = None
+    """The kernel that their short runs call for."""
 
 
 class Request(NamedTuple):
@@ -112,11 +118,19 @@ class RouteBuilder:
         self,
         ends: Link,
         staging_kinds: list[StagingKind],
+        wanted: Mapping[Link, Kernel | str],
         kind: TransferKind,
         reason: str,
         request: Request,
     ) -> PlannedRoute:
-        """One chain of hops, with a rest between each two."""
+        """Builds one chain of hops, with a rest between each two.
+
+        `wanted` has a kernel for each hop that needs one, or the reason why it has none.
+        """
+        if wanted and not all(self.stagings.is_pinned(e) for e in staging_kinds if e.pinned):
+            wanted = dict.fromkeys(wanted, "the staging memory is not pinned")
+        kernels = {link: each for link, each in wanted.items() if isinstance(each, Kernel)}
+        reason = "; ".join(dict.fromkeys([reason, *map(_how_runs_go, wanted.values())]))
         links = list(
             itertools.pairwise(
                 [ends[0], *(staging_kind.device for staging_kind in staging_kinds), ends[1]]
@@ -127,7 +141,8 @@ class RouteBuilder:
         if request.arrays.remote:
             natural = staging_kinds[0].slot_size
         elif paced or not on_host(ends):
-            least = _SMALLEST_PACED_CHUNK if paced else 2 * MIB
+            least = _SMALLEST_KERNEL_CHUNK if kernels else _SMALLEST_GPU_CHUNK
+            least = _SMALLEST_PACED_CHUNK if paced else least
             rate = path.gb_per_s * 1e9
             if not (paced or staging_kinds or request.strategy.chunk_size):
                 meter = self._meters[ends]
@@ -137,13 +152,14 @@ class RouteBuilder:
         link = self._detector.connect(*ends)
         bound = max(link.gb_per_s, path.gb_per_s) if link.direct and not paced else path.gb_per_s
         plan = Plan(kind, (path,), path.gb_per_s, bound, chunk_size, reason)
-        _open_to_peers(links, request)
-        hops = self._chain(links, staging_kinds, request)
+        if request.arrays.shut_to_peers:
+            open_to_peers(links)
+        hops = self._chain(links, staging_kinds, request, kernels)
         is_one_copy = len(hops) == 1 and not (
             request.arrays.has_file or request.arrays.pageable or paced
         )
         route = self._route(ends, hops, plan, request, is_one_copy=is_one_copy)
-        route.meter = meter
+        route.meter, route.has_kernel = meter, bool(kernels)
         return route
 
     def multipath(
@@ -151,7 +167,8 @@ class RouteBuilder:
     ) -> list[PlannedRoute]:
         """A route for each target, of which the first deals chunks to the plan's paths or trees."""
         shapes = [links_of(route) for route in plan.routes]
-        _open_to_peers(itertools.chain(*shapes), request)
+        if request.arrays.shut_to_peers:
+            open_to_peers(itertools.chain(*shapes))
         staging_kinds = [
             [
                 staging.relay(stop, depth)
@@ -222,11 +239,15 @@ class RouteBuilder:
         return route
 
     def _chain(
-        self, links: list[Link], staging_kinds: list[StagingKind], request: Request
+        self,
+        links: list[Link],
+        staging_kinds: list[StagingKind],
+        request: Request,
+        kernels: Mapping[Link, Kernel] = {},
     ) -> list[Hop]:
         stages = enumerate(itertools.zip_longest(links, staging_kinds))
         hops = [
-            self._hop(link, staging_kind, (number - 1, -1, 0))
+            self._hop(link, staging_kind, (number - 1, -1, 0), kernels.get(link))
             for number, (link, staging_kind) in stages
         ]
         if request.strategy.verify:
@@ -261,7 +282,11 @@ class RouteBuilder:
         return hops
 
     def _hop(
-        self, link: Link, staging_kind: StagingKind | None, position: tuple[int, int, int]
+        self,
+        link: Link,
+        staging_kind: StagingKind | None,
+        position: tuple[int, int, int],
+        kernel: Kernel | None = None,
     ) -> Hop:
         wires = self._machine.wires(link)
         # On the host, chunks that wait for one kind of staging need not stand in front of others.
@@ -281,6 +306,7 @@ class RouteBuilder:
             position,
             wires,
             network_queue=network_queue,
+            kernel=kernel,
         )
 
     def _describe(self, links: list[Link]) -> Route:
@@ -307,11 +333,17 @@ def on_host(link: Link) -> bool:
     return link[0].capabilities.host_accessible and link[1].capabilities.host_accessible
 
 
-def _open_to_peers(links: Iterable[Link], request: Request) -> None:
-    if request.arrays.shut_to_peers:
-        for a, b in links:
-            if a != b and a.kind == b.kind == "cuda":
-                frameworks.enable_peer_access(*(gpus.backend_of(end).facts.index for end in (a, b)))
+def open_to_peers(links: Iterable[Link]) -> None:
+    """Has other libraries open their memory over those of the links that join two GPUs."""
+    for a, b in links:
+        if a != b and a.kind == b.kind == "cuda":
+            frameworks.enable_peer_access(*(gpus.backend_of(end).facts.index for end in (a, b)))
+
+
+def _how_runs_go(kernel: Kernel | str) -> str:
+    if isinstance(kernel, Kernel):
+        return "a kernel copies the short runs"
+    return f"the driver's copy calls move the short runs, since {kernel}"
 
 
 def _depth(links: list[Link]) -> int:

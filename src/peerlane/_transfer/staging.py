@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from peerlane import _native
 from peerlane._arguments import KIB, MIB, size_text
 from peerlane._arrays.buffer import P2PBuffer, view_of
+from peerlane._devices import pinning
 from peerlane._devices.device import Device, RemoteBackend, remote_among
 from peerlane._devices.host import host_device, host_near
 from peerlane._errors import OutOfMemoryError
@@ -73,6 +74,7 @@ class Stagings:
     def __init__(self, pools: Pools, log: logging.Logger) -> None:
         self._pools, self._log = pools, log
         self._made: dict[StagingKind, _native.Staging] = {}
+        self._memories: dict[StagingKind, _native.View] = {}
 
     def __getitem__(self, staging_kind: StagingKind) -> _native.Staging:
         if staging_kind.far:
@@ -88,11 +90,18 @@ class Stagings:
                 staging_kind,
                 _RELAY_BYTES if staging_kind.is_relay else slots * staging_kind.slot_size,
             )
-            self._made[staging_kind] = _native.Staging(view_of(memory), staging_kind.slot_size)
+            self._memories[staging_kind] = view = view_of(memory)
+            self._made[staging_kind] = _native.Staging(view, staging_kind.slot_size)
         return self._made[staging_kind]
+
+    def is_pinned(self, staging_kind: StagingKind) -> bool:
+        """Makes staging of this host, and tells whether pinning it has worked."""
+        self[staging_kind]
+        return pinning.is_pinned(self._memories[staging_kind])
 
     def clear(self) -> None:
         self._made.clear()
+        self._memories.clear()
 
     def _allocate(self, staging_kind: StagingKind, nbytes: int) -> P2PBuffer:
         pool = self._pools.on(staging_kind.device)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from peerlane._cli.doctor import board, cuda, host, links
+from peerlane._cli.doctor import board, cuda, host, kernels, links
 from peerlane._cli.doctor.check import Check, failure
 from peerlane._cli.doctor.pci import PciDevice
 from peerlane._devices import system
@@ -38,6 +38,7 @@ def _devices(root: Path) -> Iterator[Check]:
     yield from (board.pcie(gpu.id, cards[gpu.id], ports.get(gpu)) for gpu in found)
     yield from _board(cards, root)
     yield from links.of_gpus(found, ports)
+    yield kernels.check(found)
 
 
 def _board(cards: board.Cards, root: Path) -> Iterator[Check]:

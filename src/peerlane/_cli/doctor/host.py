@@ -19,7 +19,12 @@ from peerlane._queues.factory import P2PMessageQueueFactory
 
 _EXTRAS = {"cuda": ["cuda-bindings", "nvidia-ml-py"], "metrics": ["prometheus-client"]}
 _LIBRARIES = "numpy", "torch", "jax", "cupy", "cupy-cuda12x", "cupy-cuda13x"
-_MINIMUMS = {"PEERLANE_THREADS": 1, "PEERLANE_PROBE_TIMEOUT": 1, "PEERLANE_PINNED_LIMIT": 0}
+_MINIMUMS = {
+    "PEERLANE_KERNELS": 0,
+    "PEERLANE_THREADS": 1,
+    "PEERLANE_PROBE_TIMEOUT": 1,
+    "PEERLANE_PINNED_LIMIT": 0,
+}
 # People paste the output in public, so it shows no variable that is not listed here.
 _SETTINGS = (
     *_MINIMUMS,
