@@ -254,11 +254,15 @@ void Engine::pass_on(Step step, Failure failure, Clock::time_point now) {
   const auto& hops = step.route().hops;
   const Hop& hop = hops[step.hop];
   if (step.from_slot) free_slot(*hops[hop.position.parent].staging, step.from_slot);
-  if (failure && step.to_slot) free_slot(*hop.staging, step.to_slot);
+  // Only a chain has slots, so the next hop is the one that reads this slot, and frees it.
+  if (failure && step.to_slot && !step.onward(step.hop + 1).is_chained())
+    free_slot(*hop.staging, step.to_slot);
   size_t onward = failure ? 0 : queue_hops_after(step.hop, step);
   if (ChunkState* chunk_state = step.chunk_state.get()) {
-    if (failure && !job.failure) step.route().failed_hop = step.hop;
-    if (failure) chunk_state->failure = failure;
+    if (failure && !chunk_state->failure) {  // what follows a failed hop may fail for its sake
+      chunk_state->failure = failure;
+      if (!job.failure) step.route().failed_hop = step.hop;
+    }
     if ((chunk_state->hops_under_way += onward - 1) > 0) return;
     failure = chunk_state->failure;
   } else if (onward > 0) {
@@ -277,8 +281,7 @@ size_t Engine::queue_hops_after(int parent, const Step& step) {
   size_t count = 0;
   for (size_t hop = parent + 1; hop < hops.size(); ++hop) {
     if (hops[hop].position.parent != parent) continue;
-    queue({step.job, step.part, hop, step.offset, step.size, step.to_slot, 0, step.chunk_state});
-    ++count;
+    if (Step next = step.onward(hop); !next.is_chained()) queue(std::move(next)), ++count;
   }
   return count;
 }
@@ -299,8 +302,16 @@ void Engine::deal(const JobPtr& job, Part& part) {
       multipath.returned.pop_back();
       ++job->chunks_in_flight;
     }
+    if (size_t most = path->route->chunk_size; step.size > most) {  // the last way has small slots
+      multipath.returned.push_back({step.offset + most, step.offset + step.size});
+      step.size = most;
+      if (part.route->incremental)
+        part.in_flight.insert(std::ranges::upper_bound(part.in_flight, step.offset),
+                              step.offset + most);
+    }
     ++path->in_flight;
     step.chunk_state = std::make_shared<ChunkState>(ChunkState{path});
+    step.chunk_state->is_chained.resize(path->route->hops.size());
     step.chunk_state->hops_under_way = queue_hops_after(-1, step);
   }
 }

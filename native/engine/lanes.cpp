@@ -27,14 +27,20 @@ std::optional<Step> pop_first(std::deque<Step>& queue) {
   if (first == queue.end() || !has_slot(*first)) return {};
   Step step = first->size == 0 ? cut_chunk(first->job, *first->part) : *first;
   if (first->size > 0 || is_stale(*first)) queue.erase(first);
-  if (Staging* staging = step.current_hop().staging) {
-    step.to_slot = staging->free_slots.back();
-    staging->free_slots.pop_back();
-  }
+  take_slot(step);
   return step;
 }
 
 }  // namespace
+
+bool take_slot(Step& step) {
+  if (!has_slot(step)) return false;
+  if (Staging* staging = step.current_hop().staging) {
+    step.to_slot = staging->free_slots.back();
+    staging->free_slots.pop_back();
+  }
+  return true;
+}
 
 Failure work_on(const Step& step) {
   const Hop& hop = step.current_hop();

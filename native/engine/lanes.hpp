@@ -26,6 +26,11 @@ struct Step {
     return *(chunk_state ? chunk_state->path->route : cut_for ? cut_for : part->route);
   }
   const Hop& current_hop() const { return route().hops[hop]; }
+  // Makes the step of a hop that follows this one.
+  Step onward(size_t next) const {
+    return {job, part, next, offset, size, to_slot, 0, chunk_state};
+  }
+  bool is_chained() const { return chunk_state && chunk_state->is_chained[hop]; }
 
   // Calls `use(target, source)`.
   template <class Use>
@@ -40,6 +45,9 @@ struct Step {
 
 // Does a step that needs no stream.
 Failure work_on(const Step& step);
+
+// Gives a step the staging slot that it needs, if any. False if none is free.
+bool take_slot(Step& step);
 
 // The work waiting for one link, by priority.
 struct Lane {

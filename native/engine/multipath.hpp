@@ -22,6 +22,9 @@ struct ChunkState {
   Path* path;
   size_t hops_under_way;
   Failure failure;
+  // By hop: it went on its stream behind the event of the hop before it, without waiting for the
+  // host to see that end.
+  std::vector<bool> is_chained;
 };
 
 class Multipath {
@@ -33,7 +36,7 @@ class Multipath {
   // False if it was the last one.
   bool give_up(Path& path);
 
-  std::vector<Range> returned;  // the offsets of chunks whose way has failed
+  std::vector<Range> returned;  // the offsets of chunks whose way has failed, or was too narrow
 
  private:
   bool would_come_last(const Path& path, size_t left) const;

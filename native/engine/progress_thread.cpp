@@ -144,14 +144,38 @@ void ProgressThread::launch_for(Lock& lock, Address waiter, Step step,
       return cuda::launch(method, flight.stream.get(), fences, chunks);
     });
   } catch (cuda::Error& error) {
-    lock.lock();
-    return end(std::move(flight), {Cause::driver, error.code});
+    flight.failure = {Cause::driver, error.code};
   }
   lock.lock();
+  if (flight.failure) {
+    if (!flight.step.is_chained()) return end(flight, flight.failure);
+    flight.event = fences[0].event;  // the hop before it is still filling the slot that it frees
+  }
   for (size_t i = 0; i <= flight.others.size(); ++i)
     engine_.note_launch(flight.step.job, flight.event);
-  flights_[track].push_back(std::move(flight));
+  const Flight& launched = flights_[track].emplace_back(std::move(flight));
   if (waiter > kUrgent) wake();
+  if (launched.step.chunk_state && !launched.failure)
+    chain(lock, Step(launched.step), {launched.gpu, launched.event});
+}
+
+// Launches the hops that follow at once, behind the event, so that a chunk does not wait for the
+// host between two. Each hop of a route has a stream for that, where its waits hold up nothing
+// else. One that finds no slot, or more urgent work on its link, queues once the chunk has arrived.
+void ProgressThread::chain(Lock& lock, const Step& launched, const cuda::Fence& arrival) {
+  const Route& route = launched.route();
+  const Job& job = *launched.job;
+  for (size_t next = launched.hop + 1; next < route.hops.size() && !job.failure; ++next) {
+    const Hop& hop = route.hops[next];
+    if (hop.position.parent != static_cast<int>(launched.hop) || !hop.on_stream()) continue;
+    Address waiter = reinterpret_cast<Address>(&hop) + (job.priority >= kLowestUrgentPriority);
+    auto track = flights_.find({hop.link, waiter});
+    if ((track == flights_.end() ? 0 : track->second.size()) >= route.window) continue;
+    Step step = launched.onward(next);
+    if (lanes_[hop.link].has_work_from(job.priority + 1) || !take_slot(step)) continue;
+    step.chunk_state->is_chained[next] = true, ++step.chunk_state->hops_under_way;
+    launch_for(lock, waiter, std::move(step), {&arrival, 1});
+  }
 }
 
 // Adds the parts that follow a short chunk, such as a cache's other layers, up to a whole chunk.
@@ -168,9 +192,21 @@ void ProgressThread::fill_table(Flight& flight) {
   }
 }
 
-void ProgressThread::end(Flight flight, Failure failure) {
+void ProgressThread::end(Flight& flight, Failure failure) {
   engine_.end(std::move(flight.step), failure);
   for (Step& other : flight.others) engine_.end(std::move(other), failure);
+}
+
+// While later chunks of its job keep the link busy, nobody waits for the first one's end. Half of
+// their time is left for waking up, and for a link that is faster than it has seemed.
+Clock::duration ProgressThread::slack_of(const std::deque<Flight>& track) {
+  const Step& first = track.front().step;
+  size_t behind = 0;
+  for (size_t i = 1; i < track.size() && track[i].step.job == first.job; ++i)
+    behind += track[i].size();
+  if (behind == 0) return {};
+  double rate = std::max(first.route().bytes_per_second, first.current_hop().meter->peak_rate());
+  return std::chrono::duration_cast<Clock::duration>(std::min(behind / rate / 2, 1.0) * 1s);
 }
 
 std::vector<ProgressThread::Head> ProgressThread::heads() {
@@ -181,16 +217,19 @@ std::vector<ProgressThread::Head> ProgressThread::heads() {
   for (auto it = flights_.begin(); it != flights_.end();) {
     auto& [track, flights] = *it;
     while (!flights.empty() && is_unwanted_fence(flights.front())) flights.pop_front();
-    if (!flights.empty()) found.push_back({track, flights.front().event});
+    if (!flights.empty()) found.push_back({track, flights.front().event, slack_of(flights)});
     it = flights.empty() ? flights_.erase(it) : std::next(it);
   }
   return found;
 }
 
 // The driver's own waits cover one event, cannot be woken, and its callbacks stop after an error.
-// So this polls: without a pause at first, and then ever more slowly.
+// So this polls: at leisure if every head has slack, and otherwise without a pause at first, and
+// then ever more slowly.
 void ProgressThread::await(std::vector<Head>& heads) {
   constexpr Clock::duration kBetweenJobs = 200us, kEager = 1ms, kLongestPause = 1ms;
+  constexpr Clock::duration kWorthSleeping = 100us;  // the system lengthens a sleep by 50 µs
+  Clock::duration slack = heads.empty() ? 0s : std::ranges::min(heads, {}, &Head::slack).slack;
   for (auto start = Clock::now();;) {
     bool ended = false;
     for (Head& head : heads) {
@@ -199,12 +238,13 @@ void ProgressThread::await(std::vector<Head>& heads) {
     }
     if (ended || bell_ == kRung) return;
     auto waited = Clock::now() - start;
-    if (waited < (heads.empty() ? kBetweenJobs : kEager))
+    auto pause = std::min(std::max(waited / 16, slack), kLongestPause);
+    if (slack < kWorthSleeping && waited < (heads.empty() ? kBetweenJobs : kEager))
       std::this_thread::yield();
     else if (bell_.exchange(kAsleep) == kRung)
       return;
     else
-      sleep_on(bell_, kAsleep, heads.empty() ? 24h : std::min(waited / 16, kLongestPause));
+      sleep_on(bell_, kAsleep, heads.empty() ? 24h : pause);
   }
 }
 
@@ -213,10 +253,11 @@ void ProgressThread::settle(const Head& head) {
   Flight flight = std::move(flights.front());
   flights.pop_front();
   if (flights.empty()) flights_.erase(head.track);
-  Failure failure = head.state == cuda::kSuccess ? Failure{} : Failure{Cause::driver, head.state};
+  Failure failure =
+      head.state == cuda::kSuccess ? flight.failure : Failure{Cause::driver, head.state};
   if (!flight.step.part) return engine_.pass_fence(flight.step.job, flight.event, failure);
   std::erase(flight.step.job->launches, flight.event);
-  end(std::move(flight), failure);
+  end(flight, failure);
 }
 
 }  // namespace peerlane

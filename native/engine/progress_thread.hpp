@@ -45,15 +45,17 @@ class ProgressThread {
     cuda::Gpu* gpu;
     cuda::Resource event, stream;
     std::vector<Step> others;  // the chunks of later parts that share its kernel's table
+    Failure failure;  // of a chained launch, whose `event` is then that of the hop before it
 
     size_t size() const;
   };
   // Flights that end in order: a link's ordinary or urgent ones, those of a link that a foreign
-  // stream waits for, or the fences on a foreign stream.
+  // stream waits for, the chained ones of a route's hop, or the fences on a foreign stream.
   using Track = std::pair<cuda::Link, Address>;
   struct Head {
     Track track;
     cuda::Resource event;
+    Clock::duration slack;  // for how long its end may go unnoticed, at no cost
     cuda::Result state = cuda::kNotReady;
   };
 
@@ -62,7 +64,9 @@ class ProgressThread {
   Track own_track(cuda::Link link, bool is_urgent) const;
   bool has_room(Track own) const;
   void fill_table(Flight& flight);
-  void end(Flight flight, Failure failure);
+  void chain(Lock& lock, const Step& launched, const cuda::Fence& arrival);
+  static Clock::duration slack_of(const std::deque<Flight>& track);
+  void end(Flight& flight, Failure failure);
   std::vector<Head> heads();
   void await(std::vector<Head>& heads);
   void settle(const Head& head);

@@ -58,11 +58,12 @@ struct Route {
   Connection* connection;
   std::vector<Hop> hops;
   size_t chunk_size;
-  size_t caller_limit;       // a job up to this size that need not wait runs in its caller
-  size_t bypass_cache_from;  // a job from this size on does not store through the cache
-  bool incremental;          // chunks may be used as they land
-  bool unattended;           // once a chunk is on its stream, it needs nothing more of the host
-  bool shut_to_peers;        // it moves an array of another library
+  size_t caller_limit;          // a job up to this size that need not wait runs in its caller
+  size_t bypass_cache_from;     // a job from this size on does not store through the cache
+  bool incremental;             // chunks may be used as they land
+  bool unattended;              // once a chunk is on its stream, it needs nothing more of the host
+  bool shut_to_peers;           // it moves an array of another library
+  double bytes_per_second = 0;  // as planned
 
   // A route with `paths` only deals its chunks out to those, each of which has a `window`.
   std::vector<Route*> paths;

@@ -143,6 +143,7 @@ void bind_routes(nb::module_& module) {
            "connection"_a, "hops"_a, "chunk_size"_a, "caller_limit"_a, "bypass_cache_from"_a,
            "incremental"_a, "unattended"_a, "shut_to_peers"_a, nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>())
+      .def_rw("bytes_per_second", &Route::bytes_per_second)
       .def_rw("window", &Route::window)
       .def_prop_ro("failed_hop", [](const Route& route) { return snapshot(route.failed_hop); })
       .def(

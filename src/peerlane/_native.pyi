@@ -250,6 +250,7 @@ class Hop:
 
 class Route:
     window: int
+    bytes_per_second: float
     failed_hop: int
     """For a way on which a chunk has failed; otherwise -1."""
     def commit_by(self, direct: Route, /) -> None:

@@ -105,6 +105,16 @@ def test_a_transfer_behind_a_stream_needs_no_gil(when_warm):
     assert when_warm(code) == ["1.0 True"]
 
 
+def test_the_progress_thread_sleeps_through_a_long_copy(when_warm):
+    code = """
+        target = fabric.pool("cuda:0").allocate(64 * MIB)
+        before = stand_in.busy_waits(), stand_in.launches()
+        schedule(pinned, target, strategy=pl.TransferStrategy(chunk_size=8 * MIB)).result(LIMIT)
+        print(stand_in.busy_waits() - before[0] <= 1, stand_in.launches() - before[1])
+    """
+    assert when_warm(code) == ["True 8"]  # only the last chunk's end is awaited eagerly
+
+
 def test_an_urgent_copy_within_a_gpu_gets_a_stream_of_high_priority(when_warm):
     code = """
         target = fabric.pool("cuda:0").allocate(MIB)

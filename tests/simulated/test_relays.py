@@ -132,6 +132,27 @@ def test_uploads_and_broadcasts_use_the_other_links(on_dgx1):
     assert on_dgx1(code, "all") == ["multipath True"] * 3
 
 
+def test_relays_take_chunks_that_are_large_enough_for_the_wirings_rate(on_dgx1):
+    code = """
+        plan = create(create(sent, "cuda:0"), "cuda:7").wait().transfer.plan
+        print(round(plan.gb_per_s), round(plan.bound_gb_per_s), plan.chunk_size // MIB)
+    """
+    assert on_dgx1(code, "all", "env PEERLANE_P2P=trust") == ["150 150 4"]
+
+
+def test_a_streaming_target_is_whole_as_far_as_it_is_read_when_its_route_has_failed(on_dgx1):
+    code = """
+        source = create(sent, "cuda:0")
+        target = fabric.buffers.create_empty("cuda:7", sent.size, chunk_size=MIB)
+        stand_in.break_link(4, 7)
+        in_bulk = pl.TransferStrategy(chunk_size=8 * MIB)
+        transfer = fabric.scheduler.schedule(source, target, strategy=in_bulk)
+        pieces = [slice(at, at + MIB) for at in range(0, sent.size, MIB)]
+        print(all(same(target[each], sent[each]) for each in pieces), transfer.plan.kind)
+    """
+    assert on_dgx1(code, ["cuda:4"], "env PEERLANE_P2P=trust") == ["True multipath"]
+
+
 def test_links_that_fail_their_probe_carry_no_route(on_dgx1):
     code = """
         logging.disable()
@@ -150,3 +171,64 @@ def test_calibrating_replaces_the_labels(simulate):
                 print(same(fabric.buffers.create(source, "cuda:1"), source))
     """
     assert simulate(code) == ["True", "True"]
+
+
+BEHIND_A_SWITCH = """
+    with pl.Fabric() as fabric:
+        empty, broadcast = fabric.buffers.create_empty, fabric.scheduler.broadcast
+        source, *targets = (empty(gpu, {}) for gpu in fabric.devices)
+{}
+        del source, targets
+"""
+
+
+@pytest.fixture
+def behind_a_switch(simulate):
+    def run(nbytes, code, gpus=8, **environment):
+        program = BEHIND_A_SWITCH.format(nbytes, textwrap.indent(textwrap.dedent(code), " " * 8))
+        settings = {"STAND_IN_NVLINKS": "18", "PEERLANE_P2P": "trust"} | environment
+        return simulate(program, f"--gpus {gpus}", **settings)
+
+    return run
+
+
+def test_the_host_can_launch_a_broadcast_as_fast_as_it_is_planned(behind_a_switch):
+    code = """
+        for nbytes, chunk_size in (GIB, None), (256 * MIB, None), (GIB, 8 * MIB), (16 * MIB, None):
+            before = stand_in.calls("cuMemcpyPeerAsync")
+            strategy = pl.TransferStrategy(chunk_size=chunk_size)
+            (transfer := broadcast(source[:nbytes], targets, strategy=strategy)).result(LIMIT)
+            launching = (stand_in.calls("cuMemcpyPeerAsync") - before) * 8e-6
+            rate = transfer.plan.gb_per_s
+            print(transfer.plan.kind, launching <= 1.001 * nbytes / rate / 1e9, round(rate))
+    """
+    # The copies are counted and not made, which saves 8 GiB of memory.
+    *spread, small = behind_a_switch("GIB", code, STAND_IN_IGNORE="cuMemcpyPeerAsync")
+    assert spread == ["multipath True 450", "multipath True 450", "multipath True 150"]
+    assert small.startswith("direct True")
+
+
+def test_a_chunk_passes_from_hop_to_hop_without_the_host(behind_a_switch):
+    code = """
+        fabric.scheduler.schedule(pattern(8 * MIB), source).result(LIMIT)
+        in_two = pl.TransferStrategy("multipath", chunk_size=4 * MIB)
+        broadcast(source[:1], targets, strategy=in_two).result(LIMIT)
+        stand_in.pause()
+        transfer = broadcast(source, targets, strategy=in_two)
+        wait_until(lambda: stand_in.queued_bytes() == 3 * 8 * MIB)
+        stand_in.resume()
+        print(all(same(target, pattern(8 * MIB)) for target in targets))
+    """
+    assert behind_a_switch("8 * MIB", code, gpus=4) == ["True"]
+
+
+def test_large_chunks_are_cut_for_the_way_through_the_host(behind_a_switch):
+    code = """
+        fabric.scheduler.schedule(pattern(source.size), source).result(LIMIT)
+        stand_in.break_link(1, 2), stand_in.break_link(2, 1)
+        in_bulk = pl.TransferStrategy("multipath", chunk_size=5 * MIB)
+        plan = (transfer := broadcast(source, targets, strategy=in_bulk)).plan
+        print(all(same(target, pattern(source.size)) for target in targets), plan.chunk_size // MIB)
+        print("1 of the routes failed" in transfer.plan.reason)
+    """
+    assert behind_a_switch("12 * MIB + 1", code, gpus=3) == ["True 5", "True"]

@@ -125,6 +125,11 @@ def pinned_bytes() -> int:
     return _control("pinned_bytes")
 
 
+def busy_waits() -> int:
+    """How many of the events recorded so far have been polled in a loop that does not sleep."""
+    return _control("busy_waits")
+
+
 def launches() -> int:
     """The kernels and the copies queued so far. Each entry of a batch counts as a copy."""
     return calls("cuLaunchKernel") + _control("copy_entries")

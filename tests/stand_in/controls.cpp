@@ -109,6 +109,11 @@ EXPORTED uint64_t stand_in_pinned_bytes() {
   return bytes;
 }
 
+EXPORTED uint64_t stand_in_busy_waits() {
+  std::lock_guard lock(driver->mutex);
+  return driver->busy_waits;
+}
+
 EXPORTED uint64_t stand_in_copy_entries() {
   std::lock_guard lock(driver->mutex);
   return driver->copy_entries;

@@ -159,6 +159,8 @@ struct Event {
   bool timed;
   bool is_green;
   WorkPtr record{};
+  int quick_polls = 0;  // since it was recorded
+  std::chrono::steady_clock::time_point polled_at{};
   std::weak_ptr<Capture> capture{};  // in which it was last recorded
   bool is_leakable = caller != Caller::framework;
 };
@@ -238,6 +240,7 @@ struct Driver {
 
   Counts calls;
   uint64_t all_calls = 0, copy_entries = 0, pageable_copies = 0, peer_copies = 0, urgent_copies = 0;
+  uint64_t busy_waits = 0;
   uint64_t failing_call = number_setting("STAND_IN_FAIL", 0);
   uint64_t bad_copy = number_setting("STAND_IN_BAD_COPY", 0);
   std::string ignored_function = text_setting("STAND_IN_IGNORE", "");

@@ -117,11 +117,17 @@ void cuEventRecord(Event* handle, Stream* on) {
   StreamPtr stream = stream_for(on);
   require(event.context == stream->context && event.is_green == stream->is_green, INVALID_HANDLE);
   WorkPtr record = enqueue(stream, {});
-  event_for(handle).record = record, event.capture = stream->capture;
+  event_for(handle).record = record, event.capture = stream->capture, event.quick_polls = 0;
 }
 
 Result cuEventQuery(Event* handle) {
-  return all_done({uncaptured_event_for(handle).record}) ? SUCCESS : NOT_READY;
+  constexpr int kPollsOfABusyWait = 8;
+  Event& event = uncaptured_event_for(handle);
+  if (all_done({event.record})) return SUCCESS;
+  auto now = std::chrono::steady_clock::now();
+  if (now - std::exchange(event.polled_at, now) < std::chrono::microseconds(50))
+    driver->busy_waits += ++event.quick_polls == kPollsOfABusyWait;
+  return NOT_READY;
 }
 
 void cuEventSynchronize(Event* handle) {

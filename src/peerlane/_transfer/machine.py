@@ -14,11 +14,13 @@ from peerlane._devices.host import host_device
 from peerlane._devices.registry import DeviceLike
 from peerlane._errors import DeviceError, TopologyError
 from peerlane._native import Wire
+from peerlane._planning import chunks
 from peerlane._planning.plan import Plan, Route, TransferKind
 from peerlane._planning.planner import plan_broadcast, plan_transfer
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._topology.graph import HOST, Topology
-from peerlane._transfer.staging import MOST_RELAYS
+from peerlane._transfer.staging import MOST_RELAYS, StagingKind, relay
+from peerlane._transfer.strategy import TransferStrategy
 
 Link: TypeAlias = tuple[Device, Device]
 Relays: TypeAlias = Iterable[DeviceLike] | Literal["all"] | None
@@ -34,6 +36,7 @@ class Machine:
     plans_from = 16 * MIB
     """Below this size, planning takes longer than it can save."""
     pace = 1.0
+    launch_seconds = chunks.LAUNCH_SECONDS
 
     def __init__(self, detector: P2PCapabilityDetector, relays: Relays = None) -> None:
         self.detector = detector
@@ -90,50 +93,70 @@ class Machine:
         """What paces a link."""
         return []
 
-    def plan_transfer(self, source: Device, target: Device, nbytes: int | None) -> Plan | None:
-        """A plan with relays, if it pays for this size; without a size, if there is any."""
+    def plan_transfer(
+        self, source: Device, target: Device, nbytes: int, strategy: TransferStrategy
+    ) -> Plan | None:
+        """Returns a plan with relays if it pays, or if there is one and `strategy` asks for it."""
         relays = [each for each in self.relays() if each not in (source, target)]
         if not relays or not self.has_plans_for((source, target)):
             return None
         ends, helpers = self._pair((source, target)), self._numbers(relays)
-        size = _ANY_LARGE_SIZE if nbytes is None else nbytes
-        planner = functools.partial(plan_transfer, self.topology, *ends, size, relays=helpers)
-        least = 0.0 if nbytes is None else self.topology.rate(*ends) * _WORTHWHILE
-        return self._workable(planner, least, (source, target), most_edges=MOST_RELAYS + 1)
+        planner = functools.partial(plan_transfer, self.topology, *ends, relays=helpers)
+        plain = self.topology.rate(*ends)
+        return self._workable(planner, plain, (source, target), nbytes, strategy, MOST_RELAYS + 1)
 
-    def plan_broadcast(self, ends: Sequence[Device], nbytes: int | None) -> Plan | None:
-        """Trees from the first end in which the others pass chunks on; the size is as above."""
+    def plan_broadcast(
+        self, ends: Sequence[Device], nbytes: int, strategy: TransferStrategy
+    ) -> Plan | None:
+        """Returns trees from the first end, in which the others pass chunks on, on those terms."""
         root, *others = self._numbers(ends)
-        size = _ANY_LARGE_SIZE if nbytes is None else nbytes
-        planner = functools.partial(plan_broadcast, self.topology, root, size, others, relays=())
-        least = 0.0 if nbytes is None else _star_rate(self.topology, root, others) * _WORTHWHILE
-        return self._workable(planner, least, ends, most_edges=len(others))
+        planner = functools.partial(plan_broadcast, self.topology, root, targets=others, relays=())
+        plain = _star_rate(self.topology, root, others)
+        return self._workable(planner, plain, ends, nbytes, strategy, len(others))
 
     def _workable(
-        self, planner: Callable[..., Plan], least: float, ends: Sequence[Device], most_edges: int
+        self,
+        planner: Callable[..., Plan],
+        plain_gb_per_s: float,
+        ends: Sequence[Device],
+        nbytes: int,
+        strategy: TransferStrategy,
+        most_edges: int,
     ) -> Plan | None:
         """Plans again until every hop of the plan has passed its probe."""
-        avoid = self._unusable()
+        avoid, is_forced = self._unusable(), strategy.kind is TransferKind.MULTIPATH
+        nbytes = max(nbytes, self.plans_from)
+        most_seconds = nbytes / (plain_gb_per_s * self.pace * _WORTHWHILE * 1e9)
         while True:
             try:
-                plan = planner(avoid=avoid)
+                plan = planner(nbytes=_ANY_LARGE_SIZE if is_forced else nbytes, avoid=avoid)
             except TopologyError:
                 return None
             routes = [
                 self._run_as(each, ends) for each in plan.routes if len(each.edges) <= most_edges
             ]
-            rate = sum(route.gb_per_s for route in routes)
-            if plan.kind is not TransferKind.MULTIPATH or not routes or rate < least * self.pace:
+            if plan.kind is not TransferKind.MULTIPATH or not routes:
+                return None
+            rate, bound = sum(each.gb_per_s for each in routes), plan.bound_gb_per_s * self.pace
+            plan = dataclasses.replace(
+                plan, routes=tuple(routes), gb_per_s=rate, bound_gb_per_s=bound, nbytes=nbytes
+            )
+            plan = self._in_chunks(plan, ends[1:], strategy.chunk_size)
+            if not is_forced and plan.seconds > most_seconds:
                 return None
             links = {link for route in routes for link in links_of(route)}
             self.detector.capabilities(links)  # together, they take one probe process
             failed = [link for link in links if not self.detector.connect(*link).direct]
             if not failed:
-                bound = plan.bound_gb_per_s * self.pace
-                return dataclasses.replace(
-                    plan, routes=tuple(routes), gb_per_s=rate, bound_gb_per_s=bound, nbytes=0
-                )
+                return dataclasses.replace(plan, nbytes=0)
             avoid |= {self._pair(link) for link in failed}
+
+    def _in_chunks(self, plan: Plan, targets: Sequence[Device], asked: int | None) -> Plan:
+        slots = [each.slot_size for route in plan.routes for each in relays_of(route, targets)]
+        if asked:
+            return chunks.in_chunks_of(min([asked, 2**62, *slots]), plan, self.launch_seconds)
+        largest = min(slots, default=chunks.LARGEST_CHUNK)
+        return chunks.in_best_chunks(plan, plan.nbytes, largest, self.launch_seconds)
 
     def _unusable(self) -> Hops:
         staged = {pair for pair, hop in self.topology.hops.items() if not hop.direct}
@@ -162,6 +185,7 @@ class Rehearsal(Machine):
     """A simulated machine: `cpu:N` stands for GPU N, and each wire has `pace` times its rate."""
 
     plans_from = MIB
+    launch_seconds = 0.0
     devices: list[Device]
     _actual: Topology
     """What paces the links, whatever the planner has been told."""
@@ -230,6 +254,12 @@ class Rehearsal(Machine):
 
 def links_of(route: Route) -> list[Link]:
     return [(registry.device(a), registry.device(b)) for a, b, _ in route.edges]
+
+
+def relays_of(route: Route, targets: Sequence[Device]) -> list[StagingKind]:
+    """Returns the staging at each stop of a route that is not one of the targets."""
+    stops = enumerate(stop for _, stop in links_of(route))
+    return [relay(stop, depth) for depth, stop in stops if stop not in targets]
 
 
 def _answers(device: Device) -> bool:

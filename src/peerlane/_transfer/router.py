@@ -172,7 +172,7 @@ class Router:
                     "use 'auto'"
                 )
             if routes := self._run(
-                lambda: self._machine.plan_transfer(*ends, None), ends, nbytes, request
+                lambda: self._machine.plan_transfer(*ends, nbytes, request.strategy), ends, request
             ):
                 return routes
             raise ValueError(
@@ -186,7 +186,7 @@ class Router:
         ):
             return []
         routes = self._run(
-            lambda: self._machine.plan_transfer(*ends, nbytes), ends, nbytes, request
+            lambda: self._machine.plan_transfer(*ends, nbytes, request.strategy), ends, request
         )
         if routes and not on_host(ends):
             routes[0].commit_by(self._single(ends, request))
@@ -198,16 +198,13 @@ class Router:
         key = (ends, request, nbytes.bit_length())
         if (routes := self._known(key)) is not None:
             return routes
-        size = None if request.strategy.kind is TransferKind.MULTIPATH else nbytes
-        routes = self._run(lambda: self._machine.plan_broadcast(ends, size), ends, nbytes, request)
+        routes = self._run(
+            lambda: self._machine.plan_broadcast(ends, nbytes, request.strategy), ends, request
+        )
         return self._keep(key, routes)
 
     def _run(
-        self,
-        planner: Callable[[], Plan | None],
-        ends: Sequence[Device],
-        nbytes: int,
-        request: Request,
+        self, planner: Callable[[], Plan | None], ends: Sequence[Device], request: Request
     ) -> list[PlannedRoute]:
         """Nothing if there is no plan, or if a GPU that it counts on is full or faulty."""
         try:
@@ -215,12 +212,11 @@ class Router:
                 return []
             with self._lock:
                 self.start(with_gpus=not on_host((ends[0], ends[1])))
-                size = max(nbytes, self._machine.plans_from)
-                return self.builder.multipath(plan, ends[0], ends[1:], size, request)
+                return self.builder.multipath(plan, ends[0], ends[1:], request)
         except (OutOfMemoryError, DeviceError) as error:
             if faulty := self._machine.drop_faulty_relays(but=ends):
                 self._log.warning("%s relays no more: %s", ", ".join(map(str, faulty)), str(error))
-                return self._run(planner, ends, nbytes, request)
+                return self._run(planner, ends, request)
             if request.strategy.kind is TransferKind.MULTIPATH:
                 raise
             self._log.info("one route is used, since relaying failed: %s", str(error))

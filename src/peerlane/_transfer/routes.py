@@ -15,11 +15,12 @@ from peerlane._devices.cuda import frameworks, gpus
 from peerlane._devices.device import Device, remote_among
 from peerlane._memory.pools import Pools
 from peerlane._native import Hop, Kernel
+from peerlane._planning import chunks
 from peerlane._planning.plan import Plan, Route, TransferKind
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import staging
 from peerlane._transfer.kernels import Need
-from peerlane._transfer.machine import Link, Machine, Rehearsal, links_of
+from peerlane._transfer.machine import Link, Machine, Rehearsal, links_of, relays_of
 from peerlane._transfer.staging import HOST_CHUNK_SIZE, StagingKind, Stagings, has_gpu
 from peerlane._transfer.statistics import LinkStatistics, PairStatistics
 from peerlane._transfer.strategy import TransferStrategy
@@ -30,9 +31,6 @@ _CALLER_LIMIT = 256 * KIB
 _BYPASS_CACHE_FROM = 8 * MIB
 # Long against the gap between two copies of an engine, and short for an urgent one behind them.
 _GPU_CHUNK_SECONDS = 1e-3
-_LAUNCH_SECONDS = 8e-6  # of the one thread that feeds all GPUs, for each hop of a chunk
-_FILLS = 48  # a spread transfer lasts this many times as long as its pipelines take to fill
-_SMALLEST_PACED_CHUNK = 16 * KIB
 _SMALLEST_GPU_CHUNK = 2 * MIB
 _SMALLEST_KERNEL_CHUNK = 4 * MIB  # a kernel takes longer to start and to drain than a copy
 
@@ -142,16 +140,18 @@ class RouteBuilder:
             natural = staging_kinds[0].slot_size
         elif paced or not on_host(ends):
             least = _SMALLEST_KERNEL_CHUNK if kernels else _SMALLEST_GPU_CHUNK
-            least = _SMALLEST_PACED_CHUNK if paced else least
+            least = chunks.SMALLEST_CHUNK if paced else least
             rate = path.gb_per_s * 1e9
             if not (paced or staging_kinds or request.strategy.chunk_size):
                 meter = self._meters[ends]
                 rate = max(rate, meter.snapshot().peak_rate)
-            natural = _power_of_two(max(least, rate * _GPU_CHUNK_SECONDS))
+            natural = chunks.power_of_two(max(least, rate * _GPU_CHUNK_SECONDS))
         chunk_size = _fitting(request.strategy.chunk_size or natural, staging_kinds)
         link = self._detector.connect(*ends)
         bound = max(link.gb_per_s, path.gb_per_s) if link.direct and not paced else path.gb_per_s
         plan = Plan(kind, (path,), path.gb_per_s, bound, chunk_size, reason)
+        if has_gpu(ends) and not request.arrays.remote:
+            plan = chunks.in_chunks_of(chunk_size, plan, self._machine.launch_seconds)
         if request.arrays.shut_to_peers:
             open_to_peers(links)
         hops = self._chain(links, staging_kinds, request, kernels)
@@ -163,30 +163,14 @@ class RouteBuilder:
         return route
 
     def multipath(
-        self, plan: Plan, source: Device, targets: Sequence[Device], nbytes: int, request: Request
+        self, plan: Plan, source: Device, targets: Sequence[Device], request: Request
     ) -> list[PlannedRoute]:
         """A route for each target, of which the first deals chunks to the plan's paths or trees."""
         shapes = [links_of(route) for route in plan.routes]
         if request.arrays.shut_to_peers:
             open_to_peers(itertools.chain(*shapes))
-        staging_kinds = [
-            [
-                staging.relay(stop, depth)
-                for depth, (_, stop) in enumerate(links)
-                if stop not in targets
-            ]
-            for links in shapes
-        ]
-        depths = list(map(_depth, shapes))
-        natural = self._multipath_chunk_size(plan, nbytes, max(depths))
-        last_staging_kinds = [
-            staging.staging_kinds_between(source, target, through_file=False)[0]
-            for target in targets
-            if not on_host((source, target))
-        ]
-        chunk_size = request.strategy.chunk_size or natural
-        chunk_size = _fitting(chunk_size, [*itertools.chain(*staging_kinds), *last_staging_kinds])
-        plan, ends = dataclasses.replace(plan, chunk_size=chunk_size), (source, targets[0])
+        staging_kinds = [relays_of(route, targets) for route in plan.routes]
+        depths, ends = map(chunks.depth_of, plan.routes), (source, targets[0])
         paths, usual_rate = [], sorted(route.gb_per_s for route in plan.routes)[len(shapes) // 2]
         for route, links, stops, depth in zip(
             plan.routes, shapes, staging_kinds, depths, strict=True
@@ -195,9 +179,16 @@ class RouteBuilder:
             paths.append(path := self._route(ends, hops, plan, request))
             path.window = math.ceil(1.5 * (depth + 1) * max(0.5, route.gb_per_s / usual_rate))
         watched = list(zip(paths, shapes, strict=True))
-        if last_staging_kinds:
+        if last_staging_kinds := [
+            staging.staging_kinds_between(source, target, through_file=False)[0]
+            for target in targets
+            if not on_host((source, target))
+        ]:
             staged = self._through_host(source, targets, last_staging_kinds, request)
-            paths.append(self._route(ends, staged, plan, request))
+            cut = dataclasses.replace(
+                plan, chunk_size=_fitting(plan.chunk_size, last_staging_kinds)
+            )
+            paths.append(self._route(ends, staged, cut, request))
         # They have the hops of a way, from which the core learns whether a GPU reads strides.
         routes = [self._route((source, target), hops, plan, request) for target in targets]
         for number, each in enumerate(routes):
@@ -235,6 +226,7 @@ class RouteBuilder:
             uses_gpu,
             is_simple,
         )
+        route.bytes_per_second = plan.gb_per_s * 1e9
         route.can_fail = request.strategy.verify or request.arrays.has_file or request.arrays.remote
         return route
 
@@ -322,12 +314,6 @@ class RouteBuilder:
             own_seconds.append(1 / rate)
         return Route(tuple(edges), 1 / max(shared_seconds, *own_seconds))
 
-    def _multipath_chunk_size(self, plan: Plan, nbytes: int, depth: int) -> int:
-        fills_quickly = nbytes / (_FILLS * len(plan.routes) * depth)
-        hop_rate = sum(route.gb_per_s * len(route.edges) for route in plan.routes) * 1e9
-        least = max(_SMALLEST_PACED_CHUNK, hop_rate * _LAUNCH_SECONDS)
-        return _power_of_two(min(max(fills_quickly, least), 32 * MIB))
-
 
 def on_host(link: Link) -> bool:
     return link[0].capabilities.host_accessible and link[1].capabilities.host_accessible
@@ -346,16 +332,5 @@ def _how_runs_go(kernel: Kernel | str) -> str:
     return f"the driver's copy calls move the short runs, since {kernel}"
 
 
-def _depth(links: list[Link]) -> int:
-    depths: dict[Device, int] = {}
-    for a, b in links:
-        depths[b] = depths.get(a, 0) + 1
-    return max(depths.values())
-
-
 def _fitting(chunk_size: int, staging_kinds: list[StagingKind]) -> int:
     return min(chunk_size, 2**62, *(staging_kind.slot_size for staging_kind in staging_kinds))
-
-
-def _power_of_two(nbytes: float) -> int:
-    return 1 << int(math.log2(nbytes))

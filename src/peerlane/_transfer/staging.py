@@ -1,6 +1,7 @@
 """The memory in which chunks rest between two hops."""
 
 import logging
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,8 +18,10 @@ from peerlane._memory.pools import Pools
 HOST_CHUNK_SIZE = 512 * KIB
 _GPU_SLOT_SIZE = 2 * MIB  # some 40 µs of PCIe 5, against a few for launching its copy
 _SLOTS_ON_A_LINK = 4
-MOST_RELAYS = 4  # in one route
-_RELAY_BYTES = 64 * MIB // MOST_RELAYS
+# The size and the number of a relay's slots, by its depth in the route: 64 MiB in all.
+# Short routes carry the most, so they get the largest chunks.
+_RELAY_SLOTS = (8 * MIB, 4), (4 * MIB, 4), (4 * MIB, 2), (4 * MIB, 2)
+MOST_RELAYS = len(_RELAY_SLOTS)  # in one route
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class StagingKind:
     device: Device
     pinned: bool = False
     in_file: bool = False
-    is_relay: bool = False
+    relay_depth: int | None = None
     far: RemoteBackend | None = None
     """The other host, whose slots these are."""
 
@@ -38,12 +41,21 @@ class StagingKind:
         if self.far:
             return self.far.slot_size
         on_host = self.device.capabilities.host_accessible
-        return HOST_CHUNK_SIZE if on_host and not self.pinned else _GPU_SLOT_SIZE
+        if on_host and not self.pinned:
+            return HOST_CHUNK_SIZE
+        return _GPU_SLOT_SIZE if self.relay_depth is None else _RELAY_SLOTS[self.relay_depth][0]
+
+    @property
+    def nbytes(self) -> int:
+        if self.relay_depth is not None:
+            return math.prod(_RELAY_SLOTS[self.relay_depth])
+        slots = 2 * self.device.capabilities.copy_engines + self.pinned * _SLOTS_ON_A_LINK
+        return slots * self.slot_size
 
 
 def relay(device: Device, depth: int) -> StagingKind:
     """A chunk only ever waits for a slot at a greater depth, so no routes can lock each other."""
-    return StagingKind(f"relay {depth}", device, is_relay=True)
+    return StagingKind(f"relay {depth}", device, relay_depth=depth)
 
 
 def has_gpu(ends: Iterable[Device]) -> bool:
@@ -82,14 +94,7 @@ class Stagings:
                 inward=staging_kind.name == "from", pinned=staging_kind.pinned
             )
         if staging_kind not in self._made:
-            slots = (
-                2 * staging_kind.device.capabilities.copy_engines
-                + staging_kind.pinned * _SLOTS_ON_A_LINK
-            )
-            memory = self._allocate(
-                staging_kind,
-                _RELAY_BYTES if staging_kind.is_relay else slots * staging_kind.slot_size,
-            )
+            memory = self._allocate(staging_kind, staging_kind.nbytes)
             self._memories[staging_kind] = view = view_of(memory)
             self._made[staging_kind] = _native.Staging(view, staging_kind.slot_size)
         return self._made[staging_kind]
