@@ -17,7 +17,7 @@ enum class Interest { none, holds, receives };
 
 class Channel {
  public:
-  static constexpr uint32_t kVersion = 4, kMostMembers = 1024;
+  static constexpr uint32_t kVersion = 5, kMostMembers = 1024;
   // Of the file, for each queue in it: the header, the ring and the shared heap's three regions.
   static constexpr uint64_t kSpan = 8 * Region::kSpan;
 

@@ -156,13 +156,13 @@ bool Region::punch(uint64_t offset, uint64_t size) {
   return fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, base_ + offset, size) == 0;
 }
 
-char* Region::map_privately(Range pages) const {
+char* Region::map_again(Range pages, int sharing) const {
   for (int window = 0; window < kWindows; ++window) {
     uint64_t size = uint64_t{1} << window;
     auto start = reinterpret_cast<Address>(windows_[window].load());
     if (!start || pages.begin < start || pages.end > start + size) continue;
-    void* own = mmap(nullptr, pages.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
-                     fd_, base_ + size + (pages.begin - start));
+    void* own = mmap(nullptr, pages.size(), PROT_READ | PROT_WRITE, sharing | MAP_NORESERVE, fd_,
+                     base_ + size + (pages.begin - start));
     if (own == MAP_FAILED) throw_errno(errno);
     return static_cast<char*>(own);
   }

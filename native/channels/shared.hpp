@@ -133,8 +133,9 @@ class Region {
   }
   // Gives the memory back to the system. False if the kernel cannot, as gVisor cannot.
   bool punch(uint64_t offset, uint64_t size);
-  // Maps some of its pages a second time, copy-on-write. Null if they are not its own.
-  char* map_privately(Range pages) const;
+  // Maps some of its pages a second time, as MAP_PRIVATE or MAP_SHARED. Null if they are not its
+  // own.
+  char* map_again(Range pages, int sharing) const;
 
  private:
   char* map(int window);

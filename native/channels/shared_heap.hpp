@@ -38,7 +38,8 @@ class SharedHeap {
     uint32_t blocks, holds;  // records so far; the first of each stands for none
     uint32_t spare_blocks, spare_holds;
     uint64_t live_bytes, backed_bytes, peak_bytes;
-    uint64_t backed_since_sweep;  // see `trim_to`
+    uint64_t backed_since_sweep;    // see `trim_to`
+    std::atomic<uint64_t> punches;  // of free blocks, each counted before it happens
     uint32_t warm[kClasses];
     Range rooms[kBands];  // where the next new blocks of the queue's own file go
     uint32_t gap_space;   // that `gap` is in, or 0
@@ -50,6 +51,8 @@ class SharedHeap {
   Guard lock() { return {header_.mutex, *this}; }
   void repair();
   const Region& memory() const { return memory_; }
+  // While this stands, every block has the pages that it had. Those who pin them need to know.
+  uint64_t punches() const { return header_.punches; }
 
   // Each of these takes the lock.
   RawRef allocate(uint32_t member, uint64_t size);

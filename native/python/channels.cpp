@@ -106,12 +106,12 @@ class BlockRef {
   uint64_t serial_ = new_block_serial();
 };
 
-// A copy-on-write mapping of bytes in a block. Its `holder` keeps the block from being reused.
-struct PrivateMapping {
-  ~PrivateMapping() { munmap(reinterpret_cast<void*>(pages.begin), pages.size()); }
+// A second mapping of bytes in a block. Its `holder`, if any, keeps the block from being reused.
+struct BlockMapping {
+  ~BlockMapping() { munmap(reinterpret_cast<void*>(pages.begin), pages.size()); }
 
   static int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
-    Range bytes = nb::inst_ptr<PrivateMapping>(self)->bytes;
+    Range bytes = nb::inst_ptr<BlockMapping>(self)->bytes;
     return PyBuffer_FillInfo(buffer, self, reinterpret_cast<void*>(bytes.begin), bytes.size(), 0,
                              flags);
   }
@@ -120,15 +120,14 @@ struct PrivateMapping {
   nb::object holder;
 };
 
-std::unique_ptr<PrivateMapping> map_privately(Channel& channel, Address address, size_t size,
-                                              nb::object holder) {
+std::unique_ptr<BlockMapping> map_again(Channel& channel, Address address, size_t size, int sharing,
+                                        nb::object holder) {
   static const size_t page = sysconf(_SC_PAGESIZE);
   Range pages{address / page * page, address + size};
-  auto start = reinterpret_cast<Address>(channel.shared_heap().memory().map_privately(pages));
+  auto start = reinterpret_cast<Address>(channel.shared_heap().memory().map_again(pages, sharing));
   if (!start) return nullptr;
   Address end = start + pages.size();
-  return std::unique_ptr<PrivateMapping>(
-      new PrivateMapping{{start, end}, {end - size, end}, holder});
+  return std::unique_ptr<BlockMapping>(new BlockMapping{{start, end}, {end - size, end}, holder});
 }
 
 nb::list block_refs(nb::handle channel, const std::vector<RawRef>& raw_refs) {
@@ -438,7 +437,13 @@ void bind_channel(nb::module_& module) {
              };
              return block_refs(self.h, patiently(allocate, deadline));
            })
-      .def("map_privately", map_privately)
+      .def("map_privately",
+           [](Channel& self, Address address, size_t size, nb::object holder) {
+             return map_again(self, address, size, MAP_PRIVATE, holder);
+           })
+      .def("map_again", [](Channel& self, Address address,
+                           size_t size) { return map_again(self, address, size, MAP_SHARED, {}); })
+      .def_prop_ro("punches", [](Channel& self) { return self.shared_heap().punches(); })
       .def("trim_by",
            [](Channel& self, double deadline) {
              return patiently([&] { return self.shared_heap().trim(); }, deadline);
@@ -564,9 +569,10 @@ void bind_queues(nb::module_& module) {
       .def("fill", &BlockRef::fill);
 
   static PyType_Slot mapping_slots[] = {
-      {Py_bf_getbuffer, reinterpret_cast<void*>(PrivateMapping::get_buffer)}, {}};
-  nb::class_<PrivateMapping>(module, "PrivateMapping", nb::type_slots(mapping_slots))
-      .def_prop_ro("address", [](PrivateMapping& mapping) { return mapping.bytes.begin; });
+      {Py_bf_getbuffer, reinterpret_cast<void*>(BlockMapping::get_buffer)}, {}};
+  nb::class_<BlockMapping>(module, "BlockMapping", nb::type_slots(mapping_slots))
+      .def_prop_ro("address", [](BlockMapping& mapping) { return mapping.bytes.begin; })
+      .def_prop_ro("size", [](BlockMapping& mapping) { return mapping.bytes.size(); });
 
   bind_channel(module);
   bind_watcher(module);

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from peerlane._devices.device import Device
+from peerlane._devices.device import Arena, Device
 from peerlane._memory.store import Store
 from peerlane._planning.plan import Plan
 from peerlane._transfer.routes import PlannedRoute
@@ -506,8 +506,8 @@ class BlockRef(mmap):  # it is no subclass, but NumPy's stubs know no other way 
     def fill(self, source: View, /) -> bool:
         """False, and nothing is copied, for a file or memory that a transfer is writing."""
 
-class PrivateMapping(mmap):  # no subclass either
-    """A copy-on-write mapping of bytes in a block."""
+class BlockMapping(mmap):  # no subclass either
+    """A second mapping of bytes in a block."""
 
     address: int
 
@@ -555,8 +555,12 @@ class Channel:
     def allocate(self, size: int, deadline: float, /) -> BlockRef: ...
     def reuse(self, size: int, /) -> BlockRef | None:
         """Allocates only a block that has memory behind it."""
-    def map_privately(self, address: int, size: int, holder: object, /) -> PrivateMapping | None:
-        """Gives None for memory that is not the channel's. `holder` must hold the block."""
+    def map_privately(self, address: int, size: int, holder: object, /) -> BlockMapping | None:
+        """Maps copy-on-write what `holder` holds. Gives None if that is not the channel's."""
+    def map_again(self, address: int, size: int, /) -> Arena:
+        """Maps a block's own pages at another address. That does not hold the block."""
+    punches: int
+    """It changes before the memory of a free block is given back."""
     def allocate_in(
         self, space: int, capacity: int, sizes: Sequence[int], deadline: float, /
     ) -> list[BlockRef]: ...

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from peerlane import _native
 from peerlane._arguments import KIB, MIB, round_up, size_text
 from peerlane._channels.options import Spec
+from peerlane._channels.pinned import PinnedBlocks
 from peerlane._channels.segments import Segments
 from peerlane._devices.device import Device
 from peerlane._devices.host import HostMemory, host_device
@@ -75,6 +76,7 @@ class MappedChannel(Channel):
         self.endpoints: weakref.WeakSet[Endpoint] = weakref.WeakSet()
         self.host = host_device(int(first.device[len("cpu:") :]) if first.on_host else 0)
         self.segments = Segments(self, spec.stretch, file.descriptor_store)
+        self.pinned = PinnedBlocks(self)
         self._unchecked = 0
         forks.users.add(self)
 

@@ -125,7 +125,10 @@ class Codec:
             if made := self._on_gpu(place, [nbytes], deadline):
                 return Loaned(place, made[0][0], views.dense(made[0][1], dtype, shape))
         block_ref = self._channel.new_block_ref(nbytes, deadline, trims=self._spec.of_pieces)
-        return Loaned(_HOST, block_ref, views.dense(self._host_view(block_ref), dtype, shape))
+        is_from_gpu = self._spec.of_pieces and not self._spec.source.startswith("cpu")
+        return Loaned(
+            _HOST, block_ref, views.dense(self._host_view(block_ref, is_from_gpu), dtype, shape)
+        )
 
     def copy(self, source: P2PBuffer, target: P2PBuffer, start: int, count: int | None) -> Transfer:
         arguments = source, target, start, 0, count, self._strategy
@@ -163,7 +166,7 @@ class Codec:
         block_ref = self._channel.new_block_ref(nbytes := array.nbytes, outgoing.deadline)
         is_small = nbytes < SCHEDULED_FROM and array.device.capabilities.host_accessible
         if not (is_small and not tracking.concerns(array) and block_ref.fill(array)):
-            self._schedule(array, self._host_view(block_ref), outgoing)
+            self._schedule(array, self._host_view(block_ref, array.device.kind == "cuda"), outgoing)
         return block_ref
 
     def _on_gpu(
@@ -198,11 +201,15 @@ class Codec:
         if block_refs and not self._destination.on_host:
             self._channel.segments.refresh()
             self._channel.segments.recall(_RECALL_FROM)
-        upload = None if device.capabilities.host_accessible else self._upload
-        shared_in = self._channel if self._spec.broadcast else None
-        how = device, upload, shared_in, copy, self._spec.copies_ndarrays
+        on_host = device.capabilities.host_accessible
+        how = self._channel if self._spec.broadcast else None, copy, self._spec.copies_ndarrays
         builders = [
-            ArrayBuilder(self.gpu_view(each, device) if each.space else each, *how)
+            ArrayBuilder(
+                self.gpu_view(each, device) if each.space else each,
+                device,
+                None if on_host else functools.partial(self._upload, each),
+                *how,
+            )
             for each in block_refs
         ]
         return packing.unpack(kind, body, builders)
@@ -216,7 +223,12 @@ class Codec:
             cost += _COST_OF_AN_ARRAY + is_read * each.nbytes
         return cost >= packing.SLOW_FROM
 
-    def _upload(self, buffer: P2PBuffer) -> P2PBuffer:
+    def _upload(self, block_ref: BlockRef, buffer: P2PBuffer) -> P2PBuffer:
+        """Starts to copy an array that lies in the block, and does not wait for that."""
+        if not block_ref.space and (pinned := self._channel.pinned.view_of(block_ref)):
+            view = view_of(buffer)
+            offset = view.address - block_ref.address
+            buffer = P2PBuffer(views.dense(pinned, view.dtype, view.shape, offset))
         return self.counted(self.context.run(lambda own: own.buffers.create(buffer, self.device())))
 
     def contents(self, kind: int, payload: bytes, block_refs: list[BlockRef]) -> packing.Packed:
@@ -267,7 +279,9 @@ class Codec:
         owner = self._channel.segments.owner_of(view.owner, view.nbytes, view.device)
         return P2PBuffer(view.owned_by(owner), shared_state_of(buffer))
 
-    def _host_view(self, block_ref: BlockRef) -> View:
+    def _host_view(self, block_ref: BlockRef, for_gpu: bool = False) -> View:
+        if for_gpu and (pinned := self._channel.pinned.view_of(block_ref)):
+            return pinned
         layout = _BYTE, block_ref.address, [block_ref.nbytes], [1]
         return _native.make_view(block_ref, self._channel.host, *layout, True, -1)
 

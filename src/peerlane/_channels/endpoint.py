@@ -329,6 +329,7 @@ class Endpoint:
                 channel = self.join(role, deadline).channel
                 channel.sweep(False)
                 channel.segments.refresh()
+                channel.pinned.refresh()
                 deaths, pid = channel.deaths(OTHER_END[role])  # first: their messages precede them
                 outcome = attempt()
                 if not isinstance(outcome, Refusal):

@@ -106,7 +106,7 @@ class Segments:
         """Learns of other processes' changes, and unmaps what they have removed."""
         if self._channel.segment_revision != self._revision:
             if gone := self._forget_removed():
-                _in_thread(gone.clear)
+                in_thread(gone.clear)
             self.recall()
 
     def _most_awaited(self) -> tuple[int, int]:
@@ -135,7 +135,7 @@ class Segments:
         with self._changing(deadline) as present:
             removed = [each for each in held if present.pop(each, None) is not None]
         self._channel.notify(Role.RECEIVES)  # those who wait there unmap them too
-        _in_thread(self._forget_removed().clear).join(_PATIENCE_SECONDS)
+        in_thread(self._forget_removed().clear).join(_PATIENCE_SECONDS)
         return sum(each.size for each in removed)
 
     def _forget_removed(self) -> list[object]:
@@ -228,7 +228,7 @@ class Segments:
         mine: Future[_Mapping] = Future()
         if (mapping := self._mappings.setdefault(space, mine)) is mine:
             try:
-                _in_thread(_adopt, self._descriptor_store, self._index, space, gpu, mine)
+                in_thread(_adopt, self._descriptor_store, self._index, space, gpu, mine)
             except BaseException:
                 del self._mappings[space]
                 raise
@@ -241,8 +241,11 @@ class Segments:
         return start
 
 
-def _in_thread(function: Callable[..., object], *arguments: Any) -> threading.Thread:
-    """Mapping and unmapping may wait for running kernels, past any timeout and Ctrl-C."""
+def in_thread(function: Callable[..., object], *arguments: Any) -> threading.Thread:
+    """Starts a thread for a call that maps or unmaps memory.
+
+    Those may wait for running kernels, past any timeout and Ctrl-C.
+    """
     thread = threading.Thread(target=function, args=arguments, name="peerlane-map", daemon=True)
     with starting_threads():
         thread.start()

@@ -116,6 +116,26 @@ def is_pinned(view: View) -> bool:
     )
 
 
+def can_spare(nbytes: int) -> bool:
+    """Tells whether so much may be pinned just for speed. Half of the cap is kept for pools."""
+    room, cap = _room_and_cap()
+    return room - nbytes >= cap // 2
+
+
+def pin_arena(arena: Arena) -> Arena:
+    """Pins all of a shared mapping for as long as the result lives. It counts against the cap."""
+    pinned = _PinnedArena(arena)
+    _of_pools[arena.address] = Registration(arena.address, arena.size)
+    return pinned
+
+
+def _room_and_cap() -> tuple[int, int]:
+    cap = setting("PEERLANE_PINNED_LIMIT", 0)
+    if cap is None:
+        cap = system.memory_limit() // 2
+    return max(0, cap - sum(each.size for each in list(_of_pools.values()))), cap
+
+
 def _watch_streams() -> Callable[[], bool]:
     return watch_all(gpus.in_use())
 
@@ -161,10 +181,7 @@ class PinnedMemory:
         self._plain.discard(address, size)
 
     def headroom(self) -> tuple[int, str]:
-        cap = setting("PEERLANE_PINNED_LIMIT", 0)
-        if cap is None:
-            cap = system.memory_limit() // 2
-        room = max(0, cap - sum(each.size for each in list(_of_pools.values())))
+        room, cap = _room_and_cap()
         bound = f"the cap of {size_text(cap)} on pinned memory (PEERLANE_PINNED_LIMIT)"
         return min(self._plain.headroom(), (room, bound))
 

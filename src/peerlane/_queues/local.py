@@ -521,6 +521,7 @@ class LocalQueue(Port):
         for channel in self._channels():
             channel.reclaim(now=True)
             freed += channel.segments.trim() + channel.trim() + channel.fit_ring(0, math.inf)
+            channel.pinned.clear(BRIEFLY)
         return freed
 
     def statistics(self) -> QueueStatistics:

@@ -23,7 +23,7 @@ from peerlane._errors import (
 )
 from peerlane._runtime import process
 
-VERSION = 3
+VERSION = 4
 """Of this protocol, and of all that travels by it."""
 
 Answer: TypeAlias = AbstractContextManager[tuple[object, list[int]]]

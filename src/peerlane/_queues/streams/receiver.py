@@ -284,6 +284,7 @@ class _Sweeper:
         self.sweep = self._channel.trim_unless_busy  # which is native, and so cannot swallow Ctrl-C
         self._channel.reclaim(now=True)
         self.sweep()
+        self._channel.pinned.clear()
 
 
 class _SweepWhenDropped:

@@ -127,6 +127,7 @@ class _Sender:
             self._channels.leave(self.leases)
             self._channels.channel.reclaim(now=True)
             self._channels.channel.trim()
+            self._channels.channel.pinned.clear()
 
     def add(self, pair: Any) -> Steps[None] | None:
         """Copies a small array in host memory at once. For any other, returns the steps to run."""
