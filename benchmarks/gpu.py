@@ -4,6 +4,8 @@ On the stand-in driver, or with a PyTorch that cannot use the GPU, each case run
 size. That checks the cases, and shows no speed.
 """
 
+import itertools
+import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -17,7 +19,7 @@ from peerlane.integrations.torch import default_fabric, to
 HAS_CUDA = torch.cuda.is_available()
 IS_REAL = HAS_CUDA and "simulated" not in pl.device("cuda:0").name
 NBYTES = GIB if IS_REAL else 8 * MIB
-BLOCKS = 10_000 if IS_REAL else 100
+BLOCKS, SIDE = (10_000, 4096) if IS_REAL else (100, 256)
 
 Call = Callable[[], object]
 
@@ -29,9 +31,11 @@ class Race(NamedTuple):
     theirs: Call
     nbytes: int | None
     target: float | None
+    rivals: tuple[tuple[str, Call], ...] = ()
+    """Further ways of the peer's. The fastest counts."""
 
     def measure(self) -> Row:
-        seconds = race({"ours": self.ours, self.peer: self.theirs}, rounds=7)
+        seconds = race({"ours": self.ours, self.peer: self.theirs, **dict(self.rivals)}, rounds=7)
         ours = seconds.pop("ours")
         return against_fastest(self.work, ours, seconds, nbytes=self.nbytes, at_least=self.target)
 
@@ -39,10 +43,15 @@ class Race(NamedTuple):
 class Pair:
     """The same bytes twice, each in the memory that its own library gives."""
 
-    def __init__(self, fabric: pl.Fabric, contents: np.ndarray, place: str) -> None:
+    def __init__(
+        self, fabric: pl.Fabric, contents: np.ndarray, place: str, *, for_kernels: bool = False
+    ) -> None:
+        """The stand-in has few of PyTorch's kernels, so there a tensor for those is on the host."""
         pinned, on_gpu = place == "pinned", place.startswith("cuda")
         self.ours = fabric.buffers.create(contents, place if on_gpu else "cpu:0", pinned=pinned)
-        self.theirs = torch.tensor(contents, device=_torch_device(place))
+        self.theirs = torch.tensor(
+            contents, device=_torch_device(place if IS_REAL or not for_kernels else "cpu")
+        )
         if pinned and HAS_CUDA:
             self.theirs = self.theirs.pin_memory()
 
@@ -144,13 +153,24 @@ def model(fabric: pl.Fabric) -> Iterator[Race]:
     default_fabric().close()
 
 
-def blocks(fabric: pl.Fabric) -> Iterator[Race]:
-    """Half of the blocks of a pinned cache go to random places in one on the GPU."""
-    sent = _random(2 * BLOCKS * 32 * KIB).reshape(2 * BLOCKS, -1)
+def blocks(fabric: pl.Fabric, kib: int, way: str, here: str, there: str) -> Iterator[Race]:
+    """Half of the blocks of one cache go to random places in another."""
+    sent = _random(2 * BLOCKS * kib * KIB).reshape(2 * BLOCKS, -1)
     expected, rng = np.zeros_like(sent), np.random.default_rng(1)
-    source, target = Pair(fabric, sent, "pinned"), Pair(fabric, expected, "cuda:0")
+    source, target, gathered, arrived = (
+        Pair(fabric, contents, place, for_kernels=True)
+        for contents, place in (
+            (sent, here),
+            (expected, there),
+            (sent[:BLOCKS], here),
+            (sent[:BLOCKS], there),
+        )
+    )
     taken, placed = (rng.permutation(2 * BLOCKS)[:BLOCKS] for _ in range(2))
     rows = [(source.theirs[i], target.theirs[j]) for i, j in zip(taken, placed, strict=True)]
+    # PyTorch gets its indices and its buffers ready-made.
+    selected = torch.tensor(taken, device=source.theirs.device)
+    places = torch.tensor(placed, device=target.theirs.device)
 
     def ours() -> None:
         fabric.scheduler.schedule_blocks(source.ours, target.ours, taken, placed).result()
@@ -158,12 +178,67 @@ def blocks(fabric: pl.Fabric) -> Iterator[Race]:
     def loop() -> None:
         for row, place in rows:
             place.copy_(row, non_blocking=True)
-        _finish("cuda:0")
+        _finish(here, there)
 
-    work = "10,000 scattered 32 KiB blocks, host to device"
-    yield Race(work, ours, "a loop of `copy_`", loop, sent.nbytes // 2, 3)
+    def dense() -> None:
+        arrived.theirs.copy_(gathered.theirs, non_blocking=True)
+        _finish(here, there)
+
+    def indexed() -> None:
+        torch.index_select(source.theirs, 0, selected, out=gathered.theirs)
+        arrived.theirs.copy_(gathered.theirs, non_blocking=there != "pinned")
+        target.theirs.index_copy_(0, places, arrived.theirs)
+        _finish(here, there)
+
+    work, nbytes = f"10,000 scattered {kib} KiB blocks {way}", sent.nbytes // 2
+    has_targets = (kib, here) == (4, "pinned")
+    best, rivals = "`index_select`, `copy_`, `index_copy_`", (("a loop of `copy_`", loop),)
+    yield Race(work, ours, best, indexed, nbytes, 2 if has_targets else None, rivals)
+    if has_targets:
+        yield Race(work, ours, "a dense `copy_`", dense, nbytes, 0.7)
+    if (kib, here) == (32, "pinned"):
+        yield Race(work, ours, *rivals[0], nbytes, 3)
     expected[placed] = sent[taken]
     assert target.holds(expected)
+
+
+def strides(fabric: pl.Fabric, way: str, there: str) -> Iterator[Race]:
+    """Views of a square matrix of 16-bit numbers on the GPU go to dense arrays."""
+    sent = _random(2 * SIDE * SIDE).view(np.int16).reshape(SIDE, SIDE)
+    source = Pair(fabric, sent, "cuda:0", for_kernels=True)
+    for name, pick in (
+        ("a transposed 4096 x 4096 matrix", lambda matrix: matrix.T),
+        ("512 columns of it", lambda matrix: matrix[:, : SIDE // 8]),
+    ):
+        target = Pair(fabric, np.zeros(pick(sent).shape, sent.dtype), there, for_kernels=True)
+        views = _StridedArray(source.ours, pick(sent)), pick(source.theirs)
+
+        def ours(view: object = views[0], target: Pair = target) -> None:
+            fabric.scheduler.schedule(view, target.ours).result()
+
+        def theirs(view: torch.Tensor = views[1], target: Pair = target) -> None:
+            target.theirs.copy_(view, non_blocking=True)
+            _finish("cuda:0", there)
+
+        yield Race(f"{name}, {way}", ours, "`copy_`", theirs, pick(sent).nbytes, 0.9)
+        assert target.holds(pick(sent))
+
+
+class _StridedArray:
+    """Shows the start of a GPU's buffer with the shape and the strides of a NumPy array."""
+
+    def __init__(self, buffer: pl.P2PBuffer, like: np.ndarray) -> None:
+        self._buffer, layout = buffer, {"shape": like.shape, "strides": like.strides}
+        self.__cuda_array_interface__ = buffer.__cuda_array_interface__ | layout
+
+
+def short_runs(fabric: pl.Fabric) -> Iterator[Race]:
+    ways = [("to a GPU", "pinned", "cuda:0"), ("from a GPU", "cuda:0", "pinned")]
+    ways += [("between two GPUs", "cuda:0", "cuda:1")] * (len(fabric.devices) > 1)
+    for way, kib in itertools.product(ways, (2, 4, 8, 16, 32)):
+        yield from blocks(fabric, kib, *way)
+    yield from strides(fabric, "within a GPU", "cuda:0")
+    yield from strides(fabric, "to pinned memory", "pinned")
 
 
 def allocate(fabric: pl.Fabric) -> Iterator[Race]:
@@ -185,8 +260,18 @@ def races(fabric: pl.Fabric) -> Iterator[Race]:
     if len(fabric.devices) > 1:
         yield from direct(fabric, "between two GPUs", "cuda:0", "cuda:1")
         yield from tensors(fabric, "between two GPUs", "cuda:0", "cuda:1")
-    for case in (pageable, model, blocks, allocate):
+    for case in (pageable, model, allocate, short_runs):
         yield from case(fabric)
+
+
+def report(cases: Iterator[Race]) -> None:
+    for each in cases:
+        if IS_REAL:
+            print(each.measure(), flush=True)
+        else:
+            for call in each.ours, each.theirs, *dict(each.rivals).values():
+                call()
+            print(f"ran: {each.work}")
 
 
 def main() -> None:
@@ -199,12 +284,11 @@ def main() -> None:
             print(
                 f"{gpu.name}, PyTorch {torch.__version__}: checking the cases, small and untimed."
             )
-        for each in races(fabric):
-            if IS_REAL:
-                print(each.measure(), flush=True)
-            else:
-                each.ours(), each.theirs()
-                print(f"ran: {each.work}")
+        report(races(fabric))
+    os.environ["PEERLANE_KERNELS"] = "0"
+    with pl.Fabric() as fabric:  # the first one keeps the routes that it has
+        cases = short_runs(fabric)
+        report(each._replace(work=f"{each.work}, kernels off", target=None) for each in cases)
 
 
 if __name__ == "__main__":

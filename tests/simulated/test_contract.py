@@ -62,4 +62,4 @@ def test_the_gpu_benchmarks_run_and_show_no_speed():
     command = [stand_in.RUN, sys.executable, "-m", "benchmarks.gpu"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
     assert (ended.returncode, ended.stderr) == (0, "")
-    assert (ended.stdout.count("ran: "), "GB/s" in ended.stdout) == (14, False)
+    assert (ended.stdout.count("ran: "), "GB/s" in ended.stdout) == (55, False)
