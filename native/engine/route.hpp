@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/dma.hpp"
+#include "cuda/launch.hpp"
 #include "engine/meter.hpp"
 
 namespace peerlane {
@@ -42,6 +42,7 @@ struct Hop {
   Position position;
   std::vector<Wire*> wires;     // in a rehearsal
   NetworkQueue* network_queue;  // if one end is on another host
+  cuda::Kernel kernel;
 
   bool on_stream() const { return link && !verifies; }
 };
@@ -57,11 +58,12 @@ struct Route {
   Connection* connection;
   std::vector<Hop> hops;
   size_t chunk_size;
-  size_t caller_limit;       // a job up to this size that need not wait runs in its caller
-  size_t bypass_cache_from;  // a job from this size on does not store through the cache
-  bool incremental;          // chunks may be used as they land
-  bool unattended;           // once a chunk is on its stream, it needs nothing more of the host
-  bool shut_to_peers;        // it moves an array of another library
+  size_t caller_limit;          // a job up to this size that need not wait runs in its caller
+  size_t bypass_cache_from;     // a job from this size on does not store through the cache
+  bool incremental;             // chunks may be used as they land
+  bool unattended;              // once a chunk is on its stream, it needs nothing more of the host
+  bool shut_to_peers;           // it moves an array of another library
+  double bytes_per_second = 0;  // as planned
 
   // A route with `paths` only deals its chunks out to those, each of which has a `window`.
   std::vector<Route*> paths;
@@ -69,6 +71,10 @@ struct Route {
   size_t targets = 1;  // 0 for a part that an earlier part's trees serve
   const Route* when_committed = nullptr;  // takes its place if a stream is to wait for it
   mutable int failed_hop = -1;            // of a way; the engine's mutex guards it
+
+  cuda::Method method(size_t hop) const {
+    return {hops[hop].link, shut_to_peers, hops[hop].kernel};
+  }
 };
 
 // One scheduler's jobs.

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from peerlane._devices.device import Device
+from peerlane._devices.device import Arena, Device
 from peerlane._memory.store import Store
 from peerlane._planning.plan import Plan
 from peerlane._transfer.routes import PlannedRoute
@@ -154,7 +154,30 @@ def copy_now(
 ) -> None:
     """Copies to an address, outside the engine and its order. One end may be None, the host."""
 
+def copy_view_now(
+    source_gpu: Gpu | None,
+    target_gpu: Gpu | None,
+    target: View,
+    source: View,
+    kernel: Kernel | None,
+) -> None:
+    """Copies all of `source` as `copy_now` does, to any layout, and with a kernel if given one."""
+
+class Tables:
+    """The pinned memory in which the kernel that copies runs reads its tables."""
+
+    def __init__(self, memory: View, /) -> None: ...
+
+class Kernel:
+    """A loaded kernel. The one that copies runs needs `tables`, and the strided one has none."""
+
+    MOST_AXES: ClassVar[int]
+    """A strided array must have fewer."""
+    def __init__(self, function: int, most_blocks: int, tables: Tables | None) -> None: ...
+
 class Gpu:
+    def can_address(self, arrays: Sequence[View], /) -> bool:
+        """Whether its kernels can use these arrays of the host or a peer. None may be empty."""
     def run(self, call: Callable[..., _Result], /, *arguments: object) -> _Result:
         """Calls it with this GPU's context current."""
     def locate(self, address: int, /) -> tuple[int, int, int]:
@@ -255,10 +278,12 @@ class Hop:
         wires: list[Wire],
         verifies: bool = False,
         network_queue: NetworkQueue | None = None,
+        kernel: Kernel | None = None,
     ) -> None: ...
 
 class Route:
     window: int
+    bytes_per_second: float
     failed_hop: int
     """For a way on which a chunk has failed; otherwise -1."""
     def commit_by(self, direct: Route, /) -> None:
@@ -515,8 +540,8 @@ class BlockRef(mmap):  # it is no subclass, but NumPy's stubs know no other way 
     def fill(self, source: View, /) -> bool:
         """False, and nothing is copied, for a file or memory that a transfer is writing."""
 
-class PrivateMapping(mmap):  # no subclass either
-    """A copy-on-write mapping of bytes in a block."""
+class BlockMapping(mmap):  # no subclass either
+    """A second mapping of bytes in a block."""
 
     address: int
 
@@ -564,8 +589,12 @@ class Channel:
     def allocate(self, size: int, deadline: float, /) -> BlockRef: ...
     def reuse(self, size: int, /) -> BlockRef | None:
         """Allocates only a block that has memory behind it."""
-    def map_privately(self, address: int, size: int, holder: object, /) -> PrivateMapping | None:
-        """Gives None for memory that is not the channel's. `holder` must hold the block."""
+    def map_privately(self, address: int, size: int, holder: object, /) -> BlockMapping | None:
+        """Maps copy-on-write what `holder` holds. Gives None if that is not the channel's."""
+    def map_again(self, address: int, size: int, /) -> Arena:
+        """Maps a block's own pages at another address. That does not hold the block."""
+    punches: int
+    """It changes before the memory of a free block is given back."""
     def allocate_in(
         self, space: int, capacity: int, sizes: Sequence[int], deadline: float, /
     ) -> list[BlockRef]: ...

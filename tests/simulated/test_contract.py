@@ -27,7 +27,11 @@ AROUND_A_LINK = [
 ]
 MACHINES = {
     "--gpus 2": EVERYTHING,
-    "--gpus 1 --driver 12000": [*EVERYTHING, "-k", "blocks or strided_arrays or test_streams"],
+    "--gpus 1 --driver 12000 env PEERLANE_KERNELS=0": [
+        *EVERYTHING,
+        "-k",
+        "blocks or strided_arrays or test_streams",
+    ],
     "--gpus 8 --driver 12080": ACROSS_GPUS,
     "--p2p zeros": ACROSS_GPUS,
     "--p2p none": AROUND_A_LINK,
@@ -58,4 +62,4 @@ def test_the_gpu_benchmarks_run_and_show_no_speed():
     command = [stand_in.RUN, sys.executable, "-m", "benchmarks.gpu"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
     assert (ended.returncode, ended.stderr) == (0, "")
-    assert (ended.stdout.count("ran: "), "GB/s" in ended.stdout) == (14, False)
+    assert (ended.stdout.count("ran: "), "GB/s" in ended.stdout) == (55, False)

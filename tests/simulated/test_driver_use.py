@@ -80,7 +80,7 @@ def test_neighbouring_blocks_merge_and_the_rest_go_as_a_batch(when_warm, version
         print(*np.subtract(list(map(stand_in.calls, names)), before))
         print(same(target[:1000], source.numpy()[taken]))
     """
-    assert when_warm(code, f"--driver {version}") == [calls, "True"]
+    assert when_warm(code, f"--driver {version}", PEERLANE_KERNELS="0") == [calls, "True"]
 
 
 def test_a_transfer_behind_a_stream_needs_no_gil(when_warm):
@@ -103,6 +103,16 @@ def test_a_transfer_behind_a_stream_needs_no_gil(when_warm):
         tools.close()
     """
     assert when_warm(code) == ["1.0 True"]
+
+
+def test_the_progress_thread_sleeps_through_a_long_copy(when_warm):
+    code = """
+        target = fabric.pool("cuda:0").allocate(64 * MIB)
+        before = stand_in.busy_waits(), stand_in.launches()
+        schedule(pinned, target, strategy=pl.TransferStrategy(chunk_size=8 * MIB)).result(LIMIT)
+        print(stand_in.busy_waits() - before[0] <= 1, stand_in.launches() - before[1])
+    """
+    assert when_warm(code) == ["True 8"]  # only the last chunk's end is awaited eagerly
 
 
 def test_an_urgent_copy_within_a_gpu_gets_a_stream_of_high_priority(when_warm):
@@ -151,7 +161,7 @@ def test_order_before_overfills_no_launch_queue(when_warm):
         print(same(target[:5000], source.numpy()[taken]))
         tools.close()
     """
-    assert when_warm(code, "--driver 12000") == ["timed out", "True"]
+    assert when_warm(code, "--driver 12000", PEERLANE_KERNELS="0") == ["timed out", "True"]
 
 
 def test_chunks_grow_once_a_link_proves_faster_than_its_probe(when_warm):

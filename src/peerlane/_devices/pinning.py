@@ -20,7 +20,7 @@ from peerlane._native import View
 from peerlane._runtime import process
 
 _HOST_MEMORY = 1
-_PORTABLE, _READ_ONLY = 1, 8
+_PORTABLE, _MAPPED, _READ_ONLY = 1, 2, 8
 
 _waiting: "weakref.WeakSet[Registration]" = weakref.WeakSet()
 _of_arrays: "weakref.WeakValueDictionary[int, Registration]" = weakref.WeakValueDictionary()
@@ -42,7 +42,8 @@ class Registration:
         _catch_up()
 
     def register(self, backend: CudaBackend) -> None:
-        flags = _PORTABLE | (0 if self.array is None or self.array.writable else _READ_ONLY)
+        is_writable = self.array is None or self.array.writable
+        flags = _PORTABLE | _MAPPED | (0 if is_writable else _READ_ONLY)
         try:
             backend.call("cuMemHostRegister", self.address, self.size, flags)
         except DeviceError as error:
@@ -115,6 +116,26 @@ def is_pinned(view: View) -> bool:
     )
 
 
+def can_spare(nbytes: int) -> bool:
+    """Tells whether so much may be pinned just for speed. Half of the cap is kept for pools."""
+    room, cap = _room_and_cap()
+    return room - nbytes >= cap // 2
+
+
+def pin_arena(arena: Arena) -> Arena:
+    """Pins all of a shared mapping for as long as the result lives. It counts against the cap."""
+    pinned = _PinnedArena(arena)
+    _of_pools[arena.address] = Registration(arena.address, arena.size)
+    return pinned
+
+
+def _room_and_cap() -> tuple[int, int]:
+    cap = setting("PEERLANE_PINNED_LIMIT", 0)
+    if cap is None:
+        cap = system.memory_limit() // 2
+    return max(0, cap - sum(each.size for each in list(_of_pools.values()))), cap
+
+
 def _watch_streams() -> Callable[[], bool]:
     return watch_all(gpus.in_use())
 
@@ -160,10 +181,7 @@ class PinnedMemory:
         self._plain.discard(address, size)
 
     def headroom(self) -> tuple[int, str]:
-        cap = setting("PEERLANE_PINNED_LIMIT", 0)
-        if cap is None:
-            cap = system.memory_limit() // 2
-        room = max(0, cap - sum(each.size for each in list(_of_pools.values())))
+        room, cap = _room_and_cap()
         bound = f"the cap of {size_text(cap)} on pinned memory (PEERLANE_PINNED_LIMIT)"
         return min(self._plain.headroom(), (room, bound))
 
