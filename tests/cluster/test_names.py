@@ -176,7 +176,7 @@ def test_bad_names_say_why(a, tmp_path):
 def test_a_worker_that_waits_for_a_successor_holds_up_no_exit_and_keeps_no_mirror(
     a, b, c, start, follow
 ):
-    mirrors = "sum('peerlane-queue' in os.readlink(fd) for fd in os.scandir('/proc/self/fd'))"
+    mirrors = "len({m.split()[4] for m in open('/proc/self/maps') if 'peerlane-queue' in m})"
     ranks, worker = [start(a, 0), start(b, 1)], follow(c, reconnect=True)
     worker.run("import gc; gc.disable(); pull()")
     before = worker.run(mirrors)

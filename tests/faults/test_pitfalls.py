@@ -9,7 +9,7 @@ from helpers import LIMIT, pattern, same
 
 def test_killing_every_process_leaves_nothing_and_frees_the_names(run_program, tmp_path):
     code = """
-        import pathlib
+        import contextlib, pathlib
         from faults.scenario import LARGE
         name, sockets = f"doomed-{os.getpid()}", set()
 
@@ -26,9 +26,9 @@ def test_killing_every_process_leaves_nothing_and_frees_the_names(run_program, t
             os.write(report, b"."), signal.pause()
 
         def sockets_of(pid):
-            fds = pathlib.Path(f"/proc/{pid}/fd").iterdir()
-            # Unlike `readlink`, this bears with one that the server is just closing.
-            return {os.path.realpath(fd).partition("socket:[")[2][:-1] for fd in fds}
+            for fd in pathlib.Path(f"/proc/{pid}/fd").iterdir():
+                with contextlib.suppress(FileNotFoundError):  # the server is just closing it
+                    yield os.readlink(fd).partition("socket:[")[2][:-1]
 
         for _ in range(50):
             ready, report = os.pipe()
@@ -36,7 +36,7 @@ def test_killing_every_process_leaves_nothing_and_frees_the_names(run_program, t
                 os.setsid(), hold_everything(report)
             os.close(report)
             assert os.read(ready, 1)
-            sockets |= sockets_of(pid)
+            sockets.update(sockets_of(pid))
             os.killpg(pid, signal.SIGKILL), os.waitpid(pid, 0)
             assert not os.read(ready, 1)
             os.close(ready)

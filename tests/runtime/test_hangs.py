@@ -46,7 +46,7 @@ def test_gevent_s_threads_are_refused_and_the_remedy_works(run_program):
 
 
 def test_no_task_faults_large_memory_in_on_its_loop(fabric, monkeypatch):
-    back, threads, array = MappedChannel._back, [], np.ones(8 * MIB, "u1")
+    back, threads, array = MappedChannel.back, [], np.ones(8 * MIB, "u1")
 
     def noting(channel, address, size):
         threads.extend([threading.current_thread()] * (size > MIB))
@@ -61,7 +61,7 @@ def test_no_task_faults_large_memory_in_on_its_loop(fabric, monkeypatch):
         await queue.aput_stream({"array": array})
 
     queue, publisher = fabric.queues.create_queue("cpu", "cpu"), fabric.coherence.publish([array])
-    monkeypatch.setattr(MappedChannel, "_back", noting)
+    monkeypatch.setattr(MappedChannel, "back", noting)
     asyncio.run(main())
     assert len(threads) == 5
     assert threading.current_thread() not in threads
