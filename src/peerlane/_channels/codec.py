@@ -104,7 +104,8 @@ class Codec:
             return self.load(packed, deadline)
         sizes = [array.nbytes for array in arrays]
         cost = sum([_COST_OF_AN_ARRAY + size * (size < SCHEDULED_FROM) for size in sizes])
-        if cost >= 2 * SCHEDULED_FROM:
+        may_pin = self._needs_host and any(each.device.kind == "cuda" for each in arrays)
+        if may_pin or cost >= 2 * SCHEDULED_FROM:
             return (yield from aside(self.load, packed, deadline))
         on_host = [len(payload), *sizes] if self._needs_host else [len(payload)]
         yield from self._channel.warm(on_host, deadline)

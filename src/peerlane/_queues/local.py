@@ -100,6 +100,7 @@ class LocalQueue(Port):
                 with contextlib.suppress(ClosedError):  # by another thread
                     self._last_statistics = self.statistics()
             member.channel.segments.recall(0, BRIEFLY)
+            member.channel.pinned.clear(BRIEFLY)
         try:
             self.endpoint.close()
         finally:

@@ -33,6 +33,7 @@ _BYPASS_CACHE_FROM = 8 * MIB
 _GPU_CHUNK_SECONDS = 1e-3
 _SMALLEST_GPU_CHUNK = 2 * MIB
 _SMALLEST_KERNEL_CHUNK = 4 * MIB  # a kernel takes longer to start and to drain than a copy
+_LARGEST_KERNEL_CHUNK = 32 * MIB  # it may be far slower than its link, and nothing displaces it
 
 
 class PlannedRoute(_native.Route):
@@ -148,6 +149,8 @@ class RouteBuilder:
                 meter = self._meters[ends]
                 rate = max(rate, meter.snapshot().peak_rate)
             natural = chunks.power_of_two(max(least, rate * _GPU_CHUNK_SECONDS))
+            if kernels and natural >= _LARGEST_KERNEL_CHUNK:
+                natural, meter = _LARGEST_KERNEL_CHUNK, None
         chunk_size = _fitting(request.strategy.chunk_size or natural, staging_kinds)
         link = self._detector.connect(*ends)
         bound = max(link.gb_per_s, path.gb_per_s) if link.direct and not paced else path.gb_per_s
