@@ -69,7 +69,8 @@ def train(folder):
             optimizer.zero_grad()
             save(step)
             publisher.update()
-        publisher.wait(subscribers=WORKERS, timeout=300)  # so that they check every version
+        # So that they check every version. After the last one, each leaves as soon as it has it.
+        publisher.wait(subscribers=WORKERS if step < STEPS else None, timeout=300)
         dist.barrier()
         if step == KILLED_AT and not is_restarted and dist.get_rank() == 1:
             os.kill(os.getpid(), signal.SIGKILL)
