@@ -33,7 +33,7 @@ class Registration {
 
   const Region& region() const { return region_; }
   bool is_retired() const { return is_retired_; }
-  // Once this returns, the network touches none of the memory.
+  // Once this returns, the network touches none of the memory. No write may be reading it.
   void retire();
 
   // Bytes may still be on their way from it or to it, so it has to be retired at its end.

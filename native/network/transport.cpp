@@ -16,6 +16,7 @@ using namespace std::chrono_literals;
 constexpr Clock::duration kSpin = 300us, kShortestPause = 20us, kLongestPause = 4ms;
 // The end of a connection shows only in sending.
 constexpr Clock::duration kBeatWhileWaiting = 100ms;
+constexpr Clock::duration kLinger = 200ms;  // of a remnant
 constexpr size_t kMostChunksOut = 8;
 
 std::string renamed(std::string metadata, const std::string& name, const std::string& alias) {
@@ -44,8 +45,18 @@ void Transport::close() {
   auto lock = take_turn();
   for (auto& [queue, client] : clients_) give_up(*queue, client, true);
   for (auto& [peer, link] : links_) break_off(peer, link);
+  for (auto until = Clock::now() + 2 * kLinger; !remnants_.empty() && now_ < until;) {
+    std::this_thread::sleep_for(1ms);
+    now_ = Clock::now();
+    nixl_->receive([](auto...) {});
+    remnants_.remove_if([&](Remnant& each) { return !drain(each); });
+  }
+  // Destroying NIXL with a write under way would have UCX use freed memory. It is left instead, and
+  // moves nothing without the thread.
+  bool is_writing = !remnants_.empty();
   for (auto& [key, registration] : registrations_) registration->retire();
-  clients_.clear(), links_.clear(), registrations_.clear();
+  clients_.clear(), links_.clear(), remnants_.clear(), registrations_.clear();
+  if (is_writing) nixl_.release();
   nixl_.reset();
   retired_.reset();
 }
@@ -140,14 +151,24 @@ void Transport::tell(const std::string& peer, Link& link, std::string_view packe
 
 void Transport::break_off(const std::string& peer, Link& link) {
   if (std::exchange(link.is_broken, true)) return;
-  for (Push& each : std::exchange(link.pushes, {})) {
-    for (const Registered& source : each.sources) source->is_in_doubt = true;
-    nixl_->release(each.request);
-  }
-  nixl_->forget(link.alias);
+  if (link.pushes.empty())
+    nixl_->forget(link.alias);
+  else
+    remnants_.push_back({link.alias, std::exchange(link.pushes, {}), now_});
   Lock lock(news_mutex_);
   broken_.insert(peer);
   eventfd_write(news_fd_, 1);
+}
+
+bool Transport::drain(Remnant& remnant) {
+  for (Push& each : remnant.pushes) {
+    if (!each.request) continue;
+    remnant.last_busy = Clock::now();
+    if (nixl_->progress(each.request) != Nixl::Outcome::under_way)
+      nixl_->release(std::exchange(each.request, nullptr));
+  }
+  if (now_ - remnant.last_busy < kLinger) return true;
+  return nixl_->forget(remnant.alias), false;
 }
 
 Transport::Messages Transport::take_messages() {
@@ -196,6 +217,7 @@ void Transport::look() {
     }
   });
   for (auto& [peer, link] : links_) tend(peer, link);
+  remnants_.remove_if([&](Remnant& each) { return !drain(each); });
   for (auto& [queue, client] : clients_) feed(*queue, client);
   if (now_ - swept_at_ > 1s) retired_->sweep(), swept_at_ = now_;
   Lock news_lock(news_mutex_);
@@ -249,16 +271,17 @@ void Transport::answer_read(const std::string& peer, Link& link, PacketReader pa
   if (!writes.empty()) push(peer, link, std::move(begun), writes);
 }
 
-bool Transport::push(const std::string& peer, Link& link, Push begun,
+void Transport::push(const std::string& peer, Link& link, Push begun,
                      std::span<const Write> writes) {
   bool is_sound = !link.is_broken;
   for (const Write& write : writes)
     if (is_sound && link.known_regions.insert(write.target->key).second)
       is_sound = nixl_->load(renamed(write.target->metadata, peer, link.alias));
-  if (is_sound && (begun.request = nixl_->start(link.alias, writes)))
-    return link.pushes.push_back(std::move(begun)), true;
-  for (const Registered& source : begun.sources) source->is_in_doubt = true;
-  return break_off(peer, link), false;
+  if (is_sound) {
+    is_sound = (begun.request = nixl_->start(link.alias, writes));
+    link.pushes.push_back(std::move(begun));  // some of its writes may have begun either way
+  }
+  if (!is_sound) break_off(peer, link);
 }
 
 // Reports the pushes that have ended, and sends a heartbeat when one is due.
@@ -271,12 +294,10 @@ void Transport::tend(const std::string& peer, Link& link) {
     link.pushes.erase(link.pushes.begin());
     nixl_->release(ended.request);
     active_at_ = link.heard = Clock::now();
-    // A source that was retired meanwhile has given blank pages.
-    bool is_whole = std::ranges::none_of(ended.sources, &Registration::is_retired);
     if (ended.is_own)
-      finish(ended.number, is_whole);
+      finish(ended.number, true);
     else
-      tell(peer, link, PacketWriter(Packet::answer).put(ended.number).put(is_whole));
+      tell(peer, link, PacketWriter(Packet::answer).put(ended.number).put(true));
   }
   if (now_ - link.beaten > timeout_ / 4) beat(peer, link);
   // When both sides connect anew at once, UCX can leave a link that swallows all it is given. One

@@ -4,6 +4,7 @@
 // aborts the owner when a connection is reset in a read over TCP.
 #pragma once
 
+#include <list>
 #include <mutex>
 #include <set>
 #include <thread>
@@ -82,6 +83,14 @@ class Transport {
     std::vector<Push> pushes;
   };
 
+  // What is left of a broken link. UCX goes on using the registrations of a push's two ends until
+  // that has ended, and for a moment after it has reported a failure.
+  struct Remnant {
+    std::string alias;
+    std::vector<Push> pushes;
+    Clock::time_point last_busy;
+  };
+
   struct Client {
     std::string peer;
     size_t window = 2, out = 0, abandoned = 0;  // in chunks
@@ -106,9 +115,11 @@ class Transport {
   void answer_read(const std::string& peer, Link& link, PacketReader packet);
   void beat(const std::string& peer, Link& link);
   void tend(const std::string& peer, Link& link);
-  bool push(const std::string& peer, Link& link, Push begun, std::span<const Write> writes);
+  void push(const std::string& peer, Link& link, Push begun, std::span<const Write> writes);
   void tell(const std::string& peer, Link& link, std::string_view packet);
   void break_off(const std::string& peer, Link& link);
+  // False once it can be dropped.
+  bool drain(Remnant& remnant);
   Link* working_link(const std::string& peer);
 
   void feed(NetworkQueue& queue, Client& client);
@@ -129,6 +140,7 @@ class Transport {
   std::map<Address, uint64_t> keys_;  // by the first address under which the engine knows each
   std::map<uint64_t, Address> first_addresses_;
   std::map<std::string, Link> links_;
+  std::list<Remnant> remnants_;
   std::map<NetworkQueue*, Client> clients_;
   std::map<uint64_t, Chunk> chunks_;
   uint64_t last_number_ = random_number();

@@ -141,7 +141,7 @@ class Cluster:
         )
 
     def _member(self, host):
-        python = host.member(TIMEOUT, self._names)
+        python = host.member(TIMEOUT, self._names, MALLOC_PERTURB_="165")  # shows a use after free
         python.run(COMMON)
         return python
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import functools
 import hashlib
 import weakref
 import zlib
@@ -81,7 +82,7 @@ class Download:
             await in_a_thread(copy.back, unbacked)
         # A peer never forgets a region that it has written, and changes have a new one each time.
         is_direct = not self._subject.base
-        registered = copy.register(self._node.agent, missing) if is_direct else []
+        register = functools.partial(copy.register, self._node.agent, missing, to_relay=False)
         self.planned, _downloads[self._subject] = missing, self
         digest = hashlib.sha256(np.packbits(missing | copy.present).data).digest()
         strikes = collections.Counter[str]()
@@ -92,9 +93,7 @@ class Download:
                 relays = []
                 if len(numbers) * PAGE >= _LEAST_RELAYED and attempt < _MOST_ATTEMPTS_WITH_RELAYS:
                     relays = await self._find_relays(numbers, introduce, digest, strikes)
-                if is_direct and attempt:  # a failure retires them
-                    registered = copy.register(self._node.agent, missing)
-                target = copy.landing(registered) if is_direct else copy.bundle()
+                target = copy.landing(register()) if is_direct else copy.bundle()
                 try:
                     await self._bring(copy, numbers, origins, relays, target, batch_bytes // PAGE)
                 except PeerLostError:
@@ -253,7 +252,7 @@ async def _offer(
     pages, frontier = copy.present, copy.pages.count
     if download.planned is not None:
         pages, frontier = pages | download.planned, download.frontier
-    registered = copy.register(state.node.agent, pages)
+    registered = copy.register(state.node.agent, pages, to_relay=True)
     state.thing = download, registered, copy
     regions = [each.region if each else None for each in registered]
     return zlib.compress(np.packbits(pages).data, 1), regions, frontier

@@ -20,8 +20,8 @@ _LEAST_SPARSE = 8 * MIB
 NOTHING = view_of(np.empty(0, np.uint8))
 """It stands in a bundle for a block of which no page is needed."""
 
-Registrations = dict[tuple[int, int], Registration]
-"""Those of one process, by a `Version.memory` and the number of a block."""
+Registrations = dict[tuple[int, int, bool], Registration]
+"""Those of one process, by a `Version.memory`, the number of a block, and whether it is for relaying."""
 
 
 class State(enum.IntEnum):
@@ -69,10 +69,13 @@ class SparseCopy:
     def bundle(self) -> Bundle:
         return Bundle(list(map(self._view, range(len(self.pages.sizes)))))
 
-    def register(self, agent: Agent, pages: Mask) -> list[Registration | None]:
-        """Returns a registration for each block that has any of these pages."""
+    def register(self, agent: Agent, pages: Mask, *, to_relay: bool) -> list[Registration | None]:
+        """Returns a registration for each block that has any of these pages.
+
+        A failure retires those in which pages land, so relaying has others.
+        """
         counts = enumerate(self.pages.count_in_blocks(pages).tolist())
-        return [self._registration(agent, block) if count else None for block, count in counts]
+        return [self._registration(agent, n, to_relay) if count else None for n, count in counts]
 
     def landing(self, registrations: list[Registration | None]) -> Bundle:
         """Returns the blocks as another host writes them, through their second mappings."""
@@ -85,10 +88,10 @@ class SparseCopy:
             ]
         )
 
-    def _registration(self, agent: Agent, block: int) -> Registration:
-        known = self._registrations.get((self.memory, block))
+    def _registration(self, agent: Agent, block: int, to_relay: bool) -> Registration:
+        known = self._registrations.get(key := (self.memory, block, to_relay))
         if not (known and known.is_usable):
-            known = self._registrations[self.memory, block] = Registration(agent, self._view(block))
+            known = self._registrations[key] = Registration(agent, self._view(block))
         return known
 
     def _view(self, block: int) -> View:
