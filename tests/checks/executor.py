@@ -6,6 +6,7 @@ They are read from Debian's `libpython3.11-testsuite`.
 import concurrent.futures
 import importlib
 import sys
+import types
 import unittest
 
 import peerlane as pl
@@ -30,6 +31,7 @@ class Inspected(pl.ProcessPoolExecutor):
     _broken = property(lambda self: self._pool._broken)
     _mp_context = property(lambda self: self._pool._context)
     _executor_manager_thread = property(lambda self: self._pool._thread)
+    _call_queue = types.SimpleNamespace(join_thread=lambda: None)  # ours has no thread
 
     @property
     def _processes(self):

@@ -23,6 +23,7 @@ from peerlane._queues.executor.worker import Call, packed, undecodable, work
 from peerlane._queues.queue import P2PMessageQueue
 
 _LOOK_SECONDS = 0.1
+_LAST_WORDS_SECONDS = 3  # for a worker whose initializer has failed to flush its log
 _MOST_KILLED_STARTING = 20  # in a row; the kernel may be killing each for its memory
 
 
@@ -161,6 +162,7 @@ class Pool:
             object.__setattr__(value, "__cause__", RemoteTraceback(f'\n"""\n{trace}"""'))
         task, worker.task = worker.task, None
         if task is None and trace is not None:
+            worker.process.join(_LAST_WORDS_SECONDS)
             raise BrokenProcessPool(f"the initializer has raised {value!r}") from value
         worker.replied, self._killed_starting = worker.replied + 1, 0
         if self._most_tasks and worker.replied > self._most_tasks:

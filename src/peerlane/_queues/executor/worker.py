@@ -38,8 +38,9 @@ def work(number: int, calls: Any, replies: Any, done: Any, start: Any) -> None:
         if is_in_task:
             raise KeyboardInterrupt
 
-    def run(function: Callable[[], Any]) -> None:
+    def run(function: Callable[[], Any]) -> bool:
         nonlocal is_in_task
+        has_succeeded = True
         try:
             try:
                 is_in_task = True
@@ -48,12 +49,15 @@ def work(number: int, calls: Any, replies: Any, done: Any, start: Any) -> None:
                 is_in_task = False
             replies.put((value, None))
         except BaseException as error:
+            has_succeeded = False
             _reply_with(error, replies)
         done.put(number)
+        return has_succeeded
 
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, interrupt)
-    run(functools.partial(_initialize, start))
+    if not run(functools.partial(_initialize, start)):
+        return
     for taken in itertools.count():
         if (call := _next_call(calls, taken, parent)) is None:
             return
