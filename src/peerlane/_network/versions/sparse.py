@@ -21,7 +21,7 @@ NOTHING = view_of(np.empty(0, np.uint8))
 """It stands in a bundle for a block of which no page is needed."""
 
 Registrations = dict[tuple[int, int, bool], Registration]
-"""Those of one process, by a `Version.memory`, the number of a block, and whether it is for relaying."""
+"""Those of one process, by a `Version.memory`, the number of a block, and whether it relays."""
 
 
 class State(enum.IntEnum):
