@@ -1,4 +1,4 @@
-"""Print-outs of `nvidia-smi topo -m` for well-known machines, made from their wiring."""
+"""Reports of `nvidia-smi topo -m` for well-known machines, made from their wiring."""
 
 from collections.abc import Callable
 

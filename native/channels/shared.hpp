@@ -109,7 +109,7 @@ class alignas(128) EventCount {
   std::atomic<uint64_t> sleepers_;
 };
 
-// A sparse stretch of a file. Window k holds its offsets from 2^k up to 2^(k+1), and is mapped on
+// A sparse region of a file. Window k holds its offsets from 2^k up to 2^(k+1), and is mapped on
 // first use. So it grows without moving, and costs addresses in proportion to its use.
 class Region {
  public:

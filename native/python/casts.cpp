@@ -11,7 +11,7 @@ namespace {
 
 using Column = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig>;
 
-constexpr int64_t kStretch = 128 << 10;  // the elements that a thread takes at a time
+constexpr int64_t kChunk = 128 << 10;  // the elements that a thread takes at a time
 
 // Threads share the elements and not the runs, which may be very long or very short.
 void cast(Column sources, Column targets, Column counts, Floating source_type, Floating target_type,
@@ -20,8 +20,8 @@ void cast(Column sources, Column targets, Column counts, Floating source_type, F
   without_gil([&] {
     std::vector<int64_t> starts{0};
     for (size_t run = 0; run < counts.size(); ++run) starts.push_back(starts.back() + counts(run));
-    share_out("peerlane-cast", (starts.back() + kStretch - 1) / kStretch, threads, [&](size_t nth) {
-      int64_t next = nth * kStretch, end = std::min(next + kStretch, starts.back());
+    share_out("peerlane-cast", (starts.back() + kChunk - 1) / kChunk, threads, [&](size_t nth) {
+      int64_t next = nth * kChunk, end = std::min(next + kChunk, starts.back());
       size_t run = std::ranges::upper_bound(starts, next) - starts.begin() - 1;
       for (; next < end; next = starts[++run]) {
         int64_t skipped = next - starts[run];

@@ -1,4 +1,4 @@
-// Deltas of many stretches in one call, without the GIL.
+// Deltas of many chunks in one call, without the GIL.
 #include <nanobind/ndarray.h>
 
 #include <cstring>

@@ -114,13 +114,13 @@ void bind_heap(nb::module_& module) {
   // Collapsing gives huge pages even where they are off for shared memory, in a fraction of the
   // time that small ones take. It wants one small page in each to start from.
   module.def("collapse", [](Address start, size_t size, size_t threads) {
-    constexpr size_t kHugePage = 2 << 20, kStretch = 4 * kHugePage;
+    constexpr size_t kHugePage = 2 << 20, kChunk = 4 * kHugePage;
     constexpr int kCollapse = 25;  // MADV_COLLAPSE, of Linux 6.1
-    size_t count = (size + kStretch - 1) / kStretch;
+    size_t count = (size + kChunk - 1) / kChunk;
     without_gil([&] {
       share_out("peerlane-pages", count, std::min(count, threads), [&](size_t nth) {
-        char* first = reinterpret_cast<char*>(start) + nth * kStretch;
-        size_t length = std::min(kStretch, size - nth * kStretch);
+        char* first = reinterpret_cast<char*>(start) + nth * kChunk;
+        size_t length = std::min(kChunk, size - nth * kChunk);
         for (size_t offset = 0; offset < length; offset += kHugePage) first[offset] = 0;
         madvise(first, length, kCollapse);
       });

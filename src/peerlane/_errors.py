@@ -56,7 +56,7 @@ class UnknownDeviceError(DeviceError, ValueError):
 
 
 class TopologyError(PeerlaneError, ValueError):
-    """A print-out cannot be read, or a machine's wiring cannot be found out."""
+    """A report cannot be read, or a machine's wiring cannot be found out."""
 
 
 class PeerLostError(PeerlaneError):

@@ -27,7 +27,7 @@ def publish(
     snapshot_device: DeviceLike | None = None,
     fabric: Fabric | None = None,
 ) -> Publisher:
-    """Makes the first version of a module, a nest of arrays or a function that returns one.
+    """Makes the first version of a module, a pytree of arrays or a function that returns one.
 
     Args:
         arrays: Its leaves are arrays, `DTensor`s, `Shard`s or `Shards`.

@@ -46,7 +46,7 @@ def topology(data):
         assert pl.plan_transfer(machine, 0, 1, 1 << 30).routes
 
 
-def print_outs():
+def reports():
     sys.path.append(str(ROOT / "tests/topology"))
     import test_readers as samples
 
@@ -170,7 +170,7 @@ def safetensors_files():
 
 
 TARGETS = {
-    "print-outs": (topology, print_outs),
+    "reports": (topology, reports),
     "saved": (topology, saved_topologies),
     "handles": (handle, list),
     "deltas": (delta, list),

@@ -147,7 +147,7 @@ class Host(Namespace):
             hook = f"type filter hook ingress device {device} priority 0; policy drop;"
             side.nft(f"table netdev cut_{device} {{ chain cut {{ {hook} }}; }}")
 
-    def mend(self):
+    def repair(self):
         for side, device in self._ends():
             side.nft(f"delete table netdev cut_{device}")
 

@@ -113,7 +113,7 @@ class Cluster:
     def cut(self, chance):
         (host := chance.choice(self.hosts)).cut()
         time.sleep(self._a_while(chance))
-        host.mend()
+        host.repair()
 
     def stop(self, chance):
         with chance.choice(self.processes).stopped():

@@ -100,7 +100,7 @@ def test_ranks_find_each_other_again_after_resets_and_a_long_cut(a, b, c, start,
     b.cut()
     for rank in ranks:
         rank.run("wait_until(lambda: not succeeds(lambda: publisher.wait(subscribers=9)))")
-    b.mend()
+    b.repair()
     for rank in ranks:
         rank.run("""
             def is_back():

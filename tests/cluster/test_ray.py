@@ -185,7 +185,7 @@ def test_a_cut_link_is_no_restart_and_an_orderly_end_no_loss(cluster, driver):
         with pytest.raises(pl.PeerLostError):
             driver.run("weights.pull(1.5)")
     finally:
-        cluster.b.mend()
+        cluster.b.repair()
     driver.run("ask(trainer, 'self.publisher.update()')")
     # TCP backs off during a cut, so it can stay silent for longer than the network's timeout.
     driver.run("wait_until(lambda: succeeds(lambda: weights.pull(LIMIT)))")

@@ -233,7 +233,7 @@ def test_a_cut_link_fails_transfers_and_nothing_lands_later(a, frail):
     assert isinstance(reader.run("second.exception(LIMIT)"), pl.PeerLostError)
     with pytest.raises(pl.PeerLostError, match="has not answered for 1 s"):
         reader.run("fabric.open(handle)")
-    a.mend()
+    a.repair()
     reader.run(
         "other = np.zeros_like(mine); wait_until(lambda: not schedule(remote, other).exception())"
     )

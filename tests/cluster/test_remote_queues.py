@@ -260,7 +260,7 @@ def test_a_cut_link_is_a_loss_on_both_sides_and_then_all_goes_on(a, frail):
         away.result()
     with pytest.raises(pl.PeerLostError, match="receiving end"):
         home.run("while True: q.put(None)")
-    a.mend()
+    a.repair()
     away.run("wait_until(lambda: succeeds(q.qsize))")
     assert away.run("same(q.get(), pattern(MIB)), q.get()") == (True, 2)
 

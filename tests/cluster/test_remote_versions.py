@@ -214,7 +214,7 @@ def test_a_subscriber_keeps_its_version_over_a_cut_link_and_catches_up(a, frail)
     with pytest.raises(pl.PeerLostError):
         worker.result()
     trainer.run("train(1); publisher.update()")
-    a.mend()
+    a.repair()
     assert worker.run("weights.version, digest(weights.arrays)") == (1, before)
     worker.run("wait_until(lambda: succeeds(lambda: weights.latest_version))")
     assert agree(trainer, worker)
@@ -432,7 +432,7 @@ def test_a_fetch_that_fails_unattended_holds_nothing_at_the_trainer(a, frail):
             worker.run("weights.pull(0)")
         a.cut()
     worker.run("wait_until(lambda: not succeeds(lambda: weights.latest_version))")
-    a.mend()
+    a.repair()
     worker.run("wait_until(lambda: succeeds(lambda: weights.latest_version))")
     trainer.run("wait_until(lambda: publisher.update() and publisher.statistics().snapshots == 2)")
     assert trainer.exit() == 0

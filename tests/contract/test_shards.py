@@ -53,7 +53,7 @@ class Piece:
         return same(self.memory, expected)
 
 
-def as_nest(pieces):
+def as_pytree(pieces):
     return {key: pl.Shards(*(each.shard for each in own)) for key, own in pieces.items() if own}
 
 
@@ -90,11 +90,11 @@ def test_any_cuts_on_both_sides_give_the_plain_arrays(fabric, device, dtype):
         with contextlib.ExitStack() as stack:
             publishers = [
                 stack.enter_context(
-                    pl.publish(as_nest(own), name, rank=n, fabric=fabric, **options)
+                    pl.publish(as_pytree(own), name, rank=n, fabric=fabric, **options)
                 )
                 for n, own in enumerate(ranks)
             ]
-            cut = stack.enter_context(pl.subscribe(name, as_nest(wanted), fabric=fabric))
+            cut = stack.enter_context(pl.subscribe(name, as_pytree(wanted), fabric=fabric))
             joined = stack.enter_context(pl.subscribe(name, fabric=fabric))
             for steps in [0, *draw(st.lists(st.integers(1, 3), max_size=2))]:
                 for _ in range(steps):

@@ -28,7 +28,7 @@ tensors = st.builds(
     st.sampled_from([torch.uint8, torch.int64, torch.bfloat16, torch.float8_e5m2, torch.cfloat]),
     st.sampled_from(VIEWS),
 )
-nests = st.recursive(
+pytrees = st.recursive(
     tensors | st.sampled_from([None, 1, "text", b"bytes"]),
     lambda inner: (
         st.lists(inner, max_size=3)
@@ -40,9 +40,9 @@ nests = st.recursive(
 )
 
 
-@given(nests)
-def test_a_nest_comes_back_the_same(nest):
-    assert_same(to(nest, "cpu:1"), nest)
+@given(pytrees)
+def test_a_pytree_comes_back_the_same(pytree):
+    assert_same(to(pytree, "cpu:1"), pytree)
 
 
 def test_elements_that_overlap_in_the_source_do_not_in_the_copy():
@@ -114,7 +114,7 @@ def test_wrong_arguments_are_refused(call, arguments, error, message):
         call([torch.ones(1)], **arguments)
 
 
-def test_a_nest_that_does_not_fit_leaves_nothing_allocated():
+def test_a_pytree_that_does_not_fit_leaves_nothing_allocated():
     with pl.Fabric(["cpu:1"], memory_limit=3 * MIB) as small:
         with pytest.raises(pl.OutOfMemoryError):
             to([torch.ones(MIB // 4) for _ in range(4)], "cpu:1", fabric=small)

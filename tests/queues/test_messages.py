@@ -43,12 +43,12 @@ def test_objects_of_any_size_arrive_equal(through):
         assert (type(arrived), arrived) == (type(message), message)
 
 
-@pytest.mark.parametrize("nest", [False, True])
-def test_arrays_arrive_bit_for_bit_and_are_the_receivers_own(through, nest):
+@pytest.mark.parametrize("pytree", [False, True])
+def test_arrays_arrive_bit_for_bit_and_are_the_receivers_own(through, pytree):
     arrays = [pattern((3, 4), dtype) for dtype in numpy_types()]
     arrays += [pattern(()), pattern((0, 2)), pattern((50, 60), "f4")[::-2, ::3], pattern(9 * MIB)]
     arrays += [np.asfortranarray(pattern((5, 7), "i2")), np.broadcast_to(np.int8(3), (4, 4))]
-    kept = [through([array])[0] if nest else through(array) for array in arrays]
+    kept = [through([array])[0] if pytree else through(array) for array in arrays]
     for arrived, array in zip(kept, arrays, strict=True):
         assert type(arrived) is np.ndarray
         assert same(arrived, array)

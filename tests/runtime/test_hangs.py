@@ -22,7 +22,7 @@ def test_a_blocking_update_beside_a_task_s_raises(fabric):
     async def main():
         task = asyncio.create_task(publisher.aupdate())
         await asyncio.sleep(0)
-        with pytest.raises(RuntimeError, match="asynchronous twin"):
+        with pytest.raises(RuntimeError, match="async version"):
             publisher.update()
         return await asyncio.gather(task, publisher.aupdate())
 

@@ -1,4 +1,4 @@
-"""Print-outs into surveys: as printed, as mangled on the way, and too damaged to read."""
+"""Reports into surveys: as printed, as mangled on the way, and too damaged to read."""
 
 import html
 import json
@@ -179,7 +179,7 @@ def matrix(kinds, count):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_real_print_outs(name):
+def test_real_reports(name):
     survey = read((MACHINES / name).read_bytes(), name)
     found = {"bandwidth": survey.rates, "p2p": survey.p2p_cells}.get(name.split("--")[0])
     assert len(survey.gpus) == EXPECTED[name]["gpus"]
@@ -188,7 +188,7 @@ def test_real_print_outs(name):
 
 
 @pytest.mark.parametrize("mangling", MANGLINGS)
-def test_mangled_print_outs_read_the_same(mangling):
+def test_mangled_reports_read_the_same(mangling):
     for name, text in (OWN | {name: (MACHINES / name).read_text() for name in EXPECTED}).items():
         mangled, survey = read(MANGLINGS[mangling](text), name), read(text)
         assert (cells(mangled), mangled.distances) == (cells(survey), survey.distances), name
@@ -330,7 +330,7 @@ def test_merging():
 def test_contradictions(other, difference):
     with pytest.raises(TopologyError, match=difference):
         merge([read(TOPO), read(other)])
-    with pytest.raises(TopologyError, match=r"line \d+: this print-out and another differ"):
+    with pytest.raises(TopologyError, match=r"line \d+: this report and another differ"):
         read(TOPO + other)
 
 

@@ -1,4 +1,4 @@
-"""From print-outs to wires: what is shared, what is assumed, and what is saved."""
+"""From reports to wires: what is shared, what is assumed, and what is saved."""
 
 import io
 import itertools
@@ -281,7 +281,7 @@ def test_a_large_machine_is_built_quickly():
     assert list(machine.nodes.values()).count("nvswitch") == 4
 
 
-@pytest.mark.skipif(not MACHINES.is_dir(), reason="the real print-outs are not here")
+@pytest.mark.skipif(not MACHINES.is_dir(), reason="the real reports are not here")
 def test_every_real_machine_is_whole_and_round_trips(tmp_path):
     for name, expected in json.loads((MACHINES / "expected.json").read_text()).items():
         machine = Topology.load(MACHINES / name)

@@ -132,7 +132,7 @@ def test_rccls_neighbours_agree_with_routed_xgmi(order):
     assert planned(Topology.parse("".join(texts[::order])))[0] == 150
 
 
-@pytest.mark.skipif(not MACHINES.is_dir(), reason="the real print-outs are not here")
+@pytest.mark.skipif(not MACHINES.is_dir(), reason="the real reports are not here")
 @pytest.mark.parametrize(
     ("name", "near", "far", "count"),
     [

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from peerlane._arrays import dtensors, nests
+from peerlane._arrays import dtensors, pytrees
 from peerlane._arrays.tensors import is_tensor, pytorch
 
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -73,7 +73,7 @@ def watch_for_leaving(tensors: Iterable[tuple[str, Any]]) -> Callable[[], str | 
 
 def _is_carried(key: str, value: Any) -> bool:
     """Tells an entry from what `get_extra_state` gives besides tensors, and warns of that."""
-    if not key.endswith("_extra_state") or all(map(is_tensor, nests.flatten(value)[0])):
+    if not key.endswith("_extra_state") or all(map(is_tensor, pytrees.flatten(value)[0])):
         return True
     if value is not None:
         warnings.warn(

@@ -72,10 +72,10 @@ class MappedChannel(Channel):
         options, first = spec.options, spec.destinations[0]
         policy = Policy[options.backpressure.upper()]
         limits = options.capacity, options.max_bytes, policy, len(spec.destinations), spec.broadcast
-        super().__init__(file, spec.stretch, *limits)
+        super().__init__(file, spec.region, *limits)
         self.endpoints: weakref.WeakSet[Endpoint] = weakref.WeakSet()
         self.host = host_device(int(first.device[len("cpu:") :]) if first.on_host else 0)
-        self.segments = Segments(self, spec.stretch, file.descriptor_store)
+        self.segments = Segments(self, spec.region, file.descriptor_store)
         self.pinned = PinnedBlocks(self)
         self._unchecked = 0
         forks.users.add(self)

@@ -1,4 +1,4 @@
-"""The memory file of the channels that one call has made. Each has a sparse stretch of it."""
+"""The memory file of the channels that one call has made. Each has a sparse region of it."""
 
 import contextlib
 import os
@@ -47,9 +47,9 @@ class ChannelFile(Offer):
 
     def attach(self, spec: Spec) -> MappedChannel:
         with _lock:
-            mapped_channel = self._mapped_channels.get(spec.stretch)
+            mapped_channel = self._mapped_channels.get(spec.region)
             if mapped_channel is None:
-                mapped_channel = self._mapped_channels[spec.stretch] = MappedChannel(self, spec)
+                mapped_channel = self._mapped_channels[spec.region] = MappedChannel(self, spec)
             return mapped_channel
 
 
@@ -57,7 +57,7 @@ def create(queues: int, *, for_gpus: bool) -> ChannelFile:
     fds: list[int] = []
     try:
         fds.append(memory_file("peerlane-queue"))
-        os.ftruncate(fds[0], 2 * queues * Channel.SPAN)  # see `Spec.stretch`
+        os.ftruncate(fds[0], 2 * queues * Channel.SPAN)  # see `Spec.region`
         if for_gpus:
             fds += [end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET)]
     except OSError as error:

@@ -1,12 +1,12 @@
 """The table of the bytes of a channel's file on which processes hold leases.
 
-A lease is an open-file-description lock, so it ends with its holder. Each channel has a stretch
+A lease is an open-file-description lock, so it ends with its holder. Each channel has a region
 of `Channel.SPAN` bytes, and `native/channels/channel.hpp` leases the first 2,048 for its members.
 """
 
 from peerlane._native import Channel
 
-# In the first stretch, for the whole file
+# In the first region, for the whole file
 WANTS_DELTAS = 1 << 29
 """Subscribers on slow links share it."""
 FETCHING = WANTS_DELTAS + 1
@@ -22,7 +22,7 @@ CHANGING_SEGMENTS = 1 << 30
 SENDER = Channel.MOST_READERS
 """As a party to a stream. The other parties are the readers' numbers."""
 
-_FIRST_OF_STREAMS = 1 << 20  # in the stretch of a queue's streams, which is never the first
+_FIRST_OF_STREAMS = 1 << 20  # in the region of a queue's streams, which is never the first
 _STREAMS = 1 << 24  # before their bytes repeat
 
 _FIRST_OF_PINS, _PINS = 1 << 32, 1 << 32
@@ -33,7 +33,7 @@ def of_pin(step: int) -> int:
     return _FIRST_OF_PINS + step % _PINS
 
 
-def of_stream(stretch: int, party: int, stream: int | None) -> int:
+def of_stream(region: int, party: int, stream: int | None) -> int:
     """Returns the byte for a party's part in a stream, or for its turn if `stream` is None."""
     row = 0 if stream is None else 1 + stream % _STREAMS
-    return stretch * Channel.SPAN + _FIRST_OF_STREAMS + row * (SENDER + 1) + party
+    return region * Channel.SPAN + _FIRST_OF_STREAMS + row * (SENDER + 1) + party

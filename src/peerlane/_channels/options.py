@@ -88,8 +88,8 @@ class Spec:
     """It carries the streams of the queue that has its index."""
 
     @property
-    def stretch(self) -> int:
-        """The number of the channel's stretch of its file."""
+    def region(self) -> int:
+        """The number of the channel's region of its file."""
         return 2 * self.index + self.of_pieces
 
     def deadline(self, block: object, timeout: Any) -> float:

@@ -39,7 +39,7 @@ def bench(
     ] = None,
     topology: Annotated[
         list[str] | None,
-        typer.Option(metavar="FILE", help="Rehearse the machine of this print-out instead."),
+        typer.Option(metavar="FILE", help="Rehearse the machine of this report instead."),
     ] = None,
     pace: Annotated[
         float | None,

@@ -15,7 +15,7 @@ Files = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="FILE",
-        help="Print-outs about one machine, or a saved topology; - is standard input. "
+        help="Reports about one machine, or a saved topology; - is standard input. "
         "Without any: what is piped in, or else this machine.",
         show_default=False,
     ),

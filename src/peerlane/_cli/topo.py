@@ -44,7 +44,7 @@ def topo(
     pcie: Pcie = None,
     save: Save = None,
 ) -> None:
-    """Show how the GPUs are wired: this machine's, or those of a pasted print-out."""
+    """Show how the GPUs are wired: this machine's, or those of a pasted report."""
     topology = load_topology(files, gpu, nvlink, pcie)
     if save:
         try:

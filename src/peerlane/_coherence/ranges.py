@@ -65,9 +65,9 @@ class RangeMap(Generic[_Value]):
         return iter([self._by_end[end] for end in self._ends])
 
     def copy(self) -> Self:
-        twin = type(self)()
-        twin._ends, twin._by_end = self._ends.copy(), self._by_end.copy()  # noqa: SLF001
-        return twin
+        copied = type(self)()
+        copied._ends, copied._by_end = self._ends.copy(), self._by_end.copy()  # noqa: SLF001
+        return copied
 
     def touching(self, start: int, end: int) -> list[tuple[int, int, _Value]]:
         """The entries that overlap a range, each whole."""

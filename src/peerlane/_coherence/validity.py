@@ -31,10 +31,10 @@ class Validity:
         self._written: RangeSet = RangeMap()
 
     def copy(self) -> Validity:
-        twin = Validity()
-        twin.stale = {copy: stale.copy() for copy, stale in self.stale.items()}
-        twin.conflicts, twin._written = self.conflicts.copy(), self._written.copy()
-        return twin
+        copied = Validity()
+        copied.stale = {copy: stale.copy() for copy, stale in self.stale.items()}
+        copied.conflicts, copied._written = self.conflicts.copy(), self._written.copy()
+        return copied
 
     def add(self, copy: Copy) -> None:
         self.stale[copy] = RangeMap()

@@ -227,7 +227,7 @@ class _OwnThread(Pause):
     def block(self, seconds: float) -> None:
         raise RuntimeError(
             "this call would wait for ever for another that this thread has under way; in a "
-            "coroutine, await its asynchronous twin, and in a signal handler, set a flag"
+            "coroutine, await its async version, and in a signal handler, set a flag"
         )
 
 

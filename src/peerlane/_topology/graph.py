@@ -40,7 +40,7 @@ class Topology(Graph):
         nvlink_gb_per_s: float | None = None,
         pcie_gb_per_s: float | None = None,
     ) -> Topology:
-        """Reads a print-out of any known kind, or what `save` wrote.
+        """Reads a report of any known kind, or what `save` wrote.
 
         `gpu`, such as `"h100"`, and the one-way rates of one NVLink and of a GPU's PCIe link
         replace what would be inferred. Measured rates beat them all.

@@ -99,7 +99,7 @@ def _topology(document: dict[str, Any]) -> Graph:
 
 
 def _link_rate(rate: object) -> float:
-    """A print-out may show a measured rate of zero."""
+    """A report may show a measured rate of zero."""
     return 0.0 if rate == 0 else checked_rate(rate, "a link's rate")
 
 

@@ -33,7 +33,7 @@ def fetch(path: str | os.PathLike[str]) -> Source:
 def understand(sources: Sequence[Source], overrides: Overrides) -> Graph:
     for content, name in sources:
         if not isinstance(content, str | bytes):
-            raise TypeError(f"a print-out is text or bytes, not {type(content).__name__}")
+            raise TypeError(f"a report is text or bytes, not {type(content).__name__}")
         _check_size(len(content), name)
         if saved.is_saved(content):
             if len(sources) > 1 or overrides != Overrides():

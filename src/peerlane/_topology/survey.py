@@ -1,4 +1,4 @@
-"""What print-outs, or a look at this machine, say about its wiring. Nothing here is inferred."""
+"""What reports, or a look at this machine, say about its wiring. Nothing here is inferred."""
 
 from dataclasses import dataclass, field
 

@@ -17,7 +17,7 @@ _NOISE = 1.05  # two runs of one measurement differ by less
 
 @dataclass(frozen=True)
 class Overrides:
-    """What the user knows, and a print-out does not say."""
+    """What the user knows, and a report does not say."""
 
     gpu: str | None = None
     nvlink_gb_per_s: float | None = None

@@ -1,1 +1,1 @@
-"""Whole versions of a nest of arrays, from one process to any number of others."""
+"""Whole versions of a pytree of arrays, from one process to any number of others."""

@@ -14,14 +14,14 @@ from peerlane._versions.boxes import repeated
 from peerlane._versions.changes import Changes, Delta, Runs
 from peerlane._versions.manifest import Manifest
 
-_STRETCH = 4 * MIB  # gets a code of its own, or goes whole if too much of it has changed
+_CHUNK = 4 * MIB  # gets a code of its own, or goes whole if too much of it has changed
 _BATCH = 64 * MIB  # between two chances for Ctrl-C and for other tasks
 _LONGEST_ENTRY = 18  # the room that the encoder wants for one more element
 
 
 def encode(manifest: Manifest, old: Bundle, new: Bundle, suspects: Runs) -> Steps[Changes]:
     """Compares two snapshots within some runs, and returns their changes."""
-    runs = _stretches(manifest, suspects)
+    runs = _chunks(manifest, suspects)
     before, after = (manifest.starts(each, *runs[:2]).addresses() for each in (old, new))
     room = runs.sizes // 4 + _LONGEST_ENTRY
     rows = np.stack([before, after, runs.sizes, _widths(manifest, runs), room], axis=1)
@@ -53,10 +53,10 @@ def _widths(manifest: Manifest, runs: Runs) -> Numbers:
     return (itemsizes & -itemsizes).clip(max=8)
 
 
-def _stretches(manifest: Manifest, runs: Runs) -> Runs:
+def _chunks(manifest: Manifest, runs: Runs) -> Runs:
     """Cuts between elements, so that each can also be copied into a strided array."""
     itemsizes = manifest.itemsizes[runs.arrays]
-    longest = np.maximum(_STRETCH // itemsizes, 1) * itemsizes
+    longest = np.maximum(_CHUNK // itemsizes, 1) * itemsizes
     parents, nth = repeated(-(-runs.sizes // longest))
     skipped = nth * longest[parents]
     arrays, offsets, sizes = runs.pick(parents)
@@ -64,7 +64,7 @@ def _stretches(manifest: Manifest, runs: Runs) -> Runs:
 
 
 def _threads(batch: Numbers) -> int:
-    return max(1, min(copy_threads(), int(batch[:, 2].sum()) // _STRETCH))
+    return max(1, min(copy_threads(), int(batch[:, 2].sum()) // _CHUNK))
 
 
 def _batches(rows: Numbers) -> Iterator[Numbers]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from peerlane._arrays.dtypes import from_torch
-from peerlane._arrays.nests import Path
+from peerlane._arrays.pytrees import Path
 from peerlane._arrays.tensors import is_tensor
 from peerlane._transfer.bundles import Numbers
 from peerlane._versions.changes import Runs

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from peerlane._arrays import nests, views
+from peerlane._arrays import pytrees, views
 from peerlane._arrays.buffer import P2PBuffer
 from peerlane._arrays.dtypes import DType
-from peerlane._arrays.nests import Path
+from peerlane._arrays.pytrees import Path
 from peerlane._arrays.tensors import can_live_on, is_tensor, tensor_over
 from peerlane._devices import registry
 from peerlane._devices.device import Device
@@ -21,7 +21,7 @@ from peerlane._native import View
 from peerlane._transfer.bundles import Bundle, Numbers, Starts
 from peerlane._versions import shards
 from peerlane._versions.boxes import Boxes
-from peerlane._versions.nest import Nest, Relations, name
+from peerlane._versions.pytree import Pytree, Relations, name
 
 _ALIGNMENT = 256
 
@@ -35,17 +35,17 @@ class Keys(NamedTuple):
     are_plain: list[bool]
     """Plain arrays may differ between ranks, as BatchNorm's buffers do. Shards may not."""
     skeletons: list[bytes]
-    """The nest without its arrays, pickled in one or two ways; or none, if ranks differ in it."""
+    """The pytree without its arrays, pickled in one or two ways; or none, if ranks differ in it."""
 
     def rebuild(self, arrays: Sequence[Any]) -> Any:
-        """Returns a nest like the publisher's, with these arrays."""
+        """Returns a pytree like the publisher's, with these arrays."""
         if not self.skeletons:
             return _nested(self.paths, arrays)
         try:
             skeleton = pickle.loads(self.skeletons[0])
         except (ImportError, AttributeError):  # this process lacks the publisher's classes
             skeleton = pickle.loads(self.skeletons[-1])
-        return nests.rebuild(skeleton, arrays)
+        return pytrees.rebuild(skeleton, arrays)
 
 
 @dataclass(eq=False)
@@ -68,25 +68,25 @@ class Manifest:
     """All readers then take the first of equal shards, so that their host fetches only that one."""
 
     @classmethod
-    def of(cls, nest: Nest, dtypes: Sequence[DType], homes: Sequence[Device]) -> "Manifest":
-        """Lays out a nest, with a type for each key and a device for each shard."""
+    def of(cls, pytree: Pytree, dtypes: Sequence[DType], homes: Sequence[Device]) -> "Manifest":
+        """Lays out a pytree, with a type for each key and a device for each shard."""
         known: dict[object, Any] = {}  # equal types as one object, which a pickle has but once
         types = [
-            (dtype, shape) for dtype, (_, shape) in zip(dtypes, nest.layout.types, strict=True)
+            (dtype, shape) for dtype, (_, shape) in zip(dtypes, pytree.layout.types, strict=True)
         ]
-        for path, (_, shape) in zip(nest.paths, types, strict=True):
+        for path, (_, shape) in zip(pytree.paths, types, strict=True):
             if shape is None:
                 raise ValueError(f"{name(path)}: give a Shard that is published the whole's shape")
         keys = Keys(
-            nest.paths,
+            pytree.paths,
             [known.setdefault(each, each) for each in types],
-            list(map(_library, nest.leaves)),
-            [not shards.is_sharded(leaf) for leaf in nest.leaves],
-            _skeletons(nest.given, len(nest.paths)),
+            list(map(_library, pytree.leaves)),
+            [not shards.is_sharded(leaf) for leaf in pytree.leaves],
+            _skeletons(pytree.given, len(pytree.paths)),
         )
-        aliases = nest.aliases([dtypes[key] for key in nest.layout.keys])
-        made = cls._laid_out(keys, nest.boxes, aliases, homes)
-        made.relations = nest.relations(made.stored.tolist())
+        aliases = pytree.aliases([dtypes[key] for key in pytree.layout.keys])
+        made = cls._laid_out(keys, pytree.boxes, aliases, homes)
+        made.relations = pytree.relations(made.stored.tolist())
         return made
 
     @classmethod
@@ -213,7 +213,7 @@ class Manifest:
         return list(map(registry.device, self.places))
 
     def rebuild(self, snapshot: Bundle, for_tensors: Bundle, *, writable: bool) -> Any:
-        """Returns the nest over a snapshot in which each array is whole."""
+        """Returns the pytree over a snapshot in which each array is whole."""
 
         @functools.cache
         def array(shard: int, library: str) -> Any:
@@ -276,11 +276,11 @@ def _joined_keys(ranks: list[Keys]) -> tuple[Keys, dict[int, Numbers]]:
 
 
 def _nested(paths: list[Path], arrays: Sequence[Any]) -> dict[Any, Any]:
-    nest: dict[Any, Any] = {}
+    pytree: dict[Any, Any] = {}
     for path, array in zip(paths, arrays, strict=True):
         *outer, last = path or (None,)
-        functools.reduce(lambda inner, key: inner.setdefault(key, {}), outer, nest)[last] = array
-    return nest
+        functools.reduce(lambda inner, key: inner.setdefault(key, {}), outer, pytree)[last] = array
+    return pytree
 
 
 def _library(leaf: Any) -> str:
@@ -289,11 +289,11 @@ def _library(leaf: Any) -> str:
     return "torch" if is_tensor(array) else "numpy" if isinstance(array, np.ndarray) else ""
 
 
-def _skeletons(nest: Any, count: int) -> list[bytes]:
-    """Pickles the nest without its arrays: with its own containers if it can, and with built-in."""
-    found = [pickle.dumps(nests.rebuild(nest, [None] * count, plain=True))]
+def _skeletons(pytree: Any, count: int) -> list[bytes]:
+    """Pickles the pytree without its arrays, in its own containers and in built-in ones."""
+    found = [pickle.dumps(pytrees.rebuild(pytree, [None] * count, plain=True))]
     places = [object() for _ in range(count)]  # a read-only mapping is rebuilt by their identity
     # Such as a class within a function, or a container that takes nothing but tensors.
     with contextlib.suppress(Exception):
-        found.insert(0, pickle.dumps(nests.rebuild(nest, places)))
+        found.insert(0, pickle.dumps(pytrees.rebuild(pytree, places)))
     return found

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from peerlane._arrays.dtypes import DType
-from peerlane._arrays.nests import Path
+from peerlane._arrays.pytrees import Path
 from peerlane._transfer.bundles import Numbers
 from peerlane._transfer.casts import is_floating
-from peerlane._versions.nest import key_of, name
+from peerlane._versions.pytree import key_of, name
 
 _MOST_LISTED = 5  # of each kind of difference
 

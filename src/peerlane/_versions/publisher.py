@@ -1,4 +1,4 @@
-"""`Publisher`: makes versions of a nest of arrays, alone or as one of several ranks."""
+"""`Publisher`: makes versions of a pytree of arrays, alone or as one of several ranks."""
 
 import contextlib
 import logging
@@ -25,7 +25,7 @@ from peerlane._versions import deltas, roster
 from peerlane._versions.changes import Changes, Runs
 from peerlane._versions.commit import Committer
 from peerlane._versions.hints import Hints
-from peerlane._versions.nest import Arrays
+from peerlane._versions.pytree import Arrays
 from peerlane._versions.ranks import Place, PublisherHandle, Ranks
 from peerlane._versions.roster import SubscriberInfo
 from peerlane._versions.slot import Slot, Stamp, Version
@@ -76,12 +76,12 @@ class Publisher(Component):
             raise ValueError(f"delta must be True, False or 'auto', not {delta!r}")
         first = at_least(1, "version", options.version)
         super().__init__(logger, "versions")
-        nest = (source := Arrays(arrays)).present()
-        has_dtensors = any(map(dtensors.is_dtensor, nest.leaves))
+        pytree = (source := Arrays(arrays)).present()
+        has_dtensors = any(map(dtensors.is_dtensor, pytree.leaves))
         place = Place.of(options.rank, options.ranks, options.run, has_dtensors)
         if place and place.ranks > 1 and not name:
             raise ValueError("the ranks of a publisher find each other by its name; pass one")
-        self._writer = Writer(scheduler, source, nest, options.dtype, snapshot_device, delta)
+        self._writer = Writer(scheduler, source, pytree, options.dtype, snapshot_device, delta)
         self._manifest, self._name = self._writer.manifest, name
         self._hints = Hints(self._manifest, self._writer.unwrapped)
         self._slot = Slot.create(self._manifest.devices(), name)
@@ -253,10 +253,10 @@ class Publisher(Component):
         with cancelling(catching_up):
             is_elsewhere = self._committer.is_elsewhere
             hinted = None if changed is None else self._hints.runs(changed, is_elsewhere)
-            nest = writer.present()
+            pytree = writer.present()
         yield from until_copied(*catching_up)
         hinted = hinted if catching_up else None
-        yield from writer.write(nest, spare.memory, hinted or writer.everything)
+        yield from writer.write(pytree, spare.memory, hinted or writer.everything)
         return hinted
 
     def _changes(

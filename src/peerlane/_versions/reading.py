@@ -23,7 +23,7 @@ from peerlane._transfer.transfer import Transfer, until_begun, until_copied
 from peerlane._versions.boxes import Boxes, Groups, HoleError, plan, repeated
 from peerlane._versions.changes import Runs
 from peerlane._versions.manifest import Manifest
-from peerlane._versions.nest import name
+from peerlane._versions.pytree import name
 
 _COMPARED_AT_ONCE = 16 * MIB
 _WIDEST_ALIGNMENT = 16

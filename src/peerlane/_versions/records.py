@@ -33,4 +33,4 @@ def read(fd: int, number: int) -> Any:
 
 
 def _offset(number: int) -> int:
-    return Channel.SPAN + number * _BYTES  # in the stretch where a queue would have its streams
+    return Channel.SPAN + number * _BYTES  # in the region where a queue would have its streams

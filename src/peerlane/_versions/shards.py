@@ -1,4 +1,4 @@
-"""`Shard` and `Shards`: leaves of a nest that are only parts of a larger array."""
+"""`Shard` and `Shards`: leaves of a pytree that are only parts of a larger array."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple

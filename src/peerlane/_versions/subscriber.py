@@ -31,7 +31,7 @@ from peerlane._sharing import hosts
 from peerlane._versions import group
 from peerlane._versions.group import Group, Held
 from peerlane._versions.matching import Rules
-from peerlane._versions.nest import Arrays, Nest
+from peerlane._versions.pytree import Arrays, Pytree
 from peerlane._versions.ranks import PublisherHandle
 from peerlane._versions.roster import SubscriberInfo
 from peerlane._versions.target import PullTarget, check_own_memory
@@ -123,7 +123,7 @@ class Subscriber(Component):
 
     @property
     def arrays(self) -> Any:
-        """What `into` is; or else a nest like the publisher's, or None before the first pull."""
+        """What `into` is; or else a pytree like the publisher's, or None before the first pull."""
         with self._lock:
             if self._shared is not None:
                 self._arrays, self._shared = self._shared(), None
@@ -321,11 +321,11 @@ class Subscriber(Component):
                 )
             self._bytes_moved += self._loading.bytes_moved - before
         elif self._has_into or not (self._device is None or self._wholes.lie_on(self._device)):
-            target, nest = self._present(source)
+            target, pytree = self._present(source)
             if not source.suffices(held):  # `into` has changed since it was fetched
                 self._fetched = None
                 return False
-            yield from self._copy(held, target, nest, options, deadline)
+            yield from self._copy(held, target, pytree, options, deadline)
         else:
             shared, nbytes = yield from self._wholes.all_at_once(held, deadline)
             with self._lock:  # in one statement, which Ctrl-C cannot split
@@ -343,23 +343,23 @@ class Subscriber(Component):
     # Copying
 
     def _copy(
-        self, held: Held, target: PullTarget, nest: Nest, options: PullOptions, deadline: float
+        self, held: Held, target: PullTarget, pytree: Pytree, options: PullOptions, deadline: float
     ) -> Steps[None]:
         snapshot = held.snapshot()
         yield from target.check_ties(snapshot)
         changes = held.changes_since(self._base) if self._base and not options.whole else None
-        if changes and not target.is_untouched(nest):
+        if changes and not target.is_untouched(pytree):
             changes = None
         for each in live_components():  # this one, and any other that follows into these arrays
             if isinstance(each, Subscriber) and each._follows_into(target):
                 each._forget()
         is_repeated = False
         while True:
-            transfer, nbytes = yield from target.fill(nest, snapshot, changes, deadline)
+            transfer, nbytes = yield from target.fill(pytree, snapshot, changes, deadline)
             self._bytes_moved += nbytes
             if not (changes or options.verify):
                 break
-            wrong = yield from target.differing(nest, snapshot, sampled=not options.verify)
+            wrong = yield from target.differing(pytree, snapshot, sampled=not options.verify)
             if wrong is None:
                 break
             if is_repeated:
@@ -373,7 +373,7 @@ class Subscriber(Component):
         if is_slow and target.takes_deltas.any():
             held.group.ask_for_deltas()
 
-    def _present(self, source: Group) -> tuple[PullTarget, Nest]:
+    def _present(self, source: Group) -> tuple[PullTarget, Pytree]:
         """Returns the arrays to write as they are now, and the plan for them."""
         manifest, target = source.manifest, self._pull_target
         is_new = target is None or target.manifest is not manifest
@@ -383,15 +383,15 @@ class Subscriber(Component):
             self._arrays = self._wholes.allocate(self._device)
             self._target_arrays = Arrays(self._arrays, self._device)
         assert self._target_arrays is not None
-        nest = self._target_arrays.present()
+        pytree = self._target_arrays.present()
         if (
             target is None
             or is_new
-            or (nest.layout is not target.layout and nest.layout != target.layout)
+            or (pytree.layout is not target.layout and pytree.layout != target.layout)
         ):
             rules = self._rules if self._has_into else Rules()
-            target = PullTarget(manifest, nest, rules, self._buffers)
-            check_own_memory(self._target_arrays, nest, target.skipped)
+            target = PullTarget(manifest, pytree, rules, self._buffers)
+            check_own_memory(self._target_arrays, pytree, target.skipped)
             if self._has_into:
                 source.want(target.source_runs)
             self._pull_target, self._skipped = target, target.skipped
@@ -400,7 +400,7 @@ class Subscriber(Component):
                 f"in into, {target.name(shared)} is in shared memory, so a pull in this forked "
                 "child would write its parent's array; subscribe anew here"
             )
-        return target, nest
+        return target, pytree
 
     def _follows_into(self, target: PullTarget) -> bool:
         return (own := self._pull_target) is not None and (

@@ -26,31 +26,31 @@ from peerlane._versions.boxes import Boxes
 from peerlane._versions.changes import Changes, Delta, Runs
 from peerlane._versions.manifest import Manifest, ties_of
 from peerlane._versions.matching import Rules, Side, match
-from peerlane._versions.nest import Arrays, Nest, name
+from peerlane._versions.pytree import Arrays, Pytree, name
 from peerlane._versions.reading import Reading, Targets
 
 _SAMPLES, _SAMPLE_BYTES = 4, 64
 
 
 class PullTarget:
-    """Copies versions into nests of one layout, and refuses one that cannot hold them.
+    """Copies versions into pytrees of one layout, and refuses one that cannot hold them.
 
-    It keeps no array alive, so each call is given the present nest.
+    It keeps no array alive, so each call is given the present pytree.
     """
 
     def __init__(
-        self, manifest: Manifest, nest: Nest, rules: Rules, buffers: P2PBufferFactory
+        self, manifest: Manifest, pytree: Pytree, rules: Rules, buffers: P2PBufferFactory
     ) -> None:
-        self.manifest, self.layout, self._buffers = manifest, nest.layout, buffers
-        aliases, types = nest.aliases([None] * len(nest.views)), nest.layout.types
+        self.manifest, self.layout, self._buffers = manifest, pytree.layout, buffers
+        aliases, types = pytree.aliases([None] * len(pytree.views)), pytree.layout.types
         published = Side(manifest.keys.paths, manifest.keys.types, manifest.ties)
-        own = Side(nest.paths, types, ties_of(nest.boxes, aliases, types))
+        own = Side(pytree.paths, types, ties_of(pytree.boxes, aliases, types))
         found, self.skipped = match(published, own, rules, "into")
-        self._shards = np.flatnonzero(found[nest.boxes.keys] >= 0)  # for each target
-        wanted = nest.boxes.pick(self._shards)
+        self._shards = np.flatnonzero(found[pytree.boxes.keys] >= 0)  # for each target
+        wanted = pytree.boxes.pick(self._shards)
         wanted = wanted._replace(keys=found[wanted.keys])
-        self._check_targets(nest, wanted)
-        dtypes = [nest.views[shard].dtype for shard in self._shards.tolist()]
+        self._check_targets(pytree, wanted)
+        dtypes = [pytree.views[shard].dtype for shard in self._shards.tolist()]
         self._reading = reading = Reading(Context.of(buffers).scheduler, manifest, wanted, dtypes)
 
         # Ties may differ between the two sides. Of tied targets, the first is written.
@@ -62,10 +62,12 @@ class PullTarget:
         tied = np.vstack([manifest.ties[wanted.keys], wanted.starts])
         untied = np.flatnonzero((tied != tied[:, firsts[numbers]]).any(axis=0))
         self._must_agree = [(int(firsts[numbers[target]]), int(target)) for target in untied]
-        self._layers = self._layers_of(nest)
+        self._layers = self._layers_of(pytree)
 
-        on_host = np.array([view.device.capabilities.host_accessible for view in nest.views], bool)
-        is_plain = (on_host & (nest.bundle.kinds != LOOSE))[self._shards] & (
+        on_host = np.array(
+            [view.device.capabilities.host_accessible for view in pytree.views], bool
+        )
+        is_plain = (on_host & (pytree.bundle.kinds != LOOSE))[self._shards] & (
             reading.casts.kinds < 0
         )
         overlaps = np.arange(len(reading.targets))
@@ -94,14 +96,14 @@ class PullTarget:
         inside = np.searchsorted(edges, [view.address for view in self._outlines], "right") % 2
         return [target for target, view in enumerate(self._outlines) if inside[target] * view.size]
 
-    def is_untouched(self, nest: Nest) -> bool:
+    def is_untouched(self, pytree: Pytree) -> bool:
         """Tells whether PyTorch has counted no write to it since it was last filled."""
-        return self._edits == nest.edits()
+        return self._edits == pytree.edits()
 
-    def differing(self, nest: Nest, snapshot: Bundle, *, sampled: bool) -> Steps[int | None]:
+    def differing(self, pytree: Pytree, snapshot: Bundle, *, sampled: bool) -> Steps[int | None]:
         """Returns a target that differs from a version. Samples find any write to a whole array."""
         runs = self._samples if sampled else self._everything
-        return self._reading.differing(snapshot, Targets(nest.bundle, self._shards), runs)
+        return self._reading.differing(snapshot, Targets(pytree.bundle, self._shards), runs)
 
     def check_ties(self, snapshot: Bundle) -> Steps[None]:
         reading = self._reading
@@ -119,23 +121,23 @@ class PullTarget:
                 )
 
     def fill(
-        self, nest: Nest, snapshot: Bundle, changes: Changes | None, deadline: float
+        self, pytree: Pytree, snapshot: Bundle, changes: Changes | None, deadline: float
     ) -> Steps[tuple[Transfer, int]]:
         """Copies a version, or only its changes. Returns the transfer, and all bytes fetched."""
-        self._edits, reading, targets = None, self._reading, Targets(nest.bundle, self._shards)
+        self._edits, reading, targets = None, self._reading, Targets(pytree.bundle, self._shards)
         runs, fetched = self._everything, 0
         if changes is not None:
             copied = [self._written(changes.copied)[1]]
             for delta in changes.deltas:
-                rest, nbytes = yield from self._apply(nest, delta, deadline)
+                rest, nbytes = yield from self._apply(pytree, delta, deadline)
                 copied.append(rest)
                 fetched += nbytes
             runs = Runs.union(copied)
-        nest.count_writes(self._shards[reading.targets[runs.arrays]])
+        pytree.count_writes(self._shards[reading.targets[runs.arrays]])
         for layer in reversed(range(self._layers.max(initial=0) + 1)):
             part = runs.pick(self._layers[reading.targets[runs.arrays]] == layer)
             transfer = yield from reading.copy(snapshot, targets, part, deadline)
-        self._edits = nest.edits()
+        self._edits = pytree.edits()
         return transfer, fetched + reading.nbytes(runs)
 
     def _written(self, changed: Runs) -> tuple[Numbers, Runs]:
@@ -143,18 +145,18 @@ class PullTarget:
         kept = self._is_written[self._reading.targets[runs.arrays]]
         return which[kept], runs.pick(kept)
 
-    def _apply(self, nest: Nest, delta: Delta, deadline: float) -> Steps[tuple[Runs, int]]:
+    def _apply(self, pytree: Pytree, delta: Delta, deadline: float) -> Steps[tuple[Runs, int]]:
         """Applies a delta where it can. Returns the runs to copy instead, and the bytes read."""
         which, runs = self._written(delta.runs)
         targets = self._reading.targets[runs.arrays]
         is_uncut = runs.sizes * self._reading.casts.read[targets] == delta.runs.sizes[which]
         takes, written = self.takes_deltas[runs.arrays] & is_uncut, self._shards[targets]
         if tracking.observer:  # which hears of transfers alone
-            takes &= np.array([not tracking.concerns(nest.views[i]) for i in written], bool)
+            takes &= np.array([not tracking.concerns(pytree.views[i]) for i in written], bool)
         if not takes.any():
             return runs, 0
-        nest.count_writes(written[takes])
-        touched = [nest.views[shard] for shard in np.unique(written[takes]).tolist()]
+        pytree.count_writes(written[takes])
+        touched = [pytree.views[shard] for shard in np.unique(written[takes]).tolist()]
         code = P2PBuffer(view_of(np.frombuffer(delta.code, np.uint8)))
         if (device := touched[0].device) != host_device(0):
             code = self._buffers.create(code, device)
@@ -163,7 +165,7 @@ class PullTarget:
             yield from until_unclaimed(view)
         which, lengths = which[takes], delta.lengths
         starts = view_of(code).address + (np.cumsum(lengths) - lengths)[which]
-        placed = self._reading.placed(Targets(nest.bundle, self._shards), runs.pick(takes))
+        placed = self._reading.placed(Targets(pytree.bundle, self._shards), runs.pick(takes))
         coded = delta.runs.pick(which), starts, lengths[which], placed.addresses()
         yield from deltas.apply(self.manifest, *coded)
         return runs.pick(~takes), int(lengths[np.unique(which)].sum())
@@ -186,24 +188,24 @@ class PullTarget:
             for at, dtype, shape, strides, on in memory
         ]
 
-    def _check_targets(self, nest: Nest, wanted: Boxes) -> None:
+    def _check_targets(self, pytree: Pytree, wanted: Boxes) -> None:
         for shard, key in zip(self._shards.tolist(), wanted.keys.tolist(), strict=True):
-            view, offset = nest.views[shard], nest.layout.offsets[shard]
+            view, offset = pytree.views[shard], pytree.layout.offsets[shard]
             try:
                 checks.check_pair(view, view)
-                if nest.layout.types[nest.layout.keys[shard]][1] is None:
+                if pytree.layout.types[pytree.layout.keys[shard]][1] is None:
                     shards.check_inside(offset, view.shape, self.manifest.keys.types[key][1])
             except ValueError as error:
-                raise ValueError(f"in into, {nest.name(shard)}: {error}") from None
+                raise ValueError(f"in into, {pytree.name(shard)}: {error}") from None
 
-    def _layers_of(self, nest: Nest) -> Numbers:
+    def _layers_of(self, pytree: Pytree) -> Numbers:
         """Targets that overlap as the publisher's shards do get the same bytes, but in turn."""
         layers, written = np.zeros_like(self._shards), self._shards[self._is_written]
-        for pair in sorted(nest.relations(written.tolist())):
+        for pair in sorted(pytree.relations(written.tolist())):
             first, second = np.searchsorted(self._shards, pair).tolist()
             sources = map(self._only_source, (first, second))
             (a, shard_a), (b, shard_b) = sorted(zip(sources, pair, strict=True))
-            if self.manifest.relations.get((a, b)) != nest.relation(shard_a, shard_b):
+            if self.manifest.relations.get((a, b)) != pytree.relation(shard_a, shard_b):
                 raise ValueError(
                     f"in into, {self.name(first)} and {self.name(second)} overlap, and not as the "
                     "publisher's do; give each array its own memory, or tie them"
@@ -219,9 +221,9 @@ class PullTarget:
         return int(manifest.aliases[source]) if is_copy else -1
 
 
-def check_own_memory(arrays: Arrays, nest: Nest, skipped: Container[Any] = ()) -> None:
+def check_own_memory(arrays: Arrays, pytree: Pytree, skipped: Container[Any] = ()) -> None:
     """Refuses a module whose `state_dict()` has copies, which a pull would fill in vain."""
-    copies = arrays.module.copies(nest.given) if arrays.module else []
+    copies = arrays.module.copies(pytree.given) if arrays.module else []
     for key in (key for key in copies if key not in skipped):
         raise ValueError(
             f"in into, the module's state_dict() gives a copy for {key!r}, and not its own "

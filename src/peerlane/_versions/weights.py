@@ -10,7 +10,7 @@ from peerlane._devices.device import Device
 from peerlane._runtime.waiting import block
 from peerlane._versions.group import Held
 from peerlane._versions.matching import Rules, renamed
-from peerlane._versions.nest import Arrays, Nest, key_of
+from peerlane._versions.pytree import Arrays, Pytree, key_of
 from peerlane._versions.target import PullTarget, check_own_memory
 from peerlane._versions.wholes import Wholes
 
@@ -27,12 +27,12 @@ class Loading:
         self.numbers = renamed(wholes.manifest.keys.paths, rules.rename)
         self.bytes_moved = 0
 
-    def target(self, nest: Nest) -> PullTarget:
-        """Returns a plan for a nest. The last one is kept, since planning takes a while."""
-        if self._target is None or self._target.layout != nest.layout:
-            for key in (key for key in map(key_of, nest.paths) if key not in self.numbers):
+    def target(self, pytree: Pytree) -> PullTarget:
+        """Returns a plan for a pytree. The last one is kept, since planning takes a while."""
+        if self._target is None or self._target.layout != pytree.layout:
+            for key in (key for key in map(key_of, pytree.paths) if key not in self.numbers):
                 raise ValueError(f"into has {key!r}, which is not among the published keys")
-            self._target = PullTarget(self.wholes.manifest, nest, self._rules, self._buffers)
+            self._target = PullTarget(self.wholes.manifest, pytree, self._rules, self._buffers)
         return self._target
 
 
@@ -64,8 +64,8 @@ class Weights(Iterator[tuple[Any, Any]]):
 
     def copy_into(self, into: Any) -> None:
         """Fills what `subscribe` takes as `into`, with any of the keys, and reads nothing else."""
-        nest = (arrays := Arrays(into)).present()
-        check_own_memory(arrays, nest)
-        target, snapshot = self._loading.target(nest), self._held.snapshot()
+        pytree = (arrays := Arrays(into)).present()
+        check_own_memory(arrays, pytree)
+        target, snapshot = self._loading.target(pytree), self._held.snapshot()
         block(target.check_ties(snapshot))
-        self._loading.bytes_moved += block(target.fill(nest, snapshot, None, math.inf))[1]
+        self._loading.bytes_moved += block(target.fill(pytree, snapshot, None, math.inf))[1]

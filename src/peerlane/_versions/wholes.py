@@ -33,12 +33,12 @@ class Wholes:
             _ = self._reading
 
     def allocate(self, device: Device) -> Any:
-        """Returns a nest of empty arrays."""
+        """Returns a pytree of empty arrays."""
         unsharded, memory = self._allocated(device)
         return unsharded.rebuild(memory, memory, writable=True)
 
     def all_at_once(self, held: Held, deadline: float) -> Steps[tuple[Callable[[], Any], int]]:
-        """Returns a function that makes the nest, and the bytes that had to be copied for it."""
+        """Returns a function that makes the pytree, and the bytes that had to be copied for it."""
         if not self._are_sharded:
             snapshots = self._shared(held)
             return functools.partial(self.manifest.rebuild, *snapshots, writable=False), 0

@@ -20,7 +20,7 @@ from peerlane._transfer.transfer import Transfer
 from peerlane._versions.changes import Runs
 from peerlane._versions.manifest import Manifest
 from peerlane._versions.matching import Rules, Side, match
-from peerlane._versions.nest import Arrays, Layout, Nest, key_of, name
+from peerlane._versions.pytree import Arrays, Layout, Pytree, key_of, name
 from peerlane._versions.reading import Casts
 
 DeltaMode: TypeAlias = bool | Literal["auto"]
@@ -34,38 +34,38 @@ class Writer:
         self,
         scheduler: P2PTransferScheduler,
         arrays: Arrays,
-        nest: Nest,
+        pytree: Pytree,
         dtype: Any,
         snapshot_device: DeviceLike | None,
         delta: DeltaMode,
     ) -> None:
-        """Lays out the snapshots for `nest`, which is what `arrays` gives at present."""
-        self._scheduler, self._arrays, self._layout = scheduler, arrays, nest.layout
-        buffers = arrays.module.buffers(nest.given) if arrays.module else set()
-        published = list(map(_caster(dtype, buffers), nest.paths, nest.layout.types))
-        homes = [_home(view.device, snapshot_device, delta) for view in nest.views]
-        self.manifest = Manifest.of(nest, published, homes)
-        listed = zip(nest.views, nest.layout.keys, strict=True)
+        """Lays out the snapshots for `pytree`, which is what `arrays` gives at present."""
+        self._scheduler, self._arrays, self._layout = scheduler, arrays, pytree.layout
+        buffers = arrays.module.buffers(pytree.given) if arrays.module else set()
+        published = list(map(_caster(dtype, buffers), pytree.paths, pytree.layout.types))
+        homes = [_home(view.device, snapshot_device, delta) for view in pytree.views]
+        self.manifest = Manifest.of(pytree, published, homes)
+        listed = zip(pytree.views, pytree.layout.keys, strict=True)
         self._casts = Casts([(view.dtype, published[key]) for view, key in listed])
-        self.reads_gpus = not all(view.device.capabilities.host_accessible for view in nest.views)
+        self.reads_gpus = not all(view.device.capabilities.host_accessible for view in pytree.views)
         self.everything = Runs.whole(self.manifest, self.manifest.stored)
         self.bytes_moved = 0
 
-    def present(self) -> Nest:
+    def present(self) -> Pytree:
         """Returns the arrays as they are now, if they still are what was published."""
-        nest = self._arrays.present(self._layout.paths)
-        if nest.layout is not self._layout and nest.layout != self._layout:
-            self._check(nest)
-        self._layout = nest.layout
-        return nest
+        pytree = self._arrays.present(self._layout.paths)
+        if pytree.layout is not self._layout and pytree.layout != self._layout:
+            self._check(pytree)
+        self._layout = pytree.layout
+        return pytree
 
     def unwrapped(self, key: str) -> str:
         return module.unwrapped(key) if (module := self._arrays.module) else key
 
-    def write(self, nest: Nest, snapshot: Bundle, runs: Runs) -> Steps[Transfer]:
+    def write(self, pytree: Pytree, snapshot: Bundle, runs: Runs) -> Steps[Transfer]:
         self.bytes_moved += runs.nbytes
         read, written = self._casts.read[runs.arrays], self._casts.written[runs.arrays]
-        taken = Starts(nest.bundle, runs.arrays, runs.offsets // written * read)
+        taken = Starts(pytree.bundle, runs.arrays, runs.offsets // written * read)
         ends = taken, self.manifest.starts(snapshot, *runs[:2])
         return self._casts.move(
             self._scheduler, *ends, runs.arrays, runs.sizes // written, math.inf
@@ -79,17 +79,19 @@ class Writer:
     def close(self) -> None:
         self._arrays = Arrays(())
 
-    def _check(self, nest: Nest) -> None:
-        manifest, layouts = self.manifest, (self._layout, nest.layout)
+    def _check(self, pytree: Pytree) -> None:
+        manifest, layouts = self.manifest, (self._layout, pytree.layout)
         first, present = (Side(e.paths, e.types, np.arange(len(e.paths))) for e in layouts)
         match(first, present, Rules(), "the arrays of an update")
         before, now = map(_boxes_by_key, layouts)
         for path in (path for path in before if before[path] != now[path]):
             raise ValueError(f"the shards of {name(path)} are cut in another way; publish anew")
-        aliases = nest.aliases([None] * len(nest.views))
+        aliases = pytree.aliases([None] * len(pytree.views))
         untied = np.flatnonzero(aliases != aliases[manifest.aliases])
         parted = [(int(manifest.aliases[shard]), int(shard)) for shard in untied]
-        parted += [pair for pair, how in manifest.relations.items() if nest.relation(*pair) != how]
+        parted += [
+            pair for pair, how in manifest.relations.items() if pytree.relation(*pair) != how
+        ]
         for pair in parted[:1]:
             names = " and ".join(map(manifest.name, pair))
             raise ValueError(f"{names} are no longer tied; publish them anew")

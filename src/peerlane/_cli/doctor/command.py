@@ -26,7 +26,7 @@ _NARROWEST_COLUMN = 30
 
 
 def doctor(as_json: AsJson = False) -> None:
-    """Check the driver, every link and the limits, and say how to mend what is wrong."""
+    """Check the driver, every link and the limits, and say how to repair what is wrong."""
     progress = Console(stderr=True, quiet=not sys.stderr.isatty())
     with progress.status("Examining this machine"):
         checks = list(examine())

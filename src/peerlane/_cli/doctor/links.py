@@ -66,7 +66,7 @@ def judge_peers(name: str, kind: str, probe: Probe | None, staged_gb_per_s: floa
 
 def _plain(name: str, probe: Probe | None) -> Check:
     if probe is None:
-        fix = "mend the links that failed, or choose the GPUs to test with CUDA_VISIBLE_DEVICES"
+        fix = "repair the links that failed, or choose the GPUs to test with CUDA_VISIBLE_DEVICES"
         return Check(name, Status.UNKNOWN, "not tested, as too many others failed", fix)
     if probe.fault:
         return failure(name, probe.fault, _RETRY)

@@ -97,4 +97,4 @@ class StreamChannels:
         self.report_death(now=True)
 
     def _byte(self, party: int, stream: int | None) -> int:
-        return locks.of_stream(self.pieces.spec.stretch, party, stream)
+        return locks.of_stream(self.pieces.spec.region, party, stream)

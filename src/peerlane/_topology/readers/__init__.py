@@ -1,4 +1,4 @@
-"""Print-outs into surveys. The kind is recognized from the content, wherever in a text it is."""
+"""Reports into surveys. The kind is recognized from the content, wherever in a text it is."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -24,7 +24,7 @@ _MOST_ON_A_SCREEN = 1_000_000
 
 
 def read(content: str | bytes, name: str = "the text") -> Survey:
-    """Reads all that the print-outs in `content` say of one machine. Errors begin with `name`."""
+    """Reads all that the reports in `content` say of one machine. Errors begin with `name`."""
     raw = decode(content, name)
     try:
         survey = _survey(Text(raw, name))
@@ -58,7 +58,7 @@ def _survey(text: Text) -> Survey:
         try:
             absorb(survey, found)
         except TopologyError as error:
-            cause = f"this print-out and another differ in {error}"
+            cause = f"this report and another differ in {error}"
             raise text.error(at, cause, "keep those of one machine and one query") from None
     if not survey.gpus:
         raise TopologyError(

@@ -94,7 +94,7 @@ def tables(text: Text) -> Iterator[Table]:
         if len(columns) < len(rows) and columns == list(rows)[len(rows) - len(columns) :]:
             columns = list(rows) if columns else []  # an escape code has taken a name with it
         yield Table(text, at, done, lead, columns, rest, rows)
-    # A header with nothing under it is a print-out cut short.
+    # A header with nothing under it is a report cut short.
     if cut := re.compile(r"^ *+(?:GPU\d++ ++){2}.*+\s*+\Z", re.M).search(text.body, done):
         raise text.error(cut.start(), "the matrix has a header and no rows")
 

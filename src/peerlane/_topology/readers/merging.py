@@ -22,7 +22,7 @@ def merge(surveys: Sequence[Survey]) -> Survey:
             absorb(merged, survey)
         except TopologyError as error:
             raise TopologyError(
-                f"print-out {number} and an earlier one differ in {error};"
+                f"report {number} and an earlier one differ in {error};"
                 " give those of one machine, with the same GPUs visible"
             ) from None
     merged.notes = list(dict.fromkeys(merged.notes))

@@ -89,7 +89,7 @@ class _System:
         )
 
     def _parse(self, xml: str, first_line: int) -> None:
-        # Imported here, as they take longer to load than most print-outs take to read.
+        # Imported here, as they take longer to load than most reports take to read.
         from xml.sax import SAXParseException
         from xml.sax.handler import ContentHandler
 

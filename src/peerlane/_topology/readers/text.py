@@ -1,4 +1,4 @@
-"""Undoes what terminals, editors, mail and Markdown do to a print-out."""
+"""Undoes what terminals, editors, mail and Markdown do to a report."""
 
 import html
 import json
@@ -38,7 +38,7 @@ _BUS_ADDRESS = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.IGNO
 def decode(content: str | bytes, name: str) -> str:
     """Text with plain line ends and spaces, and without escape codes."""
     if len(content) > MOST_BYTES:
-        raise TopologyError(f"{name}: it is over 16 MB; cut out the print-out and give that alone")
+        raise TopologyError(f"{name}: it is over 16 MB; cut out the report and give that alone")
     if not isinstance(content, str):
         # All that matters is ASCII, so one 8-bit encoding is as good as another.
         content = content.decode(json.detect_encoding(content), "replace")
@@ -90,14 +90,14 @@ class Text:
         if gpus > MOST_GPUS:
             raise self.error(at, f"{gpus:,} GPUs are over {MOST_GPUS:,}", "give a part of them")
         if self._cells > _MOST_CELLS or self._matrices > _MOST_MATRICES:
-            raise self.error(at, "there is too much to read at once", "give each print-out once")
+            raise self.error(at, "there is too much to read at once", "give each report once")
 
     def place(self, line: int) -> int:
         """Where that line of `raw` begins in `body`."""
         return len(self.body) - len(self._counted.split("\n", line - 1)[-1])
 
     def error(
-        self, at: int, cause: str, remedy: str = "copy the whole print-out again, unedited"
+        self, at: int, cause: str, remedy: str = "copy the whole report again, unedited"
     ) -> TopologyError:
         line = self._counted.count("\n", 0, at) + 1
         return TopologyError(f"{self.name}, line {line}: {cause}; {remedy}")

@@ -1,4 +1,4 @@
-"""PyTorch: batches from a `DataLoader`, and nests and files of tensors onto devices."""
+"""PyTorch: batches from a `DataLoader`, and pytrees and files of tensors onto devices."""
 
 from peerlane._arrays.tensor_files import BadFileError
 from peerlane.integrations.torch._collating import collate

@@ -21,7 +21,7 @@ from peerlane._runtime.waiting import Steps, block, calling, suspend
 from peerlane._transfer.bundles import Bundle, Starts
 from peerlane._transfer.transfer import Transfer, cancelling, until_copied
 from peerlane._versions.matching import Rules
-from peerlane._versions.nest import Arrays
+from peerlane._versions.pytree import Arrays
 from peerlane._versions.reading import Casts
 from peerlane._versions.target import PullTarget, check_own_memory
 from peerlane._versions.writing import floating, is_castable
@@ -112,14 +112,14 @@ def _load(path: Path, device: Any, into: Any, rules: Rules, allocator: Allocator
         if into is None:
             return (yield from _Loading(checkpoint, device, rules.cast_to, allocator).run())
         arrays, (manifest, files) = Arrays(into), checkpoint.as_snapshot()
-        nest = yield from calling(Caller().call, arrays.present)
+        pytree = yield from calling(Caller().call, arrays.present)
         by_dotted_keys = rules._replace(rename=rules.rename or str)
         target = yield from calling(
-            PullTarget, manifest, nest, by_dotted_keys, allocator.fabric.buffers
+            PullTarget, manifest, pytree, by_dotted_keys, allocator.fabric.buffers
         )
-        check_own_memory(arrays, nest, target.skipped)
+        check_own_memory(arrays, pytree, target.skipped)
         yield from target.check_ties(files)
-        yield from target.fill(nest, files, None, math.inf)
+        yield from target.fill(pytree, files, None, math.inf)
     return into
 
 

@@ -1,4 +1,4 @@
-"""`to` and `prefetch`: a nest of arrays goes to a device as one transfer."""
+"""`to` and `prefetch`: a pytree of arrays goes to a device as one transfer."""
 
 import copy
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from peerlane._arguments import member
-from peerlane._arrays import dtypes, nests, views
+from peerlane._arrays import dtypes, pytrees, views
 from peerlane._arrays.buffer import P2PBuffer, view_of
 from peerlane._arrays.tensors import is_dense
 from peerlane._devices.callers import Caller, in_thread, on_callers_streams
@@ -131,16 +131,18 @@ class prefetch:  # noqa: N801  (it is used as `enumerate` is)
 
 
 class _Slot(int):
-    """Stands in a nest for the array with this number."""
+    """Stands in a pytree for the array with this number."""
 
 
 class _Move:
     """Making one does all that can block. `start` is for the thread whose CUDA streams count."""
 
-    def __init__(self, nest: Any, device: Device, allocator: Allocator, dataclasses: bool) -> None:
-        self._nest = _open_dataclasses(nest) if dataclasses else nest
+    def __init__(
+        self, pytree: Any, device: Device, allocator: Allocator, dataclasses: bool
+    ) -> None:
+        self._pytree = _open_dataclasses(pytree) if dataclasses else pytree
         self._scheduler, self._has_dataclasses = allocator.fabric.scheduler, dataclasses
-        self._leaves = nests.flatten(self._nest)[0]
+        self._leaves = pytrees.flatten(self._pytree)[0]
         self._sources: list[View] = []
         slots: dict[object, _Slot] = {}
         for position, leaf in enumerate(self._leaves):
@@ -169,7 +171,7 @@ class _Move:
             self._transfer.result()
         tensors = list(map(_tensor_like, self._sources, self._targets))
         leaves = (tensors[leaf] if type(leaf) is _Slot else leaf for leaf in self._leaves)
-        moved = nests.rebuild(self._nest, leaves)
+        moved = pytrees.rebuild(self._pytree, leaves)
         return _close_dataclasses(moved) if self._has_dataclasses else moved
 
     async def afinish(self) -> Any:
@@ -178,7 +180,7 @@ class _Move:
 
 
 class _Fields(dict[str, Any]):
-    """Stands in a nest for a dataclass, as the dict of its fields."""
+    """Stands in a pytree for a dataclass, as the dict of its fields."""
 
     instance: Any
 
@@ -187,7 +189,7 @@ def _is_dataclass(thing: Any) -> bool:
     return is_dataclass(thing) and not isinstance(thing, type | Mapping)
 
 
-def _open_dataclasses(nest: Any) -> Any:
+def _open_dataclasses(pytree: Any) -> Any:
     def opened(leaf: Any) -> Any:
         if not _is_dataclass(leaf):
             return leaf
@@ -196,10 +198,10 @@ def _open_dataclasses(nest: Any) -> Any:
         found.instance = leaf
         return found
 
-    return nests.map_leaves(opened, nest)
+    return pytrees.map_leaves(opened, pytree)
 
 
-def _close_dataclasses(nest: Any) -> Any:
+def _close_dataclasses(pytree: Any) -> Any:
     def closed(leaf: Any) -> Any:
         if type(leaf) is not _Fields:
             return leaf
@@ -208,13 +210,13 @@ def _close_dataclasses(nest: Any) -> Any:
             object.__setattr__(instance, name, _close_dataclasses(value))
         return instance
 
-    return nests.map_leaves(closed, nest, _Fields)
+    return pytrees.map_leaves(closed, pytree, _Fields)
 
 
 def _warn_of_tensors_in(instance: Any, device: Device) -> None:
     """Python shows the warning once for each class."""
     place = "cpu" if device.capabilities.host_accessible else device.id
-    leaves = nests.flatten(_open_dataclasses(instance))[0]
+    leaves = pytrees.flatten(_open_dataclasses(instance))[0]
     if any(isinstance(leaf, torch.Tensor) and str(leaf.device) != place for leaf in leaves):
         warnings.warn(
             f"the tensors in a {type(instance).__name__} stay where they are, and not on {place}; "

@@ -1,4 +1,4 @@
-"""A user's arrays: a nest, or a module or a function that gives one anew each time."""
+"""A user's arrays: a pytree, or a module or a function that gives one anew each time."""
 
 import functools
 import itertools
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from peerlane._arrays import dtensors, modules, nests, views
+from peerlane._arrays import dtensors, modules, pytrees, views
 from peerlane._arrays.buffer import view_of
 from peerlane._arrays.dtypes import DType, from_torch
-from peerlane._arrays.nests import Path
+from peerlane._arrays.pytrees import Path
 from peerlane._arrays.tensors import count_writes, is_tensor, layout_guard
 from peerlane._devices.device import Device
 from peerlane._errors import UnknownDeviceError
@@ -28,7 +28,7 @@ Relations: TypeAlias = dict[tuple[int, int], object]
 
 
 class Layout(NamedTuple):
-    """All that two nests must have in common for one plan to serve both."""
+    """All that two pytrees must have in common for one plan to serve both."""
 
     paths: list[Path]
     types: list[tuple[DType, Any]]
@@ -40,17 +40,19 @@ class Layout(NamedTuple):
     """For each shard, its address, type, shape, strides and device."""
 
 
-class Nest:
-    """The leaves of a nest, and the memory of their shards. A plain array is its own one shard."""
+class Pytree:
+    """Holds a pytree's leaves and the memory of their shards. A plain array is one shard."""
 
-    def __init__(self, nest: Any, order: Sequence[Path] = (), device: Device | None = None) -> None:
-        """Flattens a nest. If it has the paths of `order`, its leaves come in that order.
+    def __init__(
+        self, pytree: Any, order: Sequence[Path] = (), device: Device | None = None
+    ) -> None:
+        """Flattens a pytree. If it has the paths of `order`, its leaves come in that order.
 
         `device` is where they are known to be: an array cannot tell one host device from another.
         """
-        self.given = nest
-        self._flattened = self.leaves, outline = nests.flatten(nest)
-        self.paths = nests.paths(outline)
+        self.given = pytree
+        self._flattened = self.leaves, outline = pytrees.flatten(pytree)
+        self.paths = pytrees.paths(outline)
         if self.paths != order and set(self.paths) == set(order):
             by_path = dict(zip(self.paths, self.leaves, strict=True))
             self.paths, self.leaves = list(order), [by_path[path] for path in order]
@@ -107,7 +109,7 @@ class Nest:
             watches += [_watch(tensors, data_ptr), _watch_layouts(tensors)]
 
         def holds() -> bool:
-            (leaves, outline), (seen, outline_seen) = nests.flatten(self.given), self._flattened
+            (leaves, outline), (seen, outline_seen) = pytrees.flatten(self.given), self._flattened
             is_same = outline == outline_seen and all(map(operator.is_, leaves, seen))
             return is_same and all(each() for each in watches)
 
@@ -161,16 +163,20 @@ class Arrays:
         self.given, self._device = given, device
         self.module = modules.ModuleReader(given) if modules.is_module(given) else None
         self._read = self.module or (given if callable(given) else None)
-        self._nest: Nest | None = None
+        self._pytree: Pytree | None = None
         self._holds: Callable[[], bool] = bool
         self._left: Callable[[], str | None] | None = None
 
-    def present(self, order: Sequence[Path] = ()) -> Nest:
+    def present(self, order: Sequence[Path] = ()) -> Pytree:
         if self._read:
-            return Nest(self._read(), order, self._device)
-        if self._nest is None or not self._holds():
-            nest = Nest(self.given, order, self._device)
-            self._nest, self._holds, self._left = nest, nest.watch(), _watch_state_dict(nest)
+            return Pytree(self._read(), order, self._device)
+        if self._pytree is None or not self._holds():
+            pytree = Pytree(self.given, order, self._device)
+            self._pytree, self._holds, self._left = (
+                pytree,
+                pytree.watch(),
+                _watch_state_dict(pytree),
+            )
         if self._left and (key := self._left()):
             self._left = None
             warnings.warn(
@@ -179,7 +185,7 @@ class Arrays:
                 "itself, or a function that returns its state_dict()",
                 stacklevel=2,
             )
-        return self._nest
+        return self._pytree
 
 
 def key_of(path: Path) -> Any:
@@ -195,12 +201,12 @@ def _has_counter(array: Any) -> bool:
     return is_tensor(array) and not array.is_inference()
 
 
-def _watch_state_dict(nest: Nest) -> Callable[[], str | None] | None:
+def _watch_state_dict(pytree: Pytree) -> Callable[[], str | None] | None:
     """A `state_dict()` is known by its `_metadata`, and a part of one by its keys."""
-    has_weights = any(path and str(path[-1]).endswith("weight") for path in nest.paths)
-    if not (has_weights or hasattr(nest.given, "_metadata")):
+    has_weights = any(path and str(path[-1]).endswith("weight") for path in pytree.paths)
+    if not (has_weights or hasattr(pytree.given, "_metadata")):
         return None
-    tensors = [(nest.name(n), each) for n, each in enumerate(nest.arrays) if is_tensor(each)]
+    tensors = [(pytree.name(n), each) for n, each in enumerate(pytree.arrays) if is_tensor(each)]
     return modules.watch_for_leaving(tensors) if tensors else None
 
 

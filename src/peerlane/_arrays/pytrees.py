@@ -1,4 +1,4 @@
-"""Nests of dicts, lists and tuples, taken apart and put together again."""
+"""Pytrees of dicts, lists and tuples, taken apart and put together again."""
 
 import copy
 from collections import UserDict
@@ -15,15 +15,15 @@ class Outline(NamedTuple):
     inner: Mapping[int, "Outline"]
 
 
-def flatten(nest: Any) -> tuple[list[Any], Outline | None]:
+def flatten(pytree: Any) -> tuple[list[Any], Outline | None]:
     """Whatever is no container is a leaf, and has no outline."""
-    if not _is_container(type(nest)):
-        return [nest], None
+    if not _is_container(type(pytree)):
+        return [pytree], None
     keys: Sequence[Any]
-    if isinstance(nest, Mapping):  # a TensorDict iterates over its batch, not its keys
-        keys, values = list(nest.keys()), list(nest.values())
+    if isinstance(pytree, Mapping):  # a TensorDict iterates over its batch, not its keys
+        keys, values = list(pytree.keys()), list(pytree.values())
     else:
-        keys, values = range(len(nest)), nest
+        keys, values = range(len(pytree)), pytree
     if not any(map(_is_container, set(map(type, values)))):  # as in a state_dict of any length
         return list(values), Outline(keys, {})
     leaves, inner = [], {}
@@ -47,7 +47,7 @@ def paths(outline: Outline | None) -> list[Path]:
 
 
 def rebuild(like: Any, leaves: Iterable[Any], *, plain: bool = False) -> Any:
-    """Returns a nest like this one with other leaves. With `plain`, of built-in containers."""
+    """Returns a pytree like this one with other leaves. With `plain`, of built-in containers."""
     remaining = iter(leaves)
     return map_leaves(lambda _: next(remaining), like, plain=plain)
 
@@ -55,7 +55,7 @@ def rebuild(like: Any, leaves: Iterable[Any], *, plain: bool = False) -> Any:
 def map_leaves(
     change: Callable[[Any], Any], like: Any, leaf_type: type | None = None, *, plain: bool = False
 ) -> Any:
-    """Returns a nest with each leaf changed. A container of `leaf_type` counts as a leaf."""
+    """Returns a pytree with each leaf changed. A container of `leaf_type` counts as a leaf."""
     if not _is_container(type(like)) or type(like) is leaf_type:
         return change(like)
     if isinstance(like, Mapping):

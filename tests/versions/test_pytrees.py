@@ -87,11 +87,11 @@ def test_narrow_floats_are_published_as_what_they_are(coherence, name):
         coherence.subscribe(publisher.handle, {"w": target})
 
 
-def test_without_into_the_nest_comes_back_shared_and_read_only(fabric, coherence):
+def test_without_into_the_pytree_comes_back_shared_and_read_only(fabric, coherence):
     array, tensor = np.arange(6).reshape(2, 3).T, torch.ones(3, dtype=torch.bfloat16)
     buffer = fabric.buffers.create(np.ones(2), "cpu:0")
-    nest = collections.OrderedDict(a=[array, Pair(tensor, tensor)], b={7: buffer}, c=())
-    publisher = coherence.publish(nest)
+    pytree = collections.OrderedDict(a=[array, Pair(tensor, tensor)], b={7: buffer}, c=())
+    publisher = coherence.publish(pytree)
     first, second = (coherence.subscribe(publisher.handle, device=d) for d in (None, "cpu:0"))
     assert first.arrays is None
     first.pull(LIMIT), second.pull(LIMIT)
