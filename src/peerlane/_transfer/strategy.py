@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from typing import Literal
 
 from peerlane._arguments import at_least, member
 from peerlane._planning.plan import TransferKind
@@ -13,6 +14,9 @@ class Priority(enum.IntEnum):
     NORMAL = 2
     HIGH = 3
     CRITICAL = 4
+
+
+PriorityLike = Priority | Literal["background", "low", "normal", "high", "critical"]
 
 
 @dataclass(frozen=True, init=False)
