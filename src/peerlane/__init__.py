@@ -1,7 +1,8 @@
 """Move arrays between devices at memory speed."""
 
-import importlib
-from typing import TYPE_CHECKING
+# Every import has a private name, so that editors complete `peerlane.` to the public names alone.
+import importlib as _importlib
+import typing as _typing
 
 from peerlane._runtime import moved as _moved
 
@@ -9,14 +10,14 @@ __version__ = "0.1.0"
 
 _moved.install()
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from peerlane._public import *  # noqa: F403
 else:
     # Only a program that uses Peerlane pays for loading it.
 
     def __getattr__(name: str) -> object:
         if name == "__all__" or not name.startswith("_"):
-            public = importlib.import_module("peerlane._public")
+            public = _importlib.import_module("peerlane._public")
             globals().update({each: getattr(public, each) for each in ["__all__", *public.__all__]})
         if name not in globals():
             raise AttributeError(f"module 'peerlane' has no attribute {name!r}")

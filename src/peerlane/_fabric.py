@@ -15,6 +15,7 @@ from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
 from peerlane._memory.pool import DeviceBufferPool
 from peerlane._network.network import Network, use_names, work_in
+from peerlane._planning.plan import TransferKind
 from peerlane._queues.factory import P2PMessageQueueFactory
 from peerlane._runtime.component import Component, in_thread
 from peerlane._topology.detector import P2PCapabilityDetector
@@ -133,7 +134,7 @@ class Fabric(Component):
         self._check_open()
 
         def copy(source: P2PBuffer, target: P2PBuffer, kind: str) -> Transfer:
-            return self.scheduler.schedule(source, target, strategy=kind)
+            return self.scheduler.schedule(source, target, strategy=TransferKind(kind))
 
         calibration.calibrate(self._machine, self.devices, copy)
         return self.topology

@@ -6,13 +6,13 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 from peerlane._arguments import at_least, extents, integer
 from peerlane._arrays import dtypes, views
 from peerlane._arrays.buffer import P2PBuffer, is_exposed, streaming, view_of
 from peerlane._arrays.foreign import users_of
-from peerlane._buffers.options import P2PBufferOptions
+from peerlane._buffers.options import BufferKeywords, P2PBufferOptions
 from peerlane._devices import registry
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.device import Device
@@ -27,6 +27,7 @@ from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer.checks import checked_range
 from peerlane._transfer.scheduler import P2PTransferScheduler, fill
+from peerlane._transfer.strategy import StrategyLike
 from peerlane._transfer.transfer import Transfer, job_of, until_followed
 
 _DEFAULTS = P2PBufferOptions()
@@ -122,7 +123,7 @@ class P2PBufferFactory(Component):
         shape: Any,
         dtype: Any = "uint8",
         options: P2PBufferOptions | None = None,
-        **overrides: Any,
+        **overrides: Unpack[BufferKeywords],
     ) -> P2PBuffer:
         """A buffer with undefined contents."""
         return self._order(device, shape, dtype, options, overrides).allocate()
@@ -133,7 +134,7 @@ class P2PBufferFactory(Component):
         shape: Any,
         dtype: Any = "uint8",
         options: P2PBufferOptions | None = None,
-        **overrides: Any,
+        **overrides: Unpack[BufferKeywords],
     ) -> P2PBuffer:
         return await self._order(device, shape, dtype, options, overrides).aallocate()
 
@@ -142,7 +143,7 @@ class P2PBufferFactory(Component):
         source: Any,
         device: DeviceLike,
         options: P2PBufferOptions | None = None,
-        **overrides: Any,
+        **overrides: Unpack[BufferKeywords],
     ) -> P2PBuffer:
         """A copy of `source` on `device`. Other code may change `source` once this returns.
 
@@ -160,7 +161,7 @@ class P2PBufferFactory(Component):
         source: Any,
         device: DeviceLike,
         options: P2PBufferOptions | None = None,
-        **overrides: Any,
+        **overrides: Unpack[BufferKeywords],
     ) -> P2PBuffer:
         view = view_of(source)
         order = self._order(device, view.shape, view.dtype, options, overrides)
@@ -173,7 +174,7 @@ class P2PBufferFactory(Component):
         start: int,
         count: int,
         options: P2PBufferOptions | None = None,
-        **overrides: Any,
+        **overrides: Unpack[BufferKeywords],
     ) -> P2PBuffer:
         """Like `create`, for `count` elements of the flattened source."""
         view = view_of(source)
@@ -190,7 +191,7 @@ class P2PBufferFactory(Component):
         start: int,
         count: int,
         options: P2PBufferOptions | None = None,
-        **overrides: Any,
+        **overrides: Unpack[BufferKeywords],
     ) -> P2PBuffer:
         view = view_of(source)
         start, count = checked_range("source", view.size, start, integer("count", count))
@@ -240,7 +241,7 @@ class P2PBufferFactory(Component):
         shape: Any,
         dtype: Any,
         options: P2PBufferOptions | None,
-        overrides: dict[str, Any],
+        overrides: BufferKeywords,
     ) -> _Order:
         if options is None:
             options = _DEFAULTS
@@ -272,7 +273,7 @@ class P2PBufferFactory(Component):
         self, buffer: P2PBuffer, source: Any, view: View, start: int, options: P2PBufferOptions
     ) -> Iterator[Steps[None]]:
         """Starts the copy, and gives what the caller has to wait for. An error cancels it."""
-        strategy = None if options.direct else "host_staged"
+        strategy: StrategyLike = None if options.direct else "host_staged"
         transfer = fill(self._scheduler, P2PBuffer(view), buffer, start, buffer.size, strategy)
         try:
             yield _until_safe(transfer, view, is_exposed(source), options.asynchronous)

@@ -1,6 +1,7 @@
 """How the factory makes a buffer."""
 
 from dataclasses import dataclass
+from typing import TypedDict
 
 from peerlane._arguments import at_least
 
@@ -21,3 +22,13 @@ class P2PBufferOptions:
     def __post_init__(self) -> None:
         if self.chunk_size is not None:
             object.__setattr__(self, "chunk_size", at_least(1, "chunk_size", self.chunk_size))
+
+
+class BufferKeywords(TypedDict, total=False):
+    """The fields of `P2PBufferOptions`, as the keywords of a call."""
+
+    direct: bool
+    pooled: bool
+    pinned: bool
+    asynchronous: bool
+    chunk_size: int | None

@@ -3,7 +3,7 @@
 import enum
 import numbers
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from peerlane._arguments import GIB, at_least, integer, member
 from peerlane._arrays import dtypes
@@ -33,6 +33,10 @@ class Backpressure(enum.StrEnum):
     """Doubles the bound that is in the way."""
 
 
+QueueModeLike = QueueMode | Literal["adaptive", "direct", "host_staged", "rdma"]
+BackpressureLike = Backpressure | Literal["block", "drop_oldest", "drop_new", "grow"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class P2PMessageQueueOptions:
     capacity: int = 1024
@@ -41,8 +45,8 @@ class P2PMessageQueueOptions:
     """Of all waiting messages together. An empty queue admits one message of any size."""
     dtype: Any = None
     """Makes the messages fixed-size records."""
-    mode: QueueMode | str = QueueMode.ADAPTIVE
-    backpressure: Backpressure | str = Backpressure.BLOCK
+    mode: QueueModeLike = QueueMode.ADAPTIVE
+    backpressure: BackpressureLike = Backpressure.BLOCK
     verify: bool = False
     """Check each message against a checksum when it is taken."""
     name: str | None = None
@@ -61,6 +65,18 @@ class P2PMessageQueueOptions:
         }
         for field, value in checked.items():
             object.__setattr__(self, field, value)
+
+
+class QueueKeywords(TypedDict, total=False):
+    """The fields of `P2PMessageQueueOptions`, as the keywords of a call."""
+
+    capacity: int
+    max_bytes: int
+    dtype: Any
+    mode: QueueModeLike
+    backpressure: BackpressureLike
+    verify: bool
+    name: str | None
 
 
 @dataclass(frozen=True)

@@ -16,15 +16,26 @@ from peerlane._channels.options import (
     Spec,
 )
 from peerlane._queues.local import LocalQueue
-from peerlane._queues.queue import REPLACEABLE, P2PMessageQueue, backend_of
+from peerlane._queues.queue import REPLACEABLE, Message, P2PMessageQueue, backend_of
 
 if TYPE_CHECKING:
-    from multiprocessing.context import BaseContext
+    from multiprocessing.context import BaseContext, DefaultContext
 
-_NOT_GIVEN: Any = object()
+    class _Context(DefaultContext):
+        """What a type checker needs to know of a context from `get_context`."""
+
+        def Queue(self, maxsize: int = 0) -> "Queue[Any]": ...  # type: ignore[override]  # noqa: N802
 
 
-class Queue(P2PMessageQueue):
+class _NotGiven:
+    def __repr__(self) -> str:
+        return "..."
+
+
+_NOT_GIVEN: Any = _NotGiven()
+
+
+class Queue(P2PMessageQueue[Message]):
     """Does what `multiprocessing.Queue` does, under every start method, without a feeder thread.
 
     So an object that cannot be pickled raises in `put`. With `peer_lost`, a call that would block
@@ -42,18 +53,18 @@ class Queue(P2PMessageQueue):
 
     def put(
         self,
-        message: Any = _NOT_GIVEN,
+        message: Message = _NOT_GIVEN,
         block: bool = True,
         timeout: float | None = None,
         *,
-        obj: Any = _NOT_GIVEN,
+        obj: Message = _NOT_GIVEN,
     ) -> None:
         """Sends the message, which `multiprocessing` calls `obj`."""
         if (message is _NOT_GIVEN) == (obj is _NOT_GIVEN):
             raise TypeError("put() takes one message")
         super().put(obj if message is _NOT_GIVEN else message, block, timeout)
 
-    def put_nowait(self, obj: Any) -> None:
+    def put_nowait(self, obj: Message) -> None:
         self.put(obj, False)
 
     def join_thread(self) -> None:
@@ -82,11 +93,11 @@ def lend(queue: Queue, nbytes: int) -> NDArray[np.uint8]:
     return cast(LocalQueue, backend_of(queue)).lend_for_put(nbytes)
 
 
-def get_context(method: str | None = None) -> "BaseContext":
+def get_context(method: str | None = None) -> "_Context":
     """A context of `multiprocessing` in which `Queue`, and nothing else, is Peerlane's."""
     import multiprocessing  # too slow for `import peerlane`
 
-    return _context_like(multiprocessing.get_context(method))
+    return cast("_Context", _context_like(multiprocessing.get_context(method)))
 
 
 @functools.cache

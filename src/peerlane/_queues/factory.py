@@ -9,13 +9,19 @@ import time
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Unpack, cast
 
 from peerlane._buffers.context import Context
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._channels import file
 from peerlane._channels.endpoint import Endpoint
-from peerlane._channels.options import Destination, P2PMessageQueueOptions, QueueMode, Spec
+from peerlane._channels.options import (
+    Destination,
+    P2PMessageQueueOptions,
+    QueueKeywords,
+    QueueMode,
+    Spec,
+)
 from peerlane._devices import registry
 from peerlane._devices.device import Device
 from peerlane._devices.registry import DeviceLike
@@ -104,13 +110,21 @@ class P2PMessageQueueFactory(Component):
         return await in_thread(self.connection_info, *map(registry.device, (source, destination)))
 
     def create_queue(
-        self, source: DeviceLike, destination: DeviceLike, options: Options = None, **overrides: Any
+        self,
+        source: DeviceLike,
+        destination: DeviceLike,
+        options: Options = None,
+        **overrides: Unpack[QueueKeywords],
     ) -> P2PMessageQueue:
         route = registry.device(source), [registry.device(destination)]
         return self._create([route], options, overrides)[0]
 
     def create_bidirectional(
-        self, a: DeviceLike, b: DeviceLike, options: Options = None, **overrides: Any
+        self,
+        a: DeviceLike,
+        b: DeviceLike,
+        options: Options = None,
+        **overrides: Unpack[QueueKeywords],
     ) -> tuple[P2PMessageQueue, P2PMessageQueue]:
         """Makes queues from `a` to `b` and back. With a `name`, they are `name/0` and `name/1`."""
         a, b = registry.device(a), registry.device(b)
@@ -118,7 +132,10 @@ class P2PMessageQueueFactory(Component):
         return forward, reverse
 
     def create_ring(
-        self, devices: Iterable[DeviceLike], options: Options = None, **overrides: Any
+        self,
+        devices: Iterable[DeviceLike],
+        options: Options = None,
+        **overrides: Unpack[QueueKeywords],
     ) -> list[P2PMessageQueue]:
         """Makes a queue from each device to the next, and from the last to the first."""
         stops = _several(devices, "ring")
@@ -126,7 +143,10 @@ class P2PMessageQueueFactory(Component):
         return self._create(routes, options, overrides)
 
     def create_mesh(
-        self, devices: Iterable[DeviceLike], options: Options = None, **overrides: Any
+        self,
+        devices: Iterable[DeviceLike],
+        options: Options = None,
+        **overrides: Unpack[QueueKeywords],
     ) -> dict[tuple[str, str], P2PMessageQueue]:
         """Makes a queue for each pair of ids, each way. One costs nothing until it is used."""
         pairs = list(itertools.permutations(_several(devices, "mesh"), 2))
@@ -138,7 +158,7 @@ class P2PMessageQueueFactory(Component):
         source: DeviceLike,
         destinations: Iterable[DeviceLike],
         options: Options = None,
-        **overrides: Any,
+        **overrides: Unpack[QueueKeywords],
     ) -> P2PMessageQueue:
         """A sending end. Its `reader(i)`, on `destinations[i]`, each get every message."""
         if isinstance(destinations, str) or not isinstance(destinations, Iterable):
@@ -155,7 +175,7 @@ class P2PMessageQueueFactory(Component):
         self,
         routes: Sequence[Route],
         options: Options,
-        overrides: dict[str, Any],
+        overrides: QueueKeywords,
         *,
         broadcast: bool = False,
         lazily: bool = False,

@@ -1,8 +1,10 @@
 """`P2PMessageQueue`: the one interface of every queue, wherever its messages lie."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator
-from typing import Any, cast
+import functools
+import types
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from peerlane._arguments import MIB, at_least
 from peerlane._arrays.buffer import P2PBuffer
@@ -27,8 +29,15 @@ from peerlane._runtime import waiting
 from peerlane._runtime.component import Closing
 from peerlane._sharing import hosts, offers
 
+if TYPE_CHECKING:
+    import typing_extensions  # `typing` has defaults only from Python 3.13
 
-class P2PMessageQueue(members.Handle, Closing):
+    Message = typing_extensions.TypeVar("Message", default=Any)
+else:
+    Message = TypeVar("Message")
+
+
+class P2PMessageQueue(members.Handle, Closing, Generic[Message]):
     """A queue in shared memory, for any number of threads and processes at each end.
 
     It comes from a `P2PMessageQueueFactory`, `peerlane.open_queue` or a pickle. `put` and `get`
@@ -50,8 +59,9 @@ class P2PMessageQueue(members.Handle, Closing):
         self._readers: dict[int, P2PMessageQueue] = {}
         if isinstance(backend, LocalQueue):
             for name in _QUICKER_LOCALLY:  # unless a subclass has its own
-                if getattr(type(self), name) in REPLACEABLE:
-                    setattr(self, name, getattr(backend, name))
+                if (public := getattr(type(self), name)) in REPLACEABLE:
+                    quicker = _documented_as(public, getattr(type(backend), name))
+                    setattr(self, name, types.MethodType(quicker, backend))
 
     def _endpoints(self) -> list[object]:
         backend = vars(self).get("_backend")
@@ -94,7 +104,7 @@ class P2PMessageQueue(members.Handle, Closing):
     def capacity(self) -> int:
         return self._backend.capacity()
 
-    def reader(self, number: int) -> "P2PMessageQueue":
+    def reader(self, number: int) -> "P2PMessageQueue[Message]":
         """The receiving end of a broadcast for the destination with this number."""
         number = self._backend.spec.reader(number)
         if not isinstance(self._backend, LocalQueue):  # kept here, it would hold up the sender
@@ -105,26 +115,28 @@ class P2PMessageQueue(members.Handle, Closing):
 
     # Sending
 
-    def put(self, message: Any, block: bool = True, timeout: float | None = None) -> None:
+    def put(self, message: Message, block: bool = True, timeout: float | None = None) -> None:
         """Sends a copy of any picklable object. Raises `queue.Full` if no room comes in time."""
         if isinstance(backend := self._backend, LocalQueue):
             backend.put(message, block, timeout)
         else:
             waiting.block(backend.send_one(message, backend.deadline(block, timeout)))
 
-    def put_nowait(self, message: Any) -> None:
+    def put_nowait(self, message: Message) -> None:
         self.put(message, False)
 
-    def put_many(self, messages: Any, block: bool = True, timeout: float | None = None) -> None:
+    def put_many(
+        self, messages: Iterable[Message], block: bool = True, timeout: float | None = None
+    ) -> None:
         """Sends them in order. If it raises, the error's `sent` counts those that have gone."""
         waiting.block(self._backend.send_many(messages, self._backend.deadline(block, timeout)))
 
     @on_callers_streams
-    async def aput(self, message: Any, timeout: float | None = None) -> None:
+    async def aput(self, message: Message, timeout: float | None = None) -> None:
         await waiting.suspend(self._backend.send_one(message, self._deadline(timeout)))
 
     @on_callers_streams
-    async def aput_many(self, messages: Any, timeout: float | None = None) -> None:
+    async def aput_many(self, messages: Iterable[Message], timeout: float | None = None) -> None:
         await waiting.suspend(self._backend.send_many(messages, self._deadline(timeout)))
 
     @contextlib.contextmanager
@@ -152,13 +164,13 @@ class P2PMessageQueue(members.Handle, Closing):
 
     # Receiving
 
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+    def get(self, block: bool = True, timeout: float | None = None) -> Message:
         """Takes the next message. Raises `queue.Empty` if none comes in time."""
         if isinstance(backend := self._backend, LocalQueue):
-            return backend.get(block, timeout)
-        return waiting.block(backend.receive_one(backend.deadline(block, timeout), False))
+            return backend.get(block, timeout)  # type: ignore[no-any-return]
+        return waiting.block(self._receive(backend.deadline(block, timeout), peek=False))
 
-    def get_nowait(self) -> Any:
+    def get_nowait(self) -> Message:
         return self.get(False)
 
     def get_many(self, max_count: int, timeout: float | None = None) -> Any:
@@ -166,33 +178,34 @@ class P2PMessageQueue(members.Handle, Closing):
         most = at_least(1, "max_count", max_count)
         return waiting.block(self._backend.receive_many(most, self._deadline(timeout)))
 
-    def peek(self, block: bool = True, timeout: float | None = None) -> Any:
+    def peek(self, block: bool = True, timeout: float | None = None) -> Message:
         """A copy of the next message, which stays in the queue."""
-        return waiting.block(
-            self._backend.receive_one(self._backend.deadline(block, timeout), True)
-        )
+        return waiting.block(self._receive(self._backend.deadline(block, timeout), peek=True))
 
-    async def aget(self, timeout: float | None = None) -> Any:
+    async def aget(self, timeout: float | None = None) -> Message:
         """Like `get`. Cancelling it loses no message."""
-        return await waiting.suspend(self._backend.receive_one(self._deadline(timeout), False))
+        return await waiting.suspend(self._receive(self._deadline(timeout), peek=False))
 
     async def aget_many(self, max_count: int, timeout: float | None = None) -> Any:
         most = at_least(1, "max_count", max_count)
         return await waiting.suspend(self._backend.receive_many(most, self._deadline(timeout)))
 
-    async def apeek(self, timeout: float | None = None) -> Any:
-        return await waiting.suspend(self._backend.receive_one(self._deadline(timeout), True))
+    async def apeek(self, timeout: float | None = None) -> Message:
+        return await waiting.suspend(self._receive(self._deadline(timeout), peek=True))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Message]:
         """Ends when the queue has been shut down and is drained."""
         with contextlib.suppress(ShutDown):
             while True:
                 yield self.get()
 
-    async def __aiter__(self) -> AsyncIterator[Any]:
+    async def __aiter__(self) -> AsyncIterator[Message]:
         with contextlib.suppress(ShutDown):
             while True:
                 yield await self.aget()
+
+    def _receive(self, deadline: float, *, peek: bool) -> waiting.Steps[Message]:
+        return self._backend.receive_one(deadline, peek)
 
     # Streams
 
@@ -279,6 +292,12 @@ class P2PMessageQueue(members.Handle, Closing):
 _QUICKER_LOCALLY = "put", "get", "put_many", "get_many"
 REPLACEABLE: list[object] = [vars(P2PMessageQueue)[name] for name in _QUICKER_LOCALLY]
 """The methods whose place a local backend's own can take."""
+
+
+@functools.cache
+def _documented_as(public: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives `function` the signature and docstring of `public`, and adds no Python frame."""
+    return functools.update_wrapper(functools.partial(function), public)
 
 
 # What the layers above need of a queue, and users do not.

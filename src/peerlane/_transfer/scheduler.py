@@ -34,7 +34,7 @@ from peerlane._transfer.machine import Machine, Rehearsal
 from peerlane._transfer.parts import PartBuilder, Ranges
 from peerlane._transfer.router import Router
 from peerlane._transfer.statistics import TransferStatistics
-from peerlane._transfer.strategy import Priority, StrategyLike
+from peerlane._transfer.strategy import Priority, PriorityLike, StrategyLike
 from peerlane._transfer.transfer import Transfer
 
 Prerequisite: TypeAlias = Transfer | Future[Any]
@@ -78,7 +78,7 @@ class P2PTransferScheduler(Component):
         count: int | None = None,
         strategy: StrategyLike = None,
         *,
-        priority: Priority | str = "normal",
+        priority: PriorityLike = "normal",
         after: After = _NOTHING,
         stream: object = None,
     ) -> Transfer:
@@ -110,7 +110,7 @@ class P2PTransferScheduler(Component):
         *,
         axis: int | tuple[int, int] = 0,
         strategy: StrategyLike = None,
-        priority: Priority | str = "normal",
+        priority: PriorityLike = "normal",
         after: After = _NOTHING,
         stream: object = None,
     ) -> Transfer:
@@ -132,7 +132,7 @@ class P2PTransferScheduler(Component):
         targets: Iterable[Any],
         *,
         strategy: StrategyLike = None,
-        priority: Priority | str = "normal",
+        priority: PriorityLike = "normal",
         after: After = _NOTHING,
         stream: object = None,
     ) -> Transfer:
@@ -148,7 +148,7 @@ class P2PTransferScheduler(Component):
         targets: Iterable[Any],
         *,
         strategy: StrategyLike = None,
-        priority: Priority | str = "normal",
+        priority: PriorityLike = "normal",
         after: After = _NOTHING,
         stream: object = None,
     ) -> Transfer:
@@ -225,7 +225,7 @@ class P2PTransferScheduler(Component):
         self,
         parts: list[Part],
         moved: Iterable[Flow] | None,
-        priority: Priority | str = "normal",
+        priority: PriorityLike = "normal",
         after: After = _NOTHING,
         stream: object = None,
         *,

@@ -17,6 +17,10 @@ class Priority(enum.IntEnum):
 
 
 PriorityLike = Priority | Literal["background", "low", "normal", "high", "critical"]
+TransferKindLike = (
+    TransferKind
+    | Literal["auto", "direct", "host_staged", "streaming", "memory_mapped", "multipath"]
+)
 
 
 @dataclass(frozen=True, init=False)
@@ -33,7 +37,7 @@ class TransferStrategy:
 
     def __init__(
         self,
-        kind: TransferKind | str = "auto",
+        kind: TransferKindLike = "auto",
         *,
         chunk_size: int | None = None,
         verify: bool = False,
@@ -45,4 +49,4 @@ class TransferStrategy:
         object.__setattr__(self, "verify", bool(verify))
 
 
-StrategyLike = TransferStrategy | TransferKind | str | None
+StrategyLike = TransferStrategy | TransferKindLike | None

@@ -6,11 +6,18 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast
 
 from peerlane._arguments import at_least
 
+if TYPE_CHECKING:
+    from multiprocessing.context import BaseContext
+
 _Result = TypeVar("_Result")
+
+
+class _MapKeywords(TypedDict, total=False):
+    buffersize: int | None  # from Python 3.14
 
 
 class ProcessPoolExecutor(Executor):
@@ -23,7 +30,7 @@ class ProcessPoolExecutor(Executor):
     def __init__(
         self,
         max_workers: int | None = None,
-        mp_context: Any = None,
+        mp_context: "BaseContext | None" = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
         *,
@@ -63,12 +70,12 @@ class ProcessPoolExecutor(Executor):
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
-        **options: Any,
+        **options: Unpack[_MapKeywords],
     ) -> Iterator[_Result]:
         size, calls = at_least(1, "chunksize", chunksize), zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(calls, size)), [])
         each_chunk = functools.partial(_call_each, fn)
-        return _flattened(super().map(each_chunk, chunks, timeout=timeout, **options))
+        return _flattened(super().map(each_chunk, chunks, timeout=timeout, **cast(Any, options)))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._pool.close(wait, cancel_futures)
