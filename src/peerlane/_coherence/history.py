@@ -10,11 +10,19 @@ _STEPS_AHEAD = 4
 
 
 class AccessPattern(enum.StrEnum):
+    """Names the patterns that a coherence manager recognizes in accesses to replicas.
+
+    `CoherenceStatistics.patterns` counts them. If a device's `read` and `write` blocks are
+    sequential or strided, its next four ranges are fetched in the background, unless its copy has
+    ever been passed to `record_access`.
+    """
+
     SEQUENTIAL = "sequential"
-    """A device takes one range after the other."""
+    """One device accesses adjacent ranges, one after the other."""
     STRIDED = "strided"
-    """A device takes ranges at equal distances."""
+    """One device accesses ranges at equal distances."""
     RANDOM = "random"
+    """The access fits none of the other patterns."""
     BROADCAST = "broadcast"
     """Several devices read the same range, with no write between."""
     REDUCTION = "reduction"

@@ -6,7 +6,7 @@ import math
 import time
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, Unpack
 
 from peerlane import _tracing
 from peerlane._arguments import member
@@ -22,7 +22,14 @@ from peerlane._coherence.directory import lock
 from peerlane._coherence.group import Domain
 from peerlane._coherence.journal import Change
 from peerlane._coherence.open_range import OpenRange
-from peerlane._coherence.options import AccessKind, Policy, SyncMode, as_policy
+from peerlane._coherence.options import (
+    AccessKind,
+    AccessKindLike,
+    Policy,
+    PolicyLike,
+    SyncModeLike,
+    as_policy,
+)
 from peerlane._coherence.placement import Placement, Placer, Rate
 from peerlane._coherence.ranges import length
 from peerlane._coherence.statistics import CoherenceStatistics
@@ -35,11 +42,11 @@ from peerlane._runtime.component import Component, in_thread
 from peerlane._runtime.waiting import Steps, block, suspend
 from peerlane._topology.detector import P2PCapabilityDetector, P2PConnectionCapability
 from peerlane._transfer import checks
-from peerlane._transfer.strategy import Priority
+from peerlane._transfer.strategy import Priority, PriorityLike
 from peerlane._transfer.transfer import Transfer
-from peerlane._versions.publisher import Publisher
+from peerlane._versions.publisher import Publisher, PublishKeywords
 from peerlane._versions.ranks import PublisherHandle
-from peerlane._versions.subscriber import SubscribeOptions, Subscriber
+from peerlane._versions.subscriber import SubscribeKeywords, SubscribeOptions, Subscriber
 from peerlane._versions.versions import Versions
 from peerlane._versions.writing import DeltaMode
 
@@ -48,19 +55,53 @@ Devices: TypeAlias = Iterable[DeviceLike] | None
 
 
 class P2PMemoryCoherenceManager(Component):
-    """Keeps copies of an array in step, range by range, and moves only the bytes that are stale.
+    """Keeps copies of an array in step across the devices of one process.
 
-    It learns of accesses from `read`, `write` and `record_access`, and from every scheduler's
-    transfers. `on_conflict` is "raise", "last", "first", "source" or `merge(older, newer)`.
-    Between processes, it publishes and subscribes to versions.
-    A detector or a factory that is passed in stays open when the manager is closed.
+    Most programs use `fabric.coherence` instead of making a manager. A replica is a copy that
+    follows a source array. The manager knows which bytes of each copy are stale, and moves only
+    those. It learns of accesses from `read`, `write` and `record_access`, and from every transfer.
+    `.numpy()` and other exports are not accesses: they show whatever the copy holds.
+
+    In all methods, `buffer` and `source` may be a `P2PBuffer` or another library's array, and any
+    view of a copy stands for those bytes. `offset` and `count` select a range of elements, counted
+    as if the array were flat. By default the range extends to the end.
+
+    Closing the manager brings each original array up to date. To send weights to other processes,
+    use `peerlane.publish` instead of replicas.
+
+    Args:
+        detector: The detector that probes links, if `buffers` is not given.
+        on_conflict: How to resolve conflicting writes: `"raise"`, `"last"`, `"first"` or
+            `"source"`, as `ConflictPolicy` describes them. It may also be a function
+            `merge(older, newer)`, which gets two flat NumPy arrays for each range in conflict, and
+            returns the values to keep.
+        buffers: The factory that allocates replicas. By default the manager makes its own. A
+            detector or a factory that you pass in stays open when the manager is closed.
+        logger: The logger to use instead of `peerlane.coherence`.
+
+    Example:
+        ```python
+        import numpy as np
+
+        import peerlane as pl
+
+        with pl.Fabric() as fabric:
+            table = np.arange(1000)
+            replica = fabric.coherence.replicate(table, "cpu:1")  # nothing moves yet
+
+            with fabric.coherence.write(replica, 10, 5) as part:  # fetches five elements
+                part.numpy()[:] *= -1
+
+            with fabric.coherence.read(table) as part:  # and brings them back
+                assert part.numpy()[12] == -12
+        ```
     """
 
     def __init__(
         self,
         detector: P2PCapabilityDetector | None = None,
         *,
-        on_conflict: Policy | str = "raise",
+        on_conflict: PolicyLike = "raise",
         buffers: P2PBufferFactory | None = None,
         logger: logging.Logger | None = None,
     ) -> None:
@@ -81,10 +122,11 @@ class P2PMemoryCoherenceManager(Component):
 
     @property
     def on_conflict(self) -> Policy:
+        """The default policy for conflicts. You can assign anything that the constructor takes."""
         return self._domain.policy
 
     @on_conflict.setter
-    def on_conflict(self, policy: Policy | str) -> None:
+    def on_conflict(self, policy: PolicyLike) -> None:
         self._domain.policy = as_policy(policy)
 
     # Versions
@@ -96,12 +138,17 @@ class P2PMemoryCoherenceManager(Component):
         *,
         delta: DeltaMode = "auto",
         snapshot_device: DeviceLike | None = None,
-        **options: Any,
+        **options: Unpack[PublishKeywords],
     ) -> Publisher:
-        """Does what `peerlane.publish` does, but by default keeps snapshots beside the arrays."""
+        """Publishes weights in this fabric, with the arguments and errors of `peerlane.publish`.
+
+        One default differs. Without `snapshot_device`, snapshots stay on the arrays' own devices,
+        so subscribers must be able to see those GPUs. They are kept in host memory instead with
+        `delta=True`, or if a GPU cannot share its memory. Closing the manager closes the publisher.
+        """
         self._check_open()
-        options |= {"delta": delta, "snapshot_device": snapshot_device}
-        return block(self._versions.publish(arrays, name, **options))
+        keywords = {**options, "delta": delta, "snapshot_device": snapshot_device}
+        return block(self._versions.publish(arrays, name, **keywords))
 
     @on_callers_streams
     async def apublish(
@@ -111,20 +158,24 @@ class P2PMemoryCoherenceManager(Component):
         *,
         delta: DeltaMode = "auto",
         snapshot_device: DeviceLike | None = None,
-        **options: Any,
+        **options: Unpack[PublishKeywords],
     ) -> Publisher:
+        """This is the async version of `publish`. Cancelling it closes the unfinished publisher."""
         self._check_open()
-        options |= {"delta": delta, "snapshot_device": snapshot_device}
-        return await suspend(self._versions.publish(arrays, name, **options))
+        keywords = {**options, "delta": delta, "snapshot_device": snapshot_device}
+        return await suspend(self._versions.publish(arrays, name, **keywords))
 
     def subscribe(
         self,
         name_or_handle: str | PublisherHandle,
         into: Any = None,
         device: DeviceLike | None = None,
-        **options: Any,
+        **options: Unpack[SubscribeKeywords],
     ) -> Subscriber:
-        """Does what `peerlane.subscribe` does, in this fabric."""
+        """Subscribes in this fabric, with the arguments and errors of `peerlane.subscribe`.
+
+        Closing the manager closes the subscriber.
+        """
         self._check_open()
         keywords = SubscribeOptions(**options)
         return block(self._versions.subscribe(name_or_handle, into, device, keywords))
@@ -134,14 +185,15 @@ class P2PMemoryCoherenceManager(Component):
         name_or_handle: str | PublisherHandle,
         into: Any = None,
         device: DeviceLike | None = None,
-        **options: Any,
+        **options: Unpack[SubscribeKeywords],
     ) -> Subscriber:
+        """This is the async version of `subscribe`. Cancelling it ends the wait."""
         self._check_open()
         keywords = SubscribeOptions(**options)
         return await suspend(self._versions.subscribe(name_or_handle, into, device, keywords))
 
     def publishers(self) -> list[Publisher]:
-        """Lists the publishers that it has made, and that are still open."""
+        """Returns the publishers that were made in this fabric and are still open."""
         return [each for each in self._versions.publishers() if not each.closed]
 
     # Tracking
@@ -154,12 +206,30 @@ class P2PMemoryCoherenceManager(Component):
         count: int | None = None,
         capability: P2PConnectionCapability | None = None,
         *,
-        sync: SyncMode | str = "lazy",
+        sync: SyncModeLike = "lazy",
     ) -> None:
-        """Makes `buffer` a replica of a range of `source`, to be filled when it is first needed.
+        """Makes an array that you already have a replica of `source`.
 
-        `capability` describes the link between the two, in place of what is detected. Without a
-        source, the buffer is tracked by itself, for `optimize_placement` to work on.
+        The buffer's present contents count as stale. Unless `sync` is `"eager"`, they are replaced
+        only when they are first needed. The manager keeps another library's array alive while other
+        copies of it exist, so call `untrack` when you are done with it.
+
+        Args:
+            buffer: The array that becomes the replica. It must have the source's dtype, and may be
+                strided.
+            source: The array to follow, which may itself be a replica. Without a source, the buffer
+                is tracked by itself, so that `optimize_placement` can make copies of it.
+            offset: The element of `source` at which the replica starts.
+            count: The number of elements. If it is given, it must be the buffer's size.
+            capability: A description of the link to the source, to use instead of the detected one.
+            sync: When bytes move: `"lazy"`, `"eager"` or `"write_through"`. See `SyncMode`.
+
+        Raises:
+            ValueError: The buffer is a replica already, shares memory with the source, or does not
+                match the size of the range. It is also raised if another manager tracks either
+                array.
+            IndexError: The range lies outside the source.
+            TypeError: The two dtypes differ.
         """
         self._domain.run(self._until_tracked(buffer, source, offset, count, capability, sync))
 
@@ -172,8 +242,9 @@ class P2PMemoryCoherenceManager(Component):
         count: int | None = None,
         capability: P2PConnectionCapability | None = None,
         *,
-        sync: SyncMode | str = "lazy",
+        sync: SyncModeLike = "lazy",
     ) -> None:
+        """This is the async version of `track`. If it is cancelled, the buffer may be tracked."""
         await self._domain.arun(
             self._until_tracked(buffer, source, offset, count, capability, sync)
         )
@@ -185,9 +256,27 @@ class P2PMemoryCoherenceManager(Component):
         offset: int = 0,
         count: int | None = None,
         *,
-        sync: SyncMode | str = "lazy",
+        sync: SyncModeLike = "lazy",
     ) -> P2PBuffer:
-        """A new replica on `device`: of the source's shape, or flat if it is of a part."""
+        """Allocates a replica of `source` on a device.
+
+        Args:
+            source: The array to follow, which may itself be a replica.
+            device: The device on which to allocate the replica.
+            offset: The element of `source` at which the replica starts.
+            count: The number of elements. The default is the rest of the source.
+            sync: When bytes move: `"lazy"`, `"eager"` or `"write_through"`. See `SyncMode`. A lazy
+                replica is not filled until it is read.
+
+        Returns:
+            A buffer with the source's shape, or a flat buffer for a part of the source. Closing or
+            dropping the buffer untracks it.
+
+        Raises:
+            IndexError: The range lies outside the source.
+            ValueError: Another manager tracks the source.
+            OutOfMemoryError: The device has no room for the replica.
+        """
         buffer = self._buffers.create_empty(device, *self._layout(source, offset, count))
         self.track(buffer, source, offset, count, sync=sync)
         return buffer
@@ -200,18 +289,26 @@ class P2PMemoryCoherenceManager(Component):
         offset: int = 0,
         count: int | None = None,
         *,
-        sync: SyncMode | str = "lazy",
+        sync: SyncModeLike = "lazy",
     ) -> P2PBuffer:
+        """This is the async version of `replicate`. Cancelling it drops the new replica."""
         buffer = await self._buffers.acreate_empty(device, *self._layout(source, offset, count))
         await self._context.detector.aconnect(view_of(source).device, buffer.device)
         await self.atrack(buffer, source, offset, count, sync=sync)
         return buffer
 
     def untrack(self, buffer: Any) -> None:
-        """Ends a copy's tracking, as closing it does. Bytes that it alone has are saved first."""
+        """Stops tracking a copy, after handing the bytes that only it has to the other copies.
+
+        Closing or dropping a `P2PBuffer` has the same effect.
+
+        Raises:
+            ValueError: This manager does not track the buffer.
+        """
         self._domain.run(self._until_untracked(buffer))
 
     async def auntrack(self, buffer: Any) -> None:
+        """This is the async version of `untrack`. Cancelling it only ends the wait."""
         await self._domain.arun(self._until_untracked(buffer))
 
     # Accesses
@@ -219,25 +316,43 @@ class P2PMemoryCoherenceManager(Component):
     def record_access(
         self,
         buffer: Any,
-        access: AccessKind | str,
+        access: AccessKindLike,
         offset: int = 0,
         count: int | None = None,
         *,
         timeout: float | None = None,
     ) -> None:
-        """Call it before a "read", which it brings up to date, and after any kind of write."""
+        """Tells the manager about an access that you make directly, without `read` or `write`.
+
+        Args:
+            buffer: A tracked copy, or a view of one.
+            access: `"read"`, before you read, brings the range up to date. `"write"` or
+                `"read_write"`, after you have written, makes the other copies of the range stale. A
+                write to bytes that were stale causes a conflict: see `ConflictPolicy`.
+            offset: The first element of the range.
+            count: The number of elements. The default is the rest of the buffer.
+            timeout: How many seconds to wait for transfers. None waits without a limit.
+
+        Raises:
+            ValueError: This manager does not track all of the range.
+            IndexError: The range lies outside the buffer.
+            ConflictError: The range to read is in conflict, and the policy is `"raise"`.
+            TransferError: The stale bytes could not be fetched.
+            TimeoutError: The transfers did not finish in time.
+        """
         self._domain.run(self._until_recorded(buffer, access, offset, count), timeout)
 
     @on_callers_streams
     async def arecord_access(
         self,
         buffer: Any,
-        access: AccessKind | str,
+        access: AccessKindLike,
         offset: int = 0,
         count: int | None = None,
         *,
         timeout: float | None = None,
     ) -> None:
+        """This is the async version of `record_access`. Cancelling it only ends the wait."""
         await self._domain.arun(self._until_recorded(buffer, access, offset, count), timeout)
 
     def read(
@@ -248,7 +363,25 @@ class P2PMemoryCoherenceManager(Component):
         *,
         timeout: float | None = None,
     ) -> OpenRange:
-        """Gives the range, flat and up to date, to a `with` or an `async with`."""
+        """Brings a range of a copy up to date, for reading inside a `with` block.
+
+        Args:
+            buffer: A tracked copy, or a view of one.
+            offset: The first element of the range.
+            count: The number of elements. The default is the rest of the buffer.
+            timeout: How many seconds entering the block may wait. None waits without a limit.
+
+        Returns:
+            A context manager for `with` or `async with`. Entering it fetches the stale bytes, and
+            gives the range as a flat `P2PBuffer`.
+
+        Raises:
+            ValueError: This manager does not track all of the range.
+            IndexError: The range lies outside the buffer.
+            ConflictError: On entry, the range is in conflict, and the policy is `"raise"`.
+            TransferError: On entry, the stale bytes could not be fetched.
+            TimeoutError: On entry, the stale bytes did not arrive in time.
+        """
         return self._open(buffer, offset, count, timeout, writes=False)
 
     def write(
@@ -259,28 +392,62 @@ class P2PMemoryCoherenceManager(Component):
         *,
         timeout: float | None = None,
     ) -> OpenRange:
-        """Like `read`, and leaving the block records a write, which never conflicts."""
+        """Brings a range of a copy up to date, for writing inside a `with` block.
+
+        It takes, returns and raises what `read` does, and raises `ValueError` for a read-only
+        buffer. Leaving the block records a write, even after an exception, which makes the other
+        copies of the range stale. Such a write never causes a conflict. The block is not a lock: if
+        two blocks write the same bytes, the last one to end wins.
+        """
         return self._open(buffer, offset, count, timeout, writes=True)
 
-    aread, awrite = read, write
+    aread = read
+    """This is another name for `read`, whose result also works in `async with`."""
+    awrite = write
+    """This is another name for `write`, whose result also works in `async with`."""
 
     def synchronize(
-        self, buffer: Any, on_conflict: Policy | str | None = None, *, timeout: float | None = None
+        self, buffer: Any, on_conflict: PolicyLike | None = None, *, timeout: float | None = None
     ) -> None:
-        """Blocks until all copies agree. `on_conflict` replaces the manager's, for this call."""
+        """Brings all copies of an array up to date, and waits until they agree.
+
+        Args:
+            buffer: Any of the copies.
+            on_conflict: The policy for this call, instead of the manager's `on_conflict`.
+            timeout: How many seconds to wait. None waits without a limit.
+
+        Raises:
+            ValueError: This manager does not track the buffer.
+            ConflictError: Some bytes are in conflict, and the policy is `"raise"`.
+            TransferError: A copy could not be brought up to date.
+            TimeoutError: The transfers did not finish in time.
+        """
         self._domain.run(self._until_synchronized(buffer, on_conflict), timeout)
 
     async def asynchronize(
-        self, buffer: Any, on_conflict: Policy | str | None = None, *, timeout: float | None = None
+        self, buffer: Any, on_conflict: PolicyLike | None = None, *, timeout: float | None = None
     ) -> None:
+        """This is the async version of `synchronize`. Cancelling it only ends the wait."""
         await self._domain.arun(self._until_synchronized(buffer, on_conflict), timeout)
 
     def prefetch(
-        self, buffer: Any, devices: Devices = None, *, priority: Priority | str = "normal"
+        self, buffer: Any, devices: Devices = None, *, priority: PriorityLike = "normal"
     ) -> Transfer:
-        """Starts to bring the copies of the buffer's bytes up to date: those on `devices`, or all.
+        """Starts to bring the copies of a buffer's bytes up to date, and returns at once.
 
-        Leave those copies alone until it is done. Bytes in conflict stay as they are.
+        Do not touch those copies directly until the transfer is done. Bytes that are in conflict
+        stay as they are.
+
+        Args:
+            buffer: A tracked copy, or a view of one.
+            devices: A list of the devices whose copies to update. The default is all copies.
+            priority: The transfer's `Priority`, or its name, such as `"background"`.
+
+        Returns:
+            The transfer, which you can wait for or await.
+
+        Raises:
+            ValueError: This manager does not track the buffer.
         """
         level, chosen = member(Priority, "priority", priority), _chosen(devices)
         with self._domain.timed(), lock:
@@ -303,9 +470,36 @@ class P2PMemoryCoherenceManager(Component):
     def optimize_placement(
         self, devices: Devices = None, matrix: Matrix | None = None
     ) -> list[Placement]:
-        """Makes and evicts copies on `devices` (default: any), as the accesses so far suggest.
+        """Makes copies on the devices that would gain from one, and evicts unused copies.
 
-        `matrix` is as `P2PCapabilityDetector.matrix` gives it. `replica` hands out the new copies.
+        It weighs the accesses since its last call, or since an earlier call if there were fewer
+        than 16. If the pools' limits leave too little room, the copies that save the most time for
+        each byte come first. Use `replica` to get the new copies.
+
+        Args:
+            devices: A list of the devices on which copies may be made or evicted. The default is
+                any device.
+            matrix: The rates of links, in the form that `P2PCapabilityDetector.matrix` returns, to
+                use instead of the detected rates.
+
+        Returns:
+            A `Placement` for each change that was made.
+
+        Example:
+            ```python
+            import numpy as np
+
+            import peerlane as pl
+
+            with pl.Fabric() as fabric:
+                weights = fabric.buffers.create(np.ones(1 << 16), "cpu:0")
+                fabric.coherence.track(weights)
+                for _ in range(5):  # each transfer counts as a read by cpu:1
+                    fabric.buffers.create(weights, "cpu:1")
+
+                fabric.coherence.optimize_placement()
+                assert fabric.coherence.replica(weights, "cpu:1").device == "cpu:1"
+            ```
         """
         placer = Placer(self._domain, self._buffers, _chosen(devices), self._rates(matrix))
         with self._domain.timed(), lock:
@@ -318,12 +512,28 @@ class P2PMemoryCoherenceManager(Component):
     async def aoptimize_placement(
         self, devices: Devices = None, matrix: Matrix | None = None
     ) -> list[Placement]:
+        """This is the async version of `optimize_placement`.
+
+        If it is cancelled, the work goes on in its thread, and the result is dropped.
+        """
         return await in_thread(self.optimize_placement, devices, matrix)
 
     def replica(self, buffer: Any, device: DeviceLike) -> P2PBuffer:
-        """The copy of `buffer` that `device` should use now: its own, or else the nearest.
+        """Returns the copy of `buffer` that a device should use now.
 
-        It has the buffer's shape, and is read and written as any copy is.
+        That is the device's own copy if it has one, and otherwise the nearest copy that is up to
+        date. This call makes no copy and fetches nothing, so access the result with `read`, `write`
+        or a transfer.
+
+        Args:
+            buffer: A tracked copy, or a range of one.
+            device: The device that is going to use the bytes.
+
+        Returns:
+            A buffer with the shape of `buffer`.
+
+        Raises:
+            ValueError: This manager does not track the buffer.
         """
         view, user = view_of(buffer), registry.device(device)
         with self._domain.timed(), lock:
@@ -359,11 +569,12 @@ class P2PMemoryCoherenceManager(Component):
 
     @property
     def overhead_percentage(self) -> float:
-        """The time inside coherence calls, as a percentage of the time since the first `track`."""
+        """The time inside the manager's calls, as a percentage of that since the first `track`."""
         elapsed = time.perf_counter() - self._first_tracked
         return min(100.0, 100 * self._domain.counts.seconds / elapsed) if elapsed > 0 else 0.0
 
     def statistics(self) -> CoherenceStatistics:
+        """Returns the manager's counts of copies, accesses, transfers and conflicts."""
         with lock:
             for group in self._domain.groups:
                 group.settle()
@@ -439,7 +650,7 @@ class P2PMemoryCoherenceManager(Component):
         ends = self._domain, self._buffers, wrap(buffer)
         return OpenRange(*ends, region, find, writes=writes, timeout=timeout)
 
-    def _until_synchronized(self, buffer: Any, on_conflict: Policy | str | None) -> Steps[None]:
+    def _until_synchronized(self, buffer: Any, on_conflict: PolicyLike | None) -> Steps[None]:
         def start(copy_ranges: list[CopyRange]) -> list[Change]:
             copies = {each: None for copy, _ in copy_ranges for each in copy.group.copies}
             return access.hasten(access.fetch([(c, [c.span]) for c in copies], counted=False))

@@ -23,13 +23,24 @@ Rate: TypeAlias = Callable[[Device, Device], float]
 
 @dataclass(frozen=True)
 class Placement:
-    """One thing that `optimize_placement` has done."""
+    """Describes one change that `P2PMemoryCoherenceManager.optimize_placement` has made."""
 
     action: Action
+    """Says what was done.
+
+    - `"replicate"`: the device got a copy, because it had moved more bytes than a copy costs to
+      fill and to keep up to date.
+    - `"partition"`: the device got a copy of a range that no other device uses.
+    - `"migrate"`: the device makes most of the writes, so its copy became the home copy, which is
+      never evicted.
+    - `"evict"`: an unused copy that an earlier call had made was freed.
+    """
     buffer: P2PBuffer
-    """The user's own copy of the bytes, to pass to `replica`."""
+    """Your own copy of the array concerned, which you can pass to `replica`."""
     device: Device
+    """The device whose copy was made, promoted or evicted."""
     reason: str
+    """An explanation of the decision, for people to read."""
 
 
 class _Proposal(NamedTuple):

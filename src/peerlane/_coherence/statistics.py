@@ -8,29 +8,38 @@ from peerlane._coherence.history import AccessPattern
 
 @dataclass(frozen=True)
 class CoherenceStatistics:
+    """A coherence manager's counters, as its `statistics` method returns them."""
+
     tracked: int
-    """Copies, their sources included."""
+    """The number of copies that are tracked now, including the sources of replicas."""
     coherent: int
+    """The number of copies that are entirely up to date."""
     incoherent: int
-    """Those with bytes that are stale or in conflict."""
+    """The number of copies with bytes that are stale or in conflict."""
     reads: int
+    """The number of reads that have been recorded."""
     writes: int
+    """The number of writes that have been recorded."""
     hits: int
+    """The number of reads that had nothing to fetch."""
     misses: int
-    """Reads that had to fetch."""
+    """The number of reads that had to fetch stale bytes."""
     synchronizations: int
-    """The transfers that the manager has started."""
+    """The number of transfers that the manager has started."""
     bytes_moved: int
+    """The bytes of the manager's transfers, without those that failed or were cancelled."""
     prefetched_bytes: int
-    """The part of `bytes_moved` that was fetched ahead of a regular reader."""
+    """The part of `bytes_moved` that was fetched ahead of a sequential or strided reader."""
     invalidations: int
-    """For each write, the copies that lost valid bytes by it."""
+    """The number of times that a write has made valid bytes of another copy stale."""
     conflicts: int
+    """The number of writes that conflicted with a write to another copy."""
     migrations: int
+    """The number of `"migrate"` actions that `optimize_placement` has taken."""
     seconds: float
-    """Spent inside coherence calls, waiting included."""
+    """The time spent inside the manager's calls, including waiting."""
     patterns: dict[str, int]
-    """The accesses, by the `AccessPattern` that each was part of."""
+    """The number of accesses for each `AccessPattern`, by the pattern's string."""
 
 
 @dataclass(slots=True)

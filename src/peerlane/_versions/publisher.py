@@ -8,7 +8,7 @@ import pickle
 import time
 import weakref
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 from peerlane import _tracing
 from peerlane._arguments import at_least
@@ -35,13 +35,16 @@ from peerlane._versions.writing import DeltaMode, Writer
 
 @dataclass(frozen=True)
 class PublisherStatistics:
+    """A publisher's counters, as `Publisher.statistics` returns them. They cover one rank."""
+
     versions: int
+    """The number of versions that this rank has made, including the first."""
     bytes: int
-    """Of one version, or of this rank's part of it."""
+    """The size in bytes of one version, or of this rank's part of it."""
     bytes_moved: int
-    """Into snapshots."""
+    """The total number of bytes that have been written into snapshots."""
     snapshots: int
-    """That it holds now: the latest, a spare, and any that subscribers are still reading."""
+    """The number of snapshots held now: the latest, a spare, and any that are still being read."""
 
 
 class PublishOptions(NamedTuple):
@@ -55,10 +58,35 @@ class PublishOptions(NamedTuple):
     meta: Any = None
 
 
+class PublishKeywords(TypedDict, total=False):
+    """The fields of `PublishOptions`, with which a type checker checks a call."""
+
+    dtype: Any
+    rank: int | None
+    ranks: int | None
+    run: object
+    version: int
+    meta: Any
+
+
 class Publisher(Component):
-    """Makes versions of arrays. It comes from `peerlane.publish`. Dropping it closes it."""
+    """A publisher makes numbered versions of a model's weights, for subscribers to pull.
+
+    Get one from `peerlane.publish`, and call `update` after each training step. Each version is
+    kept in a snapshot, which is a copy of the weights that subscribers read while training goes on.
+    A publisher holds two snapshots, and one more for each older version that a subscriber is still
+    reading.
+
+    If several ranks publish together, each has its own `Publisher`. A version is complete once
+    every rank has made it, and subscribers see only complete versions.
+
+    Calling `close`, leaving a `with` block or dropping the publisher ends the run and frees its
+    name. Existing subscribers can still pull the last complete version. A pickled publisher arrives
+    as its `handle`.
+    """
 
     handle: PublisherHandle
+    """A picklable handle, which `peerlane.subscribe` takes in place of a name."""
 
     def __init__(
         self,
@@ -68,9 +96,9 @@ class Publisher(Component):
         delta: DeltaMode,
         snapshot_device: DeviceLike | None,
         logger: logging.Logger | None,
-        **keywords: Any,
+        **keywords: Unpack[PublishKeywords],
     ) -> None:
-        """Prepares a publisher, whose first version `_begin` makes."""
+        # This only prepares the publisher. `_begin` makes its first version.
         self._delta, options = delta, PublishOptions(**keywords)
         if delta is not True and delta is not False and delta != "auto":
             raise ValueError(f"delta must be True, False or 'auto', not {delta!r}")
@@ -105,19 +133,22 @@ class Publisher(Component):
 
     @property
     def name(self) -> str | None:
+        """The name that was given to `publish`, or None."""
         return self._name
 
     @property
     def rank(self) -> int:
+        """This process's number among the ranks. It is 0 for a publisher without ranks."""
         return self._ranks.rank
 
     @property
     def ranks(self) -> int:
+        """The number of ranks that publish together. It is 1 for a publisher without ranks."""
         return len(self._ranks.slots)
 
     @property
     def version(self) -> int:
-        """The last version that it has made. Subscribers see it once all ranks have."""
+        """The last version that this rank has made. Subscribers see it once all ranks have."""
         with contextlib.suppress(ClosedError):
             status = self._slot.status()
             self._last_version = max(status.whole, status.pending).number
@@ -131,14 +162,58 @@ class Publisher(Component):
         meta: Any = None,
         timeout: float | None = None,
     ) -> int:
-        """Makes the next version from the arrays' present contents, and returns its number.
+        """Publishes the arrays' present contents as the next version.
 
-        `changed` is a list of keys, or `{key: rows}`, and promises that nothing else has changed.
-        `meta` is any picklable object, which subscribers get with the version. The arrays may be
-        written again as soon as this returns.
+        You may write to the arrays again as soon as `update` returns. Their keys, shapes, dtypes,
+        sharding and ties must stay as they were published. `update` does not wait for subscribers
+        to pull: use `wait` for that.
 
-        Every rank calls it. One whose last version is not whole yet waits for the others, for up to
-        `timeout`. If a rank's call fails, its number is used up, and that version is never whole.
+        If there are several ranks, every rank calls `update`. A call waits for the other ranks only
+        if this rank's previous version is not complete yet. Ranks match their calls by counting
+        them, so a call that fails or is interrupted uses up its number, and that version is never
+        complete. If a rank might miss a call, pass `version=step` on all ranks.
+
+        Args:
+            changed: A promise that only these arrays have changed, so that nothing else is copied.
+                It is a list of keys, or a dict from keys to rows. A key is a name, a path (as a
+                tuple, or joined with dots) or the start of a path, such as a submodule's name. Rows
+                are a list of indices, a slice or a mask, and count along the first axis of the
+                unsharded array. The first update with `changed` after a full update still makes one
+                full copy. The update after a failed one ignores `changed`.
+            version: The number of the new version, which must be higher than the last. The default
+                is the next number.
+            meta: Any picklable object, which subscribers get with this version as
+                `Subscriber.meta`. Only rank 0's is used.
+            timeout: How many seconds to wait for the other ranks. None waits without a limit.
+
+        Returns:
+            The number of the new version.
+
+        Raises:
+            ValueError: The arrays no longer match what was published, `changed` has an unknown key,
+                or `version` is too low or differs between the ranks.
+            IndexError: `changed` names a row that does not exist.
+            TimeoutError: The previous version was not completed in time. The message names the
+                ranks that lag.
+            PeerLostError: Another rank has died, which ends the run, or its host is silent.
+            ShutDown: Another rank has closed its publisher.
+            ClosedError: This publisher is closed.
+
+        Example:
+            ```python
+            import numpy as np
+
+            import peerlane as pl
+
+            weights = {"embedding": np.zeros((1000, 64)), "head": np.zeros((64, 64))}
+            publisher = pl.publish(weights)
+
+            weights["head"] += 1
+            assert publisher.update() == 2
+
+            weights["embedding"][[3, 7]] = 1
+            assert publisher.update({"embedding": [3, 7]}, version=10) == 10
+            ```
         """
         step = self._steps = self._steps + 1  # before any call, which Ctrl-C could interrupt
         try:
@@ -156,6 +231,11 @@ class Publisher(Component):
         meta: Any = None,
         timeout: float | None = None,
     ) -> int:
+        """This is the async version of `update`.
+
+        A cancelled call counts as a failed update, and subscribers never see a partly written
+        version. Do not write to the arrays until the call has ended.
+        """
         step = self._steps = self._steps + 1
         try:
             return await suspend(self._update_in_turn(step, changed, version, meta, timeout))
@@ -164,9 +244,13 @@ class Publisher(Component):
             raise
 
     def subscribers(self) -> list[SubscriberInfo]:
-        """Lists the living subscribers, each with the version that it has."""
+        """Returns the subscribers that are connected, each with the version that it has pulled.
+
+        Raises:
+            ClosedError: This publisher is closed.
+        """
         self._check_open()
-        return roster.listed(slot) if (slot := self._ranks.slots[0]) else []
+        return roster.read(self._ranks.slots[0]).present
 
     def wait(
         self,
@@ -175,9 +259,21 @@ class Publisher(Component):
         subscribers: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Waits until so many subscribers, by default all, have pulled `version` or a later one.
+        """Waits until subscribers have pulled a version, as an on-policy trainer has to.
 
-        The default is the latest version. A `TimeoutError` names those that lag.
+        Args:
+            version: The version to wait for. A subscriber that has a later one counts too. The
+                default is the latest version.
+            subscribers: How many subscribers must have the version. The default is all that are
+                connected, so the call returns at once if there are none. Pass a number to wait for
+                workers that have yet to subscribe. One that has pulled the version and then
+                ended counts too, unless a connected subscriber lags.
+            timeout: How many seconds to wait. None waits without a limit.
+
+        Raises:
+            TimeoutError: Too few subscribers pulled in time. The message names those that lag.
+            PeerLostError: Another rank of the publisher has died.
+            ClosedError: This publisher is closed.
         """
         block(self._wait(version, subscribers, timeout))
 
@@ -188,10 +284,11 @@ class Publisher(Component):
         subscribers: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Waits as `wait` does."""
+        """This is the async version of `wait`. Cancelling it only ends the wait."""
         await suspend(self._wait(version, subscribers, timeout))
 
     def statistics(self) -> PublisherStatistics:
+        """Returns this rank's counts of versions, bytes and snapshots."""
         nbytes = self._manifest.nbytes, self._writer.bytes_moved
         return PublisherStatistics(self._versions, *nbytes, len(self._snapshots))
 
@@ -286,9 +383,10 @@ class Publisher(Component):
         while True:
             left = deadline - time.monotonic()
             change = (self._ranks.slots[0] or self._slot).next_notification(Role.SENDS, left)
-            present = self.subscribers()
+            self._check_open()
+            present = (known := roster.read(self._ranks.slots[0])).present
             lagging = [each for each in present if each.version < least]
-            ready = len(present) - len(lagging)
+            ready = known.have_pulled(least)
             if ready >= (len(present) if count is None else count):
                 return
             self._committer.check_no_death()

@@ -34,10 +34,17 @@ _GREETING_SECONDS = 0.5  # after which `publish` leaves a rank that is stopped t
 
 @dataclass(frozen=True, repr=False)
 class PublisherHandle:
-    """Small and picklable. Subscribing with it works for as long as the publisher is open."""
+    """A handle is a small, picklable reference to a publisher.
+
+    Take it from `Publisher.handle`, send it to another process, and pass it to `peerlane.subscribe`
+    there. It works for as long as the publisher is open, and does not keep the publisher alive.
+    Treat its fields as opaque.
+    """
 
     ticket: Ticket
+    """Tells `subscribe` how to reach the publisher's process."""
     spec: Spec
+    """Describes the shared memory through which the publisher announces its versions."""
 
     def __repr__(self) -> str:
         return f"<PublisherHandle {self.ticket.key[:8]}>"

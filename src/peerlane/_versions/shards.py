@@ -11,15 +11,39 @@ from peerlane._native import View
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """The box of a larger array that starts at `offset`, which has one number for each axis.
+    """A shard says that an array is a rectangular slice of a larger, unsharded array.
 
-    `shape` is that of the whole array, which a publisher must give. `array` may be any view, so a
-    fused weight is several shards under several keys.
+    Use it as a leaf in the arrays of `publish`, or in the `into` of `subscribe`, for a layout that
+    is not made of `DTensor`s. The two sides may be sharded differently. `array` may be any view, so
+    a fused weight is described as several shards under several keys.
+
+    Raises:
+        ValueError: A number in `offset` or `shape` is negative. A shard that lies outside its array
+            is refused later, by the call that it is passed to.
+
+    Example:
+        ```python
+        import numpy as np
+
+        import peerlane as pl
+
+        q, k = np.random.rand(8, 8), np.random.rand(4, 8)
+        publisher = pl.publish({"q": q, "k": k})
+
+        # This worker keeps the second half of each weight's rows, fused into one array.
+        fused = np.empty((6, 8))
+        into = {"q": pl.Shard(fused[:4], (4, 0)), "k": pl.Shard(fused[4:], (2, 0))}
+        pl.subscribe(publisher.handle, into).pull()
+        assert (fused == np.concatenate([q[4:], k[2:]])).all()
+        ```
     """
 
     array: Any
+    """The array or view that holds the slice's elements."""
     offset: tuple[int, ...]
+    """The index in the unsharded array at which the slice starts, with a number for each axis."""
     shape: tuple[int, ...] | None = None
+    """The shape of the unsharded array. A publisher must give it, and a subscriber need not."""
 
     def __post_init__(self) -> None:
         for field in ("offset", "shape") if self.shape is not None else ("offset",):
@@ -31,9 +55,19 @@ class Shard:
 
 @dataclass(frozen=True, eq=False, init=False)
 class Shards:
-    """Several boxes of one array."""
+    """Groups several `Shard`s of the same unsharded array, as one leaf under one key.
+
+    Use it if a process holds slices that are not adjacent, such as every other attention head.
+
+    Args:
+        *shards: The slices. They must agree on their dtype and on the unsharded shape.
+
+    Raises:
+        TypeError: There is no argument, or an argument is not a `Shard`.
+    """
 
     shards: tuple[Shard, ...]
+    """The slices, in the order in which they were given."""
 
     def __init__(self, *shards: Shard) -> None:
         if not shards or not all(isinstance(shard, Shard) for shard in shards):

@@ -275,7 +275,7 @@ class RemoteSlot:
 
     def __init__(self) -> None:
         self._status, self._is_heard, self._change = Status(), True, Event()
-        self.subscribers: list[Any] = []
+        self.roster: tuple[list[Any], list[Any]] = [], []
 
     def update(self, status: Status, is_heard: bool) -> None:
         self._status, self._is_heard = status, is_heard

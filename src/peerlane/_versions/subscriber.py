@@ -8,7 +8,7 @@ import pickle
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 from peerlane import _tracing
 from peerlane._arguments import at_least
@@ -46,13 +46,16 @@ _DELTAS_BELOW_GB_PER_S = 1.0
 
 @dataclass(frozen=True)
 class SubscriberStatistics:
+    """A subscriber's counters, as `Subscriber.statistics` returns them."""
+
     pulls: int
+    """The number of versions that the subscriber has pulled."""
     partial_pulls: int
-    """Those that fetched the changes alone."""
+    """The number of pulls that copied only what had changed."""
     bytes_moved: int
-    """Into its arrays."""
+    """The bytes copied into the subscriber's arrays. Sharing a snapshot copies none."""
     bytes_fetched: int
-    """From another host, for all the subscribers on this one."""
+    """The bytes fetched from other hosts, on behalf of all the subscribers on this host."""
 
 
 class SubscribeOptions(NamedTuple):
@@ -66,6 +69,17 @@ class SubscribeOptions(NamedTuple):
     label: str | None = None
 
 
+class SubscribeKeywords(TypedDict, total=False):
+    """The fields of `SubscribeOptions`, with which a type checker checks a call."""
+
+    rename: Callable[[Any], Any] | None
+    strict: bool
+    cast: bool
+    wait: float | None
+    reconnect: bool
+    label: str | None
+
+
 class PullOptions(NamedTuple):
     """The keywords of `pull`."""
 
@@ -75,8 +89,29 @@ class PullOptions(NamedTuple):
     verify: bool = False
 
 
+class PullKeywords(TypedDict, total=False):
+    """The fields of `PullOptions`, with which a type checker checks a call."""
+
+    version: int | None
+    whole: bool
+    load: Loader | None
+    verify: bool
+
+
 class Subscriber(Component):
-    """Follows a publisher's versions. It comes from `peerlane.subscribe`."""
+    """A subscriber receives a publisher's weights, one complete version at a time.
+
+    Get one from `peerlane.subscribe`, and call `pull` whenever you are ready for new weights. A
+    subscriber may join late, skip versions, stall or die without holding up the publisher. Call
+    `close`, or use a `with` block, to disconnect.
+
+    Several subscribers in one process may share the same `into`. A pull by one of them sets the
+    others' `version` to 0.
+
+    In a forked child, a subscriber with `device` starts again at version 0, with memory of its own.
+    A subscriber whose `into` is in shared memory, such as a pool's, refuses to pull in the child,
+    because that would overwrite the parent's arrays.
+    """
 
     _group: Group
     _pull_target: PullTarget | None = None
@@ -95,7 +130,7 @@ class Subscriber(Component):
         logger: logging.Logger | None,
         options: SubscribeOptions | None = None,
     ) -> None:
-        """Finds the publisher. With `options` that may be a wait, and is left to `_begin`."""
+        # With `options`, finding the publisher may mean waiting, so it is left to `_begin`.
         is_deferred, options = options is not None, options or SubscribeOptions()
         if into is not None and device is not None:
             raise ValueError("pass into or device, not both: the arrays of into have their devices")
@@ -123,7 +158,11 @@ class Subscriber(Component):
 
     @property
     def arrays(self) -> Any:
-        """What `into` is; or else a pytree like the publisher's, or None before the first pull."""
+        """The arrays that hold the pulled version.
+
+        With `into`, this is that object. Otherwise it is a pytree with the publisher's structure,
+        or None before the first pull and after a pull with `load`.
+        """
         with self._lock:
             if self._shared is not None:
                 self._arrays, self._shared = self._shared(), None
@@ -131,26 +170,31 @@ class Subscriber(Component):
 
     @property
     def version(self) -> int:
-        """The version of `.arrays`. It is 0 while they are no whole version."""
+        """The number of the version that was pulled last.
+
+        It is 0 while the arrays hold no complete version: before the first pull, while a pull
+        overwrites them, and after a pull that failed half-way.
+        """
         return self._version
 
     @property
     def meta(self) -> Any:
-        """What the publisher has given with `.version`."""
+        """The `meta` object that was published with `version`, or None while `version` is 0."""
         return self._meta() if self._version else None
 
     @property
     def latest_version(self) -> int:
+        """The number of the publisher's newest complete version. Reading it pulls nothing."""
         return block(self._group.latest()).number
 
     @property
     def restarts(self) -> int:
-        """How often it has moved on to a publisher's successor."""
+        """How many times the subscriber has moved on to a restarted publisher."""
         return self._restarts
 
     @property
     def skipped(self) -> list[Any]:
-        """The keys that only one side has, which `strict=False` leaves alone."""
+        """The keys that only the publisher or only `into` has, which `strict=False` skips."""
         return list(self._skipped)
 
     def pull(
@@ -162,15 +206,67 @@ class Subscriber(Component):
         load: Loader | None = None,
         verify: bool = False,
     ) -> int:
-        """Waits for a newer version, makes `.arrays` the newest, and returns its number.
+        """Waits for a newer version than the subscriber has, and loads the newest one.
 
-        With `version` it waits for that one, and raises `VersionGoneError` if there is a later one
-        and nobody has fetched it. `whole` is for arrays that other code has written: it copies all
-        of the newest version, and does not wait for a newer one. `verify` compares the arrays with
-        the version afterwards, copies again once, and then raises `TransferError`.
+        The arrays get exactly one complete version, bit for bit. Do not run a forward pass on
+        `into` during a pull. If a pull fails, either the arrays are unchanged or `version` is 0.
 
-        `load` gets the version in place of `.arrays`, as `Weights`: an iterator of keys and whole
-        arrays.
+        If the publisher uses `changed` or `delta`, a pull copies only what has changed since the
+        subscriber's version, which may be up to 16 versions old. It copies everything if PyTorch
+        has counted a write to one of the tensors, or if samples of an array differ from the version
+        afterwards. A write to a few elements can go unnoticed, so pass `whole=True` after one.
+
+        Args:
+            timeout: How many seconds to wait for the version. None waits without a limit, and 0
+                takes only a version that is there already.
+            version: The exact version to wait for, instead of the newest. If the subscriber has
+                that version already, the call returns at once.
+            whole: Whether to copy all of the newest version, without waiting for a newer one. Use
+                it to restore arrays that other code has written to.
+            load: A function that loads the version itself, such as a vLLM model's `load_weights`.
+                It is called with a `Weights`, an iterator of `(key, array)` pairs, and must finish
+                loading before it returns. The subscriber must have no `into`.
+            verify: Whether to compare all of the arrays with the version after copying it. If they
+                differ, the version is copied once more.
+
+        Returns:
+            The number of the version that the subscriber now has. With `reconnect=True`, the number
+            can fall when the trainer restarts.
+
+        Raises:
+            TimeoutError: No such version arrived in time.
+            VersionGoneError: A later version has replaced `version`, and no subscriber holds it
+                with `fetch`.
+            ShutDown: The publisher has closed, and has no newer version. With `reconnect=True`, the
+                call waits for a new publisher instead.
+            PeerLostError: The publisher has died, and left no newer version, or its host is silent.
+                With `reconnect=True`, the call waits for a new publisher instead.
+            ValueError: `into` no longer matches the published arrays, or two arrays that are tied
+                in `into` differ in this version. Nothing has been written.
+            TransferError: A copy failed, or `verify` still found a difference after the second
+                copy.
+            ClosedError: This subscriber is closed.
+
+        Example:
+            ```python
+            import numpy as np
+
+            import peerlane as pl
+
+            trained, served = {"w": np.zeros(4)}, {"w": np.empty(4)}
+            publisher = pl.publish(trained)
+            subscriber = pl.subscribe(publisher.handle, into=served)
+
+            trained["w"] += 1
+            publisher.update(meta={"step": 100})
+            assert subscriber.pull(timeout=60) == 2
+            assert served["w"][0] == 1 and subscriber.meta == {"step": 100}
+
+            try:
+                subscriber.pull(timeout=0)  # polls between two requests
+            except TimeoutError:
+                pass  # there is nothing newer
+            ```
         """
         return block(self._pull(timeout, PullOptions(version, whole, load, verify)))
 
@@ -184,20 +280,45 @@ class Subscriber(Component):
         load: Loader | None = None,
         verify: bool = False,
     ) -> int:
+        """This is the async version of `pull`.
+
+        If it is cancelled, either the arrays are unchanged or `version` is 0 until the next pull.
+        """
         return await suspend(self._pull(timeout, PullOptions(version, whole, load, verify)))
 
     def fetch(self, timeout: float | None = None, *, version: int | None = None) -> int:
-        """Waits as `pull` does, brings that version to this host, and returns its number.
+        """Brings a version to this host and holds it for a later `pull`, without loading it.
 
-        It holds the version until it has pulled it or a later one, or fetches another. Meanwhile
-        any subscriber can fetch or pull it by its number.
+        The arrays are not touched, so the model can go on serving. The subscriber holds the version
+        until it pulls that version or a later one, or fetches another. Meanwhile, any subscriber
+        can fetch or pull the version by its number, even after further updates.
+
+        Use `fetch` to switch all ranks of a worker to the same version. Call `n = fetch()` on one
+        rank and `fetch(version=n)` on the others. Once all have returned, call `pull(version=n)` on
+        every rank.
+
+        Args:
+            timeout: How many seconds to wait for the version. None waits without a limit.
+            version: The exact version to wait for. By default, the call waits for a newer version
+                than the subscriber has pulled, and takes the newest.
+
+        Returns:
+            The number of the fetched version.
+
+        Raises:
+            TimeoutError: No such version arrived in time.
+            VersionGoneError: A later version has replaced `version`, and no subscriber holds it.
+            ShutDown: The publisher has closed, as for `pull`.
+            PeerLostError: The publisher has died or is out of reach, as for `pull`.
         """
         return block(self._fetch(timeout, version))
 
     async def afetch(self, timeout: float | None = None, *, version: int | None = None) -> int:
+        """This is the async version of `fetch`. Cancelling it leaves the arrays unchanged."""
         return await suspend(self._fetch(timeout, version))
 
     def statistics(self) -> SubscriberStatistics:
+        """Returns this subscriber's counts of pulls and bytes."""
         counts = self._pulls, self._partial_pulls, self._bytes_moved, self._group.bytes_fetched
         return SubscriberStatistics(*counts)
 

@@ -37,9 +37,27 @@ class Loading:
 
 
 class Weights(Iterator[tuple[Any, Any]]):
-    """Iterates over the keys and whole arrays of one version. Each is valid until the next.
+    """Gives a model's own loader the arrays of one version, during `pull(load=...)`.
 
-    An engine that knows where their parts belong can have them copied there instead.
+    It is an iterator of `(key, array)` pairs, which is what vLLM's `load_weights` takes. Each array
+    is unsharded, and is valid until you take the next one. Do not write to it. A loader that needs
+    only parts of the arrays can call `copy_into` instead of iterating.
+
+    Example:
+        ```python
+        import numpy as np
+
+        import peerlane as pl
+
+        publisher, model = pl.publish({"w": np.ones((2, 3))}), {}
+
+        def load(weights):
+            for key, array in weights:
+                model[key] = array.T.copy()
+
+        pl.subscribe(publisher.handle).pull(load=load)
+        assert model["w"].shape == (3, 2)
+        ```
     """
 
     def __init__(self, loading: Loading, held: Held) -> None:
@@ -54,16 +72,29 @@ class Weights(Iterator[tuple[Any, Any]]):
 
     @property
     def types(self) -> Mapping[Any, tuple[DType, tuple[int, ...]]]:
-        """For each key, the NumPy type and the shape of its whole array."""
+        """A mapping from each key to the NumPy dtype and the shape of its unsharded array."""
         types = self._held.group.manifest.keys.types
         return {key: types[number] for key, number in self._loading.numbers.items()}
 
     def array(self, key: Any) -> Any:
-        """Returns one whole array."""
+        """Returns the unsharded array for one key, and joins its shards if necessary.
+
+        Raises:
+            KeyError: The version has no such key.
+        """
         return self._array(self._loading.numbers[key])
 
     def copy_into(self, into: Any) -> None:
-        """Fills what `subscribe` takes as `into`, with any of the keys, and reads nothing else."""
+        """Copies parts of the version into your arrays, and reads only the bytes that they need.
+
+        Args:
+            into: The arrays to fill, as for `peerlane.subscribe`. They may have any subset of the
+                keys, and may be `Shard`s.
+
+        Raises:
+            ValueError: A key is not in the version, or a shape or a dtype does not match.
+                Floating-point dtypes may differ if the subscriber has `cast=True`.
+        """
         pytree = (arrays := Arrays(into)).present()
         check_own_memory(arrays, pytree)
         target, snapshot = self._loading.target(pytree), self._held.snapshot()
