@@ -140,10 +140,30 @@ _Row = tuple[Sequence[object], dict[str, Any]]
 
 
 class FabricCollector(Collector):
-    """Reads a fabric's statistics at each scrape, and costs nothing in between.
+    """Exports a fabric's statistics as Prometheus metrics.
 
-    Pass it to a registry's `register`; it opens no port. Each metric's name starts with
-    `namespace`, which must differ between the collectors of one registry.
+    The metrics cover transfers, links, pools, queues, replicas, publishers and their subscribers.
+    The collector reads them at each scrape, and costs nothing in between. It opens no port, so
+    serve the registry yourself, for example with `prometheus_client.start_http_server`.
+
+    Args:
+        fabric: The fabric to report on.
+        namespace: The prefix of every metric's name. Each collector in a registry needs its own.
+
+    Raises:
+        TypeError: `fabric` is not a `Fabric`.
+        ValueError: `namespace` is not an ASCII identifier.
+
+    Example:
+        ```python
+        from prometheus_client import REGISTRY, generate_latest
+
+        import peerlane as pl
+        from peerlane.metrics import FabricCollector
+
+        REGISTRY.register(FabricCollector(pl.default_fabric()))
+        assert b"peerlane_transfer_bytes_total" in generate_latest()
+        ```
     """
 
     def __init__(self, fabric: Fabric, *, namespace: str = "peerlane") -> None:
@@ -160,10 +180,12 @@ class FabricCollector(Collector):
         return f"<FabricCollector of {self._namespace}_* for {self._fabric!r}>"
 
     def describe(self) -> Iterator[Metric]:
+        """Yields each metric without samples. A registry calls this to check for name clashes."""
         for subject in _SUBJECTS:
             yield from self._families(subject, [])
 
     def collect(self) -> Iterator[Metric]:
+        """Yields each metric with its present values. A registry calls this at each scrape."""
         transfers = self._fabric.scheduler.statistics()
         pools = self._fabric.buffers.pool_statistics()
         coherence = self._fabric.coherence.statistics()

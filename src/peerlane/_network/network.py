@@ -26,7 +26,28 @@ _was_forked = False  # from a process whose network was on
 
 
 class Network(Component):
-    """Keeps this process's network on. It is `fabric.network`."""
+    """A network connects this process to Peerlane's processes on other hosts, through NIXL.
+
+    Turn it on with `Fabric(network="eth0")` or `default_fabric(network="eth0")`, and find it as
+    `fabric.network`. A process has one network, which its fabrics share, and which ends when the
+    last of them is closed.
+
+    Use it on trusted networks only. NIXL has no authentication, so whoever reaches its port can
+    read and write all of the process's memory.
+
+    Args:
+        interface: The name of the network interface to listen on, such as `"eth0"`.
+        timeout: How many seconds another host may be silent before it counts as lost.
+        names: A directory that all hosts see, or a `torch.distributed.Store`, through which hosts
+            find each other's named publishers and queues.
+        logger: The logger to use instead of `peerlane.network`.
+
+    Raises:
+        ValueError: There is no such interface, `names` is not a directory, or the process's network
+            is already on with other settings.
+        DeviceError: NIXL is not installed, UCX cannot use the interface, or this process was forked
+            while its parent's network was on.
+    """
 
     _interface: str
     _timeout: float
@@ -77,6 +98,7 @@ class Network(Component):
 
     @property
     def interface(self) -> str:
+        """The name of the network interface on which this process listens."""
         return self._interface
 
     @property
@@ -86,7 +108,7 @@ class Network(Component):
 
     @property
     def transport(self) -> str:
-        """It is "RDMA" if UCX has opened an adapter, and else "TCP"."""
+        """The transport in use: `"RDMA"` if UCX has opened an adapter, and otherwise `"TCP"`."""
         return self._transport
 
     def _release(self) -> None:

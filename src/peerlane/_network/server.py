@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import inspect
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
@@ -80,6 +81,10 @@ class ServerSession:
                 remote_ref, service, arguments = message.body
                 state = self.states.setdefault(remote_ref, ReferenceState(self))
                 state.used_at = time.monotonic()
+                if not inspect.iscoroutinefunction(service):
+                    # As a task it might not begin before the client's next message cancels it.
+                    self._send(Kind.REPLY, message.number, (service(state, *arguments), None))
+                    return
                 answer = self._answer(message.number, state, service, arguments)
                 self._calls[message.number] = remote_ref, self.node.loop.create_task(answer)
             case Kind.CANCEL if message.number in self._calls:

@@ -16,21 +16,43 @@ from peerlane._runtime.component import Component, in_thread
 
 @dataclass(frozen=True)
 class P2PConnectionCapability:
-    """One direction of the link between two devices."""
+    """Describes one direction of the link between two devices, as a probe has found it."""
 
     direct: bool
     """Whether transfers use the link. If not, they are staged through host memory."""
     kind: str
-    """Between GPUs, as `nvidia-smi topo -m` writes it."""
+    """The kind of link, such as `"host memory"` or `"PCIe 4 x16"`.
+
+    Between two GPUs it is written as in `nvidia-smi topo -m`, such as `"NV2"` or `"SYS"`.
+    """
     gb_per_s: float
-    """The rate of the probe: one small copy. For a staged link, that of its slower hop."""
+    """The rate of the probe's one small copy, in GB/s. A staged link has its slower hop's rate."""
     verified: bool
-    """Whether a pattern has crossed the link intact in both directions."""
+    """Whether a test pattern has crossed the link intact in both directions."""
     reason: str
+    """An explanation of why the link is direct or staged, for people to read."""
 
 
 class P2PCapabilityDetector(Component):
-    """Probes each pair of devices on first use, and remembers the answer."""
+    """Finds out how two devices are connected, by sending a test pattern between them.
+
+    Most programs use `fabric.detector` instead of making a detector. Each pair is probed on first
+    use, and the answer is remembered. If the link between two GPUs fails its probe, transfers
+    between them are staged through host memory. Setting `PEERLANE_P2P=0` stages all transfers
+    between GPUs.
+
+    Args:
+        logger: The logger to use instead of `peerlane.topology`.
+
+    Example:
+        ```python
+        import peerlane as pl
+
+        with pl.Fabric() as fabric:
+            link = fabric.detector.capability(fabric.devices[0], fabric.devices[-1])
+            print(link.kind, link.direct, link.gb_per_s, link.reason)
+        ```
+    """
 
     def __init__(self, *, logger: logging.Logger | None = None) -> None:
         super().__init__(logger, "topology")
@@ -41,17 +63,31 @@ class P2PCapabilityDetector(Component):
         return f"<P2PCapabilityDetector, {len(self._known)} links known>"
 
     def capability(self, a: DeviceLike, b: DeviceLike) -> P2PConnectionCapability:
-        """The link from `a` to `b`. Asking touches no GPU that this process has not used."""
+        """Returns the link from device `a` to device `b`, and probes it if it is not yet known.
+
+        Asking does not initialize a GPU in this process: a GPU that the process has not used is
+        probed from a helper process, which can take seconds.
+
+        Raises:
+            UnknownDeviceError: There is no such device.
+            DeviceError: The probe failed on a link that staging cannot replace, such as the link
+                between a GPU and the host.
+        """
         pair = device(a), device(b)
         return self.capabilities([pair])[pair]
 
     async def acapability(self, a: DeviceLike, b: DeviceLike) -> P2PConnectionCapability:
+        """This is the async version of `capability`. If it is cancelled, the probe goes on."""
         return await in_thread(self.capability, device(a), device(b))
 
     def matrix(
         self, devices: Iterable[DeviceLike]
     ) -> dict[str, dict[str, P2PConnectionCapability]]:
-        """Every link among `devices`, as `{source id: {target id: capability}}`."""
+        """Returns every link among `devices`, as `{source id: {target id: capability}}`.
+
+        Call it at start-up to keep the probes out of the first transfers. It raises what
+        `capability` does.
+        """
         ends = list(map(device, devices))
         known = self.capabilities(itertools.product(ends, ends))
         return {a.id: {b.id: known[a, b] for b in ends} for a in ends}
@@ -59,10 +95,15 @@ class P2PCapabilityDetector(Component):
     async def amatrix(
         self, devices: Iterable[DeviceLike]
     ) -> dict[str, dict[str, P2PConnectionCapability]]:
+        """This is the async version of `matrix`. If it is cancelled, the probes go on."""
         return await in_thread(self.matrix, list(map(device, devices)))
 
     def connect(self, a: DeviceLike, b: DeviceLike) -> P2PConnectionCapability:
-        """Like `capability`, and it makes both devices and a direct link ready for use."""
+        """Makes both devices, and a direct link between them, ready for use in this process.
+
+        Transfers do this by themselves on first use. It returns and raises what `capability` does.
+        If the direct link cannot be enabled, the result says that it is staged.
+        """
         source, target = device(a), device(b)
         self._check_open()
         if not self._is_connected(source, target):
@@ -80,6 +121,7 @@ class P2PCapabilityDetector(Component):
         return self._known[source, target]
 
     async def aconnect(self, a: DeviceLike, b: DeviceLike) -> P2PConnectionCapability:
+        """This is the async version of `connect`. If it is cancelled, the work goes on."""
         ends = device(a), device(b)
         if self._is_connected(*ends):
             return self.connect(*ends)
@@ -89,7 +131,10 @@ class P2PCapabilityDetector(Component):
         return (source, target) in self._connected
 
     def capabilities(self, pairs: Iterable[Pair]) -> dict[Pair, P2PConnectionCapability]:
-        """Probes all that are unknown in one go."""
+        """Returns a dict with the link for each `(source, target)` pair of `Device` objects.
+
+        The pairs that are not yet known are probed together. It raises what `capability` does.
+        """
         self._check_open()
         pairs = list(pairs)
         unknown = {frozenset(pair): pair for pair in pairs if pair not in self._known}

@@ -127,7 +127,7 @@ async def ending(state: ReferenceState) -> Exception | None:
     return progress.Progress(state.thing.slots).ending()
 
 
-async def note(state: ReferenceState, position: Position) -> None:
+def note(state: ReferenceState, position: Position) -> None:
     follower: _Follower = state.thing
     follower.position, generations = position, follower.hosts.generations
     generations[position.host] = max(generations[position.host], position.generation)

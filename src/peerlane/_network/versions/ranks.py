@@ -23,7 +23,6 @@ from peerlane._sharing.hosts import Address
 from peerlane._sharing.offers import Ticket
 from peerlane._versions import roster
 from peerlane._versions.ranks import Place, PublisherHandle, Ranks, given_twice
-from peerlane._versions.roster import SubscriberInfo
 from peerlane._versions.slot import RemoteSlot, Slot, Status
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ class _News(NamedTuple):
     serial: int
     reports: dict[int, _Report]
     """Those that have changed since the serial that the member has."""
-    subscribers: list[SubscriberInfo] | None
+    subscribers: roster.Roster | None
     """Likewise."""
 
 
@@ -67,7 +66,7 @@ class Hub:
         self._reports = {
             0: (1, _Report(self._host, ranks.own.status(), True))
         }  # with their serials
-        self._subscribers = 0, list[SubscriberInfo]()
+        self._subscribers = 0, roster.Roster([], [])
         self.serial, self._change = 1, asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
 
@@ -132,7 +131,7 @@ class Hub:
                 for rank, joined in self._joined.items():
                     report = self._reports[rank][1]
                     self.hear(rank, report._replace(is_heard=not joined.silence.is_long))
-                if (subscribers := roster.listed(own)) != self._subscribers[1]:
+                if (subscribers := roster.read(own)) != self._subscribers[1]:
                     self._subscribers = self._advance(), subscribers
                 await suspend(once(change))
 
@@ -219,7 +218,7 @@ class Member:
             if host != self._handle.ticket.host and (slot := self._ranks.remote_slot(rank)):
                 slot.update(status, is_heard)
         if news.subscribers is not None and isinstance(first := self._ranks.slots[0], RemoteSlot):
-            first.subscribers = news.subscribers
+            first.roster = news.subscribers
             first.update(first.status(), first.has_publisher())
         return news.serial
 
