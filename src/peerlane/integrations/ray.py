@@ -4,8 +4,8 @@ import importlib
 import logging
 import math
 import time
-from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar, Unpack
 
 from peerlane import _fabric
 from peerlane._channels.endpoint import Endpoint
@@ -18,7 +18,7 @@ from peerlane._native import Role
 from peerlane._network import interfaces
 from peerlane._queues.backend import Backend, Forwarding, Loan
 from peerlane._queues.local import LocalQueue
-from peerlane._queues.queue import P2PMessageQueue, backend_of
+from peerlane._queues.queue import Message, P2PMessageQueue, backend_of
 from peerlane._runtime.component import Component
 from peerlane._runtime.waiting import (
     SIGNAL_SECONDS,
@@ -30,7 +30,15 @@ from peerlane._runtime.waiting import (
     suspend,
 )
 from peerlane._versions.ranks import PublisherHandle
-from peerlane._versions.subscriber import SubscribeOptions, Subscriber, fetching, following, pulling
+from peerlane._versions.subscriber import (
+    PullKeywords,
+    SubscribeKeywords,
+    SubscribeOptions,
+    Subscriber,
+    fetching,
+    following,
+    pulling,
+)
 
 try:
     ray = importlib.import_module("ray")
@@ -45,11 +53,25 @@ _Result = TypeVar("_Result")
 def default_fabric(
     network: bool | str | None = None, network_timeout: float = 10.0, names: Any = None
 ) -> Fabric:
-    """Returns `peerlane.default_fabric()`, the process's one fabric.
+    """Returns the process's `peerlane.default_fabric()`, and can turn on its network for Ray.
 
-    `network` is an interface, True for the one with Ray's node address, or False. None is what an
-    earlier call has said, and else False. Trusted networks only: NIXL has no authentication, so
-    whoever reaches its port can read and write the whole process.
+    On several nodes, every actor and task has to turn the network on before it makes or uses a
+    handle. Do that on trusted networks only. NIXL has no authentication, so whoever reaches its
+    port can read and write all of the process's memory.
+
+    Args:
+        network: True for the interface that has Ray's address for this node, the name of an
+            interface, or False for no network. None keeps what an earlier call has chosen, and
+            otherwise means False.
+        network_timeout: How many seconds another host may be silent before it counts as lost. It
+            applies only in the call that turns the network on.
+        names: A directory that all hosts see, or a `torch.distributed.Store`, as for
+            `peerlane.Fabric`.
+
+    Raises:
+        ValueError: `network` is True before `ray.init()`, there is no such interface, or the
+            network is already on with another setting.
+        DeviceError: NIXL is not installed, or cannot use the interface.
     """
     if not isinstance(network, bool | str | None):
         raise TypeError(f"network must be an interface's name, a bool or None, not {network!r}")
@@ -96,7 +118,7 @@ class _Follower(Component):
 
     @property
     def restarts(self) -> int:
-        """How often it has moved on to a successor."""
+        """How many times the actor has returned a new object in place of a lost one."""
         return self._restarts
 
     def _identify(self, answer: Any) -> object:
@@ -185,9 +207,43 @@ class _Follower(Component):
 
 
 class ActorSubscriber(_Follower):
-    """Follows the publisher that an actor's `method` returns, and after a restart its successor.
+    """Subscribes to the publisher of a Ray actor, and follows the actor through restarts.
 
-    It connects at its first pull or fetch. `into`, `device` and `options` are those of `subscribe`.
+    A publisher's handle dies with its process, so this class takes the actor's method instead. It
+    calls the method at the first `pull` or `fetch`, and again whenever the publisher is lost. The
+    actor must be free to answer: if it has long calls, give it `max_concurrency`.
+
+    Args:
+        method: The actor's method that returns its `Publisher`, not called: `trainer.weights`.
+        into: The arrays to update, as for `peerlane.subscribe`.
+        device: The device for the subscriber's own copy, as for `peerlane.subscribe`.
+        logger: The logger to use instead of `peerlane.ray`.
+        **options: `rename`, `strict`, `cast`, `wait` and `label`, as for `peerlane.subscribe`.
+            `reconnect` has no effect.
+
+    Raises:
+        TypeError: `method` is not a method of a Ray actor.
+
+    Example:
+        ```python
+        import numpy as np
+        import ray
+
+        import peerlane as pl
+        from peerlane.integrations.ray import ActorSubscriber
+
+        @ray.remote(max_restarts=-1, max_concurrency=2)
+        class Trainer:
+            def __init__(self):
+                self.publisher = pl.publish({"w": np.ones(4)})
+
+            def weights(self):
+                return self.publisher
+
+        trainer, model = Trainer.remote(), {"w": np.zeros(4)}
+        subscriber = ActorSubscriber(trainer.weights, into=model)
+        assert subscriber.pull() == 1 and model["w"][0] == 1
+        ```
     """
 
     _LOSSES = *_Follower._LOSSES, ShutDown  # noqa: SLF001
@@ -199,7 +255,7 @@ class ActorSubscriber(_Follower):
         device: DeviceLike | None = None,
         *,
         logger: logging.Logger | None = None,
-        **options: Any,
+        **options: Unpack[SubscribeKeywords],
     ) -> None:
         super().__init__(method, logger)
         self._into, self._device = into, device
@@ -209,38 +265,62 @@ class ActorSubscriber(_Follower):
 
     @property
     def arrays(self) -> Any:
+        """The arrays that hold the pulled version, as for `Subscriber.arrays`."""
         return self._subscriber.arrays if self._subscriber else self._into
 
     @property
     def version(self) -> int:
-        """The version of `.arrays`. A successor counts anew."""
+        """The number of the pulled version, or 0. It can fall after the actor has restarted."""
         return self._subscriber.version if self._subscriber else 0
 
     @property
     def meta(self) -> Any:
+        """The `meta` object that was published with `version`, or None while `version` is 0."""
         return self._subscriber.meta if self._subscriber else None
 
     @property
     def skipped(self) -> list[Any]:
+        """The keys that only the publisher or only `into` has, which `strict=False` skips."""
         return self._subscriber.skipped if self._subscriber else []
 
-    def pull(self, timeout: float | None = None, **options: Any) -> int:
-        """Pulls as a `Subscriber` does. Raises `PeerLostError` if the actor answers too late."""
+    def pull(self, timeout: float | None = None, **options: Unpack[PullKeywords]) -> int:
+        """Pulls a version as `Subscriber.pull` does, from the actor's present publisher.
+
+        Args:
+            timeout: How many seconds to wait for the actor and the version together. None waits
+                without a limit.
+            **options: `version`, `whole`, `load` and `verify`, as for `Subscriber.pull`.
+
+        Returns:
+            The number of the version that the subscriber now has.
+
+        Raises:
+            TimeoutError: The actor has answered, but no such version arrived in time.
+            PeerLostError: The actor did not answer in time, in which case the next call goes on
+                waiting. It is also raised if Ray will not restart the actor, or if the actor
+                returns the same publisher that was lost.
+            ShutDown: The publisher has closed, and the actor has no new one.
+        """
         return block(self._use(pulling, timeout, options))
 
     @on_callers_streams
-    async def apull(self, timeout: float | None = None, **options: Any) -> int:
+    async def apull(self, timeout: float | None = None, **options: Unpack[PullKeywords]) -> int:
+        """This is the async version of `pull`. It is cancelled as `Subscriber.apull` is."""
         return await suspend(self._use(pulling, timeout, options))
 
     def fetch(self, timeout: float | None = None, *, version: int | None = None) -> int:
-        """Fetches as a `Subscriber` does."""
+        """Holds a version for a later `pull`, as `Subscriber.fetch` does, and returns its number.
+
+        It waits for the actor, and raises, as `pull` does.
+        """
         return block(self._use(fetching, timeout, {"version": version}))
 
     async def afetch(self, timeout: float | None = None, *, version: int | None = None) -> int:
+        """This is the async version of `fetch`. Cancelling it leaves the arrays unchanged."""
         return await suspend(self._use(fetching, timeout, {"version": version}))
 
     def _use(
-        self, action: Callable[..., Steps[int]], timeout: float | None, options: dict[str, Any]
+        self, action: Callable[..., Steps[int]], timeout: float | None, options: Mapping[str, Any]
     ) -> Steps[int]:
         deadline = deadline_after(timeout)
 
@@ -273,11 +353,23 @@ class ActorSubscriber(_Follower):
             self._subscriber.close()
 
 
-class ActorQueue(P2PMessageQueue):
-    """The queue that an actor's `method` returns, and after a restart its successor.
+class ActorQueue(P2PMessageQueue[Message]):
+    """Uses the queue of a Ray actor, and follows the actor through restarts.
 
-    It connects at its first use. The messages in a dead actor's queue may be lost. Calls raise
-    `PeerLostError` if the actor does not answer within `timeout`.
+    It has all the methods of a `P2PMessageQueue`, and can be pickled. It calls the actor's method
+    at its first use, and again whenever the queue is lost. The actor must be free to answer: if it
+    has long calls, give it `max_concurrency`.
+
+    A call raises `PeerLostError` if the actor does not answer within the call's `timeout`, or if
+    Ray will not restart the actor. Messages that were in a dead actor's queue may be lost. A reader
+    or a stream stays with the queue on which it began.
+
+    Args:
+        method: The actor's method that returns its queue, not called: `trainer.rollouts`.
+        logger: The logger to use instead of `peerlane.ray`.
+
+    Raises:
+        TypeError: `method` is not a method of a Ray actor.
     """
 
     def __init__(self, method: Any, *, logger: logging.Logger | None = None) -> None:
@@ -289,7 +381,7 @@ class ActorQueue(P2PMessageQueue):
 
     @property
     def restarts(self) -> int:
-        """How often it has moved on to a successor."""
+        """How many times the actor has returned a new queue in place of a lost one."""
         return self._follower.restarts
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:  # type: ignore[override]

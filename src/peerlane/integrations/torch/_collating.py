@@ -14,10 +14,37 @@ from peerlane._queues.drop_in import Queue, lend
 
 
 def collate(batch: Any) -> Any:
-    """Gives what `torch.utils.data.default_collate` gives.
+    """Collates samples as `torch.utils.data.default_collate` does, but without a further copy.
 
-    In a worker of a `DataLoader` with `multiprocessing_context=peerlane.get_context()`, tensors are
-    stacked in memory that is reused from batch to batch, and reach the main process uncopied.
+    In a worker of a `DataLoader` with `multiprocessing_context=peerlane.get_context()`, it stacks
+    tensors directly in the queue's shared memory, which is reused from batch to batch. Anywhere
+    else, it calls `default_collate`. It also leaves to PyTorch the samples that are subclasses of
+    `Tensor`, are on a GPU, require a gradient or differ in dtype.
+
+    It honours the types that you have added to `default_collate_fn_map`. Your own `collate_fn` can
+    call it, and change the result in place.
+
+    Args:
+        batch: The list of samples.
+
+    Returns:
+        The same batch that `default_collate` returns.
+
+    Example:
+        ```python
+        import torch
+        from torch.utils.data import DataLoader, TensorDataset
+
+        import peerlane as pl
+        from peerlane.integrations.torch import collate
+
+        data, context = TensorDataset(torch.rand(256, 3, 32, 32)), pl.get_context("fork")
+        loader = DataLoader(
+            data, 64, num_workers=1, multiprocessing_context=context, collate_fn=collate
+        )
+        for (images,) in loader:
+            assert images.shape == (64, 3, 32, 32)
+        ```
     """
     rules, outbox = standard.default_collate_fn_map, _outbox()
     if outbox is None or rules[torch.Tensor] is not standard.collate_tensor_fn:

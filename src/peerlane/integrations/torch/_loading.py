@@ -67,18 +67,51 @@ def load(
     strict: bool = True,
     fabric: Fabric | None = None,
 ) -> Any:
-    """Returns the tensors of a checkpoint by name. On their way they take a few MiB of host memory.
+    """Loads a safetensors checkpoint straight onto devices, or into a model.
+
+    The file is read directly into the tensors. For a GPU it passes through a few MiB of pinned
+    memory, whatever its size. The tensors do not depend on the file afterwards.
 
     Args:
-        file: A safetensors file, or a model's folder or `model.safetensors.index.json`.
-        device: One device; or a dict from the names of modules or tensors to devices, in which `""`
-            stands for the rest; or a list of devices, which gives a list of copies, read once.
-        dtype: The type that floating-point tensors of 16 bits or more are cast to.
-        into: What to fill and return instead, as for `peerlane.subscribe`. Only the bytes that it
-            needs are read. Each of its arrays has the file's type, or `dtype`.
-        rename: With `into`, as for `peerlane.subscribe`.
-        strict: With `into`, as for `peerlane.subscribe`.
-        fabric: The fabric that allocates and copies.
+        file: A safetensors file, a model's directory, or its `model.safetensors.index.json`.
+        device: Where to put the tensors. As in PyTorch, a bare number means a GPU. A dict from the
+            names of modules or tensors to devices splits the model, and its key `""` stands for all
+            the rest. A list of devices gives a copy on each, from one read of the file.
+        dtype: The dtype that floating-point tensors of 16 bits or more are cast to.
+        into: A module or a pytree to fill instead, as for `peerlane.subscribe`. It may have
+            `DTensor`s and `Shard`s, and only the bytes that it needs are read. Each of its arrays
+            must have the file's dtype, or `dtype`.
+        rename: With `into`, a function from a name in the file to the key in `into`, or to None to
+            skip that tensor.
+        strict: With `into`, whether the file and `into` must have the same keys.
+        fabric: The fabric that allocates and copies, as for `to`.
+
+    Returns:
+        A dict of tensors by name, or a list of such dicts if `device` is a list. With `into`, it
+        returns `into`.
+
+    Raises:
+        BadFileError: The file is damaged, or is not a safetensors file. The message names the
+            cause, such as a truncated download or a Git LFS pointer.
+        OSError: The file cannot be opened.
+        ValueError: `into` does not match the file, both `into` and `device` are given, or a dict of
+            devices leaves a tensor out.
+        OutOfMemoryError: A device has no room for the tensors.
+
+    Example:
+        ```python
+        import safetensors.torch
+        import torch
+
+        from peerlane.integrations.torch import load
+
+        model = torch.nn.Linear(8, 8)
+        safetensors.torch.save_file(model.state_dict(), "model.safetensors")
+
+        state = load("model.safetensors", "cpu", dtype=torch.bfloat16)
+        assert state["weight"].dtype == torch.bfloat16
+        load("model.safetensors", into=model)
+        ```
     """
     return block(_load(Path(file), device, into, _rules(rename, strict, dtype), Allocator(fabric)))
 
@@ -94,6 +127,10 @@ async def aload(
     strict: bool = True,
     fabric: Fabric | None = None,
 ) -> Any:
+    """This is the async version of `load`.
+
+    Cancelling it cancels the reads, and may leave `into` partly filled.
+    """
     rules = _rules(rename, strict, dtype)
     return await suspend(_load(Path(file), device, into, rules, Allocator(fabric)))
 

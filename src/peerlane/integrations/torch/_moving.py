@@ -18,7 +18,7 @@ from peerlane._devices.callers import Caller, in_thread, on_callers_streams
 from peerlane._devices.device import Device
 from peerlane._fabric import Fabric
 from peerlane._native import View
-from peerlane._transfer.strategy import Priority
+from peerlane._transfer.strategy import Priority, PriorityLike
 from peerlane._transfer.transfer import cancelling
 from peerlane.integrations.torch._tensors import (
     Allocator,
@@ -34,13 +34,46 @@ def to(
     nest: Any,
     device: DeviceLike,
     *,
-    priority: Priority | str = "normal",
+    priority: PriorityLike = "normal",
     fabric: Fabric | None = None,
     dataclasses: bool = False,
 ) -> Any:
-    """The same dicts, lists and tuples, with a tensor on `device` for each array in them.
+    """Copies all arrays in a batch or a state dict to a device, as one transfer.
 
-    Each is a copy, outside autograd. Tied weights stay tied. `dataclasses` enters those too.
+    It returns when the copy has finished. Each array becomes a plain tensor outside autograd, and
+    is a copy even if it was on that device already. Tied weights stay tied, and channels-last
+    tensors keep their layout.
+
+    Args:
+        nest: A pytree: nested dicts, lists and tuples. Its tensors, `P2PBuffer`s, and NumPy, CuPy
+            and JAX arrays are copied, if PyTorch has their dtype. Other leaves are passed through.
+        device: The target device. As in PyTorch, a bare number means a GPU.
+        priority: The transfer's `Priority`, or its name, such as `"high"`.
+        fabric: The fabric whose pools hold the results. By default, tensors on a GPU are in
+            PyTorch's own memory, and tensors on the host are in a pool of this module's
+            `default_fabric()`. A tensor in a pool cannot be resized.
+        dataclasses: Whether to copy the fields of dataclasses too. Otherwise a dataclass is passed
+            through, with a warning if it holds a tensor on another device.
+
+    Returns:
+        A pytree with the same structure and types of containers. On a GPU that this build of
+        PyTorch cannot use, its leaves are `P2PBuffer`s.
+
+    Raises:
+        UnknownDeviceError: There is no such device.
+        OutOfMemoryError: The device has no room for the tensors.
+        TransferError: The copy failed.
+
+    Example:
+        ```python
+        import torch
+
+        from peerlane.integrations.torch import to
+
+        device = "cuda:0" if torch.cuda.is_available() else "cpu"
+        batch = to({"tokens": torch.ones(2, 16), "names": ["a", "b"]}, device, priority="high")
+        assert batch["tokens"].shape == (2, 16) and batch["names"] == ["a", "b"]
+        ```
     """
     move = _Move(nest, device_of(device), Allocator(fabric), dataclasses)
     move.start(priority)
@@ -52,20 +85,47 @@ async def ato(
     nest: Any,
     device: DeviceLike,
     *,
-    priority: Priority | str = "normal",
+    priority: PriorityLike = "normal",
     fabric: Fabric | None = None,
     dataclasses: bool = False,
 ) -> Any:
+    """This is the async version of `to`. Cancelling it cancels the transfer."""
     move = await in_thread(_Move, nest, device_of(device), Allocator(fabric), dataclasses)
     move.start(priority)
     return await move.afinish()
 
 
 class prefetch:  # noqa: N801  (it is used as `enumerate` is)
-    """Gives `to(batch, device)` for each batch of `loader`, in `for` or `async for`.
+    """Iterates over a loader's batches on a device, and copies the next while you use this one.
 
-    While one batch is in use, the next is on its way. It has a length, and can be iterated again,
-    if `loader` has and can.
+    Use it in `for` or `async for`. Each batch is moved as by `to`. The loader runs one batch ahead,
+    and may reuse its memory. If the loader raises, you first get the batches that it has made.
+    Copies from pageable memory overlap with compute too, so leave `pin_memory` off. The object has
+    a length if `loader` has one, and can be iterated again if `loader` can.
+
+    Args:
+        loader: Any iterable of batches, such as a `DataLoader`.
+        device: The target device. As in PyTorch, a bare number means a GPU.
+        priority: The `Priority` of the transfers, or its name.
+        fabric: The fabric whose pools hold the batches, as for `to`.
+        dataclasses: Whether to copy the fields of dataclasses too, as for `to`.
+
+    Raises:
+        TypeError: `loader` is not iterable.
+        UnknownDeviceError: There is no such device.
+
+    Example:
+        ```python
+        import torch
+        from torch.utils.data import DataLoader, TensorDataset
+
+        from peerlane.integrations.torch import prefetch
+
+        device = "cuda:0" if torch.cuda.is_available() else "cpu"
+        loader = DataLoader(TensorDataset(torch.rand(256, 8), torch.arange(256)), 64)
+        for features, labels in prefetch(loader, device):
+            print(features.mean(), labels[0])
+        ```
     """
 
     def __init__(
@@ -73,13 +133,16 @@ class prefetch:  # noqa: N801  (it is used as `enumerate` is)
         loader: Iterable[Any],
         device: DeviceLike,
         *,
-        priority: Priority | str = "normal",
+        priority: PriorityLike = "normal",
         fabric: Fabric | None = None,
         dataclasses: bool = False,
     ) -> None:
         if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
             raise TypeError(f"loader must be an iterable of batches, not a {type(loader).__name__}")
-        self.loader, self.device = loader, device_of(device)
+        self.loader = loader
+        """The iterable that the batches come from."""
+        self.device = device_of(device)
+        """The device that the batches are copied to."""
         self._priority = member(Priority, "priority", priority)
         self._allocator, self._dataclasses = Allocator(fabric), dataclasses
 
@@ -159,7 +222,7 @@ class _Move:
                 _warn_of_tensors_in(leaf, device)
         self._targets = allocator.allocate(device, self._sources)
 
-    def start(self, priority: Priority | str) -> None:
+    def start(self, priority: PriorityLike) -> None:
         sources = [
             P2PBuffer(views.dense(view, view.dtype, view.shape) if _is_permuted(view) else view)
             for view in self._sources

@@ -26,7 +26,13 @@ DeviceLike: TypeAlias = registry.DeviceLike | int
 
 
 def default_fabric() -> Fabric:
-    """The fabric of the calls that are given none. Closing it frees its cache, and starts anew."""
+    """Returns the fabric that `to`, `prefetch` and `load` use when they are given none.
+
+    It is not the same fabric as `peerlane.default_fabric()`. Its pools keep the host memory of
+    dropped tensors for reuse. To give that memory back, call
+    `default_fabric().pool("cpu").cleanup()`, or close the fabric, after which the next call makes a
+    new one.
+    """
     if _shared_fabric().closed:
         _shared_fabric.cache_clear()
     return _shared_fabric()

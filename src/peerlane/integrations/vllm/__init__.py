@@ -37,7 +37,11 @@ _ENGINES = {
 
 
 def register() -> None:
-    """Enters the back end's name with vLLM, which calls this by itself."""
+    """Registers the weight-transfer backend `"peerlane"` with vLLM.
+
+    vLLM calls this when it loads its plug-ins, so you do not need to. It does nothing if the
+    backend is registered already, or if vLLM is missing or has no such registry.
+    """
     for factory, engine in _ENGINES.items():
         # It may be entered already, or this vLLM may be of a version with other factories.
         with contextlib.suppress(ImportError, AttributeError, TypeError, ValueError):

@@ -15,22 +15,38 @@ from vllm.v1.kv_offload.pointer_utils import iter_pointer_groups
 from peerlane._arrays.buffer import P2PBuffer, wrap
 from peerlane._devices.host import host_near
 from peerlane._fabric import Fabric
+from peerlane._transfer.strategy import PriorityLike
 from peerlane._transfer.transfer import Transfer
 
 _LOGGER = logging.getLogger("peerlane.vllm")
 
 
 class PeerlaneOffloadingSpec(CPUOffloadingSpec):
-    """Moves the blocks that vLLM's own manager chooses, and takes that one's settings.
+    """Offloads vLLM's KV blocks to host memory or to a file, through Peerlane's transfers.
 
-    With `path`, a folder, the cache is a file there, and may be larger than memory.
+    You do not make one yourself. Choose it in the `kv_connector_extra_config` of vLLM's
+    `OffloadingConnector`, with these settings:
+
+    - `"spec_module_path"` is `"peerlane.integrations.vllm"`.
+    - `"spec_name"` is `"PeerlaneOffloadingSpec"`.
+    - `"cpu_bytes_to_use"` is the size of the cache, for all workers together.
+    - `"path"` is optional. It names a directory in which the cache is kept as a file, which may be
+      larger than memory. The file has no name, so nothing is left if the engine is killed.
+
+    vLLM still chooses which blocks to offload, by its own settings. Peerlane stores blocks at
+    background priority, and lets loads overtake the stores. Each worker has its own cache.
+
+    Args:
+        config: The offloading configuration, which vLLM passes.
     """
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.async_init = False
+        """This is always False, because the cache is allocated when the engine starts."""
 
     def get_worker(self, kv_caches: Any) -> "_Worker":
+        """Allocates a worker's cache, and returns the object that moves its blocks for vLLM."""
         blocks, folder = self.num_chunks * self.blocks_per_chunk, self.extra_config.get("path")
         return _Worker(kv_caches, blocks, self.blocks_per_chunk, folder)
 
@@ -73,7 +89,7 @@ class _Worker(base.OffloadingWorker):
     def submit_load(
         self, job_id: int, src_spec: Any, device_ptrs: Any, expedited: bool = False
     ) -> bool:
-        priority = "critical" if expedited else "high"
+        priority: PriorityLike = "critical" if expedited else "high"
         return self._submit(job_id, device_ptrs, src_spec, priority, is_store=False)
 
     def get_finished(self) -> list[Any]:
@@ -98,7 +114,9 @@ class _Worker(base.OffloadingWorker):
             path = f"/proc/self/fd/{file.fileno()}"
             return self._fabric.pool(host).allocate_memory_mapped(nbytes, path)
 
-    def _submit(self, number: int, pointers: Any, spec: Any, priority: str, is_store: bool) -> bool:
+    def _submit(
+        self, number: int, pointers: Any, spec: Any, priority: PriorityLike, is_store: bool
+    ) -> bool:
         job = self._jobs[number] = _Job([], int(pointers.sizes.sum()), time.monotonic())
         chunks, per_chunk = spec.block_ids.astype(np.int64), self._blocks_per_chunk
         for group in iter_pointer_groups(pointers, per_chunk):

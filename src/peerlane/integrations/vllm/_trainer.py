@@ -19,38 +19,65 @@ from peerlane.integrations.torch._together import gather
 
 @dataclass
 class PeerlaneTrainerInitInfo(base.TrainerInitInfo):
-    """Chooses Peerlane in `WeightTransferTrainerFactory.trainer_init`. It needs only `rank`."""
+    """Holds the settings that choose Peerlane in `WeightTransferTrainerFactory.trainer_init`.
+
+    Only `rank`, which is this process's rank in the trainer, is required:
+    `PeerlaneTrainerInitInfo(rank=rank)`.
+    """
 
     backend: ClassVar[str] = "peerlane"
+    """The name of the backend, by which vLLM's factory chooses the engine."""
 
     name: str | None = None
-    """What further engines find the weights by. The default is a new one."""
+    """The publisher's name, which further engines can subscribe to. The default is a random one."""
     ranks: int | None = None
-    """The default is the number in `torch.distributed`, or else 1."""
+    """The number of the trainer's ranks. The default is `torch.distributed`'s world size, or 1."""
     dtype: torch.dtype | None = None
-    """As for `peerlane.publish`."""
+    """The dtype that floating-point weights are cast to, as for `peerlane.publish`."""
     timeout: float | None = 300.0
-    """How long an engine waits for the slowest rank."""
+    """How many seconds the engines and the ranks wait for the slowest rank. None has no limit."""
     network: str | None = None
-    """With `names`, the interface by which ranks and engines on several hosts reach each other."""
+    """The interface over which ranks and engines on several hosts connect. It needs `names`."""
     names: str | None = None
-    """A folder that all those hosts see."""
+    """A directory that all of those hosts see, through which they find each other."""
 
 
 class PeerlaneTrainerWeightTransferEngine(
     base.TrainerWeightTransferEngine[PeerlaneTrainerInitInfo]
 ):
-    """Publishes a `WeightSource`, and has the engines behind a client take each version."""
+    """Sends a trainer's weights to vLLM engines, behind vLLM's own interface for trainers.
+
+    Get one by passing a `PeerlaneTrainerInitInfo` to vLLM's
+    `WeightTransferTrainerFactory.trainer_init`, and call `send_weights` after each training step.
+    It suits code that already drives vLLM's other backends this way. Other trainers can call
+    `peerlane.publish`, which does not need vLLM.
+    """
 
     init_info_cls = PeerlaneTrainerInitInfo
+    """The class of this backend's settings."""
 
     publisher: Publisher
+    """This rank's publisher, which can list the engines' workers and their versions."""
     _timeout: float | None
 
     @classmethod
     def trainer_init(
         cls, init_info: PeerlaneTrainerInitInfo, *, client: Any, source: Any = None
     ) -> Self:
+        """Publishes the weights, and has the engines subscribe. Every rank calls it.
+
+        Args:
+            init_info: The settings, with this process's rank.
+            client: vLLM's client for the engines to update.
+            source: The vLLM `WeightSource` to publish, such as `ModuleSource(model)`.
+
+        Returns:
+            The object on which to call `send_weights`.
+
+        Raises:
+            ValueError: `source` is missing, or the trainer has only some of `torch.distributed`'s
+                ranks and no `name`.
+        """
         if source is None:
             raise ValueError("the back end 'peerlane' needs source=, such as ModuleSource(model)")
         rank, everyone = init_info.rank, dist.get_world_size() if dist.is_initialized() else 1
@@ -68,6 +95,11 @@ class PeerlaneTrainerWeightTransferEngine(
         return made
 
     def send_weights(self) -> None:
+        """Publishes the present weights as a new version, and has the engines load it.
+
+        Every rank calls it. The sending rank returns once the engines have the version, and raises
+        their errors. Any rank can raise what `Publisher.update` does.
+        """
         version = self.publisher.update(timeout=self._timeout)
         if self.is_sender:
             self.client.start_weight_update()
@@ -75,6 +107,7 @@ class PeerlaneTrainerWeightTransferEngine(
             self.client.finish_weight_update()
 
     def shutdown(self) -> None:
+        """Closes the publisher. The engines keep the weights that they have."""
         self.publisher.close()
 
 

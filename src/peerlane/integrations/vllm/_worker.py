@@ -25,6 +25,8 @@ _Result = TypeVar("_Result")
 
 @dataclass
 class InitInfo(base.WeightTransferInitInfo):
+    """Holds the `init_info` of `init_weight_transfer_engine`."""
+
     name: str
     wait: float | None = 60.0
     label: str = "vllm"
@@ -34,19 +36,31 @@ class InitInfo(base.WeightTransferInitInfo):
 
 @dataclass
 class UpdateInfo(base.WeightTransferUpdateInfo):
+    """Holds the `update_info` of `update_weights`."""
+
     version: int | None = None
     timeout: float | None = 60.0
 
 
 class PeerlaneWeightTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
-    """Has each worker read its own parts of a version, straight into its parameters.
+    """Loads published versions into one of vLLM's workers.
 
-    `update_weights` does all the work, and touches the model only once every worker holds the
-    version. So the model is whole after it, even if the trainer has died.
+    You do not make one yourself. vLLM makes one in each worker if it is given
+    `weight_transfer_config={"backend": "peerlane"}`, and calls these methods from its own
+    `init_weight_transfer_engine`, `start_weight_update`, `update_weights` and
+    `finish_weight_update`.
+
+    Each worker reads only its own parts of a version, straight into its parameters. No worker
+    touches the model until every worker holds the version, so the model stays consistent even if
+    the trainer dies.
     """
 
-    init_info_cls, update_info_cls = InitInfo, UpdateInfo
+    init_info_cls = InitInfo
+    """The class into which vLLM parses `init_info`. See `init_transfer_engine` for its fields."""
+    update_info_cls = UpdateInfo
+    """The class into which vLLM parses `update_info`. See `update_weights` for its fields."""
     supports_draft_weight_update = False
+    """This is False, because draft models are not updated."""
 
     _fabric: Fabric | None = None
     _subscriber: Subscriber | None = None
@@ -54,6 +68,18 @@ class PeerlaneWeightTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInf
     _failure: Exception | None = None
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
+        """Subscribes this worker to a publisher, in place of any earlier one.
+
+        Args:
+            init_info: The settings. `name` is the publisher's name, and is required. `wait` is how
+                many seconds to wait for the publisher and all its ranks (60 by default). `label`
+                names the workers in `Publisher.subscribers` (`"vllm"` by default). `network` and
+                `names` are as for `peerlane.Fabric`, for a trainer on other hosts.
+
+        Raises:
+            StaleHandleError: The publisher did not start in time.
+            PeerlaneError: Another worker could not subscribe.
+        """
         self.shutdown()
         step = functools.partial(self._subscribe, init_info)
         with self._failing_later():
@@ -61,15 +87,31 @@ class PeerlaneWeightTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInf
         self._raise_failure()
 
     def start_weight_update(self) -> None:
+        """Does nothing, because `update_weights` does all the work."""
         pass
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
+        """Loads one version into the model, together with the engine's other workers.
+
+        If the trainer has died, or the version is gone or late, the update fails as
+        `Subscriber.pull` does, and the model keeps its weights. With several workers under vLLM's
+        multiprocessing executor, the error is raised by `finish_weight_update` instead.
+
+        Args:
+            update_info: A dict of settings. `version` is the version to load (the newest by
+                default). `timeout` is how many seconds to wait for it (60 by default).
+        """
         with self._failing_later():
             parse = functools.partial(self.parse_update_info, update_info)
             together("the update", "read it", parse, _groups())  # each may have been given its own
             super().update_weights(update_info)
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
+        """Fetches a version on all workers, and then loads it. `update_weights` calls this.
+
+        Raises:
+            ValueError: `init_transfer_engine` has not been called.
+        """
         if (subscriber := self._subscriber) is None:
             raise ValueError("the engine follows no publisher; call init_weight_transfer_engine")
         number = fetch_together(subscriber, _groups(), update_info.version, update_info.timeout)
@@ -77,9 +119,11 @@ class PeerlaneWeightTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInf
         together("the update", "load it", pull, _groups())
 
     def finish_weight_update(self) -> None:
+        """Ends an update, and raises any error that `update_weights` had to hold back."""
         self._raise_failure()
 
     def shutdown(self) -> None:
+        """Disconnects from the publisher, and closes the worker's fabric."""
         if self._fabric:
             self._fabric.close()
         self._fabric = self._subscriber = self._plan = None
