@@ -17,11 +17,17 @@ _REMEDIES = {
 
 
 class PeerlaneError(Exception):
-    """The base of every error below."""
+    """This is the base class of Peerlane's errors.
+
+    Wrong arguments raise the built-in `TypeError`, `ValueError` and `IndexError` instead.
+    """
 
 
 class OutOfMemoryError(PeerlaneError, MemoryError):
-    """A request exceeds a pool's limit, the memory that is left or the disk."""
+    """A request exceeds a pool's limit, the free memory, the disk or a limit of the system.
+
+    The message names the limit. The call can be repeated once there is room.
+    """
 
 
 class SystemLimitError(OSError, OutOfMemoryError):
@@ -32,19 +38,19 @@ class SystemLimitError(OSError, OutOfMemoryError):
 
 
 class TransferError(PeerlaneError):
-    """A transfer did not deliver all of its bytes."""
+    """A transfer did not deliver all of its bytes, or a stream or a message is damaged."""
 
 
 class TransferCancelledError(TransferError, CancelledError):
-    """A transfer was cancelled. Also a `concurrent.futures.CancelledError`."""
+    """A transfer was cancelled. This is also a `concurrent.futures.CancelledError`."""
 
 
 class ConflictError(PeerlaneError):
-    """Two copies of the same bytes have been written, each without seeing the other."""
+    """Two replicas of the same bytes have been written, each without seeing the other's write."""
 
 
 class ClosedError(PeerlaneError, ValueError):
-    """A buffer or a component was used after `close()`."""
+    """A buffer, a queue or another object was used after its `close`."""
 
 
 class DeviceError(PeerlaneError):
@@ -52,11 +58,11 @@ class DeviceError(PeerlaneError):
 
 
 class UnknownDeviceError(DeviceError, ValueError):
-    """An id names no device that this process can use."""
+    """A device id names no device that this process can use."""
 
 
 class TopologyError(PeerlaneError, ValueError):
-    """A report cannot be read, or a machine's wiring cannot be found out."""
+    """A topology report cannot be read, or this machine's topology cannot be detected."""
 
 
 class PeerLostError(PeerlaneError):
@@ -68,7 +74,7 @@ class TransferLostError(TransferError, PeerLostError):
 
 
 class StaleHandleError(PeerlaneError, ValueError):
-    """A handle or a pickle names what is no longer there, or comes from another layout version."""
+    """A handle, a pickle or a name refers to nothing, or comes from an incompatible release."""
 
 
 class NotUpError(StaleHandleError, TimeoutError):
@@ -80,7 +86,10 @@ class VersionGoneError(PeerlaneError, ValueError):
 
 
 class ShutDown(PeerlaneError, getattr(queue, "ShutDown", Exception)):  # type: ignore[misc]  # noqa: N818
-    """A queue has been shut down, or a publisher closed. From Python 3.13, a `queue.ShutDown`."""
+    """A queue has been shut down, or a publisher has been closed.
+
+    From Python 3.13 on, this is also a `queue.ShutDown`.
+    """
 
 
 def os_error(number: int) -> OSError:

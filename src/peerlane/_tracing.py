@@ -49,7 +49,20 @@ def note(track: str, name: str, since: float | None = None, /, **details: Any) -
 
 
 class Trace:
-    """Records within its `with` block, and writes its file on leaving that."""
+    """A trace records what this process does within a `with` block, as a timeline for Perfetto.
+
+    `Fabric.trace` returns one. The timeline shows the transfers on each link, the waits on each
+    queue, and the events of replicas and versions. It keeps the latest million transfers and the
+    latest million other events, and leaves out a transfer that is still running at the end. To
+    trace a whole program, set `PEERLANE_TRACE` to a path instead.
+
+    Args:
+        path: The JSON file to write when the block ends. If it cannot be opened, entering the block
+            raises `OSError`.
+    """
+
+    path: Path
+    """The trace is written to this file."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike):

@@ -44,10 +44,27 @@ _DLPACK_HOST = 1, 0
 
 
 class P2PBuffer(BufferExporter, Closing):
-    """An array on a device. It comes from a pool, a factory or `peerlane.wrap`.
+    """A buffer is an array on a device, which other libraries can use without a copy.
 
-    Its memory goes back to the pool when the buffer, its views, its exports and its transfers have
-    all gone. Whatever shows its contents first waits for the transfers that concern them.
+    Get one from `fabric.buffers`, from a pool or from `peerlane.wrap`, and not from this
+    constructor. Export it with `numpy`, `torch.from_dlpack`, `memoryview` or
+    `__cuda_array_interface__`. Avoid `torch.asarray` and `torch.frombuffer`, which ignore a host
+    buffer's dtype and shape.
+
+    An export first waits for the transfers scheduled so far that read or write those bytes. A later
+    transfer does not know of an earlier export, so leave the exported array alone until that
+    transfer is done.
+
+    Indexing the first axis, `view` and `reshape` give views, and neither copy nor wait. Pickling
+    shares the memory, as `Fabric.share` does. The memory goes back to its pool when the buffer, its
+    views, its exports and its transfers have all gone.
+
+    Example:
+        ```python
+        buffer = fabric.buffers.create(np.arange(12), "cpu:1")
+        row = buffer.reshape(3, 4)[1]
+        assert row.numpy().tolist() == [4, 5, 6, 7]
+        ```
     """
 
     __slots__ = ("__weakref__", "_closed", "_interface_export", "_shared_state", "_view")
@@ -61,35 +78,42 @@ class P2PBuffer(BufferExporter, Closing):
 
     @property
     def device(self) -> Device:
+        """The buffer's memory is on this device."""
         return self._view.device
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape has the length of each axis."""
         return self._view.shape
 
     @property
     def ndim(self) -> int:
+        """This is the number of axes."""
         return len(self._view.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """This is the NumPy dtype of the elements, also for a buffer made from a tensor."""
         return self._view.dtype
 
     @property
     def size(self) -> int:
+        """This is the number of elements."""
         return self._view.size
 
     @property
     def nbytes(self) -> int:
+        """This is the total size of the elements, in bytes."""
         return self._view.nbytes
 
     @property
     def closed(self) -> bool:
+        """This is true once `close` has been called."""
         return self._closed
 
     @property
     def transfer(self) -> Transfer | None:
-        """The latest transfer into this buffer, or into another view of its memory."""
+        """This is the latest transfer into the buffer or into one of its views, if any."""
         return shared_state_of(self).transfer
 
     def __len__(self) -> int:
@@ -114,25 +138,52 @@ class P2PBuffer(BufferExporter, Closing):
     # Views
 
     def __getitem__(self, key: slice | int) -> P2PBuffer:
-        """A view along the first axis."""
+        """Returns a view of one index, or of a slice, of the first axis."""
         return P2PBuffer(views.indexed(view_of(self), key), shared_state_of(self))
 
     def __iter__(self) -> Iterator[P2PBuffer]:
         return map(self.__getitem__, range(len(self)))
 
     def view(self, dtype: Any) -> P2PBuffer:
-        """The same bytes as another type."""
+        """Returns a view of the same bytes with another dtype.
+
+        As in NumPy, the last axis grows or shrinks if the size of an element changes.
+
+        Args:
+            dtype: A NumPy dtype, a PyTorch dtype or the name of one.
+
+        Raises:
+            ValueError: The size changes, and the last axis is not contiguous or does not divide
+                into elements of the new size.
+        """
         return P2PBuffer(views.retyped(view_of(self), dtypes.resolve(dtype)), shared_state_of(self))
 
     def reshape(self, shape: Any, *more: int) -> P2PBuffer:
-        """The same elements in another shape, of which one extent may be -1."""
+        """Returns a view of the same elements in another shape.
+
+        Pass the shape as a tuple or as separate integers. One length may be -1, and is then
+        inferred.
+
+        Raises:
+            ValueError: The number of elements differs, or the buffer is not contiguous.
+        """
         wanted = extents((shape, *more) if more else shape)
         return P2PBuffer(views.reshaped(view_of(self), wanted), shared_state_of(self))
 
     # Waiting
 
     def wait(self, timeout: float | None = None) -> Self:
-        """Returns the buffer once the transfers that read or write it have ended."""
+        """Waits for the transfers that read or write the buffer, and returns the buffer.
+
+        `await buffer` is the async version. Cancelling that ends only the wait.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            TimeoutError: A transfer has not ended in time. It carries on.
+            TransferError: A transfer that failed or was cancelled has left the contents incomplete.
+        """
         block(until_unclaimed(view_of(self)), timeout)
         return self
 
@@ -141,9 +192,23 @@ class P2PBuffer(BufferExporter, Closing):
         return self
 
     def chunks(self, timeout: float | None = None) -> Chunks:
-        """A streaming buffer's chunks, as flat views, each as soon as it has landed.
+        """Returns an iterator that yields each chunk of a streaming buffer as soon as it arrives.
 
-        Use it with `for` or `async for`. `timeout` applies to each chunk.
+        Schedule the transfer into the buffer first. The chunks are flat views, which you can use or
+        send on while the rest is still being copied.
+
+        Args:
+            timeout: The most seconds to wait for each chunk, or None for no limit.
+
+        Raises:
+            ValueError: The buffer was made neither by `allocate_streaming` nor with a `chunk_size`.
+
+        Example:
+            ```python
+            buffer = fabric.pool("cpu:1").allocate_streaming(4 << 20, chunk_size=1 << 20)
+            fabric.scheduler.schedule(np.ones(4 << 20, np.uint8), buffer)
+            assert sum(int(chunk.numpy().sum()) for chunk in buffer.chunks()) == 4 << 20
+            ```
         """
         chunk_size = shared_state_of(self).chunk_size
         if not chunk_size:
@@ -154,23 +219,33 @@ class P2PBuffer(BufferExporter, Closing):
         return Chunks(self.reshape(-1), max(1, chunk_size // self.dtype.itemsize), timeout)
 
     def flush(self) -> None:
-        """Waits for the buffer's transfers, and makes a mapped file's contents durable."""
+        """Waits for the buffer's transfers as `wait` does, and then syncs a mapped file to disk."""
         view = view_of(self.wait())
         if view.fd >= 0:
             os.fsync(view.fd)
 
     async def aflush(self) -> None:
+        """This is the async version of `flush`. Cancelling ends only the wait."""
         await self
         await in_thread(self.flush)
 
     # Exports
 
     def numpy(self) -> NDArray[Any]:
-        """The contents, once its transfers have ended: a view here, or else a read-only copy."""
+        """Waits for the buffer's transfers, and returns the contents as a NumPy array.
+
+        Returns:
+            A view of the same memory for a buffer in this host's memory. For a buffer on a GPU or
+                on another host, a read-only copy.
+
+        Raises:
+            TransferError: A transfer that failed or was cancelled has left the contents incomplete.
+        """
         return exports.to_numpy(view_of(self.wait()), _Export(self))
 
     @on_callers_streams
     async def anumpy(self) -> NDArray[Any]:
+        """This is the async version of `numpy`. Cancelling ends only the wait."""
         view = view_of(await self)
         if self.device.capabilities.host_accessible:
             return exports.to_numpy(view, _Export(self))
@@ -255,9 +330,10 @@ class P2PBuffer(BufferExporter, Closing):
     # Closing
 
     def close(self) -> None:
-        """Lets go of the memory. Views, exports and transfers stay valid.
+        """Releases this buffer's hold on its memory. Its views, exports and transfers stay valid.
 
-        It waits for nothing, unless it is a tracked copy whose bytes an exported one has to get.
+        Using the buffer afterwards raises `ClosedError`. The call does not wait, unless the buffer
+        is a tracked replica whose bytes an exported replica still has to get.
         """
         self._closed = True
         self._view = self._view.owned_by(None)
@@ -265,6 +341,7 @@ class P2PBuffer(BufferExporter, Closing):
             self._shared_state.on_close(self)
 
     async def aclose(self) -> None:
+        """This is the async version of `close`."""
         if self._shared_state is not None and self._shared_state.on_close is not None:
             await in_thread(self.close)
         else:
@@ -290,7 +367,15 @@ class _GpuBuffer(P2PBuffer, metaclass=_WithoutBufferProtocol):
 
 
 class Chunks:
-    """The iterator that `P2PBuffer.chunks` returns."""
+    """This iterator yields the chunks of a streaming buffer, in `for` or `async for`.
+
+    It comes from `P2PBuffer.chunks`.
+
+    Raises:
+        TimeoutError: A chunk has not arrived in time. You can ask for it again.
+        TransferError: The transfer failed before it had filled the chunk.
+        ValueError: No transfer into the buffer has been scheduled.
+    """
 
     def __init__(self, flat: P2PBuffer, count: int, timeout: float | None) -> None:
         self._flat, self._count, self._timeout = flat, count, timeout
@@ -344,9 +429,24 @@ class _Export:
 
 
 def wrap(array: Any, *, pin: bool = False) -> P2PBuffer:
-    """Views an array as a `P2PBuffer`, without a copy.
+    """Returns a `P2PBuffer` over the memory of another library's array, without a copy.
 
-    With `pin`, GPUs copy to and from this view of a host array without staging.
+    The buffer keeps the array alive. Writing into a wrapped tensor bypasses autograd, as writing
+    through `.data` does. If you resize the tensor, wrap it again.
+
+    Args:
+        array: Any array with DLPack, the buffer protocol or `__cuda_array_interface__`.
+        pin: Whether to pin a host array, so that GPUs copy to and from this buffer without staging.
+
+    Raises:
+        TypeError: The array is not plain memory. Examples are masked arrays, `DTensor`s and sparse
+            or quantized tensors.
+
+    Example:
+        ```python
+        array = np.zeros(4, np.float32)
+        assert pl.wrap(array).view("uint8").shape == (16,)
+        ```
     """
     view = view_of(array)
     if isinstance(array, P2PBuffer):

@@ -17,14 +17,24 @@ from peerlane._sharing.offers import Ticket
 
 @dataclass(frozen=True, repr=False)
 class BufferHandle:
-    """Small and picklable. It opens for as long as the buffer's owner holds the buffer."""
+    """A handle lets another process open a buffer's memory. It is small and picklable.
+
+    It comes from `Fabric.share`, and `Fabric.open` opens it for as long as the owner holds the
+    buffer.
+    """
 
     ticket: Ticket
+    """The ticket says how to reach the owner. It is not meant for other code."""
     device: str
+    """This names the buffer's device: by UUID for a GPU, and otherwise by id."""
     dtype: DType
+    """This is the buffer's dtype."""
     shape: tuple[int, ...]
+    """This is the buffer's shape."""
     strides: tuple[int, ...]
+    """These are the buffer's strides, in bytes."""
     offset: int
+    """The buffer starts this many bytes into the shared block of memory."""
 
     def __repr__(self) -> str:
         return f"<BufferHandle of {self.dtype} {self.shape} on {self.device}>"

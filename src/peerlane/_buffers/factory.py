@@ -35,24 +35,34 @@ _DEFAULTS = P2PBufferOptions()
 
 @dataclass(frozen=True)
 class P2PConnection:
-    """Two devices, and the transfers that have succeeded between them in either direction."""
+    """A connection is a pair of devices, with the traffic between them in both directions."""
 
     a: Device
+    """This is the device whose id sorts first."""
     b: Device
+    """This is the other device."""
     direct: bool
+    """This is true if the two devices have a direct link."""
     transfers: int
+    """This many transfers between the two devices have succeeded."""
     bytes: int
+    """Those transfers have moved this many bytes."""
 
 
 @dataclass(frozen=True)
 class ConnectionStatistics:
+    """These are the counters of the traffic between different devices."""
+
     total_connections: int
-    """Pairs of different devices that have been connected or used."""
+    """This many pairs of devices have been connected or used."""
     active_connections: int
-    """Those with a direct link, while the factory is open."""
+    """This many of the pairs have a direct link. It is 0 once the factory is closed."""
     transfers: int
+    """This many transfers have succeeded, over all pairs."""
     bytes: int
+    """Those transfers have moved this many bytes."""
     connections: tuple[P2PConnection, ...]
+    """There is one entry for each pair."""
 
 
 @dataclass(frozen=True)
@@ -85,10 +95,17 @@ class _Order:
 
 
 class P2PBufferFactory(Component):
-    """Makes buffers from one pool for each device, and fills them through a scheduler.
+    """The buffer factory makes buffers on any device, either empty or as copies of arrays.
 
-    Each field of `P2PBufferOptions` can also be given as a keyword. A detector or a scheduler that
-    is passed in stays open when the factory is closed.
+    You normally use the one in `fabric.buffers`. It keeps one pool for each device.
+
+    Args:
+        detector: The detector that probes links. By default the factory makes its own. One that you
+            pass stays open when the factory is closed.
+        scheduler: The scheduler that fills the buffers. It is made and closed as `detector` is.
+        memory_limit: The most bytes that each device's pool may hold. The default is the device's
+            memory.
+        logger: The logger to use instead of `peerlane.buffers`.
     """
 
     def __init__(
@@ -113,7 +130,7 @@ class P2PBufferFactory(Component):
         return f"<P2PBufferFactory with pools on {devices or 'no device'}>"
 
     def pool(self, device: DeviceLike) -> DeviceBufferPool:
-        """The pool from which buffers on `device` come."""
+        """Returns the pool from which this factory's buffers on `device` come."""
         self._check_open()
         return self._pools.on(registry.device(device))
 
@@ -125,7 +142,18 @@ class P2PBufferFactory(Component):
         options: P2PBufferOptions | None = None,
         **overrides: Unpack[BufferKeywords],
     ) -> P2PBuffer:
-        """A buffer with undefined contents."""
+        """Returns a new buffer with undefined contents.
+
+        Args:
+            device: The device to allocate on, such as `"cpu:0"` or `"cuda:0"`.
+            shape: An integer, or a sequence of integers.
+            dtype: A NumPy dtype, a PyTorch dtype or the name of one, such as `"bfloat16"`.
+            options: As for `create`.
+            **overrides: As for `create`.
+
+        Raises:
+            OutOfMemoryError: The pool's limit or the device's memory does not allow it.
+        """
         return self._order(device, shape, dtype, options, overrides).allocate()
 
     async def acreate_empty(
@@ -136,6 +164,7 @@ class P2PBufferFactory(Component):
         options: P2PBufferOptions | None = None,
         **overrides: Unpack[BufferKeywords],
     ) -> P2PBuffer:
+        """This is the async version of `create_empty`. Cancelling it drops the buffer."""
         return await self._order(device, shape, dtype, options, overrides).aallocate()
 
     def create(
@@ -145,10 +174,32 @@ class P2PBufferFactory(Component):
         options: P2PBufferOptions | None = None,
         **overrides: Unpack[BufferKeywords],
     ) -> P2PBuffer:
-        """A copy of `source` on `device`. Other code may change `source` once this returns.
+        """Returns a copy of an array on a device.
 
-        So if other code can reach the source's memory, a GPU array's stream is made to wait for
-        the copy, and for any other array the call waits.
+        You may change the source as soon as the call returns. For a `P2PBuffer` that has no export,
+        the call returns at once and the copy runs in the background. For other arrays the call
+        waits for the copy, except that on a GPU it makes the array's CUDA stream wait instead where
+        it can.
+
+        Args:
+            source: A `P2PBuffer`, or any array that `peerlane.wrap` takes.
+            device: The device of the copy, such as `"cpu:0"` or `"cuda:0"`.
+            options: The buffer's options.
+            **overrides: Fields of `P2PBufferOptions`, which override `options`: `direct`, `pooled`,
+                `pinned`, `asynchronous` and `chunk_size`.
+
+        Returns:
+            A contiguous buffer with the source's shape and dtype. Reading it waits for the copy.
+
+        Raises:
+            OutOfMemoryError: The pool's limit or the device's memory does not allow it.
+            TransferError: The call waited for the copy, and the copy failed.
+
+        Example:
+            ```python
+            weights = fabric.buffers.create(np.ones((4, 8), np.float32), "cpu:1")
+            assert weights.device == "cpu:1" and weights.numpy().sum() == 32
+            ```
         """
         view = view_of(source)
         return self._copy(
@@ -163,6 +214,7 @@ class P2PBufferFactory(Component):
         options: P2PBufferOptions | None = None,
         **overrides: Unpack[BufferKeywords],
     ) -> P2PBuffer:
+        """This is the async version of `create`. Cancelling it cancels the copy."""
         view = view_of(source)
         order = self._order(device, view.shape, view.dtype, options, overrides)
         return await self._acopy(source, view, 0, order)
@@ -176,7 +228,13 @@ class P2PBufferFactory(Component):
         options: P2PBufferOptions | None = None,
         **overrides: Unpack[BufferKeywords],
     ) -> P2PBuffer:
-        """Like `create`, for `count` elements of the flattened source."""
+        """Returns a flat copy of `count` elements of the flattened source, from element `start` on.
+
+        In all other ways it works as `create` does.
+
+        Raises:
+            IndexError: The range goes past the end of the source.
+        """
         view = view_of(source)
         start, count = checked_range("source", view.size, start, integer("count", count))
         return self._copy(
@@ -193,13 +251,21 @@ class P2PBufferFactory(Component):
         options: P2PBufferOptions | None = None,
         **overrides: Unpack[BufferKeywords],
     ) -> P2PBuffer:
+        """This is the async version of `create_slice`. Cancelling it cancels the copy."""
         view = view_of(source)
         start, count = checked_range("source", view.size, start, integer("count", count))
         order = self._order(device, count, view.dtype, options, overrides)
         return await self._acopy(source, view, start, order)
 
     def connect(self, a: DeviceLike, b: DeviceLike) -> bool:
-        """Enables a direct link both ways. Returns whether it is now verified or trusted."""
+        """Probes and enables the direct link between two devices, in both directions.
+
+        The first transfer does this too, so call it only to pay that cost early or to get the
+        answer.
+
+        Returns:
+            Whether both directions are direct, and either verified or trusted.
+        """
         self._check_open()
         ends = registry.device(a), registry.device(b)
         both = self._detector.connect(*ends), self._detector.connect(*reversed(ends))
@@ -209,14 +275,15 @@ class P2PBufferFactory(Component):
         return direct
 
     async def aconnect(self, a: DeviceLike, b: DeviceLike) -> bool:
+        """This is the async version of `connect`. Cancelling ends only the wait."""
         return await in_thread(self.connect, registry.device(a), registry.device(b))
 
     def pool_statistics(self) -> list[PoolStatistics]:
-        """One entry for each device that has a pool."""
+        """Returns the statistics of each device's pool."""
         return [pool.statistics() for pool in self._pools.all()]
 
     def connection_statistics(self) -> ConnectionStatistics:
-        """The traffic between different devices, of the scheduler that this factory uses."""
+        """Returns the traffic between different devices, as this factory's scheduler counts it."""
         known = {ends: (direct, 0, 0) for ends, direct in self._direct.copy().items()}
         for pair in self._scheduler.statistics().pairs:
             if pair.source != pair.target:

@@ -8,16 +8,21 @@ from peerlane._arguments import at_least
 
 @dataclass(frozen=True, kw_only=True)
 class P2PBufferOptions:
+    """These are the options with which the buffer factory makes a buffer.
+
+    Each field can also be passed as a keyword to `create`, `create_empty` and `create_slice`.
+    """
+
     direct: bool = True
-    """Use a direct link where there is one. If not set, the copy is staged through the host."""
+    """If this is false, the copy is staged through host memory even where a direct link exists."""
     pooled: bool = True
-    """Reuse the pool's memory. If not set, it is new, and goes back to the system afterwards."""
+    """If this is false, the memory is new, and goes back to the system instead of the pool."""
     pinned: bool = False
-    """Let GPUs copy to and from a host buffer without staging. It does nothing without a GPU."""
+    """If this is true, GPUs (if there are any) copy to and from a host buffer without staging."""
     asynchronous: bool = True
-    """Return before the copy has landed, where that is safe."""
+    """If this is false, `create` always waits for the copy, and not only where it has to."""
     chunk_size: int | None = None
-    """Make a streaming buffer, whose `chunks()` have this many bytes."""
+    """If this is set, the buffer is a streaming one whose `chunks` have this many bytes."""
 
     def __post_init__(self) -> None:
         if self.chunk_size is not None:

@@ -13,24 +13,32 @@ UNBOUNDED = 1 << 62
 
 
 class QueueMode(enum.StrEnum):
+    """A queue's mode says how its arrays travel. Arguments also take the names in lower case."""
+
     ADAPTIVE = enum.auto()
-    """The best of the others."""
+    """Peerlane chooses the best mode for the two devices."""
     DIRECT = enum.auto()
     """The sender writes arrays into the destination's memory."""
     HOST_STAGED = enum.auto()
-    """The sender writes them into host memory, and a receiver on a GPU takes them from there."""
+    """The sender writes arrays into host memory, and a receiver on a GPU uploads them."""
     RDMA = enum.auto()
-    """For a receiver on another host, where the destination names a device of that host."""
+    """The receiver is on another host, and the destination names a device of that host."""
 
 
 class Backpressure(enum.StrEnum):
-    """What `put` does when the queue is full."""
+    """This policy says what `put` does when the queue is full.
+
+    Arguments also take the names in lower case, such as `"drop_oldest"`.
+    """
 
     BLOCK = enum.auto()
+    """`put` waits for room."""
     DROP_OLDEST = enum.auto()
+    """`put` drops the oldest waiting messages to make room."""
     DROP_NEW = enum.auto()
+    """`put` drops the new message."""
     GROW = enum.auto()
-    """Doubles the bound that is in the way."""
+    """`put` doubles whichever of `capacity` and `max_bytes` is in the way."""
 
 
 QueueModeLike = QueueMode | Literal["adaptive", "direct", "host_staged", "rdma"]
@@ -39,18 +47,29 @@ BackpressureLike = Backpressure | Literal["block", "drop_oldest", "drop_new", "g
 
 @dataclass(frozen=True, kw_only=True)
 class P2PMessageQueueOptions:
+    """These are the options of a queue.
+
+    Each field can also be passed as a keyword to `create_queue` and the factory's other `create_`
+    methods.
+
+    Raises:
+        ValueError: A bound is below 1, the name is empty, or a mode or a policy does not exist.
+    """
+
     capacity: int = 1024
-    """In messages."""
+    """At most this many messages can wait."""
     max_bytes: int = GIB
-    """Of all waiting messages together. An empty queue admits one message of any size."""
+    """The waiting messages can take this many bytes. An empty queue admits one of any size."""
     dtype: Any = None
-    """Makes the messages fixed-size records."""
+    """If this is set, each message is one fixed-size record of this dtype."""
     mode: QueueModeLike = QueueMode.ADAPTIVE
+    """This is how arrays travel: `"adaptive"`, `"direct"`, `"host_staged"` or `"rdma"`."""
     backpressure: BackpressureLike = Backpressure.BLOCK
+    """This is the policy of a full queue: `"block"`, `"drop_oldest"`, `"drop_new"` or `"grow"`."""
     verify: bool = False
-    """Check each message against a checksum when it is taken."""
+    """If this is true, `get` raises `TransferError` for a message that fails its checksum."""
     name: str | None = None
-    """Lets `peerlane.open_queue` find it."""
+    """`peerlane.open_queue` finds the queue by this name."""
 
     def __post_init__(self) -> None:
         if self.name is not None and not (isinstance(self.name, str) and self.name):

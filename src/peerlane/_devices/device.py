@@ -11,16 +11,22 @@ from peerlane._native import Gpu, NetworkQueue, Staging, Stream, View
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceCapabilities:
-    """What a device offers. A pool takes its limit and its alignment from here."""
+    """These are the properties of a device. A pool takes its limit and alignment from them."""
 
     memory_bytes: int
+    """The device has this much memory. On the host, the cgroup's limit applies too."""
     alignment: int = 256
+    """Buffers start at a multiple of this many bytes."""
     copy_engines: int = 1
+    """The device has this many copy engines, or on the host this many copying threads."""
     numa_node: int | None = None
+    """The device is on this NUMA node, or None if that is unknown."""
     host_accessible: bool = True
+    """This is true if the CPU can read and write the device's memory directly."""
     shareable: bool = True
+    """This is true if other processes can map the device's memory."""
     remote: bool = False
-    """Whether it is on another host."""
+    """This is true if the device is on another host."""
 
 
 class Arena(Protocol):
@@ -104,15 +110,24 @@ class RemoteBackend(Backend, Protocol):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Device:
-    """A place for buffers. Get one from `peerlane.device`. Equal by id, and to its id."""
+    """A device is a place for buffers: a GPU, or host memory.
+
+    Get one from `peerlane.device` or `peerlane.devices`. Every argument that takes a device also
+    takes its id or a `torch.device`. A device compares equal to its id.
+    """
 
     id: str
+    """The id names the device in this process, as `"cpu:0"` or `"cuda:1"` does."""
     name: str
+    """This is a description for people, such as the model of a GPU."""
     kind: str
+    """The kind is `"cpu"`, `"cuda"`, or `"remote"` for a device on another host."""
     capabilities: DeviceCapabilities
+    """These are the device's memory size, NUMA node and other properties."""
     backend: Backend = field(repr=False)
+    """Peerlane drives the device through this object, which is not meant for other code."""
     uuid: str | None = None
-    """A GPU's name in every process, as `nvidia-smi -L` prints it."""
+    """This names a GPU in every process, as `nvidia-smi -L` prints it. Others have None."""
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Device):

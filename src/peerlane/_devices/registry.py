@@ -26,7 +26,11 @@ DeviceLike: TypeAlias = Device | str | _TorchDevice
 
 
 def devices() -> list[Device]:
-    """The GPUs, and then one host device for each NUMA node, at least two. No GPU is touched."""
+    """Returns the GPUs, followed by the host devices, without touching a GPU.
+
+    There is one host device for each NUMA node, and at least two. If the CUDA driver does not work,
+    a warning is logged and the GPUs are left out.
+    """
     return _working_gpus() + _hosts()
 
 
@@ -43,7 +47,17 @@ def select(ids: Iterable[DeviceLike] | None) -> list[Device]:
 
 
 def device(id: DeviceLike) -> Device:
-    """The device for a `torch.device`, or an id: `"cpu:1"`, `"cuda:0"` or `"GPU-<uuid>"`."""
+    """Returns the device that an id names.
+
+    Host devices are logical: every `cpu:N` exists, and they take the NUMA nodes in turn. `"cpu"`
+    means `cpu:0`.
+
+    Args:
+        id: An id such as `"cpu:1"`, `"cuda:0"` or `"GPU-<uuid>"`, a `torch.device`, or a `Device`.
+
+    Raises:
+        UnknownDeviceError: This process can use no such device.
+    """
     if isinstance(id, Device):
         return id
     if not isinstance(id, str) and type(id).__module__ != "torch":

@@ -40,24 +40,34 @@ _MOST_RESERVED_OF_PEAK = 1.22
 
 @dataclass(frozen=True)
 class PoolStatistics:
+    """These are the counters of one pool."""
+
     device: Device
+    """The pool is on this device."""
     allocated_bytes: int
-    """Device memory in live buffers, as it was asked for."""
+    """Live buffers have asked for this many bytes."""
     cached_bytes: int
-    """Free, and ready for reuse."""
+    """This many bytes are free and ready for reuse."""
     reserved_bytes: int
-    """Taken from the system: the two above, padding, and what others may still be using."""
+    """The pool has taken this many bytes from the system.
+
+    They are the allocated and the cached bytes, padding, and memory that other processes or CUDA
+    streams may still be using.
+    """
     peak_bytes: int
-    """The highest `allocated_bytes` so far."""
+    """This is the highest `allocated_bytes` so far."""
     mapped_bytes: int
-    """Files in live buffers. They count toward no other size, nor toward the limit."""
+    """Live buffers map this many bytes of files. They count toward no other size or limit."""
     active_buffers: int
+    """This many allocations are still in use."""
     allocations: int
+    """This many buffers have been allocated."""
     deallocations: int
+    """This many buffers have been freed."""
     hit_rate: float
-    """The share of allocations that were served from the cache, from 0 to 1."""
+    """This share of the allocations was served from the cache, from 0 to 1."""
     pinned_bytes: int = 0
-    """The part of `reserved_bytes` that is for pinned buffers."""
+    """This many of the `reserved_bytes` are for pinned buffers."""
 
 
 class _Cache(NamedTuple):
@@ -88,9 +98,23 @@ class _MappedBlock:
 
 
 class DeviceBufferPool(Component):
-    """Allocates buffers on one device, and reuses their memory. Their contents start undefined.
+    """A pool allocates `uint8` buffers on one device, and reuses their memory.
 
-    Buffers stay valid when their pool is closed.
+    You normally get one from `fabric.pool(device)`. Use a buffer's `view` and `reshape` for another
+    dtype or shape. Buffers stay valid when their pool is closed.
+
+    Args:
+        device: The device to allocate on.
+        capabilities: The source of the alignment and of the default limit, in place of the device's
+            own capabilities.
+        limit: The most bytes that the pool may hold. The default is the device's memory.
+        logger: The logger to use instead of `peerlane.memory`.
+
+    Example:
+        ```python
+        with fabric.pool("cpu:0").allocate(4096) as buffer:
+            buffer.view("float32").numpy()[:] = 1
+        ```
     """
 
     def __init__(
@@ -119,10 +143,12 @@ class DeviceBufferPool(Component):
 
     @property
     def device(self) -> Device:
+        """The pool allocates on this device."""
         return self._device
 
     @property
     def limit(self) -> int:
+        """The pool may hold at most this many bytes."""
         return self._limit
 
     def __repr__(self) -> str:
@@ -131,9 +157,18 @@ class DeviceBufferPool(Component):
         )
 
     def allocate(self, nbytes: int, *, pooled: bool = True, pinned: bool = False) -> P2PBuffer:
-        """A `uint8` buffer. Unless `pooled`, its memory is new and goes back to the system.
+        """Returns a `uint8` buffer with undefined contents, aligned to at least 256 bytes.
 
-        GPUs copy to and from a `pinned` host buffer without staging.
+        Args:
+            nbytes: The buffer's size.
+            pooled: Whether to reuse the pool's memory. If not, the memory is new, and goes back to
+                the system afterwards.
+            pinned: Whether to pin a host buffer, so that GPUs copy to and from it without staging.
+                It does nothing without a GPU.
+
+        Raises:
+            OutOfMemoryError: The pool's limit or the device's memory does not allow it, even after
+                cached memory was given back and pending transfers have ended.
         """
         heap = self._cache(True).heap if pinned else self._heap
         view = heap.take(nbytes) if pooled else None
@@ -144,27 +179,56 @@ class DeviceBufferPool(Component):
     async def aallocate(
         self, nbytes: int, *, pooled: bool = True, pinned: bool = False
     ) -> P2PBuffer:
+        """This is the async version of `allocate`. Cancelling it drops the buffer."""
         view = self._cache(pinned).heap.take(nbytes) if pooled else None
         if view is None:
             view = await in_thread(self._allocate_slowly, nbytes, pooled, pinned)
         return P2PBuffer(view)
 
     def allocate_streaming(self, nbytes: int, chunk_size: int) -> P2PBuffer:
-        """A buffer whose `chunks()` can be used while the rest of it is still being filled."""
+        """Returns a buffer whose first chunks can be used while the rest is still being filled.
+
+        `P2PBuffer.chunks` has an example. The errors are those of `allocate`.
+
+        Args:
+            nbytes: The buffer's size.
+            chunk_size: The bytes in each chunk.
+        """
         chunk_size = at_least(1, "chunk_size", chunk_size)
         return streaming(view_of(self.allocate(nbytes)), chunk_size)
 
     async def aallocate_streaming(self, nbytes: int, chunk_size: int) -> P2PBuffer:
+        """This is the async version of `allocate_streaming`. Cancelling it drops the buffer."""
         chunk_size = at_least(1, "chunk_size", chunk_size)
         return streaming(view_of(await self.aallocate(nbytes)), chunk_size)
 
     def allocate_memory_mapped(
         self, nbytes: int, path: str | os.PathLike[str] | None = None
     ) -> P2PBuffer:
-        """A buffer over the start of a sparse file: `path`, or else a temporary one.
+        """Returns a buffer over the start of a file, which may be larger than memory.
 
-        It may be larger than memory. An existing file keeps its contents and is never shortened.
-        A GPU's pool gives a buffer on the nearest host device, since that is where files are.
+        The buffer does not count toward the pool's limit. Transfers read and write the file without
+        making it resident, and `P2PBuffer.flush` syncs it to disk. A GPU's pool gives a buffer on
+        the nearest host device.
+
+        Args:
+            nbytes: The buffer's size. A shorter file is extended sparsely, and a longer one is
+                never shortened.
+            path: The file, which is made if it does not exist and otherwise keeps its contents. A
+                read-only file gives a read-only buffer. The default is a temporary file in
+                `TMPDIR`, or else in `/var/tmp`.
+
+        Raises:
+            OutOfMemoryError: The disk has too little room.
+            ValueError: `path` is not a regular file, or open buffers map a shorter part of it.
+            OSError: The file cannot be opened.
+
+        Example:
+            ```python
+            with fabric.pool("cpu:0").allocate_memory_mapped(4096, "blocks.bin") as file:
+                fabric.scheduler.schedule(np.ones(4096, np.uint8), file)
+                file.flush()
+            ```
         """
         nbytes = at_least(0, "nbytes", nbytes)
         self._check_open()
@@ -176,19 +240,22 @@ class DeviceBufferPool(Component):
     async def aallocate_memory_mapped(
         self, nbytes: int, path: str | os.PathLike[str] | None = None
     ) -> P2PBuffer:
+        """This is the async version of `allocate_memory_mapped`. Cancelling ends only the wait."""
         return await in_thread(self.allocate_memory_mapped, nbytes, path)
 
     def cleanup(self) -> int:
-        """Gives all unused memory back to the system, and returns its size."""
+        """Gives all unused memory back to the system, and returns its size in bytes."""
         self._collect()
         self._recall(BRIEFLY)
         with interrupts.Held():
             return sum(store.trim_all() for store in self._stores)
 
     async def acleanup(self) -> int:
+        """This is the async version of `cleanup`. Cancelling ends only the wait."""
         return await in_thread(self.cleanup)
 
     def statistics(self) -> PoolStatistics:
+        """Returns the pool's current sizes and counts."""
         self._collect()
         counters, mapped, stores = self._counters, self._mapped, self._stores
         allocations = counters.allocations + mapped.allocations

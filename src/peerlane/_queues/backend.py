@@ -14,20 +14,27 @@ NO_LOANS = "a queue of records has no loans; use put_many()"
 
 @dataclass(frozen=True)
 class QueueStatistics:
-    """A queue's counts, of all processes. A broadcast's sending end counts all readers too."""
+    """These are the counters of a queue, over all processes.
+
+    A broadcast's sending end adds up the counts of all its readers.
+    """
 
     sent: int
+    """This many messages have been sent."""
     received: int
+    """This many messages have been received."""
     dropped: int
-    """By the back-pressure policy, by `clear`, or for a reader that has gone."""
+    """This many were dropped: by `backpressure`, by `clear`, or for a reader that has gone."""
     bytes: int
-    """Of the messages that were sent."""
+    """This is the total size of the messages that were sent."""
     direct: int
+    """This many messages were sent without staging."""
     staged: int
+    """This many messages were staged through host memory."""
     latency: float
-    """The mean seconds from `put` to `get`, over every 64th message."""
+    """This is the mean time from `put` to `get` in seconds, sampled at every 64th message."""
     latency_samples: int = 0
-    """The number of messages in that mean."""
+    """`latency` is the mean of this many samples."""
 
 
 class Loan(NamedTuple):

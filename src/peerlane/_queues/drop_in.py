@@ -36,10 +36,27 @@ _NOT_GIVEN: Any = _NotGiven()
 
 
 class Queue(P2PMessageQueue[Message]):
-    """Does what `multiprocessing.Queue` does, under every start method, without a feeder thread.
+    """This queue replaces `multiprocessing.Queue`, under every start method.
 
-    So an object that cannot be pickled raises in `put`. With `peer_lost`, a call that would block
-    raises `PeerLostError` when a process at the other end has been killed.
+    It needs no fabric, and has every method of `P2PMessageQueue`. There is no feeder thread, so a
+    message is safe once `put` returns, and an object that cannot be pickled raises in `put`.
+
+    The reducers of `multiprocessing` apply: connections can be sent, and tensors in shared or GPU
+    memory go by reference. NumPy arrays are copied out of the queue when they are received, so that
+    a later fork does not share them.
+
+    Args:
+        maxsize: The most messages that can wait. With 0 or less there is no limit.
+        peer_lost: Whether a call that would block raises `PeerLostError` when a process at the
+            other end has been killed.
+        ctx: Ignored. It is accepted because `multiprocessing` has it.
+
+    Example:
+        ```python
+        queue = pl.Queue[int](maxsize=8)  # the type is optional
+        queue.put(1)
+        assert queue.get() == 1
+        ```
     """
 
     def __init__(self, maxsize: int = 0, *, peer_lost: bool = False, ctx: object = None) -> None:
@@ -59,19 +76,35 @@ class Queue(P2PMessageQueue[Message]):
         *,
         obj: Message = _NOT_GIVEN,
     ) -> None:
-        """Sends the message, which `multiprocessing` calls `obj`."""
+        """Sends a copy of a message, and waits for room if the queue is full.
+
+        You may change the message as soon as `put` returns.
+
+        Args:
+            message: Any picklable object.
+            block: Whether to wait for room.
+            timeout: The most seconds to wait, or None for no limit.
+            obj: The message, under the name that `multiprocessing` gives it.
+
+        Raises:
+            queue.Full: No room came in time. Nothing was sent.
+            ShutDown: The queue has been shut down.
+            PeerLostError: The queue has `peer_lost=True` and is full, and a receiving process has
+                been killed.
+        """
         if (message is _NOT_GIVEN) == (obj is _NOT_GIVEN):
             raise TypeError("put() takes one message")
         super().put(obj if message is _NOT_GIVEN else message, block, timeout)
 
     def put_nowait(self, obj: Message) -> None:
+        """Sends a message as `put` does, but raises `queue.Full` instead of waiting for room."""
         self.put(obj, False)
 
     def join_thread(self) -> None:
-        """Does nothing: a message is in the queue once `put` returns."""
+        """Does nothing, because a message is in the queue once `put` returns."""
 
     def cancel_join_thread(self) -> None:
-        """Does nothing: no process ever waits for its messages to be read."""
+        """Does nothing, because no process ever waits for its messages to be read."""
 
 
 REPLACEABLE.append(Queue.put)
@@ -94,7 +127,17 @@ def lend(queue: Queue, nbytes: int) -> NDArray[np.uint8]:
 
 
 def get_context(method: str | None = None) -> "_Context":
-    """A context of `multiprocessing` in which `Queue`, and nothing else, is Peerlane's."""
+    """Returns a `multiprocessing` context whose `Queue` is `peerlane.Queue`.
+
+    Everything else in the context is standard. Pass it to code that makes its own queues, such as a
+    `DataLoader` with `multiprocessing_context=`.
+
+    Args:
+        method: `"fork"`, `"spawn"` or `"forkserver"`, or None for the default start method.
+
+    Raises:
+        ValueError: There is no such start method.
+    """
     import multiprocessing  # too slow for `import peerlane`
 
     return cast("_Context", _context_like(multiprocessing.get_context(method)))

@@ -41,21 +41,33 @@ Route = tuple[Device, Sequence[Device]]
 
 @dataclass(frozen=True)
 class QueueConnectionInfo:
+    """This describes the queue that two devices would get. `connection_info` returns it."""
+
     mode: QueueMode
+    """A queue between the two devices gets this mode by default."""
     direct: bool
-    """Whether the two have a direct link."""
+    """This is true if the two devices have a direct link."""
     gb_per_s: float
-    """The rate of the link's probe."""
+    """This is the link's rate in GB/s, as its probe found it."""
     latency: float
-    """The seconds that a `put` and a `get` of 64 bytes take here, when neither has to wait."""
+    """A `put` and a `get` of 64 bytes take this many seconds on this host, if neither waits."""
     reason: str
+    """This text explains the choice of the mode."""
 
 
 class P2PMessageQueueFactory(Component):
-    """Makes queues, and closes its own handles of them when it is closed.
+    """The queue factory makes single queues, pairs, rings, meshes and broadcasts.
 
-    Each field of `P2PMessageQueueOptions` can also be given as a keyword. A detector or a buffer
-    factory that is passed in stays open.
+    You normally use the one in `fabric.queues`. Closing the factory closes the handles that it has
+    made.
+
+    Args:
+        detector: The detector that probes links. By default the factory makes its own. One that you
+            pass stays open when the factory is closed.
+        default_options: The options of the queues that are made without `options`.
+        buffers: The buffer factory whose memory and scheduler the queues use. It is made and closed
+            as `detector` is.
+        logger: The logger to use instead of `peerlane.queues`.
     """
 
     def __init__(
@@ -78,14 +90,25 @@ class P2PMessageQueueFactory(Component):
 
     @property
     def active_queue_count(self) -> int:
+        """This many of the queues that the factory has made are still open."""
         return sum(not queue.closed for queue in list(self._queues))
 
     @property
     def is_topology_initialized(self) -> bool:
+        """This is true once `initialize_topology` has run, as it does for the first queue."""
         return self._topology is not None
 
     def initialize_topology(self, devices: Iterable[DeviceLike] | None = None) -> Topology:
-        """Probes the links among `devices`, unless that has been done. No GPU is touched."""
+        """Finds the links among some devices, without touching a GPU.
+
+        You need not call this, because making a queue does.
+
+        Args:
+            devices: The devices. The default is every GPU, or the host devices if there is none.
+
+        Returns:
+            The topology of those devices, which is kept for the next call.
+        """
         chosen = registry.select(devices)
         with self._lock:
             self._check_open()
@@ -94,10 +117,11 @@ class P2PMessageQueueFactory(Component):
             return self._topology
 
     async def ainitialize_topology(self, devices: Iterable[DeviceLike] | None = None) -> Topology:
+        """This is the async version of `initialize_topology`. Cancelling ends only the wait."""
         return await in_thread(self.initialize_topology, registry.select(devices))
 
     def connection_info(self, source: DeviceLike, destination: DeviceLike) -> QueueConnectionInfo:
-        """The mode that a queue between the two gets by default, and why."""
+        """Returns the mode that a queue between two devices would get by default, and why."""
         ends = registry.device(source), registry.device(destination)
         self._detect(ends)
         link = self._detector.capability(*ends)
@@ -107,6 +131,7 @@ class P2PMessageQueueFactory(Component):
     async def aconnection_info(
         self, source: DeviceLike, destination: DeviceLike
     ) -> QueueConnectionInfo:
+        """This is the async version of `connection_info`. Cancelling ends only the wait."""
         return await in_thread(self.connection_info, *map(registry.device, (source, destination)))
 
     def create_queue(
@@ -116,6 +141,28 @@ class P2PMessageQueueFactory(Component):
         options: Options = None,
         **overrides: Unpack[QueueKeywords],
     ) -> P2PMessageQueue:
+        """Makes a queue that carries messages from one device to another.
+
+        Args:
+            source: The device from which arrays are sent, such as `"cpu:0"` or `"cuda:0"`.
+            destination: The device on which arrays arrive.
+            options: The queue's options. The default is the factory's `default_options`.
+            **overrides: Fields of `P2PMessageQueueOptions`, which override `options`: `capacity`,
+                `max_bytes`, `backpressure`, `dtype`, `mode`, `verify` and `name`.
+
+        Raises:
+            UnknownDeviceError: One of the devices does not exist.
+            ValueError: The name is taken, or the two devices do not allow the mode.
+
+        Example:
+            ```python
+            frames = fabric.queues.create_queue(
+                "cpu:0", "cpu:1", capacity=2, backpressure="drop_oldest"
+            )
+            frames.put_many([1, 2, 3])
+            assert frames.get() == 2
+            ```
+        """
         route = registry.device(source), [registry.device(destination)]
         return self._create([route], options, overrides)[0]
 
@@ -126,7 +173,14 @@ class P2PMessageQueueFactory(Component):
         options: Options = None,
         **overrides: Unpack[QueueKeywords],
     ) -> tuple[P2PMessageQueue, P2PMessageQueue]:
-        """Makes queues from `a` to `b` and back. With a `name`, they are `name/0` and `name/1`."""
+        """Makes two queues between two devices, one in each direction.
+
+        The options and errors are those of `create_queue`. With a `name`, the queues are called
+        `name/0` and `name/1`.
+
+        Returns:
+            The queue from `a` to `b`, and the queue from `b` to `a`.
+        """
         a, b = registry.device(a), registry.device(b)
         forward, reverse = self._create([(a, [b]), (b, [a])], options, overrides)
         return forward, reverse
@@ -137,7 +191,14 @@ class P2PMessageQueueFactory(Component):
         options: Options = None,
         **overrides: Unpack[QueueKeywords],
     ) -> list[P2PMessageQueue]:
-        """Makes a queue from each device to the next, and from the last to the first."""
+        """Makes a queue from each device to the next, and from the last to the first.
+
+        It takes two or more different devices. The options and errors are those of `create_queue`.
+        With a `name`, the queues are called `name/0`, `name/1` and so on.
+
+        Returns:
+            A list in which queue `i` starts at `devices[i]`.
+        """
         stops = _several(devices, "ring")
         routes = [(a, [b]) for a, b in itertools.pairwise([*stops, stops[0]])]
         return self._create(routes, options, overrides)
@@ -148,7 +209,14 @@ class P2PMessageQueueFactory(Component):
         options: Options = None,
         **overrides: Unpack[QueueKeywords],
     ) -> dict[tuple[str, str], P2PMessageQueue]:
-        """Makes a queue for each pair of ids, each way. One costs nothing until it is used."""
+        """Makes a queue from each device to every other device.
+
+        The arguments are those of `create_ring`. A queue without a name takes no memory until it is
+        used.
+
+        Returns:
+            A dict of the queues by `(source id, destination id)`.
+        """
         pairs = list(itertools.permutations(_several(devices, "mesh"), 2))
         queues = self._create([(a, [b]) for a, b in pairs], options, overrides, lazily=True)
         return {(a.id, b.id): queue for (a, b), queue in zip(pairs, queues, strict=True)}
@@ -160,7 +228,28 @@ class P2PMessageQueueFactory(Component):
         options: Options = None,
         **overrides: Unpack[QueueKeywords],
     ) -> P2PMessageQueue:
-        """A sending end. Its `reader(i)`, on `destinations[i]`, each get every message."""
+        """Makes a queue that delivers every message to each of several readers.
+
+        A slow reader holds up the sender, unless `backpressure` says otherwise. Readers on the
+        host, or on one GPU, share one read-only copy of each array. PyTorch has no read-only
+        tensors, so a tensor on the host is copy-on-write, and you must not write to one on a GPU.
+
+        Args:
+            source: The device from which arrays are sent.
+            destinations: The device of each reader, for 1 to 256 readers. A device may repeat.
+            options: As for `create_queue`.
+            **overrides: As for `create_queue`.
+
+        Returns:
+            The sending end. Its `reader(i)` receives on `destinations[i]`.
+
+        Example:
+            ```python
+            news = fabric.queues.create_broadcast("cpu:0", ["cpu:0", "cpu:1"])
+            news.put("hello")
+            assert news.reader(0).get() == news.reader(1).get() == "hello"
+            ```
+        """
         if isinstance(destinations, str) or not isinstance(destinations, Iterable):
             raise TypeError(f"destinations must be a list of devices, not {destinations!r}")
         ends = list(map(registry.device, destinations))
@@ -243,11 +332,29 @@ def queues_of(factory: P2PMessageQueueFactory) -> list[P2PMessageQueue]:
 
 
 def open_queue(name: str, reader: int | None = None) -> P2PMessageQueue:
-    """Attaches to the queue that a process of this user has made with this `name`.
+    """Opens a queue that a process of the same user has made with a `name`.
 
-    It looks on this host, and then in the `names` of this process's network.
+    The name is looked up on this host, and then in the `names` of this process's network. It lasts
+    for as long as the handle that was made with it is open.
 
-    For a broadcast, `reader` chooses a receiving end; without it, this is a sending one.
+    Args:
+        name: The queue's name.
+        reader: For a broadcast, the number of the receiving end to open. With None, you get a
+            sending end.
+
+    Returns:
+        A new handle of the queue.
+
+    Raises:
+        StaleHandleError: No queue has this name.
+
+    Example:
+        ```python
+        with fabric.queues.create_queue("cpu:0", "cpu:0", name="example-jobs") as jobs:
+            with pl.open_queue("example-jobs") as opened:  # usually in another process
+                opened.put("hello")
+            assert jobs.get() == "hello"
+        ```
     """
     if not isinstance(name, str):
         raise TypeError(f"a queue's name is a string, not {name!r}")

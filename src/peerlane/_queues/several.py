@@ -19,9 +19,27 @@ _POLL_SECONDS = 5e-3  # a queue on another host has to be asked
 
 
 def wait(queues: Iterable[_Queue], timeout: float | None = None) -> list[_Queue]:
-    """Returns the queues whose `get` would not block, once there is one; or none after `timeout`.
+    """Waits until `get` would not block on at least one of several queues.
 
-    Such a `get` may raise, as after a shutdown or a death, and another receiver may be quicker.
+    The `get` that follows can still raise, for example after a shutdown or a sender's death. It can
+    also block, if another receiver takes the message first.
+
+    Args:
+        queues: Peerlane queues of any kind.
+        timeout: The most seconds to wait, or None for no limit.
+
+    Returns:
+        The queues that are ready, or an empty list after the timeout.
+
+    Raises:
+        ValueError: There is neither a queue nor a timeout.
+
+    Example:
+        ```python
+        requests, commands = pl.Queue(), pl.Queue()
+        commands.put("stop")
+        assert pl.wait([requests, commands], timeout=10) == [commands]
+        ```
     """
     listed, deadline = list(queues), deadline_of(True, timeout)
     for each in (each for each in listed if not isinstance(each, P2PMessageQueue)):

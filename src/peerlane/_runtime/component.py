@@ -29,6 +29,7 @@ class Closing:
         raise NotImplementedError
 
     async def aclose(self) -> None:
+        """This is the async version of `close`."""
         self.close()
 
     def __enter__(self) -> Self:
@@ -59,10 +60,16 @@ class Component:
 
     @property
     def closed(self) -> bool:
+        """This is true once `close` has been called."""
         return self._closed
 
     def close(self) -> None:
-        """Lets transfers finish, then frees what is unused. Ctrl-C cancels those that are left."""
+        """Lets pending transfers finish, and then frees what is no longer in use.
+
+        Buffers and arrays that you still hold stay valid. Transfers that still wait for a future
+        are cancelled, and Ctrl-C cancels all that are left. Closing again does nothing, and
+        starting new work raises `ClosedError`.
+        """
         try:
             self._close()
         except KeyboardInterrupt:
@@ -71,7 +78,7 @@ class Component:
             raise
 
     async def aclose(self) -> None:
-        """Like `close`. Cancelling it cancels the transfers that are left."""
+        """This is the async version of `close`. Cancelling it cancels the remaining transfers."""
         try:
             await in_thread(self.close)
         except BaseException:

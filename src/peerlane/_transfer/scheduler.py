@@ -1,4 +1,4 @@
-"""`P2PTransferScheduler`: copies between buffers, in the order that their bytes demand."""
+"""`P2PTransferScheduler`: copies between arrays, and orders those that touch the same bytes."""
 
 import functools
 import logging
@@ -45,10 +45,17 @@ _NORMAL = Priority.NORMAL
 
 
 class P2PTransferScheduler(Component):
-    """Runs transfers behind the caller's back.
+    """The scheduler copies between arrays in the background.
 
-    Transfers that touch the same bytes, where at least one writes, run in the order of their
-    scheduling, across all schedulers. All others overlap, the most urgent first.
+    You normally use the one in `fabric.scheduler`. If two transfers touch the same bytes and at
+    least one writes them, they run in the order in which they were scheduled, even on different
+    schedulers. All other transfers overlap, and the most urgent goes first.
+
+    Args:
+        detector: The detector that probes links. By default the scheduler makes its own.
+        machine: The model of the machine that routes are planned for. `Fabric` sets it, and other
+            code should leave it out.
+        logger: The logger to use instead of `peerlane.transfer`.
     """
 
     def __init__(
@@ -82,11 +89,37 @@ class P2PTransferScheduler(Component):
         after: After = _NOTHING,
         stream: object = None,
     ) -> Transfer:
-        """Copies `count` elements (default: the rest of the source) between flattened arrays.
+        """Starts a copy from one array to another, and returns its `Transfer`.
 
-        It starts once everything in `after`, transfers or `concurrent.futures.Future`s, has
-        succeeded, and after the work so far on the CUDA `stream` (default: the arrays' current
-        one). Other code must leave both ranges alone until it is done.
+        Both arrays are treated as flat, and may be strided. They are kept alive until the transfer
+        is done. Until then, do not change the source, and do not read or change the target except
+        through Peerlane. Wrong arguments raise here, before any byte moves.
+
+        Args:
+            source: A `P2PBuffer`, or any array that `peerlane.wrap` takes.
+            target: A writable array with the same dtype, on any device. It may overlap the source.
+            source_offset: The first element to read.
+            target_offset: The first element to write.
+            count: The number of elements. The default is the rest of the source.
+            strategy: A `TransferStrategy`, or a kind such as `"host_staged"`. By default Peerlane
+                chooses the route.
+            priority: `"background"`, `"low"`, `"normal"`, `"high"` or `"critical"`.
+            after: A `Transfer` or a `concurrent.futures.Future`, or several, that must succeed
+                first. If one fails, so does this transfer.
+            stream: A CUDA stream of PyTorch, CuPy or cuda.core, or a handle. The copy waits for the
+                work that is on it now. The default is the arrays' current stream.
+
+        Raises:
+            TypeError: The dtypes differ. A transfer never converts.
+            IndexError: The range goes past the end of an array.
+            ValueError: The target is read-only.
+
+        Example:
+            ```python
+            source, target = np.arange(10), np.zeros(3, np.int64)
+            fabric.scheduler.schedule(source, target, source_offset=5, count=3).result()
+            assert target.tolist() == [5, 6, 7]
+            ```
         """
         ordinary = (
             strategy is None and stream is None and after is _NOTHING and priority == "normal"
@@ -114,10 +147,33 @@ class P2PTransferScheduler(Component):
         after: After = _NOTHING,
         stream: object = None,
     ) -> Transfer:
-        """Does `target[target_blocks] = source[source_blocks]` along `axis`, as one transfer.
+        """Starts `target[target_blocks] = source[source_blocks]` as one transfer, and returns it.
 
-        A pair of axes is the source's and the target's. `source` and `target` may be equally long
-        lists, with a buffer for each layer.
+        This is how the blocks of a paged KV cache move. The rules and errors of `schedule` apply.
+
+        Args:
+            source: An array, or a list with one array for each layer.
+            target: An array, or a list as long as `source`. Its blocks must have the shape of the
+                source's blocks.
+            source_blocks: The indices to read, as a list or an array of integers.
+            target_blocks: As many indices to write.
+            axis: The axis that the indices select along, or `(source axis, target axis)`.
+            strategy: As for `schedule`.
+            priority: As for `schedule`.
+            after: As for `schedule`.
+            stream: As for `schedule`.
+
+        Raises:
+            IndexError: An index is out of bounds, or is negative, since -1 is often padding.
+            ValueError: The lengths or the blocks' shapes differ, or a target or a target block is
+                given twice.
+
+        Example:
+            ```python
+            cache, offloaded = np.ones((100, 16, 64)), np.zeros((10, 16, 64))
+            fabric.scheduler.schedule_blocks(cache, offloaded, [7, 42], [0, 1]).result()
+            assert offloaded[:2].all() and not offloaded[2:].any()
+            ```
         """
         targets = _listed(target)
         axes = axis if isinstance(axis, tuple | list) else (axis, axis)
@@ -136,7 +192,19 @@ class P2PTransferScheduler(Component):
         after: After = _NOTHING,
         stream: object = None,
     ) -> Transfer:
-        """Copies each source to the start of its target, on any devices, as one transfer."""
+        """Copies each source to the start of its target, and returns one `Transfer` for all.
+
+        The pairs may differ from each other in size, dtype and devices. The keywords, rules and
+        errors are those of `schedule`.
+
+        Args:
+            sources: The arrays to read.
+            targets: One array for each source, with its dtype and at least its size.
+
+        Raises:
+            ValueError: The lists differ in length, or a target shares memory with a source or with
+                another target.
+        """
         sources, targets = _as_list("sources", sources), _as_list("targets", targets)
         parts = self._builder.for_pairs(sources, targets, strategy)
         moved = flows.of_pairs(sources, targets)
@@ -152,26 +220,48 @@ class P2PTransferScheduler(Component):
         after: After = _NOTHING,
         stream: object = None,
     ) -> Transfer:
-        """Copies all of `source` to the start of each target, as one transfer."""
+        """Copies one array to the start of each target, and returns one `Transfer` for all.
+
+        The keywords, rules and errors are those of `schedule`.
+
+        Args:
+            source: The array to read.
+            targets: Arrays on any devices, each with the source's dtype and at least its size.
+
+        Raises:
+            ValueError: Two targets share memory.
+        """
         listed = _as_list("targets", targets)
         parts = self._builder.for_broadcast(source, listed, strategy)
         moved = flows.of_pairs([source] * len(listed), listed)
         return _filling(listed, self._submit(parts, moved, priority, after, stream))
 
     def wait_for_device(self, device: DeviceLike, timeout: float | None = None) -> None:
-        """Blocks until all schedulers' transfers so far, to or from `device`, have ended."""
+        """Waits until the transfers so far that read or write a device have ended.
+
+        This covers every scheduler in the process. It does not raise for transfers that failed.
+
+        Args:
+            device: The device.
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            TimeoutError: A transfer has not ended in time. It carries on.
+        """
         block(self._until_idle(device), timeout)
 
     async def await_for_device(self, device: DeviceLike, timeout: float | None = None) -> None:
+        """This is the async version of `wait_for_device`. Cancelling ends only the wait."""
         await suspend(self._until_idle(device), timeout)
 
     @property
     def pending_count(self) -> int:
-        """Transfers that are queued or running."""
+        """This many of the scheduler's transfers are queued or running."""
         account = self._account.snapshot()
         return account.queued + account.active
 
     def statistics(self) -> TransferStatistics:
+        """Returns the scheduler's counters, in total and for each link and pair of devices."""
         account = self._account.snapshot()
         meter = account.meter
         average = meter.bytes / meter.busy_seconds if meter.bytes else 0.0

@@ -9,11 +9,23 @@ from peerlane._planning.plan import TransferKind
 
 
 class Priority(enum.IntEnum):
+    """A priority says how urgent a transfer is. Arguments also take the names in lower case.
+
+    Transfers move in chunks, and the most urgent transfer's chunk goes next. A priority that has
+    been passed over 32 times gets one chunk, so no transfer starves. A transfer lends its priority
+    to the transfers that it waits for.
+    """
+
     BACKGROUND = 0
+    """This is the lowest priority, for bulk traffic that nobody is waiting for."""
     LOW = 1
+    """This priority goes ahead of `BACKGROUND` only."""
     NORMAL = 2
+    """This is the default."""
     HIGH = 3
+    """This priority goes ahead of all but `CRITICAL`."""
     CRITICAL = 4
+    """This is the highest priority."""
 
 
 PriorityLike = Priority | Literal["background", "low", "normal", "high", "critical"]
@@ -25,15 +37,32 @@ TransferKindLike = (
 
 @dataclass(frozen=True, init=False)
 class TransferStrategy:
-    """How to move the bytes.
+    """A strategy says how a transfer moves its bytes.
 
-    `chunk_size` is the most bytes that move without a chance for something more urgent.
-    `verify` compares each chunk with its source after it has landed.
+    Pass one as `strategy=` to the scheduler. To choose only the kind, pass just its name.
+
+    Args:
+        kind: `"auto"`, `"direct"`, `"host_staged"`, `"streaming"`, `"memory_mapped"` or
+            `"multipath"`. `TransferKind` describes each.
+        chunk_size: The most bytes that move before a more urgent transfer gets its chance. By
+            default Peerlane chooses.
+        verify: Whether to compare each chunk with its source after the copy. A difference fails the
+            transfer.
+
+    Example:
+        ```python
+        checked = pl.TransferStrategy("host_staged", verify=True)
+        target = fabric.buffers.create_empty("cpu:1", 1000, "float64")
+        fabric.scheduler.schedule(np.ones(1000), target, strategy=checked).result()
+        ```
     """
 
     kind: TransferKind
+    """This is the kind of route that the transfer takes."""
     chunk_size: int | None
+    """A chunk has at most this many bytes. With None, Peerlane chooses."""
     verify: bool
+    """If this is true, each chunk is compared with its source after the copy."""
 
     def __init__(
         self,

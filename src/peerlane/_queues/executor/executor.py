@@ -21,10 +21,26 @@ class _MapKeywords(TypedDict, total=False):
 
 
 class ProcessPoolExecutor(Executor):
-    """Does what `concurrent.futures.ProcessPoolExecutor` does, and hands arrays over as queues do.
+    """This pool replaces the standard `ProcessPoolExecutor`, and passes arrays in shared memory.
 
-    A worker that dies fails only its own task, with an error that is both a `PeerLostError` and a
-    `BrokenProcessPool`, and is replaced.
+    Arguments and results travel as the messages of `peerlane.Queue` do, except that large arrays
+    are not copied out again. A worker that dies fails only its own task, with an error that is both
+    a `PeerLostError` and a `BrokenProcessPool`. The worker is replaced, and the pool goes on.
+
+    Args:
+        max_workers: The number of processes. The default is one for each processor that the program
+            may use.
+        mp_context: The `multiprocessing` context that starts the workers.
+        initializer: A function that each worker calls first. If it raises, the pool is broken.
+        initargs: The arguments of `initializer`.
+        max_tasks_per_child: The number of tasks after which a worker is replaced. With this, the
+            default start method is `"spawn"`, and `"fork"` is refused.
+
+    Example:
+        ```python
+        with pl.ProcessPoolExecutor(2) as pool:
+            assert pool.submit(np.sqrt, np.full(1 << 20, 4.0)).result()[-1] == 2
+        ```
     """
 
     def __init__(
@@ -60,6 +76,15 @@ class ProcessPoolExecutor(Executor):
         return f"<ProcessPoolExecutor of {self._max_workers} workers{closed}>"
 
     def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
+        """Schedules `fn(*args, **kwargs)` in a worker, and returns a standard `Future` for it.
+
+        The task is sent when a worker is free. Until then it can be cancelled, and you must not
+        change its arguments.
+
+        Raises:
+            RuntimeError: The pool has been shut down.
+            BrokenProcessPool: The initializer has raised, or a worker could not start.
+        """
         future: Future[_Result] = Future()
         self._pool.add(future, (fn, args, kwargs))
         return future
@@ -72,12 +97,30 @@ class ProcessPoolExecutor(Executor):
         chunksize: int = 1,
         **options: Unpack[_MapKeywords],
     ) -> Iterator[_Result]:
+        """Calls `fn` on the items of the iterables in the workers, and yields the results in order.
+
+        An error of `fn` is raised when the iteration reaches it.
+
+        Args:
+            fn: A picklable function, which takes one item of each iterable.
+            *iterables: The arguments. The shortest iterable sets the number of calls.
+            timeout: The seconds from this call after which waiting for a result raises
+                `TimeoutError`, or None for no limit.
+            chunksize: The number of calls that make one task. Raise it if the calls are short.
+            **options: `buffersize`, from Python 3.14 on, as in `concurrent.futures`.
+        """
         size, calls = at_least(1, "chunksize", chunksize), zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(calls, size)), [])
         each_chunk = functools.partial(_call_each, fn)
         return _flattened(super().map(each_chunk, chunks, timeout=timeout, **cast(Any, options)))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Refuses new tasks, and ends the workers once the pending tasks are done.
+
+        Args:
+            wait: Whether to wait until then.
+            cancel_futures: Whether to cancel the tasks that have not been sent to a worker.
+        """
         self._pool.close(wait, cancel_futures)
 
 

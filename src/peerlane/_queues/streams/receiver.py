@@ -42,9 +42,21 @@ process.on(process.InChild.MODULES, _reading.clear)
 
 
 class ArrayStream(Closing):
-    """The `(name, array)` of one stream, for `for` or `async for`.
+    """This iterator yields the `(name, array)` pairs of one stream, in `for` or `async for`.
 
-    It ends only after the last array that the sender had. Closing or dropping it gives up the rest.
+    It comes from `P2PMessageQueue.get_stream`. The loop ends only after the sender's last array. A
+    stream that breaks off raises instead, and the next stream is unharmed. Closing or dropping the
+    iterator gives up the rest of the stream.
+
+    You may keep the arrays, but each holds on to the piece of the queue's memory that it arrived
+    in, which is up to half a bucket. An array of a library other than NumPy or PyTorch arrives as a
+    `P2PBuffer`.
+
+    Raises:
+        queue.Empty: One wait took longer than the timeout.
+        TransferError: The sender raised or was cancelled, or the queue was cleared.
+        PeerLostError: The sender was killed, or exited.
+        ShutDown: The queue has been shut down.
     """
 
     def __init__(self, channel: Backend, timeout: Any) -> None:
@@ -91,7 +103,7 @@ class ArrayStream(Closing):
         raise self._end(StopAsyncIteration)
 
     def close(self) -> None:
-        """Gives up the rest. Arrays that it has given stay valid."""
+        """Gives up the rest of the stream. The arrays that were yielded stay valid."""
         self._closed = True
         self._events.close()
 
