@@ -19,13 +19,25 @@ class Footprint(NamedTuple):
         return cls(*counts, (process / "maps").read_text().count("/memfd:peerlane"))
 
 
+def memory_files(name="peerlane", pid="self"):
+    """The bytes behind each of a process's memory files whose name begins so, by inode."""
+    sizes = {}
+    for fd in list(Path(f"/proc/{pid}/fd").iterdir()):
+        with contextlib.suppress(FileNotFoundError):  # another thread has closed it
+            status = fd.stat()
+            if f"memfd:{name}" in str(fd.readlink()) and fd.stat().st_ino == status.st_ino:
+                sizes[status.st_ino] = status.st_blocks * 512
+    return sizes
+
+
 def shared_bytes(*pids):
     """The memory behind Peerlane's descriptors in these processes, counted once."""
     sizes = {}
     for pid in pids or [os.getpid()]:
-        for fd in list(Path(f"/proc/{pid}/fd").iterdir()):
-            with contextlib.suppress(FileNotFoundError):
-                if "memfd:peerlane" in str(fd.readlink()):
-                    status = fd.stat()
-                    sizes[status.st_ino] = status.st_blocks * 512
+        sizes |= memory_files(pid=pid)
     return sum(sizes.values())
+
+
+def queue_memory():
+    """The bytes behind this process's queues and versions."""
+    return sum(memory_files("peerlane-queue").values())

@@ -2,11 +2,11 @@
 
 import gc
 import multiprocessing
-from pathlib import Path
 
 import pytest
 import samples
 import torch
+from faults.footprint import memory_files
 from helpers import LIMIT, MIB
 from samples import Numbered, Varied, assert_same
 from torch.utils.data import DataLoader
@@ -27,9 +27,7 @@ def loader(data, batch_size=4, *, method="fork", **options):
 
 def queue_files():
     """The bytes of memory in each queue that this process has open."""
-    links = [fd for fd in Path("/proc/self/fd").iterdir() if fd.exists()]
-    stats = [fd.stat() for fd in links if "peerlane-queue" in str(fd.readlink())]
-    return {each.st_ino: each.st_blocks * 512 for each in stats}
+    return memory_files("peerlane-queue")
 
 
 @pytest.fixture

@@ -7,12 +7,12 @@ import queue
 import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import workers
+from faults.footprint import queue_memory
 from helpers import KIB, LIMIT, MIB, numpy_types, pattern, same
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -59,15 +59,6 @@ def then(pairs, action):
 
 def endless():
     return (("w", pattern(20 * KIB)) for _ in itertools.count())
-
-
-def queue_memory():
-    """The bytes behind this process's queues."""
-    files = {}
-    for link in Path("/proc/self/fd").iterdir():
-        if link.exists() and "peerlane-queue" in str(link.readlink()):
-            files[link.stat().st_ino] = link.stat().st_blocks * 512
-    return sum(files.values())
 
 
 PICKS = [lambda a: a, lambda a: a.T, lambda a: a[::2], lambda a: a[::-1, 1:]]

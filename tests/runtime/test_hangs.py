@@ -1,7 +1,6 @@
 """Calls that could wait for ever, or hold others up, end or make way."""
 
 import asyncio
-import contextlib
 import gc
 import threading
 from concurrent.futures import Future
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from faults.footprint import queue_memory
 from helpers import KIB, LIMIT, MIB, pattern
 
 from peerlane._channels.channel import MappedChannel
@@ -97,14 +97,6 @@ def test_an_interrupted_get_many_loses_one_message_at_most(fabric):
     assert (queue.qsize(), queue.get_nowait()) == (4, b"0")
     queue.peek().clear()
     assert queue.get_many(9, LIMIT) == [[1], 2, 3]
-
-
-def queue_memory():
-    total = 0
-    for entry in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError):
-            total += entry.stat().st_blocks * 512 * ("peerlane-queue" in entry.readlink().name)
-    return total
 
 
 @pytest.mark.counts_pages

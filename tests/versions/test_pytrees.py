@@ -3,12 +3,12 @@
 import collections
 import gc
 import weakref
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from faults.footprint import queue_memory
 from helpers import LIMIT, MIB, pattern, same
 from hypothesis import given
 from hypothesis import strategies as st
@@ -340,25 +340,17 @@ def test_an_error_that_is_kept_holds_no_snapshot(coherence):
     assert publisher.statistics().snapshots == 2
 
 
-def shared_bytes():
-    sizes = {}
-    for entry in Path("/proc/self/fd").iterdir():
-        if entry.is_symlink() and "peerlane-queue" in str(entry.readlink()):
-            sizes[entry.stat().st_ino] = entry.stat().st_blocks * 512
-    return sum(sizes.values())
-
-
 @pytest.mark.counts_pages
 def test_a_publisher_holds_two_copies_and_one_for_each_version_that_is_still_read(coherence):
     gc.collect()
-    before, live = shared_bytes(), np.ones(34 * MIB, "u1")
+    before, live = queue_memory(), np.ones(34 * MIB, "u1")
     publisher = coherence.publish(live)
     reader = coherence.subscribe(publisher.handle)
 
     def copies_after_updates():
         for _ in range(3):
             publisher.update()
-        return round((shared_bytes() - before) / (34 * MIB), 1)
+        return round((queue_memory() - before) / (34 * MIB), 1)
 
     assert copies_after_updates() == 2
     reader.pull(LIMIT)
@@ -369,4 +361,4 @@ def test_a_publisher_holds_two_copies_and_one_for_each_version_that_is_still_rea
     array = weakref.ref(live)
     publisher.close()
     del live
-    assert (shared_bytes(), array()) == (before, None)
+    assert (queue_memory(), array()) == (before, None)
