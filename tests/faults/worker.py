@@ -106,6 +106,8 @@ class Worker:
             self.count("steps")
         self.reap()
         self.fabric.close()
+        # This handle may hold a message that a cancelled `aget` had begun to receive.
+        self.books.taken[self.seat] += self.inboxes[self.seat].clear()
         for inbox in self.inboxes:
             inbox.close()
 

@@ -135,6 +135,19 @@ def test_a_batch_stays_when_its_task_is_cancelled_half_way(own):
     assert held.unpickled == 1
 
 
+def test_closing_a_handle_names_the_messages_that_a_cancelled_task_has_left_with_it(own, caplog):
+    async def main():
+        await cancel(await begun_with(held, own.aget_many(9, LIMIT)))
+        held.released.set()
+
+    own.put_many([b"0", held := Held()])
+    asyncio.run(main())
+    own.close(), own.close()
+    assert [each.partition(" that")[0] for each in caplog.messages] == [
+        "closing this handle drops 2 message(s)"
+    ]
+
+
 def test_a_large_message_that_cannot_be_unpickled_costs_no_other(own):
     class Bad:
         def __reduce__(self):

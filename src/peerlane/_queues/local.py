@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 import math
 import os
 import pickle
@@ -95,6 +96,13 @@ class LocalQueue(Port):
         return self.endpoint, own
 
     def close(self) -> None:
+        if kept := sum(isinstance(each, tuple) for each in list(self.endpoint.deferred)):
+            logging.getLogger("peerlane.queues").warning(
+                "closing this handle drops %d message(s) that a cancelled or failed call had taken "
+                "from the queue; to keep them, call get until the queue is empty before you close",
+                kept,
+            )
+        self.endpoint.deferred.clear()
         if member := self.endpoint.member:
             if member.roles:
                 with contextlib.suppress(ClosedError):  # by another thread
