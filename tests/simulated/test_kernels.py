@@ -198,25 +198,29 @@ def test_order_before_commits_a_kernel_while_its_table_fits(run):
     assert run(code, "--driver 12000") == ["None", "timed out", "True"]
 
 
-def test_ctrl_c_ends_the_wait_for_the_kernels_to_load(run):
+def test_neither_ctrl_c_nor_a_copy_waits_for_kernels_that_cannot_load_yet(run):
     code = """
-        tools, source = Toolbox(fabric.devices[0]), create(pattern((256, 256)), "cuda:0").wait()
-        stream, target = tools.stream(), create(source, "cuda:0").wait()
-        transposed = strided(source, np.transpose)
+        tools, sent = Toolbox(fabric.devices[0]), pattern((16, 16))
+        target = create(source := create(sent, "cuda:0"), "cuda:0").wait()
+        def transpose():
+            return how(scheduler.schedule(strided(source, np.transpose), target))
         def interrupt():
             wait_until(lambda: stand_in.calls("cuModuleLoadData"))
             os.kill(os.getpid(), signal.SIGINT)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        stream.hold()
+        (stream := tools.stream()).hold()
         try:
             threading.Thread(target=interrupt).start()
-            scheduler.schedule(transposed, target)
+            print(transpose())
         except KeyboardInterrupt:
-            stream.release()
-            print(how(scheduler.schedule(transposed, target)))
+            os.environ["PEERLANE_PROBE_TIMEOUT"] = "1"
+        print(transpose(), transpose(), same(target, sent.T), sep="\\n")
+        stream.release()
+        wait_until(lambda: "a kernel copies" in transpose())
+        print(stand_in.calls("cuModuleLoadData"))
         tools.close()
     """
-    assert run(code) == [BY_KERNEL]
+    assert run(code) == [*[BY_CALLS + "the kernels are still loading"] * 2, "True", "1"]
 
 
 def plant(folder, sound, faulty):

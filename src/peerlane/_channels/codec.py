@@ -100,12 +100,12 @@ class Codec:
     def load_in_steps(self, packed: packing.Packed, deadline: float) -> Steps[OutgoingMessage]:
         """Does what `load` does, and spares a task the slow parts."""
         _, payload, arrays = packed
-        if len(payload) < MIB and (not arrays or (len(arrays) == 1 and arrays[0].nbytes < MIB)):
+        if len(payload) < MIB and (not arrays or (len(arrays) == 1 and _is_quick(arrays[0]))):
             return self.load(packed, deadline)
         sizes = [array.nbytes for array in arrays]
         cost = sum([_COST_OF_AN_ARRAY + size * (size < SCHEDULED_FROM) for size in sizes])
         may_pin = self._needs_host and any(each.device.kind == "cuda" for each in arrays)
-        if may_pin or cost >= 2 * SCHEDULED_FROM:
+        if may_pin or any(map(_may_need_a_kernel, arrays)) or cost >= 2 * SCHEDULED_FROM:
             return (yield from aside(self.load, packed, deadline))
         on_host = [len(payload), *sizes] if self._needs_host else [len(payload)]
         yield from self._channel.warm(on_host, deadline)
@@ -288,6 +288,15 @@ class Codec:
 
     def close(self) -> None:
         self.context.close()
+
+
+def _is_quick(array: View) -> bool:
+    return array.nbytes < MIB and not _may_need_a_kernel(array)
+
+
+def _may_need_a_kernel(array: View) -> bool:
+    """The first use of a kernel takes seconds."""
+    return not array.contiguous and array.device.kind == "cuda"
 
 
 def check(payload: bytes, block_refs: list[BlockRef], checksum: int) -> None:

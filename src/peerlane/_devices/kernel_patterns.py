@@ -46,7 +46,7 @@ class Trial:
         self._tables = _native.Tables(tables)
         # The driver compiles the PTX here, which the time limit of the copies need not cover.
         self._functions = {
-            (end, name): kernels.function(gpus.backend_of(end), name)
+            (end, name): kernels.functions(gpus.backend_of(end)).result()[name]
             for end in (a, b)
             if end.kind == "cuda"
             for name in KernelName

@@ -9,7 +9,7 @@ from peerlane import _native
 from peerlane._arguments import KIB, MIB
 from peerlane._arrays.buffer import view_of
 from peerlane._arrays.foreign import Foreign
-from peerlane._devices import kernel_trials, pinning
+from peerlane._devices import kernel_trials, links, pinning
 from peerlane._devices.cuda import gpus, kernels
 from peerlane._devices.cuda.kernels import KernelName
 from peerlane._devices.host import host_device
@@ -25,6 +25,8 @@ _TABLE_BYTES = 8 * MIB
 # Enough blocks to keep a link full, which leaves the other multiprocessors to the user's kernels.
 _BLOCKS_FOR_HOST, _BLOCKS_FOR_PEER = 16, 32
 _BLOCKS_ON_A_MULTIPROCESSOR = 2  # within a GPU, only all of them together reach its memory's rate
+
+STILL_LOADING = "the kernels are still loading"
 
 
 class ListedRuns(NamedTuple):
@@ -64,22 +66,27 @@ class Kernels:
             if is_fault and not any(link == known for known, _ in list(self._known)):
                 self._log.warning("short runs from %s to %s are slow, since %s", *link, obstacle)
             try:
-                self._known[link, name] = obstacle or self._make(link, name)
+                outcome = obstacle or self._make(link, name)
             except (DeviceError, OutOfMemoryError) as error:
-                self._known[link, name] = f"the kernel could not be set up ({error})"
+                outcome = f"the kernel could not be set up ({error})"
+            if outcome is None:
+                return STILL_LOADING
+            self._known[link, name] = outcome
         return self._known[link, name]
 
     def clear(self) -> None:
         self._known.clear()
         self._tables = None
 
-    def _make(self, link: Link, name: KernelName) -> Kernel:
+    def _make(self, link: Link, name: KernelName) -> Kernel | None:
         source, target = link
         backend = gpus.backend_of(source if source.kind == "cuda" else target)
         blocks = _BLOCKS_FOR_PEER if source.kind == target.kind else _BLOCKS_FOR_HOST
         if source == target:
             blocks = _BLOCKS_ON_A_MULTIPROCESSOR * kernels.multiprocessors(backend)
-        function = kernels.function(backend, name)
+        if not (loading := kernels.functions(backend, links.probe_seconds())).done():
+            return None
+        function = loading.result()[name]
         return Kernel(function, blocks, self._own_tables() if name is KernelName.RUNS else None)
 
     def _own_tables(self) -> _native.Tables:

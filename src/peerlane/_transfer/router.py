@@ -81,7 +81,8 @@ class Router:
         single = self._single(ends, request) if arrays.need and is_auto else None
         spreads = plan_key and not (single and single.has_kernel)
         routes = self._spread(ends, nbytes if spreads else 0, request)
-        return self._keep(key, routes or [single or self._single(ends, request)])[0]
+        routes = routes or [single or self._single(ends, request)]
+        return routes[0] if (single or routes[0]).awaits_kernel else self._keep(key, routes)[0]
 
     def trees(
         self, source: View, targets: Sequence[View], strategy: StrategyLike, streaming: Set[int]

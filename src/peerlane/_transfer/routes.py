@@ -19,7 +19,7 @@ from peerlane._planning import chunks
 from peerlane._planning.plan import Plan, Route, TransferKind
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import staging
-from peerlane._transfer.kernels import Need
+from peerlane._transfer.kernels import STILL_LOADING, Need
 from peerlane._transfer.machine import Link, Machine, Rehearsal, links_of, relays_of
 from peerlane._transfer.staging import HOST_CHUNK_SIZE, StagingKind, Stagings, has_gpu
 from peerlane._transfer.statistics import LinkStatistics, PairStatistics
@@ -44,6 +44,8 @@ class PlannedRoute(_native.Route):
     is_simple: bool
     """One plain copy, on the host or between GPUs."""
     has_kernel = False
+    awaits_kernel = False
+    """It stands in until a kernel has loaded, and so must not be cached."""
     paths: Sequence[tuple[_native.Route, list[Link]]] = ()
     meter: _native.Meter | None = None
     """Of its link, if the size of its chunks follows that."""
@@ -165,6 +167,7 @@ class RouteBuilder:
         )
         route = self._route(ends, hops, plan, request, is_one_copy=is_one_copy)
         route.meter, route.has_kernel = meter, bool(kernels)
+        route.awaits_kernel = STILL_LOADING in wanted.values()
         return route
 
     def multipath(

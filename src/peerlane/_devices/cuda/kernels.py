@@ -4,7 +4,9 @@ import enum
 import functools
 import importlib.resources
 import threading
+import time
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from peerlane._devices.cuda import driver
 from peerlane._devices.cuda.backend import CudaBackend
@@ -20,8 +22,13 @@ class KernelName(enum.StrEnum):
     """It computes the addresses of two strided arrays, and so needs no table."""
 
 
-_loaded: dict[CudaBackend, dict[KernelName, int]] = {}
-process.on(process.InChild.MODULES, _loaded.clear)
+class _Loading(NamedTuple):
+    start: float
+    handles: Future[dict[KernelName, int]]
+
+
+_modules: dict[CudaBackend, _Loading] = {}
+process.on(process.InChild.MODULES, _modules.clear)
 
 
 @functools.cache
@@ -29,18 +36,23 @@ def ptx() -> bytes:
     return importlib.resources.files(__package__).joinpath("kernels.ptx").read_bytes()
 
 
-def function(backend: CudaBackend, name: KernelName) -> int:
-    """Returns a kernel's handle on a GPU. Like the context, the module is never released."""
-    if backend not in _loaded:
-        # Loading may wait for running kernels, past any Ctrl-C.
-        outcome: Future[None] = Future()
-        loader = threading.Thread(target=_load, args=(backend, outcome), name="peerlane-load")
+def functions(backend: CudaBackend, seconds: float = 0) -> Future[dict[KernelName, int]]:
+    """Returns the kernels' handles on a GPU, once they are loaded or that has taken `seconds`.
+
+    The driver may load them only when the running kernels have ended, and one of those, such as a
+    collective, may be waiting for the caller. So they load on a thread. Like the context, the
+    module is never released.
+    """
+    if backend not in _modules:
+        loading = _Loading(time.monotonic(), Future())
+        loader = threading.Thread(target=_load, args=(backend, loading), name="peerlane-load")
         loader.daemon = True
         with starting_threads():
             loader.start()
-        poll(outcome.done)
-        outcome.result()
-    return _loaded[backend][name]
+        _modules[backend] = loading
+    start, handles = _modules[backend]
+    poll(handles.done, start + seconds - time.monotonic())
+    return handles
 
 
 def multiprocessors(backend: CudaBackend) -> int:
@@ -48,14 +60,14 @@ def multiprocessors(backend: CudaBackend) -> int:
     return int(driver.call("cuDeviceGetAttribute", attribute, backend.facts.index))
 
 
-def _load(backend: CudaBackend, outcome: Future[None]) -> None:
+def _load(backend: CudaBackend, loading: _Loading) -> None:
     try:
         module = backend.call("cuModuleLoadData", ptx() + b"\0")
-        _loaded[backend] = {
+        handles = {
             name: int(backend.call("cuModuleGetFunction", module, name.encode()))
             for name in KernelName
         }
     except Exception as error:
-        outcome.set_exception(error)
+        loading.handles.set_exception(error)
     else:
-        outcome.set_result(None)
+        loading.handles.set_result(handles)
