@@ -283,7 +283,7 @@ uint64_t SharedHeap::trim_to(uint64_t backed_bytes) {
   for (size_t kind = kClasses; kind-- > class_of(kPage);)
     for (uint32_t& list = header_.warm[kind]; list != 0 && header_.backed_bytes > backed_bytes;) {
       Block& unused = block(list);
-      ++header_.punches;
+      if (unused.size >= kPinnedFrom) ++header_.punches;
       if (!memory_.punch(unused.offset, unused.size)) return before - header_.backed_bytes;
       uint32_t index = std::exchange(list, unused.next);
       unused.backed = false;

@@ -32,6 +32,8 @@ class SharedHeap {
   // New blocks lie among those of their own band of sizes. Otherwise small ones that are kept would
   // cut up the addresses that large ones leave.
   static constexpr size_t kDoublingsInABand = 4, kBands = Region::kWindows / kDoublingsInABand + 1;
+  // Smaller blocks are many, and a processor copies one in microseconds, so none is ever pinned.
+  static constexpr size_t kPinnedFrom = 1 << 20;
 
   struct Header {
     Mutex mutex;
@@ -39,7 +41,7 @@ class SharedHeap {
     uint32_t spare_blocks, spare_holds;
     uint64_t live_bytes, backed_bytes, peak_bytes;
     uint64_t backed_since_sweep;    // see `trim_to`
-    std::atomic<uint64_t> punches;  // of free blocks, each counted before it happens
+    std::atomic<uint64_t> punches;  // of free blocks that may be pinned, each before it happens
     uint32_t warm[kClasses];
     Range rooms[kBands];  // where the next new blocks of the queue's own file go
     uint32_t gap_space;   // that `gap` is in, or 0

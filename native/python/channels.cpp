@@ -383,6 +383,7 @@ void bind_channel(nb::module_& module) {
       .def_ro_static("SPAN", &Channel::kSpan)
       .def_ro_static("MOST_READERS", &Ring::kMostReaders)
       .def_ro_static("LONGEST_INLINE", &kLongestInline)
+      .def_ro_static("PINNED_FROM", &SharedHeap::kPinnedFrom)
       .def("join", [](Channel& self, uint32_t roles,
                       double deadline) { patiently([&] { self.join(roles); }, deadline); })
       .def("attend",

@@ -2,7 +2,7 @@
 
 A GPU goes on using pinned pages after any process has given their block back to the system. So a
 block is pinned in a mapping of its own, which nothing else can mistake for the block, and that is
-used only while the channel has given nothing back.
+used only while the channel has given no large block back.
 """
 
 import os
@@ -12,16 +12,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from peerlane import _native
-from peerlane._arguments import MIB
 from peerlane._channels.segments import in_thread
 from peerlane._devices import pinning
 from peerlane._devices.device import Arena
-from peerlane._native import BlockRef, View
+from peerlane._native import BlockRef, Channel, View
 
 if TYPE_CHECKING:
     from peerlane._channels.channel import MappedChannel
 
-_PINNED_FROM = MIB  # smaller blocks are many, and a processor copies one in microseconds
 _BYTE = np.dtype(np.uint8)
 
 
@@ -39,7 +37,7 @@ class PinnedBlocks:
         Pinning takes longer than staging one copy, so it waits until a block is used again.
         """
         address, nbytes = block_ref.address, block_ref.nbytes
-        if nbytes < _PINNED_FROM:
+        if nbytes < Channel.PINNED_FROM:
             return None
         self.refresh()
         arenas = self._arenas
