@@ -201,6 +201,7 @@ def test_the_host_can_launch_a_broadcast_as_fast_as_it_is_planned(behind_a_switc
             launching = (stand_in.calls("cuMemcpyPeerAsync") - before) * 8e-6
             rate = transfer.plan.gb_per_s
             print(transfer.plan.kind, launching <= 1.001 * nbytes / rate / 1e9, round(rate))
+            assert transfer.plan.kind == "direct" or transfer.plan.nbytes == nbytes
     """
     # The copies are counted and not made, which saves 8 GiB of memory.
     *spread, small = behind_a_switch("GIB", code, STAND_IN_IGNORE="cuMemcpyPeerAsync")

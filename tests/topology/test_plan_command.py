@@ -57,6 +57,11 @@ def test_the_text_explains_the_plan():
     assert "times a chain (50 GB/s)" in plan("--to", "all").stdout
 
 
+def test_the_text_counts_launches_where_they_matter():
+    assert "74.9 GB/s and 1.5 ms" in plan("--to", "all", "--size", "64MiB").stdout
+    assert "launches" not in plan("--to", 7, "--size", "1GiB").stdout
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -13,10 +13,12 @@ from rich.table import Column, Table
 
 from peerlane._cli.drawing import drawing
 from peerlane._cli.machine import AsJson, Files, Gpu, Nvlink, Pcie, fail, load_topology, printable
+from peerlane._planning import chunks
 from peerlane._planning.explanation import gain_text, rate_text, shortfall, wires_text
 from peerlane._planning.plan import Plan, Route
 from peerlane._planning.planner import plan_broadcast
 from peerlane._topology.graph import HOST, Topology
+from peerlane._transfer.machine import Machine
 
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) *(?:([kmgt])(i?))?b?")
 
@@ -24,22 +26,39 @@ _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) *(?:([kmgt])(
 def plan(
     files: Files = None,
     *,
-    source: Annotated[str, typer.Option("--from", metavar="GPU", help="A number, or host.")] = "0",
+    source: Annotated[
+        str, typer.Option("--from", metavar="GPU", help="The source: a GPU's number, or `host`.")
+    ] = "0",
     to: Annotated[
-        str, typer.Option("--to", metavar="GPUS", help="A number, several (1,2,3), all, or host.")
+        str,
+        typer.Option(
+            "--to",
+            metavar="GPUS",
+            help="The targets: a GPU's number, a list such as 1,2,3, `all` or `host`.",
+        ),
     ] = "all",
     size: Annotated[
-        str, typer.Option("--size", metavar="SIZE", help="Such as 512, 64KiB or 1.5GB.")
+        str,
+        typer.Option(
+            "--size", metavar="SIZE", help="How much data to send, such as 512, 64KiB or 1.5GB."
+        ),
     ] = "1GiB",
     svg: Annotated[
-        Path | None, typer.Option("--svg", metavar="FILE", help="Draw the routes on the machine.")
+        Path | None,
+        typer.Option(
+            "--svg", metavar="FILE", help="Also draw the routes, as an SVG picture in FILE."
+        ),
     ] = None,
     gpu: Gpu = None,
     nvlink: Nvlink = None,
     pcie: Pcie = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the fastest routes from one GPU to others, and the bound that the wiring sets."""
+    """Show the fastest routes from one GPU to others.
+
+    The output also gives the highest bandwidth that the machine's topology allows. No data is
+    moved, so you can plan for a machine that you only have a report of.
+    """
     nbytes = _bytes(size)
     topology = load_topology(files, gpu, nvlink, pcie)
     root = _end(topology, "--from", source)
@@ -52,8 +71,8 @@ def plan(
         fail(str(error))
     whom = "all the others" if to_all and len(targets) > 1 else ", ".join(map(_label, targets))
     title = f"{size.strip()} from {_label(root)} to {whom}"
+    ends = ["host" if end == HOST else topology.devices[end] for end in (root, *targets)]
     if svg is not None:
-        ends = ["host" if end == HOST else topology.devices[end] for end in (root, *targets)]
         ways = [_way(topology, route, kinds=False) for route in found.routes]
         try:
             svg.write_text(drawing(topology, found, ends, title, ways), encoding="utf-8")
@@ -62,7 +81,7 @@ def plan(
     if as_json:
         print(json.dumps(_report(topology, found)))
     else:
-        _show(topology, found, title, broadcast=len(targets) > 1)
+        _show(topology, found, title, ends[1:])
 
 
 def _bytes(size: str) -> int:
@@ -120,8 +139,8 @@ def _report(topology: Topology, found: Plan) -> dict[str, Any]:
     }
 
 
-def _show(topology: Topology, found: Plan, title: str, *, broadcast: bool) -> None:
-    shape, rival = ("Tree", "a chain") if broadcast else ("Path", "a plain copy")
+def _show(topology: Topology, found: Plan, title: str, targets: list[str]) -> None:
+    shape, rival = ("Tree", "a chain") if len(targets) > 1 else ("Path", "a plain copy")
     routes = Table(Column("Rate", justify="right", no_wrap=True), shape, box=box.SIMPLE_HEAD)
     for route in found.routes:
         routes.add_row(rate_text(route.gb_per_s), printable(_way(topology, route, kinds=True)))
@@ -129,6 +148,7 @@ def _show(topology: Topology, found: Plan, title: str, *, broadcast: bool) -> No
     facts = {
         "Rate": f"{rate_text(found.gb_per_s)}, {part}",
         "Time": _duration(found.seconds),
+        "With launches": _launched(found, targets),
         "Bound": rate_text(found.bound_gb_per_s),
         "Gap": shortfall(found),
         "Bottleneck": wires_text(found.bottleneck),
@@ -144,6 +164,16 @@ def _show(topology: Topology, found: Plan, title: str, *, broadcast: bool) -> No
     console.print(routes, summary)
     if topology.notes:
         console.print("", *map(printable, topology.notes), sep="\n", style="dim")
+
+
+def _launched(found: Plan, targets: list[str]) -> str:
+    """Says what launching the chunks costs a large transfer, where that matters."""
+    if found.nbytes < Machine.plans_from:
+        return ""
+    run = chunks.in_best_chunks(found, targets, chunks.LAUNCH_SECONDS)
+    if run.seconds < 1.1 * found.seconds:
+        return ""
+    return f"{rate_text(run.gb_per_s)} and {_duration(run.seconds)}"
 
 
 def _duration(seconds: float) -> str:

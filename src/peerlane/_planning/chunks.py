@@ -4,6 +4,7 @@ Small chunks fill the routes quickly, but each hop of each chunk costs that thre
 """
 
 import math
+from collections.abc import Container
 from dataclasses import replace
 
 from peerlane._arguments import KIB, MIB
@@ -14,15 +15,32 @@ LAUNCH_SECONDS = 8e-6
 SMALLEST_CHUNK, LARGEST_CHUNK = 16 * KIB, 128 * MIB
 _AMPLE_CHUNK = 32 * MIB  # only launching is a reason for larger ones
 _FILLS = 48  # a transfer should last this many times as long as its pipelines take to fill
+RELAY_SLOTS = (8 * MIB, 4), (4 * MIB, 4), (4 * MIB, 2), (4 * MIB, 2)
+"""The size and the number of a relay's slots, by its depth in the route: 64 MiB in all.
+
+Short routes carry the most, so they get the largest chunks.
+"""
+MOST_RELAYS = len(RELAY_SLOTS)  # in one route
 
 
-def in_best_chunks(plan: Plan, nbytes: int, largest: int, launch_seconds: float) -> Plan:
-    """Returns the plan in those chunks, of at most `largest` bytes, with which it ends soonest."""
+def slot_sizes(plan: Plan, targets: Container[str]) -> list[int]:
+    """Returns the size of a slot at each stop of the plan that is not one of the targets."""
+    return [
+        size
+        for route in plan.routes
+        for (_, stop, _), (size, _) in zip(route.edges, RELAY_SLOTS, strict=False)
+        if stop not in targets
+    ]
+
+
+def in_best_chunks(plan: Plan, targets: Container[str], launch_seconds: float) -> Plan:
+    """Returns the plan in the chunks with which it ends soonest."""
+    nbytes, largest = plan.nbytes, min(slot_sizes(plan, targets), default=LARGEST_CHUNK)
     fills_quickly = nbytes / (_FILLS * len(plan.routes) * max(map(depth_of, plan.routes)))
     size = power_of_two(min(max(fills_quickly, SMALLEST_CHUNK), _AMPLE_CHUNK, largest))
     sizes = [size << doublings for doublings in range((largest // size).bit_length())]
     plans = [in_chunks_of(each, plan, launch_seconds) for each in sizes]
-    return min(plans, key=lambda each: replace(each, nbytes=nbytes).seconds)
+    return min(plans, key=lambda each: each.seconds)
 
 
 def in_chunks_of(size: int, plan: Plan, launch_seconds: float) -> Plan:

@@ -41,10 +41,31 @@ def plan_transfer(
     relays: Iterable[Any] | None = None,
     avoid: Iterable[tuple[Any, Any]] = (),
 ) -> Plan:
-    """The quickest paths for `nbytes`. The bound is the maximum flow between the two ends.
+    """Plans the quickest paths for a transfer from one device to another. Nothing is moved.
 
-    An end is a GPU's number, id or `Device`, or `"host"`. Only the GPUs in `relays` (by default,
-    all) carry the bytes of others, and no `(from, to)` hop in `avoid` is used.
+    The plan's rate is what the links allow, and its bound is the maximum flow between the two
+    ends. The `plan` of a running `Transfer` also counts the cost of launching its chunks.
+
+    Args:
+        topology: The machine, as from `Topology.detect` or `Topology.load`.
+        source: A GPU's number, id or `Device`, or `"host"`.
+        target: The other end, in the same form.
+        nbytes: The size of the transfer. A small one gets fewer paths.
+        relays: The GPUs that may pass on the bytes of others. By default, all may.
+        avoid: The `(from, to)` pairs of devices whose link must not be used.
+
+    Returns:
+        The routes, with their estimated rates and the reason for them.
+
+    Raises:
+        TopologyError: No route is left between the two ends.
+        ValueError: The two ends are the same.
+
+    Example:
+        ```python
+        topology = pl.Topology.load("topo.txt")  # the output of nvidia-smi topo -m
+        print(pl.plan_transfer(topology, 0, 7, 1 << 30).reason)
+        ```
     """
     return plan_broadcast(topology, source, nbytes, [target], relays=relays, avoid=avoid)
 
@@ -58,10 +79,11 @@ def plan_broadcast(
     relays: Iterable[Any] | None = None,
     avoid: Iterable[tuple[Any, Any]] = (),
 ) -> Plan:
-    """The quickest trees to `targets` (by default, every other GPU), each with a share of `nbytes`.
+    """Plans the quickest trees for a broadcast, each with a share of the bytes. Nothing is moved.
 
-    The bound is the smallest maximum flow to any target. Targets pass on what they receive, and
-    `relays` are the other GPUs that may help. The rest is as for `plan_transfer`.
+    `targets` are by default all other GPUs. They pass on what they receive, and `relays` are the
+    further GPUs that may help. The plan's bound is the smallest maximum flow to any target. The
+    other arguments, the result and the errors are those of `plan_transfer`.
     """
     request = _request(topology, root, targets, relays, avoid)
     nbytes = at_least(0, "nbytes", nbytes)

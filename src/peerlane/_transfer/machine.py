@@ -19,7 +19,7 @@ from peerlane._planning.plan import Plan, Route, TransferKind
 from peerlane._planning.planner import plan_broadcast, plan_transfer
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._topology.graph import HOST, Topology
-from peerlane._transfer.staging import MOST_RELAYS, StagingKind, relay
+from peerlane._transfer.staging import StagingKind, relay
 from peerlane._transfer.strategy import TransferStrategy
 
 Link: TypeAlias = tuple[Device, Device]
@@ -103,7 +103,8 @@ class Machine:
         ends, helpers = self._pair((source, target)), self._numbers(relays)
         planner = functools.partial(plan_transfer, self.topology, *ends, relays=helpers)
         plain = self.topology.rate(*ends)
-        return self._workable(planner, plain, (source, target), nbytes, strategy, MOST_RELAYS + 1)
+        most_edges = chunks.MOST_RELAYS + 1
+        return self._workable(planner, plain, (source, target), nbytes, strategy, most_edges)
 
     def plan_broadcast(
         self, ends: Sequence[Device], nbytes: int, strategy: TransferStrategy
@@ -152,11 +153,11 @@ class Machine:
             avoid |= {self._pair(link) for link in failed}
 
     def _in_chunks(self, plan: Plan, targets: Sequence[Device], asked: int | None) -> Plan:
-        slots = [each.slot_size for route in plan.routes for each in relays_of(route, targets)]
+        ids = [each.id for each in targets]
         if asked:
-            return chunks.in_chunks_of(min([asked, 2**62, *slots]), plan, self.launch_seconds)
-        largest = min(slots, default=chunks.LARGEST_CHUNK)
-        return chunks.in_best_chunks(plan, plan.nbytes, largest, self.launch_seconds)
+            size = min([asked, 2**62, *chunks.slot_sizes(plan, ids)])
+            return chunks.in_chunks_of(size, plan, self.launch_seconds)
+        return chunks.in_best_chunks(plan, ids, self.launch_seconds)
 
     def _unusable(self) -> Hops:
         staged = {pair for pair, hop in self.topology.hops.items() if not hop.direct}

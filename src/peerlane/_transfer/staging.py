@@ -14,14 +14,11 @@ from peerlane._devices.device import Device, RemoteBackend, remote_among
 from peerlane._devices.host import host_device, host_near
 from peerlane._errors import OutOfMemoryError
 from peerlane._memory.pools import Pools
+from peerlane._planning.chunks import RELAY_SLOTS
 
 HOST_CHUNK_SIZE = 512 * KIB
 _GPU_SLOT_SIZE = 2 * MIB  # some 40 µs of PCIe 5, against a few for launching its copy
 _SLOTS_ON_A_LINK = 4
-# The size and the number of a relay's slots, by its depth in the route: 64 MiB in all.
-# Short routes carry the most, so they get the largest chunks.
-_RELAY_SLOTS = (8 * MIB, 4), (4 * MIB, 4), (4 * MIB, 2), (4 * MIB, 2)
-MOST_RELAYS = len(_RELAY_SLOTS)  # in one route
 
 
 @dataclass(frozen=True)
@@ -43,12 +40,12 @@ class StagingKind:
         on_host = self.device.capabilities.host_accessible
         if on_host and not self.pinned:
             return HOST_CHUNK_SIZE
-        return _GPU_SLOT_SIZE if self.relay_depth is None else _RELAY_SLOTS[self.relay_depth][0]
+        return _GPU_SLOT_SIZE if self.relay_depth is None else RELAY_SLOTS[self.relay_depth][0]
 
     @property
     def nbytes(self) -> int:
         if self.relay_depth is not None:
-            return math.prod(_RELAY_SLOTS[self.relay_depth])
+            return math.prod(RELAY_SLOTS[self.relay_depth])
         slots = 2 * self.device.capabilities.copy_engines + self.pinned * _SLOTS_ON_A_LINK
         return slots * self.slot_size
 
