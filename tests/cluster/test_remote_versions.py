@@ -146,6 +146,10 @@ def test_ranks_are_followed_and_know_who_has_fetched_and_pulled(lasting):
     assert first.run("weights.pull(LIMIT)") == 4
     with pytest.raises(TimeoutError, match=r"'1', process \d+ on .*, at version 2"):
         trainer.run("ranks[0].wait(timeout=0.2)")
+    for worker in (first, second):  # and their last word arrives, though they leave at once
+        worker.run("weights.version == 4 or weights.pull(LIMIT); weights.close()")
+    trainer.run("wait_until(lambda: not ranks[1].subscribers())")
+    trainer.run("ranks[1].wait(subscribers=2, timeout=LIMIT)")
 
 
 def test_many_small_arrays_and_a_link_that_asks_for_deltas(lasting):

@@ -5,10 +5,10 @@ import gc
 import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
+from faults.footprint import Footprint
 from helpers import LIMIT, same
 
 import peerlane as pl
@@ -160,6 +160,23 @@ def test_a_publisher_knows_who_has_which_version(publish, subscribe):
     assert [each.label for each in publisher.subscribers()] == ["quick"]
 
 
+def test_subscribers_that_have_pulled_and_left_count_unless_a_present_one_lags(publish, subscribe):
+    publisher = publish(np.ones(3))
+    for _ in range(2):
+        publisher.update()
+        with pytest.raises(TimeoutError, match="0 of 1"):
+            publisher.wait(subscribers=1, timeout=0)
+        for _ in range(3):
+            with subscribe() as subscriber:
+                subscriber.pull(0)
+        publisher.wait(subscribers=3, timeout=0)
+        with pytest.raises(TimeoutError, match="3 of 4"):
+            publisher.wait(subscribers=4, timeout=0)
+        assert publisher.subscribers() == []
+        with subscribe(label="slow"), pytest.raises(TimeoutError, match="these lag: 'slow'"):
+            publisher.wait(subscribers=1, timeout=0)
+
+
 def test_a_subscriber_waits_for_a_name_only_as_long_as_it_is_told(subscribe):
     for wait in (0, 0.05):
         with pytest.raises(pl.StaleHandleError):
@@ -190,8 +207,7 @@ def test_restarts_leave_no_descriptor_or_mapping_behind(publish, subscribe):
                 subscribe().fetch(0)
             with pytest.raises(TimeoutError, match="no successor"):
                 subscriber.pull(0)
-        links = [each for each in Path("/proc/self/fd").iterdir() if "memfd" in str(each.resolve())]
-        return len(links), Path("/proc/self/maps").read_text().count("memfd")
+        return Footprint.of()[1:]
 
     with publish(np.ones(99)):
         subscriber = subscribe(np.zeros(99), reconnect=True)

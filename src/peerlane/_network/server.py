@@ -18,8 +18,11 @@ from peerlane._sharing.hosts import Address
 if TYPE_CHECKING:
     from peerlane._network.node import Node
 
-Service = Callable[..., Awaitable[Any]]
-"""A module's coroutine function, called with a `ReferenceState` and the client's arguments."""
+Service = Callable[..., Awaitable[Any] | None]
+"""A module's function, called with a `ReferenceState` and the client's arguments.
+
+A coroutine function runs as a task. A plain one runs at once, and returns nothing.
+"""
 
 
 class ReferenceState:
@@ -128,7 +131,11 @@ class ServerSession:
             state.thing, state.on_silence, state.is_busy = None, None, bool
 
     async def _answer(
-        self, number: int, state: ReferenceState, service: Service, arguments: Any
+        self,
+        number: int,
+        state: ReferenceState,
+        service: Callable[..., Awaitable[Any]],
+        arguments: Any,
     ) -> None:
         reply: tuple[object, Exception | None]
         try:
