@@ -11,7 +11,7 @@ WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
 
 DRIVER := $(shell $(PYTHON) -c 'import ctypes; print(ctypes.CDLL("libcuda.so.1"))' >/dev/null 2>&1 && echo yes)
 
-.PHONY: run set-up test test-cluster test-gpu test-torch-cuda test-kernels test-gvisor test-oldest \
+.PHONY: run set-up test test-slow test-cluster test-gpu test-torch-cuda test-kernels test-gvisor test-oldest \
     test-newest test-executor test-vllm bench-vllm lint format sanitize check-ring check-ptx ptx fuzz soak \
     soak-cluster bench bench-queues bench-tasks bench-cluster \
     bench-rehearsal dist test-dist docs clean
@@ -22,8 +22,12 @@ run: .venv/built $(if $(DRIVER),.venv/extra-cuda)
 # All that `.ci/run` needs. With --jobs, the core compiles while the rest is installed.
 set-up: .venv/built $(addprefix .venv/extra-,test cuda lint ptx docs dist cluster ray) .venv/torch-cuda/ready
 
+ON_ONE_HOST := $(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/cluster
 test: .venv/built .venv/extra-test .venv/extra-cuda
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/cluster $(ARGS)
+	$(ON_ONE_HOST) -m "not slow" $(ARGS)
+
+test-slow: .venv/built .venv/extra-test .venv/extra-cuda
+	$(ON_ONE_HOST) -m slow $(ARGS)
 
 # As root.
 CLUSTER := .venv/built .venv/extra-cluster .venv/extra-ray
@@ -75,6 +79,7 @@ lint: .venv/built .venv/extra-lint .venv/extra-test  # mypy reads PyTorch's type
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy tests/checks/interface/typed_calls.py
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/python tests/checks/circles.py
 	$(BIN)/python tests/checks/interface/check.py

@@ -11,6 +11,7 @@ import pytest
 EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/*.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)  # the first run downloads a model
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_runs_anywhere_and_leaves_nothing(example, tmp_path):

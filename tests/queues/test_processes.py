@@ -239,6 +239,7 @@ def test_a_short_soak_with_random_kills(shape):
     assert (ended.returncode, ended.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_the_ring_is_clean_under_threadsanitizer(tmp_path):
     native, program = Path(__file__).parents[2] / "native", tmp_path / "race"
     sources = [Path(__file__).with_name("race.cpp"), *native.glob("channels/*.cpp")]

@@ -37,9 +37,12 @@ MACHINES = {
     "--p2p none": AROUND_A_LINK,
     "--p2p hang": AROUND_A_LINK,
 }
+USUAL, *OTHERS = MACHINES
 
 
-@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize(
+    "machine", [USUAL, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)]
+)
 @pytest.mark.timeout(600)
 def test_the_gpu_tests_pass(request, machine):
     command = [sys.executable, "-m", "pytest", "-qx", "-mgpu", "-pno:cacheprovider"]
@@ -58,6 +61,7 @@ def test_the_gpu_tests_pass(request, machine):
     assert " passed" in ended.stdout
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmarks_run_and_show_no_speed():
     command = [stand_in.RUN, sys.executable, "-m", "benchmarks.gpu"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)

@@ -151,6 +151,7 @@ def test_visible_devices_may_change_until_a_gpu_has_been_named(simulate):
 
 
 @pytest.mark.parametrize("options", ["--gpus 1", "--gpus 3 --p2p zeros"])
+@pytest.mark.slow
 def test_the_bench_command_verifies_on_gpus_and_names_them(tmp_path, options):
     save_file({"a": np.arange(1 << 20), "b": np.ones(3)}, tmp_path / "model.safetensors")
     command = [sys.executable, "-m", "peerlane", "bench", tmp_path / "model.safetensors", "--json"]
