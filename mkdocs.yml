@@ -1,5 +1,5 @@
 site_name: Peerlane
-site_description: Move arrays between GPUs, the host and processes
+site_description: Move arrays between GPUs, processes and hosts
 site_dir: build/manual
 
 theme:
@@ -9,24 +9,35 @@ theme:
 
 nav:
   - index.md
+  - tutorial.md
   - migrating.md
-  - Topics:
-      - buffers.md
-      - transfers.md
-      - gpus.md
-      - routing.md
-      - queues.md
-      - coherence.md
+  - comparison.md
+  - Recipes:
+      - recipes/fsdp2-to-vllm.md
+      - recipes/lora.md
+      - recipes/restarts.md
+      - recipes/several-hosts.md
+      - recipes/video-pipeline.md
+      - recipes/dataloader.md
+      - recipes/kv-offload.md
+      - recipes/slow-peer-to-peer.md
+  - Guides:
       - Versions: versions.md
+      - vLLM: vllm.md
+      - queues.md
+      - pytorch.md
+      - transfers.md
+      - buffers.md
+      - gpus.md
       - Clusters: cluster.md
       - ray.md
-      - pytorch.md
-      - vLLM: vllm.md
+      - coherence.md
+      - routing.md
       - observing.md
       - troubleshooting.md
-  - Look-up:
-      - guarantees.md
+  - Reference:
       - reference.md
+      - guarantees.md
       - benchmarks.md
       - architecture.md
 

@@ -1,4 +1,4 @@
-"""Draws docs/benchmarks.svg, and writes the README's table, from the tables of docs/benchmarks.md.
+"""Draws docs/benchmarks.svg, and writes the README's figures, from the tables in the manual.
 
 It measures nothing: `python -m benchmarks.chart`.
 """
@@ -14,21 +14,39 @@ from benchmarks.timing import HEADER, Row, rewrite
 
 ROOT = Path(__file__).parent.parent
 PAGE, CHART, README = ROOT / "docs/benchmarks.md", ROOT / "docs/benchmarks.svg", ROOT / "README.md"
-MARKER = "<!-- python -m benchmarks.chart -->\n"
+VLLM_PAGE = ROOT / "docs/vllm.md"
 
-HEADLINES = (
+# The README's figures, each with its page, its row and its sentence.
+FIGURES = {
+    "weights": (
+        VLLM_PAGE,
+        "SmolLM2-135M, from float32 to bfloat16",
+        "An update of this model takes {ours} in a CPU engine, which is "
+        "[**{ratio} as fast**](docs/vllm.md#how-it-is-tested)\nas {peer}.",
+    ),
+    "queues": (
+        PAGE,
+        "Steps between two processes",
+        "For small dicts of arrays, the queue is [**{ratio} as fast**](docs/benchmarks.md#queues) "
+        "as the fastest of the others\nthat were measured ({peer}).",
+    ),
+    "blocks": (
+        PAGE,
+        "4,096 random 16 KiB blocks to random places",
+        "In host memory, scattered 16 KiB blocks move at {ours}, which is\n"
+        "[**{ratio} as fast**](docs/benchmarks.md#beside-the-peers) as {peer}.",
+    ),
+}
+CHARTED = (
     "256 MiB into an existing buffer",
     "4,096 random 16 KiB blocks to random places",
     "Steps between two processes",
     "64 MiB arrays",
     "a task that returns its 32 MiB argument",
-    "512 MiB from 2 ranks to 2 workers, cast and cut anew",
+    "512 MiB from 2 ranks to 2 workers, cast and resharded",
     "GPT-2 into a live model: `update` and `pull`",
     "`DataLoader`: 10 MB batches, the context and `collate`",
     "`load` of GPT-2, warm pool",
-)
-CHARTED = (
-    *HEADLINES,
     "16 MiB into an existing buffer",
     "1 MiB into an existing buffer",
     "`create` of 256 MiB, warm pool",
@@ -36,6 +54,7 @@ CHARTED = (
     "4 KiB `schedule(...).result()`",
     "64-byte round trip",
     "an empty task's round trip",
+    "each of 2,000 empty tasks",
     "1 MiB arrays",
     "`load` of GPT-2, cold",
 )
@@ -54,13 +73,10 @@ def rows(page: str, wanted: tuple[str, ...]) -> dict[str, Row]:
     return {work: found[work] for work in wanted if work in found}
 
 
-def headlines(page: str) -> str:
-    machine = re.search(r"^Measured on [^:]*", page, re.M)[0]
-    lines = [f"{machine}, beside the fastest peer in the same run:", ""]
-    lines += ["| Work | Peerlane | Against | Ratio |", "|---|--:|---|--:|"]
-    for row in rows(page, HEADLINES).values():
-        lines.append(f"| {_named(row, page)} | {row.ours} | {row.peer} | {_times(row.ratio)} |")
-    return "\n".join(lines) + "\n"
+def figure(job: str) -> str:
+    page, work, sentence = FIGURES[job]
+    row = rows(page.read_text(), (work,))[work]
+    return sentence.format(ours=row.ours, peer=row.peer, ratio=_times(row.ratio))
 
 
 def chart(page: str) -> str:
@@ -115,7 +131,8 @@ def _times(ratio: float) -> str:
 def main() -> None:
     page = PAGE.read_text()
     CHART.write_text(chart(page))
-    rewrite(README, "python -m benchmarks.chart", headlines(page).splitlines())
+    for job in FIGURES:
+        rewrite(README, f"figure: {job}", [figure(job)])
     for work in sorted(set(CHARTED) - set(rows(page, CHARTED))):
         print(f"left out, since {PAGE.name} has no such row: {work}", file=sys.stderr)
 

@@ -131,7 +131,7 @@ def resharding(fabric: pl.Fabric) -> Iterator[Row]:
         for process in processes:
             process.join(PATIENCE)
     peers = {peer: seconds.pop(peer) for peer in (GLOO, CHECKPOINT)}
-    work = "512 MiB from 2 ranks to 2 workers, cast and cut anew"
+    work = "512 MiB from 2 ranks to 2 workers, cast and resharded"
     yield against_fastest(work, seconds.pop("Peerlane"), peers, at_least=7)
     pause, copy = seconds.pop("pause"), min(seconds.values())
     work, peer = "the trainer's pause in that `update`", "`copy_` into bfloat16"
