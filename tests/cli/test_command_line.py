@@ -8,8 +8,9 @@ from rich.console import Console
 
 import peerlane as pl
 from benchmarks import machines
-from peerlane._cli import bench_command, messages
+from peerlane._cli import bench_command
 from peerlane._cli.app import main
+from peerlane._cli.racing import Figure
 
 
 @pytest.fixture
@@ -36,10 +37,11 @@ def test_help_is_whole_in_a_narrow_terminal(peerlane, command):
     assert not re.search(r"…|\w\.\.\.$|\[\[|<bool>", text, re.M)
 
 
-def test_a_wrong_value_is_told_with_its_option(peerlane):
-    status, text = peerlane("bench", "--pace", "slow")
+@pytest.mark.parametrize("arguments", [["--pace", "slow"], ["--fast"]])
+def test_a_wrong_option_or_value_gets_one_line_that_names_it(peerlane, arguments):
+    status, text = peerlane("bench", *arguments)
     assert (status, text.count("\n")) == (2, 1)
-    assert "--pace" in text
+    assert arguments[0] in text
 
 
 def test_notes_are_wrapped_between_words_in_a_terminal(peerlane, monkeypatch, tmp_path):
@@ -52,6 +54,9 @@ def test_notes_are_wrapped_between_words_in_a_terminal(peerlane, monkeypatch, tm
 
 
 def test_narrow_tables_lose_no_letter(capsys):
-    figure = messages.Figure("64-byte round trip", "µs", 2.02, 238, 118, True)
+    figure = Figure("round trip", "µs", {"Peerlane": 2, "multiprocessing.Queue": 238}, True)
     Console(width=40).print(bench_command._message_table([figure]))
-    assert "…" not in capsys.readouterr().out
+    Console(width=40).print(bench_command._job_table([bench_command._Job("", "Arrays", figure)]))
+    text = capsys.readouterr().out
+    assert "…" not in text
+    assert "faster" in text

@@ -39,7 +39,8 @@ def _commands(
 
 
 for command in (bench, doctor, topo, plan):
-    app.command(short_help=command.__doc__)(command)  # or the list of commands would shorten it
+    # Without `short_help`, the list of commands would cut the summary off.
+    app.command(short_help=(command.__doc__ or "").partition("\n")[0])(command)
 
 
 def main() -> None:

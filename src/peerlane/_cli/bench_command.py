@@ -1,17 +1,23 @@
 """`peerlane bench`, and how its results are shown."""
 
+import contextlib
 import json
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich import box, filesize
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
+from rich.text import Text
 
-from peerlane._cli import messages, placing, rehearsal, updates, weights
-from peerlane._cli.bench import ROUNDS, Bench, Rate
+from peerlane._cli import blocks, messages, placing, rehearsal, updates, weights
+from peerlane._cli.bench import Bench, Rate
 from peerlane._cli.machine import (
     FAILED_CHECK,
     AsJson,
@@ -22,10 +28,47 @@ from peerlane._cli.machine import (
     load_topology,
     printable,
 )
+from peerlane._cli.racing import Figure
 from peerlane._devices.cuda import driver
 from peerlane._errors import PeerlaneError
 from peerlane._fabric import Fabric
 from peerlane._topology.graph import Topology
+
+
+@dataclass(frozen=True)
+class _Job:
+    """A row of the last table."""
+
+    kind: str
+    label: str
+    figure: Figure
+
+
+@dataclass
+class _Results:
+    rates: list[Rate] = field(default_factory=list)
+    updates: list[Figure] = field(default_factory=list)
+    messages: list[Figure] = field(default_factory=list)
+    blocks: list[Figure] = field(default_factory=list)
+    work: dict[str, str] = field(default_factory=dict)
+    """What each kind of job moved, and how."""
+    notes: list[str] = field(default_factory=list)
+    """What could not be measured, and why."""
+
+    @property
+    def figures(self) -> list[Figure]:
+        return [*self.updates, *self.messages, *self.blocks]
+
+    @property
+    def jobs(self) -> Iterator[_Job]:
+        for figure in self.updates:
+            gpus = figure.name.removeprefix(updates.NAME)
+            yield _Job("weights", f"Weights{gpus or ' to a worker'}", figure)
+        for figure in self.messages:
+            if figure.name == messages.ARRAYS:
+                yield _Job("arrays", "Arrays between processes", figure)
+        for figure in self.blocks:
+            yield _Job("kv_blocks", f"KV blocks, {figure.name}", figure)
 
 
 def bench(
@@ -33,24 +76,37 @@ def bench(
         Path | None,
         typer.Argument(
             metavar="FILE.safetensors",
-            help="The tensors to move. Without it, a transformer-shaped set is generated.",
+            help="The model to move. By default, random weights in a transformer's shapes.",
             readable=False,
         ),
     ] = None,
     topology: Annotated[
         list[str] | None,
-        typer.Option(metavar="FILE", help="Rehearse the machine of this report instead."),
+        typer.Option(
+            metavar="FILE",
+            help="Rehearse transfers on another machine instead: host memory imitates the GPUs "
+            "and links that FILE describes. FILE is a report that `peerlane topo` can read.",
+        ),
     ] = None,
     pace: Annotated[
         float | None,
-        typer.Option(metavar="SHARE", help="The share of each link's rate in a rehearsal."),
+        typer.Option(
+            metavar="SHARE",
+            help="Run a rehearsal's links at this fraction of their real bandwidth, such as 0.01. "
+            "By default it is chosen so that this host can keep up.",
+        ),
     ] = None,
     gpu: Gpu = None,
     nvlink: Nvlink = None,
     pcie: Pcie = None,
     as_json: AsJson = False,
 ) -> None:
-    """Move a model to every device and to another process, check every byte, and time queues."""
+    """Measure Peerlane beside its rivals on this machine.
+
+    It times three jobs: weights from a trainer to a worker, arrays between processes, and KV-cache
+    blocks between a device, the host and a disk. It also times plain copies between all devices.
+    The exit status is 1 if any data arrives changed, and 2 for bad input.
+    """
     if topology:
         if file is not None:
             fail("a rehearsal moves its own bytes; leave out the model, or --topology")
@@ -61,7 +117,7 @@ def bench(
     console = Console(markup=False, highlight=False, emoji=False, quiet=as_json)
     try:
         tensors = weights.generated() if file is None else weights.from_file(file)
-        with Fabric() as fabric:
+        with _tidy_when_killed(), Fabric() as fabric:
             run = Bench(fabric, tensors)
             console.print(_device_table(fabric), _link_table(fabric), sep="\n")
             if fabric.devices[0].capabilities.host_accessible and (cause := driver.missing()):
@@ -74,29 +130,118 @@ def bench(
             console.print(f"{len(tensors)} tensors, {filesize.decimal(run.nbytes)}, {origin}")
             if torch := placing.pytorch_for(fabric.devices[0]):
                 console.print(f"On GPUs they are CUDA tensors of PyTorch {torch.__version__}.")
-            rates = _with_progress(run, console)
-            for name, gb_per_s, intact in updates.measure(fabric, run.first_batch()):
-                rates.append(Rate(name, gb_per_s, None))
-                run.damaged += [name] * (not intact)
-        figures = messages.measure()
-        run.damaged += [figure.name for figure in figures if not figure.intact]
-    except (weights.BadFileError, PeerlaneError, MemoryError, ValueError) as error:
+            results = _measure(fabric, run, console)
+    except (PeerlaneError, MemoryError, OSError, ValueError) as error:
         fail(str(error))
+    damaged = run.damaged + [figure.name for figure in results.figures if not figure.intact]
     if as_json:
-        results = [{"name": rate.name, "value": rate.gb_per_s, "unit": "GB/s"} for rate in rates]
-        results += [
-            {"name": f"{queue}: {figure.name}", "value": value, "unit": figure.unit}
-            for figure in figures
-            for queue, value in (("queue", figure.ours), ("multiprocessing.Queue", figure.theirs))
-        ]
-        names = {device.id: device.name for device in fabric.devices}
-        report = {"verified": not run.damaged, "bytes": run.nbytes, "results": results}
-        pytorch = torch and torch.__version__
-        print(json.dumps(report | {"devices": names, "pytorch": pytorch}))
-    console.print(_rate_table(rates, fabric), _message_table(figures), sep="\n")
-    if run.damaged:
-        fail(f"{len(run.damaged)} copies came back changed, first {run.damaged[0]}", FAILED_CHECK)
-    console.print(f"Every byte verified. Warm rates are medians of {ROUNDS} rounds.", style="green")
+        report = {
+            "verified": not damaged,
+            "bytes": run.nbytes,
+            "results": list(_json_rows(results)),
+            "devices": {device.id: device.name for device in fabric.devices},
+            "pytorch": torch and torch.__version__,
+            "jobs": [_json_job(job, results.work[job.kind]) for job in results.jobs],
+            "notes": results.notes,
+        }
+        print(json.dumps(report))
+    _show(results, fabric, console)
+    if damaged:
+        fail(f"{len(damaged)} copies came back changed, first {damaged[0]}", FAILED_CHECK)
+    console.print("Every byte verified. Rates are medians of warm rounds.", style="green")
+
+
+@contextlib.contextmanager
+def _tidy_when_killed() -> Iterator[None]:
+    """`kill` and a closed terminal unwind the stack as Ctrl-C does, which removes the files."""
+    fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _measure(fabric: Fabric, run: Bench, console: Console) -> _Results:
+    results = _Results()
+    with _progress(console, "Copies", run.steps) as advance:
+        results.rates = run.run(advance)
+    with _progress(console, "The three jobs", 3) as advance:
+        batch = run.first_batch()
+        tensors, nbytes = len(batch), sum(tensor.nbytes for tensor in batch)
+        results.updates = list(updates.measure(fabric, batch))
+        del batch
+        advance(1)
+        results.messages = messages.measure()
+        advance(1)
+        count = blocks.count_for(nbytes)
+        results.blocks = blocks.measure(fabric, count, results.notes)
+    results.notes += dict.fromkeys(note for figure in results.figures for note in figure.notes)
+    if not fabric.devices[0].capabilities.host_accessible:
+        results.notes.append(
+            "NCCL, the usual way to send weights between GPUs, is not measured."
+            if placing.pytorch_for(fabric.devices[0])
+            else "The rivals can reach a GPU only through PyTorch. Install its CUDA build."
+        )
+    results.work = {
+        "weights": f"{tensors} tensors ({filesize.decimal(nbytes)}) go into a model in another "
+        "process.",
+        "arrays": "NumPy arrays of 1 MiB go through a queue, and the receiver reads each.",
+        "kv_blocks": f"{count} scattered blocks of {blocks.BLOCK_BYTES // 1024} KiB move in each "
+        f"of {blocks.LAYERS} layers.",
+    }
+    if len(results.blocks) > 2:
+        results.work["kv_blocks"] += (
+            f" The disk is a file in {blocks.directory()}, in the page cache."
+        )
+    return results
+
+
+def _json_rows(results: _Results) -> Iterator[dict[str, Any]]:
+    rows: list[tuple[str, float | None, str]] = []
+    rows += [(rate.name, rate.gb_per_s, "GB/s") for rate in results.rates]
+    rows += [(figure.name, figure.ours, figure.unit) for figure in results.updates]
+    for figure in results.messages:
+        rows.append((f"queue: {figure.name}", figure.ours, figure.unit))
+        rows.append((f"{messages.RIVAL}: {figure.name}", figure.theirs, figure.unit))
+    return ({"name": name, "value": value, "unit": unit} for name, value, unit in rows if value)
+
+
+def _json_job(job: _Job, work: str) -> dict[str, Any]:
+    figure = job.figure
+    return {
+        "job": job.kind,
+        "name": job.label,
+        "work": work,
+        "value": figure.ours,
+        "unit": figure.unit,
+        "rival": figure.rival,
+        "rival_value": figure.theirs,
+        "ratio": figure.ratio,
+    }
+
+
+def _show(results: _Results, fabric: Fabric, console: Console) -> None:
+    """The jobs come last, so that they are on the screen when the command ends."""
+    small = [figure for figure in results.messages if figure.name != messages.ARRAYS]
+    console.print(_rate_table(results.rates), _message_table(small), sep="\n")
+    console.rule("The three jobs", align="left", style="none")
+    console.print("", _job_table(list(results.jobs)), "", sep="\n")
+    named: dict[str, list[str]] = {}
+    for device in fabric.devices:
+        named.setdefault(device.name, []).append(device.id)
+    devices = "; ".join(f"{', '.join(ids)} ({name})" for name, ids in named.items())
+    if fabric.devices[0].capabilities.host_accessible:
+        devices += ". No GPU was used"
+    legend = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    legend.add_row("Devices", f"{devices}.")
+    for label, work in zip(("Weights", "Arrays", "KV blocks"), results.work.values(), strict=True):
+        legend.add_row(label, printable(work))
+    for note in results.notes:
+        legend.add_row("Note", printable(note), style="yellow")
+    console.print(legend, "", sep="\n")
 
 
 def _rehearse(topology: Topology, pace: float | None, as_json: bool) -> None:
@@ -125,16 +270,19 @@ def _rehearse(topology: Topology, pace: float | None, as_json: bool) -> None:
         fail("a copy came back changed", FAILED_CHECK)
 
 
-def _with_progress(run: Bench, console: Console) -> list[Rate]:
-    hidden = console.quiet or not console.is_terminal
+@contextlib.contextmanager
+def _progress(console: Console, title: str, total: int) -> Iterator[Callable[[int], None]]:
+    if console.quiet or not console.is_terminal:
+        yield lambda _: None
+        return
     # A thread that redraws the bar would take time from the copies.
-    with Progress(console=console, auto_refresh=False, transient=True, disable=hidden) as progress:
-        task = progress.add_task("Moving", total=run.steps)
-        return run.run(lambda steps: progress.update(task, advance=steps, refresh=True))
+    with Progress(console=console, auto_refresh=False, transient=True) as progress:
+        task = progress.add_task(title, total=total)
+        yield lambda steps: progress.update(task, advance=steps, refresh=True)
 
 
-def _table(*columns: str | Column) -> Table:
-    table = Table(*columns, box=box.SIMPLE_HEAD)
+def _table(*columns: str | Column, **options: Any) -> Table:
+    table = Table(*columns, box=box.SIMPLE_HEAD, **options)
     for column in table.columns:
         column.overflow = "fold"
     return table
@@ -163,11 +311,10 @@ def _link_table(fabric: Fabric) -> Table:
     return table
 
 
-def _rate_table(rates: list[Rate], fabric: Fabric) -> Table:
+def _rate_table(rates: list[Rate]) -> Table:
     by_name = {rate.name: rate.gb_per_s for rate in rates}
-    names = ", ".join(dict.fromkeys(device.name for device in fabric.devices))
     compared = any(rate.peer for rate in rates)
-    table = _table(f"Work, on {names}", _number("GB/s"), *[_number("Against NumPy")] * compared)
+    table = _table("Copies of the model", _number("GB/s"), *[_number("Against NumPy")] * compared)
     for rate in rates:
         if rate.is_numpys:
             table.add_section()
@@ -176,9 +323,33 @@ def _rate_table(rates: list[Rate], fabric: Fabric) -> Table:
     return table
 
 
-def _message_table(figures: list[messages.Figure]) -> Table:
-    table = _table("To another process", *map(_number, ("Queue", "multiprocessing.Queue", "Gain")))
+def _message_table(figures: list[Figure]) -> Table:
+    table = _table("To another process", *map(_number, ("Peerlane", messages.RIVAL, "Ratio")))
     for figure in figures:
-        values = (f"{value:.3g} {figure.unit}" for value in (figure.ours, figure.theirs))
-        table.add_row(figure.name, *values, f"{figure.gain:.0f}x")
+        values = (
+            f"{each:.3g} {figure.unit}" if each else "-" for each in (figure.ours, figure.theirs)
+        )
+        table.add_row(figure.name, *values, _ratio(figure))
     return table
+
+
+def _job_table(jobs: list[_Job]) -> Table:
+    columns = "Job", _number("Peerlane\nGB/s"), "Rival", _number("Rival\nGB/s"), _number("Ratio")
+    table = _table(*columns, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    for job in jobs:
+        figure = job.figure
+        theirs = f"{figure.theirs:.2f}" if figure.theirs else "-"
+        rival = printable(figure.rival or "not measured")
+        table.add_row(job.label, f"{figure.ours:.2f}", rival, theirs, _ratio(figure))
+    return table
+
+
+def _ratio(figure: Figure) -> Text:
+    if figure.ratio is None:
+        return Text("-")
+    factor = f"{max(figure.ratio, 1 / figure.ratio):.1f}"
+    if factor == "1.0":
+        return Text("the same")
+    return (
+        Text(f"{factor}x faster", "green") if figure.ratio > 1 else Text(f"{factor}x slower", "red")
+    )

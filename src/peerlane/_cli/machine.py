@@ -1,4 +1,4 @@
-"""What the commands about a machine's wiring share: their options, loading and failing."""
+"""What the commands about a machine's topology share: their options, loading and failing."""
 
 import contextlib
 import sys
@@ -15,22 +15,33 @@ Files = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="FILE",
-        help="Reports about one machine, or a saved topology; - is standard input. "
-        "Without any: what is piped in, or else this machine.",
+        help="Reports that describe one machine, such as the output of `nvidia-smi topo -m`, or a "
+        "topology saved with `peerlane topo --save`. Use - for standard input. Without FILE, the "
+        "command reads piped input if there is any, and otherwise examines this machine.",
         show_default=False,
     ),
 ]
 Gpu = Annotated[
     str | None,
-    typer.Option("--gpu", metavar="NAME", help="The GPUs' model, such as h100, for link rates."),
+    typer.Option(
+        "--gpu",
+        metavar="NAME",
+        help="The GPU model, such as h100. It determines the bandwidth of the links.",
+    ),
 ]
 Nvlink = Annotated[
-    float | None, typer.Option("--nvlink", metavar="GB/s", help="One NVLink's rate, one way.")
+    float | None,
+    typer.Option(
+        "--nvlink", metavar="GB/s", help="Override the bandwidth of one NVLink, in one direction."
+    ),
 ]
 Pcie = Annotated[
-    float | None, typer.Option("--pcie", metavar="GB/s", help="A GPU's PCIe rate, one way.")
+    float | None,
+    typer.Option(
+        "--pcie", metavar="GB/s", help="Override the PCIe bandwidth of each GPU, in one direction."
+    ),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
 def load_topology(

@@ -1,96 +1,98 @@
 """Sends messages to another process, through Peerlane's queues and through `multiprocessing`'s."""
 
+import contextlib
+import functools
+import itertools
 import multiprocessing
-import signal
-import statistics
+import operator
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from peerlane._arguments import MIB
+from peerlane._cli.racing import OURS, PATIENCE_SECONDS, Figure, race, second_process, timed
 from peerlane._queues.drop_in import Queue
 
-_MESSAGE = bytes(range(64))
-_ARRAY = np.arange(MIB // 8)
-_ROUNDS = 3
-_PATIENCE_SECONDS = 60
+RIVAL = "multiprocessing.Queue"
+ARRAYS = "1 MiB arrays"
 
-
-@dataclass(frozen=True)
-class Figure:
-    name: str
-    unit: str
-    ours: float
-    theirs: float
-    gain: float
-    intact: bool
+_WARM_UP, _ROUNDS = 1, 3
+_VARIANTS = 61  # a prime, so that a queue's reused memory does not already hold the next message
+_BYTES = [bytes(range(first, first + 64)) for first in range(_VARIANTS)]
+_NUMBERS = np.arange(MIB // 8 + 8 * _VARIANTS)
+_ARRAYS = [_NUMBERS[8 * first :][: MIB // 8] for first in range(_VARIANTS)]
+_INTACT, _DAMAGED = _BYTES[:2]
 
 
 @dataclass(frozen=True)
 class _Case:
     name: str
     unit: str
-    message: Any
+    messages: Sequence[Any]
     burst: int
     """Messages for each reply."""
     replies: int
     figure: Callable[[float], float]
     """From the seconds for each message."""
+    equal: Callable[[Any, Any], bool] = operator.eq
 
 
 _CASES = (
-    _Case("64-byte round trip", "µs", _MESSAGE, 1, 500, lambda seconds: seconds * 1e6),
-    _Case("64-byte messages", "M/s", _MESSAGE, 5000, 1, lambda seconds: 1e-6 / seconds),
-    _Case("1 MiB arrays", "GB/s", _ARRAY, 32, 1, lambda seconds: MIB / seconds / 1e9),
+    _Case("64-byte round trip", "µs", _BYTES, 1, 200, lambda seconds: seconds * 1e6),
+    _Case("64-byte messages", "M/s", _BYTES, 5000, 1, lambda seconds: 1e-6 / seconds),
+    _Case(ARRAYS, "GB/s", _ARRAYS, 32, 1, lambda seconds: MIB / seconds / 1e9, np.array_equal),
 )
 
 
 def measure() -> list[Figure]:
-    context = multiprocessing.get_context("spawn")
-    lines: list[Any] = [(Queue(1024, peer_lost=True), Queue(peer_lost=True))]
-    lines.append((context.Queue(1024), context.Queue()))
-    process = context.Process(target=_answer, args=[lines], daemon=True)
-    process.start()
-    try:
-        return [_race(case, lines) for case in _CASES]
-    finally:
-        process.kill()
-        process.join()
-        for there, back in lines:
-            there.cancel_join_thread()
-            there.close()
-            back.close()
+    with contextlib.ExitStack() as stack:
+
+        def closing(queue: Any) -> Any:
+            stack.callback(queue.close)
+            queue.cancel_join_thread()
+            return queue
+
+        lines = {OURS: [closing(Queue(size, peer_lost=True)) for size in (1024, 0)]}
+        notes = []
+        try:
+            context = multiprocessing.get_context("spawn")
+            lines[RIVAL] = [closing(context.Queue(size)) for size in (1024, 0)]
+        except (OSError, ImportError) as error:
+            notes.append(f"{RIVAL} was not measured, because it needs /dev/shm ({error}).")
+        with second_process(_answer, list(lines.values())):
+            return [_race(case, lines, notes) for case in _CASES]
 
 
-def _race(case: _Case, lines: list[Any]) -> Figure:
-    samples: list[list[float]] = [[] for _ in lines]
-    intact = True
-    for _ in range(_ROUNDS + 1):  # the first one warms up
-        for seconds, (there, back) in zip(samples, lines, strict=True):
-            start = time.perf_counter()
-            for _ in range(case.replies):
-                for _ in range(case.burst):
-                    there.put(case.message, True, _PATIENCE_SECONDS)
-                last = back.get(True, _PATIENCE_SECONDS)
-            seconds.append((time.perf_counter() - start) / (case.burst * case.replies))
-            intact &= np.array_equal(last, case.message)
-    ours, theirs = (statistics.median(seconds[1:]) for seconds in samples)
-    return Figure(
-        case.name, case.unit, case.figure(ours), case.figure(theirs), theirs / ours, intact
-    )
+def _race(case: _Case, lines: dict[str, list[Any]], notes: list[str]) -> Figure:
+    verdicts = set()
+
+    def send(line: list[Any], messages: Any) -> None:
+        there, back = line
+        for _ in range(case.replies):
+            for _ in range(case.burst):
+                there.put(next(messages), True, PATIENCE_SECONDS)
+            verdicts.add(back.get(True, PATIENCE_SECONDS))
+
+    ways = {
+        way: functools.partial(timed, functools.partial(send, line, itertools.cycle(case.messages)))
+        for way, line in lines.items()
+    }
+    seconds = race(ways, notes, warm_up=_WARM_UP, rounds=_ROUNDS)
+    values = {way: case.figure(each / (case.burst * case.replies)) for way, each in seconds.items()}
+    return Figure(case.name, case.unit, values, verdicts == {_INTACT}, tuple(notes))
 
 
 def _answer(lines: list[Any]) -> None:
-    """Sends the last message of each burst back."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+    """Compares every message with what was sent, and replies to each burst with a verdict."""
     for case in _CASES:
-        for _ in range(_ROUNDS + 1):
-            for there, back in lines:
-                for _ in range(case.replies):
-                    for _ in range(case.burst):
-                        last = there.get(True, _PATIENCE_SECONDS)
-                    back.put(last)
-    time.sleep(_PATIENCE_SECONDS)  # an exit would take time from the last round
+        ends = [(line, itertools.cycle(case.messages)) for line in lines]
+        for (there, back), expected in ends * (_WARM_UP + _ROUNDS):
+            for _ in range(case.replies):
+                intact = True
+                for _ in range(case.burst):
+                    intact &= case.equal(there.get(True, PATIENCE_SECONDS), next(expected))
+                back.put(_INTACT if intact else _DAMAGED)
+    time.sleep(PATIENCE_SECONDS)  # an exit would take time from the last round

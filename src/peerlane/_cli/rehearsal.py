@@ -13,6 +13,7 @@ from peerlane._arrays.buffer import P2PBuffer
 from peerlane._fabric import Fabric
 from peerlane._planning.planner import plan_broadcast, plan_transfer
 from peerlane._topology.graph import Topology
+from peerlane._transfer.strategy import StrategyLike
 from peerlane._transfer.transfer import Transfer
 
 _CHAIN_PIECES = 256
@@ -37,12 +38,12 @@ class Stage:
         self.buffers = [fabric.buffers.create_empty(device, nbytes) for device in fabric.devices]
         self.buffers[0].numpy()[:] = np.random.default_rng(0).integers(1, 256, nbytes, np.uint8)
 
-    def transfer(self, strategy: str = "auto", share: float = 1) -> tuple[float, bool]:
+    def transfer(self, strategy: StrategyLike = "auto", share: float = 1) -> tuple[float, bool]:
         """Times a transfer from the first device to the last."""
         schedule = functools.partial(self._scheduler.schedule, strategy=strategy)
         return self._time(self.buffers[-1:], share, lambda source, to: [schedule(source, to[0])])
 
-    def broadcast(self, strategy: str = "auto", share: float = 1) -> tuple[float, bool]:
+    def broadcast(self, strategy: StrategyLike = "auto", share: float = 1) -> tuple[float, bool]:
         broadcast = functools.partial(self._scheduler.broadcast, strategy=strategy)
         return self._time(self.buffers[1:], share, lambda source, to: [broadcast(source, to)])
 

@@ -1,4 +1,4 @@
-"""`peerlane topo`: a machine's wiring, as a matrix."""
+"""`peerlane topo`: a machine's topology, as a matrix."""
 
 import itertools
 import json
@@ -32,7 +32,9 @@ _PARTS = {"gpu": "GPU", "nvswitch": "NVSwitch fabric", "nic": "NIC"}
 
 Save = Annotated[
     Path | None,
-    typer.Option("--save", metavar="FILE", help="Also save the topology, as JSON.", readable=False),
+    typer.Option(
+        "--save", metavar="FILE", help="Also save the topology to FILE, as JSON.", readable=False
+    ),
 ]
 
 
@@ -44,7 +46,7 @@ def topo(
     pcie: Pcie = None,
     save: Save = None,
 ) -> None:
-    """Show how the GPUs are wired: this machine's, or those of a pasted report."""
+    """Show how the GPUs of a machine are connected."""
     topology = load_topology(files, gpu, nvlink, pcie)
     if save:
         try:

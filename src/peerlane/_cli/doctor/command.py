@@ -26,7 +26,11 @@ _NARROWEST_COLUMN = 30
 
 
 def doctor(as_json: AsJson = False) -> None:
-    """Check the driver, every link and the limits, and say how to repair what is wrong."""
+    """Check this machine's setup, and suggest fixes.
+
+    It checks the GPU driver, every link between devices, and the system's resource limits. The exit
+    status is 1 if a check fails.
+    """
     progress = Console(stderr=True, quiet=not sys.stderr.isatty())
     with progress.status("Examining this machine"):
         checks = list(examine())
