@@ -1,4 +1,12 @@
-"""Move arrays between devices at memory speed."""
+"""Peerlane moves arrays between GPUs, processes and hosts.
+
+Start with `publish` and `subscribe` for model weights, with `Queue` or `ProcessPoolExecutor` for
+arrays between processes, and with `Fabric` for buffers, transfers and queues on given devices.
+
+A method whose name is another's with an `a` in front, such as `aget`, is that method's async
+version. The examples in the docstrings assume `import numpy as np`, `import peerlane as pl` and
+`fabric = pl.Fabric()`.
+"""
 
 # Every import has a private name, so that editors complete `peerlane.` to the public names alone.
 import importlib as _importlib
@@ -6,7 +14,7 @@ import typing as _typing
 
 from peerlane._runtime import moved as _moved
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _moved.install()
 

@@ -564,6 +564,7 @@ class Channel:
     SPAN: ClassVar[int]
     MOST_READERS: ClassVar[int]
     LONGEST_INLINE: ClassVar[int]
+    PINNED_FROM: ClassVar[int]
     def __init__(
         self,
         file: object,

@@ -21,7 +21,19 @@ _GRACE_SECONDS, _FUTURE_SECONDS = 0.1, 1.0
 
 @final
 class Transfer(Untracked):
-    """A copy that runs whether or not anyone waits for it. Done means that no byte is in flight."""
+    """A transfer is a scheduled copy, which runs whether or not anyone waits for it.
+
+    The scheduler's methods return one. It works much as a `concurrent.futures.Future` does, and
+    `await transfer` is the same as `await transfer.aresult()`. Once a transfer is done, none of its
+    bytes is in flight, whatever the outcome.
+
+    Example:
+        ```python
+        transfer = fabric.scheduler.schedule(np.ones(1 << 20), np.empty(1 << 20))
+        transfer.result(timeout=60)
+        assert transfer.done() and transfer.progress == 1
+        ```
+    """
 
     __slots__ = ("__weakref__", "_job", "_log", "_plans")
 
@@ -36,13 +48,13 @@ class Transfer(Untracked):
 
     @property
     def progress(self) -> float:
-        """The share of the bytes that has landed, from 0 to 1."""
+        """This share of the bytes has reached the target, from 0 to 1."""
         job = self._job
         return job.moved / job.size if job.size else float(job.done and not job.failure)
 
     @property
     def plan(self) -> Plan:
-        """The routes that it takes, and why."""
+        """The plan says which routes the transfer takes, and why. Its rates are estimates."""
         plans = list(dict.fromkeys(self._plans)) or [_NOTHING_TO_MOVE]
         reasons = [plan.reason for plan in plans]
         if self._job.size > self._job.nbytes:
@@ -51,25 +63,36 @@ class Transfer(Untracked):
             reasons.append("a stream waits for it, so it took the direct link instead")
         if self._job.failed_paths:
             reasons.append(f"{self._job.failed_paths} of the routes failed")
+        slowest = min(reversed(plans), key=lambda plan: plan.gb_per_s)
+        # A broadcast's trees are listed once for each target, and serve all of them at their rate.
+        targets = self._plans.count(slowest) if slowest.kind is TransferKind.MULTIPATH else 1
         return dataclasses.replace(
-            min(reversed(plans), key=lambda plan: plan.gb_per_s),
+            slowest,
             routes=tuple(dict.fromkeys(route for plan in plans for route in plan.routes)),
             reason="; ".join(dict.fromkeys(reasons)),
-            nbytes=self._job.nbytes,
+            nbytes=self._job.nbytes // targets,
         )
 
     def done(self) -> bool:
+        """Returns whether the transfer has succeeded, failed or been cancelled."""
         done = self._job.done
         self._job.settle()
         return done
 
     def cancelled(self) -> bool:
+        """Returns whether the transfer was cancelled."""
         return bool(self._job.failure) and isinstance(explain(self._job), TransferCancelledError)
 
     def result(self, timeout: float | None = None) -> None:
-        """Waits for the end, and raises `TransferError` unless every byte has landed.
+        """Waits until the transfer is done, and raises unless every byte has been copied.
 
-        After a `TimeoutError` the transfer carries on.
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            TimeoutError: The transfer is not done in time. It carries on.
+            TransferCancelledError: The transfer was cancelled.
+            TransferError: The transfer failed, or something that it depended on did.
         """
         if self._job.settle():
             return
@@ -82,7 +105,14 @@ class Transfer(Untracked):
                 del error  # or its traceback keeps the caller's buffers until a collection
 
     def exception(self, timeout: float | None = None) -> TransferError | None:
-        """Waits for the end, and returns what `result` would raise."""
+        """Waits until the transfer is done, and returns its error, or None if it succeeded.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            TimeoutError: The transfer is not done in time. It carries on.
+        """
         block(until_done([self._job]), timeout)
         if self._job.settle():
             return None
@@ -90,11 +120,12 @@ class Transfer(Untracked):
         return explain(self._job)
 
     async def aresult(self, timeout: float | None = None) -> None:
-        """Like `result`. Cancelling the awaiting task cancels the transfer."""
+        """This is the async version of `result`. Cancelling it cancels the transfer."""
         await self.aexception(timeout)
         self.result()
 
     async def aexception(self, timeout: float | None = None) -> TransferError | None:
+        """This is the async version of `exception`. Cancelling it cancels the transfer."""
         import asyncio  # too slow for `import peerlane`
 
         try:
@@ -110,13 +141,18 @@ class Transfer(Untracked):
     def order_before(self, stream: object, timeout: float | None = None) -> None:
         """Makes the work that is put on a CUDA stream from now on wait for this transfer.
 
-        A direct transfer that waits for streams alone is handed to the GPU whole, so the call
-        returns at once. For any other, it blocks until that holds or the transfer is done, and
-        raises as `result` does.
+        If the transfer is direct and waits only for CUDA streams, the GPU takes it over and the
+        call returns at once. Otherwise the call blocks until that is so or the transfer is done,
+        and raises what `result` raises.
+
+        Args:
+            stream: A CUDA stream of PyTorch, CuPy or cuda.core, or a handle.
+            timeout: The most seconds to block, or None for no limit.
         """
         block(until_followed(self, self._resolve(stream)), timeout)
 
     async def aorder_before(self, stream: object, timeout: float | None = None) -> None:
+        """This is the async version of `order_before`. Cancelling ends only the wait."""
         await suspend(until_followed(self, self._resolve(stream)), timeout)
 
     def _resolve(self, stream: object) -> list[Stream]:
@@ -126,15 +162,24 @@ class Transfer(Untracked):
         return streams.resolve(stream, map(registry.device, ids)) if ids else []
 
     def cancel(self) -> bool:
-        """Stops the transfer after the chunks in flight.
+        """Stops the transfer, and waits for the chunks that are in flight.
 
-        False if it has succeeded or failed, or if a stream already counts on it.
+        The target may be left partly written. Pending transfers that read the target, or that come
+        `after` this one, fail too.
+
+        Returns:
+            Whether the transfer is now cancelled. It is not if it had already succeeded or failed,
+                or if a CUDA stream already counts on it.
         """
         block(until_cancelled([self]))
         return self.cancelled()
 
     def add_done_callback(self, callback: Callable[["Transfer"], object]) -> None:
-        """Calls `callback(transfer)` when it is done: now, or else on the notifier thread."""
+        """Calls `callback(transfer)` when the transfer is done, or at once if it already is.
+
+        Later calls run on one thread that all transfers share, so keep the callback short. An
+        exception that it raises is logged.
+        """
         if not callable(callback):
             raise TypeError(f"a callback must be callable, not {callback!r}")
         for change in until_done([self._job]):
