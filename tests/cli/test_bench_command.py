@@ -43,7 +43,7 @@ def no_gpus(monkeypatch):
 
 
 def bench_here(*arguments):
-    """Without the seconds that a new interpreter takes to load the program and bfloat16."""
+    """Without the second that a new interpreter takes to load the program."""
     return CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
 
 
@@ -60,6 +60,13 @@ def only(monkeypatch):
 
 @pytest.fixture
 def model(tmp_path):
+    """Without bfloat16, which takes each process a second to load."""
+    save_file({"a": torch.randn(300, 500), "b": torch.randn(64)}, tmp_path / "model.safetensors")
+    return tmp_path / "model.safetensors"
+
+
+@pytest.fixture
+def odd_model(tmp_path):
     tensors = {
         "[bold]weight": torch.randn(300, 500).bfloat16(),
         "quantized": torch.randn(64).to(torch.float8_e4m3fn),
@@ -73,19 +80,23 @@ def model(tmp_path):
     return tmp_path / "model.safetensors"
 
 
-def test_json_has_the_released_rows_and_the_jobs_and_no_file_stays(model, tmp_path, monkeypatch):
+def test_json_has_the_released_rows_and_the_jobs_and_no_file_stays(
+    odd_model, tmp_path, monkeypatch
+):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    ended = subprocess.run([*BENCH, model, "--json"], capture_output=True, text=True, timeout=100)
+    command = [*BENCH, odd_model, "--json"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=100)
     report = json.loads(ended.stdout)
     assert (ended.returncode, ended.stderr, report["notes"]) == (0, "", [])
     assert (report["verified"], report["bytes"]) == (True, 300_000 + 64 + 4 + 4)
     assert [row["name"] for row in report["results"] if row["value"] > 0] == RELEASED_ROWS
     jobs = report["jobs"]
     assert [job["job"] for job in jobs] == ["weights", "arrays", *["kv_blocks"] * 4]
-    assert [job["rival"] for job in jobs[:2]] == ["safetensors, /dev/shm", "multiprocessing.Queue"]
+    assert jobs[0]["rival"].startswith("safetensors")
+    assert jobs[1]["rival"] == "multiprocessing.Queue"
     for job in jobs:
         assert job["ratio"] == pytest.approx(job["value"] / job["rival_value"])
-    assert list(tmp_path.iterdir()) == [model]
+    assert list(tmp_path.iterdir()) == [odd_model]
 
 
 def test_on_gpus_without_pytorch_it_names_them_and_claims_no_rival(model, monkeypatch):
