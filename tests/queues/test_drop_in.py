@@ -86,3 +86,11 @@ def test_a_tensor_survives_a_reducer_that_moves_its_storage():
     with pl.Queue() as channel:
         channel.put([tensor, view])
         assert torch.equal(channel.get()[0], torch.arange(1 << 16))
+
+
+def test_a_bound_method_can_be_a_spawned_process_s_target():
+    inbox = pl.Queue()
+    sender = multiprocessing.get_context("spawn").Process(target=inbox.put, args=["hello"])
+    sender.start()
+    assert inbox.get(timeout=LIMIT) == "hello"
+    sender.join(LIMIT)

@@ -25,7 +25,8 @@ from peerlane._channels import packing, trees
 from peerlane._channels.channel import MappedChannel
 from peerlane._channels.codec import SCHEDULED_FROM, Codec, Loaned, OutgoingMessage
 from peerlane._channels.endpoint import Endpoint, Member, Taken
-from peerlane._channels.options import Backpressure, QueueMode
+from peerlane._channels.file import ChannelFile
+from peerlane._channels.options import Backpressure, QueueMode, Spec
 from peerlane._channels.packing import ARRAY, BYTES, PICKLE, RECORD, TREE
 from peerlane._devices import streams
 from peerlane._devices.callers import aside
@@ -65,6 +66,14 @@ class LocalQueue(Port):
         self._of_streams: Endpoint | None = None
         self._lent: weakref.WeakValueDictionary[tuple[int, int, int], Any] | None = None
         self._last_statistics = QueueStatistics(0, 0, 0, 0, 0, 0, 0.0)
+
+    @classmethod
+    def reopen(cls, file: ChannelFile, spec: Spec, reader: int | None) -> "LocalQueue":
+        return cls(Endpoint.reopen(file, spec, reader))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A handle's `put` and `get` are bound to this, as in `Process(target=queue.put)`."""
+        return self.reopen, (self.endpoint.file, self.spec, self.reader)
 
     @property
     def mode(self) -> QueueMode:

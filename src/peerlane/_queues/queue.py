@@ -510,7 +510,7 @@ def reopen(
     kind: type[P2PMessageQueue], file: ChannelFile, spec: Spec, reader: int | None
 ) -> P2PMessageQueue:
     """Unpickles a queue on its own host."""
-    return handle_of(LocalQueue(Endpoint.reopen(file, spec, reader)), kind)
+    return handle_of(LocalQueue.reopen(file, spec, reader), kind)
 
 
 def close_with_readers(queue: P2PMessageQueue) -> None:
