@@ -60,12 +60,6 @@ def plan_transfer(
     Raises:
         TopologyError: No route is left between the two ends.
         ValueError: The two ends are the same.
-
-    Example:
-        ```python
-        topology = pl.Topology.load("topo.txt")  # the output of nvidia-smi topo -m
-        print(pl.plan_transfer(topology, 0, 7, 1 << 30).reason)
-        ```
     """
     return plan_broadcast(topology, source, nbytes, [target], relays=relays, avoid=avoid)
 

@@ -6,6 +6,7 @@ Under `strict`, mypy reports an `ignore` comment that silences nothing, so each 
 from typing import Any, assert_type
 
 import peerlane as pl
+from peerlane.integrations import torch
 
 
 class Frame: ...
@@ -69,6 +70,13 @@ async def versions(fabric: pl.Fabric, buffer: pl.P2PBuffer) -> None:
     fabric.coherence.subscribe("policy", reconect=True)  # type: ignore[call-arg]
     fabric.coherence.replicate(buffer, "cpu:1", sync="soon")  # type: ignore[arg-type]
     fabric.coherence.prefetch(buffer, priority="urgent")  # type: ignore[arg-type]
+
+
+async def tensors(batch: Any) -> None:
+    torch.to(nest=batch, device=0, priority="high")
+
+    torch.to(batch, "cpu", priority="urgent")  # type: ignore[arg-type]
+    await torch.aload("model.safetensors", dtpye=None)  # type: ignore[call-arg]
 
 
 def names() -> None:
