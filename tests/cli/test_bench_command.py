@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import stand_in
 import torch
+from queues.workers import die
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from typer.testing import CliRunner
@@ -244,6 +245,14 @@ def test_a_bad_file_gets_one_line_and_status_2(model, fault):
     ended = bench_here(model)
     assert (ended.exit_code, ended.stdout, ended.stderr.count("\n")) == (2, "", 1)
     assert str(model) in ended.stderr
+
+
+@pytest.mark.parametrize(("job", "worker"), [(updates, "_work"), (messages, "_answer")])
+def test_a_second_process_that_dies_gets_one_line(model, monkeypatch, only, job, worker):
+    only(job)
+    monkeypatch.setattr(job, worker, die)
+    ended = bench_here(model)
+    assert (ended.exit_code, "has ended with status -9" in ended.stderr) == (2, True)
 
 
 def test_a_wrong_setting_gets_one_line_and_status_2(monkeypatch):

@@ -79,11 +79,23 @@ def gb_per_s(nbytes: int, seconds: dict[str, float]) -> dict[str, float]:
 
 @contextlib.contextmanager
 def second_process(target: Callable[..., None], *arguments: object) -> Iterator[None]:
-    """Runs `target` until the block ends. Ctrl-C is left to this process, which kills the other."""
+    """Runs `target` until the block ends. Ctrl-C is left to this process, which kills the other.
+
+    Its early end raises `ChildProcessError` in the block, since a rival's queue would not notice.
+    """
+
+    def notice_its_end(*_: object) -> None:
+        if process.exitcode is not None:
+            raise ChildProcessError(
+                f"the second process has ended with status {process.exitcode}; "
+                "if memory ran out, try a smaller file"
+            )
+
     context = multiprocessing.get_context("spawn")
     process = context.Process(target=target, args=arguments, daemon=True)
     resource_tracker.ensure_running()  # its start would unblock the signal
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # the child inherits this
+    earlier = signal.signal(signal.SIGCHLD, notice_its_end)
     try:
         try:
             process.start()
@@ -91,6 +103,7 @@ def second_process(target: Callable[..., None], *arguments: object) -> Iterator[
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         yield
     finally:
+        signal.signal(signal.SIGCHLD, earlier)
         if process.pid:
             process.kill()
             process.join()
