@@ -96,6 +96,7 @@ def test_what_is_advertised_is_set_against_what_arrives(p2p, environment, works,
     assert fix in checks[PAIR]["fix"]
 
 
+@pytest.mark.slow
 def test_links_that_hang_cost_a_few_timeouts_however_many_they_are():
     links = pairs(simulated("--gpus 4 --p2p hang", PEERLANE_PROBE_TIMEOUT="1"))
     assert "did not end within 1 s" in links[0]["detail"]

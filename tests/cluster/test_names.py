@@ -162,7 +162,7 @@ def test_bad_names_say_why(a, tmp_path):
     process = a.python()
     for options, error, cause in [
         ("names=folder", ValueError, "pass network= too"),
-        ("network='eth0', names=folder / 'absent'", ValueError, "is no folder"),
+        ("network='eth0', names=folder / 'absent'", ValueError, "is not a directory"),
         ("network='eth0', names=5", TypeError, "a folder or a torch.distributed.Store"),
     ]:
         with pytest.raises(error, match=cause):

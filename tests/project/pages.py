@@ -13,7 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).resolve().parents[2]
 _BLOCK = re.compile(r"^(<!-- needs vLLM -->\n+)?```(python|console)\n(.*?)^```", re.M | re.S)
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import stand_in
 
+pytestmark = pytest.mark.slow
+
 TESTS = Path(__file__).parent.parent
 
 EVERY_CALL_IN_TURN = """

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 CROSS = """
     for _ in range(2):
         with pl.Fabric() as fabric:

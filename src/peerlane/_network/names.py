@@ -81,11 +81,11 @@ def checked(where: Any) -> Any:
     if isinstance(where, str | os.PathLike):
         if not Path(where).is_dir():
             raise ValueError(
-                f"names={os.fspath(where)!r} is no folder; make one that all hosts see"
+                f"names={os.fspath(where)!r} is not a directory; make one that all hosts see"
             )
         return Path(where).resolve()
     if not all(hasattr(where, method) for method in ("check", "get", "set")):
-        raise TypeError(f"names must be a folder or a torch.distributed.Store, not {where!r}")
+        raise TypeError(f"names must be a directory or a torch.distributed.Store, not {where!r}")
     return where
 
 

@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 from project import pages
 
-pages.ROOT = Path(__file__).parents[3]  # pytest.ini imports it by a path with ".." in it
 # If an engine fails, this ends the trainer in the background, which would wait for it for ever.
 OWN_PROCESSES = "unshare", "--pid", "--kill-child", "--mount-proc"
 
