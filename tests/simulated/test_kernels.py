@@ -204,6 +204,11 @@ def test_neither_ctrl_c_nor_a_copy_waits_for_kernels_that_cannot_load_yet(run):
         target = create(source := create(sent, "cuda:0"), "cuda:0").wait()
         def transpose():
             return how(scheduler.schedule(strided(source, np.transpose), target))
+        host, wide = create(pattern((256, 1024)), "cpu", pinned=True), empty("cuda:0", (256, 512))
+        scheduler.schedule(np.zeros(wide.shape, "u1"), wide).result(LIMIT)
+        def columns():
+            (transfer := scheduler.schedule(host.numpy()[:, :512], wide)).result(LIMIT)
+            return transfer.plan.kind
         def interrupt():
             wait_until(lambda: stand_in.calls("cuModuleLoadData"))
             os.kill(os.getpid(), signal.SIGINT)
@@ -214,13 +219,14 @@ def test_neither_ctrl_c_nor_a_copy_waits_for_kernels_that_cannot_load_yet(run):
             print(transpose())
         except KeyboardInterrupt:
             os.environ["PEERLANE_PROBE_TIMEOUT"] = "1"
-        print(transpose(), transpose(), same(target, sent.T), sep="\\n")
+        print(transpose(), transpose(), same(target, sent.T), columns(), sep="\\n")
         stream.release()
         wait_until(lambda: "a kernel copies" in transpose())
-        print(stand_in.calls("cuModuleLoadData"))
+        print(stand_in.calls("cuModuleLoadData"), columns())
         tools.close()
     """
-    assert run(code) == [*[BY_CALLS + "the kernels are still loading"] * 2, "True", "1"]
+    loading = BY_CALLS + "the kernels are still loading"
+    assert run(code) == [loading, loading, "True", "host_staged", "1 direct"]
 
 
 def plant(folder, sound, faulty):

@@ -16,7 +16,14 @@ from peerlane._native import Kernel, View
 from peerlane._planning.plan import Plan, TransferKind
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import runtime
-from peerlane._transfer.kernels import Kernels, ListedRuns, Need, has_short_runs, need_of
+from peerlane._transfer.kernels import (
+    STILL_LOADING,
+    Kernels,
+    ListedRuns,
+    Need,
+    has_short_runs,
+    need_of,
+)
 from peerlane._transfer.machine import Link, Machine
 from peerlane._transfer.routes import (
     Arrays,
@@ -237,6 +244,8 @@ class Router:
         if isinstance(kernel, Kernel):  # it takes the host's runs where they are
             request = request._replace(arrays=request.arrays._replace(packs=False))
         kind, reason = _choose_kind(request, direct, why)
+        if kernel == STILL_LOADING:
+            reason = f"{reason}; {STILL_LOADING}"
         through_file = kind is TransferKind.MEMORY_MAPPED and not request.arrays.has_file
         staged = (
             kind is TransferKind.HOST_STAGED or not direct or through_file or request.arrays.packs
@@ -249,6 +258,7 @@ class Router:
         with self._lock:
             self.start(with_gpus=has_gpu(ends))
             route = self.builder.single(ends, staging_kinds, kernels, kind, reason, request)
+        route.awaits_kernel = STILL_LOADING in (kernel, *kernels.values())
         # A shortcut serves all arrays, so between two GPUs it has to be the route for any memory.
         serves_all = request.arrays.shut_to_peers or ends[0] == ends[1] or not has_gpu(ends)
         if route.is_simple and serves_all and not need and request.strategy == TransferStrategy():

@@ -19,7 +19,7 @@ from peerlane._planning import chunks
 from peerlane._planning.plan import Plan, Route, TransferKind
 from peerlane._topology.detector import P2PCapabilityDetector
 from peerlane._transfer import staging
-from peerlane._transfer.kernels import STILL_LOADING, Need
+from peerlane._transfer.kernels import Need
 from peerlane._transfer.machine import Link, Machine, Rehearsal, links_of, relays_of
 from peerlane._transfer.staging import HOST_CHUNK_SIZE, StagingKind, Stagings, has_gpu
 from peerlane._transfer.statistics import LinkStatistics, PairStatistics
@@ -167,7 +167,6 @@ class RouteBuilder:
         )
         route = self._route(ends, hops, plan, request, is_one_copy=is_one_copy)
         route.meter, route.has_kernel = meter, bool(kernels)
-        route.awaits_kernel = STILL_LOADING in wanted.values()
         return route
 
     def multipath(

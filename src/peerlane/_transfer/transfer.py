@@ -65,7 +65,8 @@ class Transfer(Untracked):
             reasons.append(f"{self._job.failed_paths} of the routes failed")
         slowest = min(reversed(plans), key=lambda plan: plan.gb_per_s)
         # A broadcast's trees are listed once for each target, and serve all of them at their rate.
-        targets = self._plans.count(slowest) if slowest.kind is TransferKind.MULTIPATH else 1
+        has_trees = slowest.kind is TransferKind.MULTIPATH and self._plans.count(slowest) > 1
+        targets = len(self._plans) if has_trees else 1
         return dataclasses.replace(
             slowest,
             routes=tuple(dict.fromkeys(route for plan in plans for route in plan.routes)),

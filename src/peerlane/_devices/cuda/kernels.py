@@ -51,7 +51,8 @@ def functions(backend: CudaBackend, seconds: float = 0) -> Future[dict[KernelNam
             loader.start()
         _modules[backend] = loading
     start, handles = _modules[backend]
-    poll(handles.done, start + seconds - time.monotonic())
+    if poll(handles.done, start + seconds - time.monotonic()) and handles.exception():
+        _modules.pop(backend, None)  # the cause may pass, as when memory is short
     return handles
 
 
