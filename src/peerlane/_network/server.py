@@ -86,7 +86,7 @@ class ServerSession:
                 state.used_at = time.monotonic()
                 if not inspect.iscoroutinefunction(service):
                     # As a task it might not begin before the client's next message cancels it.
-                    self._send(Kind.REPLY, message.number, (service(state, *arguments), None))
+                    self._answer_at_once(message.number, state, service, arguments)
                     return
                 answer = self._answer(message.number, state, service, arguments)
                 self._calls[message.number] = remote_ref, self.node.loop.create_task(answer)
@@ -130,6 +130,16 @@ class ServerSession:
             state.cleanup.close()
             state.thing, state.on_silence, state.is_busy = None, None, bool
 
+    def _answer_at_once(
+        self, number: int, state: ReferenceState, service: Service, arguments: Any
+    ) -> None:
+        try:
+            service(state, *arguments)
+        except Exception as error:
+            self._reply(number, (None, error.with_traceback(None)))
+        else:
+            self._reply(number, (None, None))
+
     async def _answer(
         self,
         number: int,
@@ -144,6 +154,9 @@ class ServerSession:
             reply = None, error.with_traceback(None)
         self._calls.pop(number, None)
         state.used_at = time.monotonic()
+        self._reply(number, reply)
+
+    def _reply(self, number: int, reply: tuple[object, Exception | None]) -> None:
         try:
             self._send(Kind.REPLY, number, reply)
         except Exception as error:  # it cannot be pickled
