@@ -27,8 +27,8 @@ FIGURES = {
     "queues": (
         PAGE,
         "Steps between two processes",
-        "For small dicts of arrays, the queue is [**{ratio} as fast**](docs/benchmarks.md#queues) "
-        "as the fastest of the others\nthat were measured ({peer}).",
+        "For small dicts of arrays, a queue from `create_queue` is "
+        "[**{ratio} as fast**](docs/benchmarks.md#queues)\nas the fastest other one ({peer}).",
     ),
     "blocks": (
         PAGE,

@@ -18,7 +18,7 @@ async def started(awaitable):
     return task
 
 
-def test_every_twin_gives_what_its_blocking_call_gives(device, tmp_path):
+def test_every_coroutine_gives_what_its_blocking_call_gives(device, tmp_path):
     async def main():
         async with pl.Fabric() as fabric:
             buffers, pool = fabric.buffers, fabric.pool(device)

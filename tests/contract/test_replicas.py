@@ -463,7 +463,9 @@ def test_wrong_arguments_are_refused_at_the_call(fabric, coherence, source):
         coherence.record_access(replica, "read")
 
 
-def test_the_twins_wait_without_holding_up_the_loop(coherence, scheduler, source, device, gate):
+def test_the_coroutines_wait_without_holding_up_the_loop(
+    coherence, scheduler, source, device, gate
+):
     async def main():
         replica = await coherence.areplicate(source, device)
         scheduler.schedule(-DATA, source, after=gate)

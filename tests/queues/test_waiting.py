@@ -80,7 +80,7 @@ def test_a_batch_larger_than_the_queue_goes_through(make):
     assert in_threads(send, lambda: list(channel))[1] == batch.tolist()
 
 
-def test_every_twin_gives_what_its_blocking_call_gives(fabric):
+def test_every_coroutine_gives_what_its_blocking_call_gives(fabric):
     async def main():
         assert (await fabric.queues.ainitialize_topology(["cpu:0", "cpu:1"])).link(0, 1).p2p
         assert (await fabric.queues.aconnection_info("cpu:0", "cpu:1")).direct

@@ -30,6 +30,7 @@ from peerlane._cli.machine import (
 )
 from peerlane._cli.racing import Figure
 from peerlane._devices.cuda import driver
+from peerlane._devices.host import copy_threads
 from peerlane._errors import PeerlaneError
 from peerlane._fabric import Fabric
 from peerlane._topology.graph import Topology
@@ -237,6 +238,7 @@ def _show(results: _Results, fabric: Fabric, console: Console) -> None:
         devices += ". No GPU was used"
     legend = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     legend.add_row("Devices", f"{devices}.")
+    legend.add_row("Threads", f"Peerlane copies with {copy_threads()}, and NumPy with one.")
     for label, work in zip(("Weights", "Arrays", "KV blocks"), results.work.values(), strict=True):
         legend.add_row(label, printable(work))
     for note in results.notes:

@@ -91,7 +91,7 @@ class _Wiring:
             )
         if any(pair not in survey.kinds for pair in self._rates):
             self._notes.append(
-                "copies were measured one at a time and their wiring is unknown, "
+                "copies were measured one at a time and their links are unknown, "
                 "so a GPU's total is taken to be that of its fastest copy"
             )
         nodes = pcie.nodes | self._nvlinks.nodes

@@ -267,7 +267,8 @@ class Publisher(Component):
             subscribers: How many subscribers must have the version. The default is all that are
                 connected, so the call returns at once if there are none. Pass a number to wait for
                 workers that have yet to subscribe. One that has pulled the version and then
-                ended counts too, unless a connected subscriber lags.
+                ended counts too, unless a connected subscriber lags. A worker that restarts is a
+                new subscriber.
             timeout: How many seconds to wait. None waits without a limit.
 
         Raises:
@@ -394,7 +395,7 @@ class Publisher(Component):
                 lags = f"these lag: {'; '.join(map(str, lagging))}" if lagging else "none lags"
                 raise TimeoutError(
                     f"{ready} of {len(present) if count is None else count} subscribers have "
-                    f"pulled version {least}, and {lags}"
+                    f"version {least}, and {lags}"
                 )
             yield change
 
