@@ -36,6 +36,14 @@ def test_nothing_becomes_resident_while_transfers_stream_through(run_program):
     assert run_program(code) == "True [253 254]"
 
 
+def test_without_a_size_it_reopens_a_whole_file_and_makes_none(pool, tmp_path):
+    (tmp_path / "old").write_bytes(b"stored")
+    assert pool.allocate_memory_mapped(path=tmp_path / "old").numpy().tobytes() == b"stored"
+    with pytest.raises(FileNotFoundError):
+        pool.allocate_memory_mapped(path=tmp_path / "typo")
+    assert not (tmp_path / "typo").exists()
+
+
 def test_two_buffers_over_one_file_are_ordered(pool, scheduler, gate, tmp_path):
     first, second = (pool.allocate_memory_mapped(MIB, tmp_path / "one") for _ in range(2))
     target = np.zeros(MIB, np.uint8)

@@ -5,6 +5,7 @@ import math
 import os
 import weakref
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -203,7 +204,7 @@ class DeviceBufferPool(Component):
         return streaming(view_of(await self.aallocate(nbytes)), chunk_size)
 
     def allocate_memory_mapped(
-        self, nbytes: int, path: str | os.PathLike[str] | None = None
+        self, nbytes: int | None = None, path: str | os.PathLike[str] | None = None
     ) -> P2PBuffer:
         """Returns a buffer over the start of a file, which may be larger than memory.
 
@@ -213,7 +214,7 @@ class DeviceBufferPool(Component):
 
         Args:
             nbytes: The buffer's size. A shorter file is extended sparsely, and a longer one is
-                never shortened.
+                never shortened. Leave it out to reopen an existing file at its own size.
             path: The file, which is made if it does not exist and otherwise keeps its contents. A
                 read-only file gives a read-only buffer. The default is a temporary file in
                 `TMPDIR`, or else in `/var/tmp`.
@@ -221,7 +222,7 @@ class DeviceBufferPool(Component):
         Raises:
             OutOfMemoryError: The disk has too little room.
             ValueError: `path` is not a regular file, or open buffers map a shorter part of it.
-            OSError: The file cannot be opened.
+            OSError: The file cannot be opened, or `nbytes` is left out and it does not exist.
 
         Example:
             ```python
@@ -230,6 +231,8 @@ class DeviceBufferPool(Component):
                 file.flush()
             ```
         """
+        if nbytes is None and path is not None:
+            nbytes = Path(os.fsdecode(path)).stat().st_size
         nbytes = at_least(0, "nbytes", nbytes)
         self._check_open()
         mapping = map_file(nbytes, path)
@@ -238,7 +241,7 @@ class DeviceBufferPool(Component):
         return P2PBuffer(_native.make_view(owner, *layout, mapping.writable, mapping.fd))
 
     async def aallocate_memory_mapped(
-        self, nbytes: int, path: str | os.PathLike[str] | None = None
+        self, nbytes: int | None = None, path: str | os.PathLike[str] | None = None
     ) -> P2PBuffer:
         """This is the async version of `allocate_memory_mapped`. Cancelling ends only the wait."""
         return await in_thread(self.allocate_memory_mapped, nbytes, path)
