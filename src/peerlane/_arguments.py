@@ -1,15 +1,18 @@
 """Checks and wording that every layer shares."""
 
+import dataclasses
 import enum
 import math
 import operator
 import os
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 _MOST_EMPTY_ELEMENTS = 1 << 48  # strides have to fit in 64 bits
 
 _Member = TypeVar("_Member", bound=enum.Enum)
+_Options = TypeVar("_Options")
 
 
 def integer(name: str, value: Any) -> int:
@@ -36,6 +39,8 @@ def setting(name: str, minimum: int) -> int | None:
 
 def extents(shape: Any) -> tuple[int, ...]:
     """A shape, from one integer or several."""
+    if isinstance(shape, str):
+        raise TypeError(f"a shape is one or more integers, not {shape!r}; see the arguments' order")
     values = shape if hasattr(shape, "__iter__") else (shape,)
     numbers = tuple(integer("each extent of a shape", value) for value in values)
     if 0 in numbers and math.prod(filter(None, numbers)) > _MOST_EMPTY_ELEMENTS:
@@ -52,6 +57,18 @@ def member(kind: type[_Member], name: str, value: object) -> _Member:
     choices = ", ".join(choice.name.lower() for choice in kind)
     error = ValueError if isinstance(value, str) else TypeError
     raise error(f"{name} must be one of {choices}, not {value!r}")
+
+
+def overridden(options: _Options, keywords: Mapping[str, object]) -> _Options:
+    """Returns a copy of a dataclass of options, with a call's keywords in place of its fields."""
+    instance: Any = options
+    fields = [field.name for field in dataclasses.fields(instance)]
+    if unknown := [keyword for keyword in keywords if keyword not in fields]:
+        raise TypeError(
+            f"unexpected keyword argument {unknown[0]!r}; the options are {', '.join(fields)}"
+        )
+    changed: _Options = dataclasses.replace(instance, **keywords)
+    return changed
 
 
 def round_up(value: int, unit: int) -> int:

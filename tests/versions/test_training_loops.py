@@ -129,7 +129,7 @@ def test_workers_switch_together_to_a_version_that_one_has_fetched(publish, subs
         publisher.update()
     assert other.fetch(0, version=1) == leader.pull(0, version=1) == other.pull(0, version=1) == 1
     assert leader.arrays.tolist() == other.arrays.tolist() == [1, 1, 1]
-    with pytest.raises(pl.VersionGoneError, match="fetch a version to hold it"):
+    with pytest.raises(pl.VersionGoneError, match="ask for the latest"):
         subscribe().pull(0, version=1)
 
 

@@ -40,7 +40,12 @@ def indexed(view: View, key: object) -> View:
         step = rows.step if len(rows) > 1 else 1
         offset = rows.start * stride if rows else 0
         return view.derive(view.dtype, offset, (len(rows), *shape), (step * stride, *strides))
-    index = integer("an index other than a slice of the first axis", key)
+    if not hasattr(key, "__index__"):
+        raise TypeError(
+            f"a buffer's index must be an integer or a slice, not {key!r}; index its numpy(), or "
+            "use schedule_blocks"
+        )
+    index = integer("a buffer's index", key)
     if not -extent <= index < extent:
         raise IndexError(f"index {index} is out of bounds for a first axis of {extent}")
     return view.derive(view.dtype, index % extent * stride, shape, strides)

@@ -1,14 +1,13 @@
 """`P2PBufferFactory`: buffers on any device, empty or filled."""
 
 import contextlib
-import dataclasses
 import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from peerlane._arguments import at_least, extents, integer
+from peerlane._arguments import at_least, extents, integer, overridden
 from peerlane._arrays import dtypes, views
 from peerlane._arrays.buffer import P2PBuffer, is_exposed, streaming, view_of
 from peerlane._arrays.foreign import users_of
@@ -148,8 +147,9 @@ class P2PBufferFactory(Component):
             device: The device to allocate on, such as `"cpu:0"` or `"cuda:0"`.
             shape: An integer, or a sequence of integers.
             dtype: A NumPy dtype, a PyTorch dtype or the name of one, such as `"bfloat16"`.
-            options: As for `create`.
-            **overrides: As for `create`.
+            options: The buffer's options.
+            **overrides: Fields of `P2PBufferOptions`, such as `pinned=True` for host memory that a
+                GPU can copy directly.
 
         Raises:
             OutOfMemoryError: The pool's limit or the device's memory does not allow it.
@@ -315,7 +315,7 @@ class P2PBufferFactory(Component):
         elif not isinstance(options, P2PBufferOptions):
             raise TypeError(f"options must be a P2PBufferOptions, not {options!r}")
         if overrides:
-            options = dataclasses.replace(options, **overrides)
+            options = overridden(options, overrides)
         resolved = dtypes.resolve(dtype)
         full_shape = extents(shape) + resolved.shape
         if min(full_shape, default=0) < 0:

@@ -423,7 +423,7 @@ class Endpoint:
             self._deaths_seen[other] += 1
             end = "sending" if other == Role.SENDS else "receiving"
             raise PeerLostError(
-                f"a process at the {end} end of the queue was killed (the latest: {pid}); "
+                f"a process at the {end} end of the queue was killed (most recently pid {pid}); "
                 "the queue still works, so carry on or start another"
             )
 

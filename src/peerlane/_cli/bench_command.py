@@ -295,7 +295,7 @@ def _number(header: str) -> Column:
 
 
 def _device_table(fabric: Fabric) -> Table:
-    table = _table("Device", "Name", _number("Memory"), _number("Copy engines"))
+    table = _table("Device", "Name", _number("Memory"), _number("Parallel copies"))
     for device in fabric.devices:
         offers = device.capabilities
         memory = filesize.decimal(offers.memory_bytes)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from peerlane._errors import PeerLostError, StaleHandleError
 from peerlane._network.server import ReferenceState
-from peerlane._sharing import rendezvous
+from peerlane._sharing import offers, rendezvous
 
 if TYPE_CHECKING:
     from peerlane._network.node import Node
@@ -70,7 +70,7 @@ class Names:
         except RuntimeError as error:  # the store's server has gone
             raise StaleHandleError(f"{absent}, which cannot be read: {error}") from None
         if stored is None:
-            raise StaleHandleError(f"{absent}; the process that makes it must have it open")
+            raise StaleHandleError(f"{absent}; {offers.remedy_for_absent(kind)}")
         version, content = pickle.loads(stored)
         rendezvous.check_version(version, f"the {kind} {name!r}")
         return pickle.loads(content)

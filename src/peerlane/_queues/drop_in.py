@@ -149,8 +149,8 @@ def _context_like(standard: "BaseContext") -> "BaseContext":
         def __repr__(self) -> str:
             return f"<Context for {self.get_start_method()!r}, with Peerlane's Queue>"
 
-        def Queue(self, maxsize: int = 0) -> Queue:  # noqa: N802
-            return Queue(maxsize)
+        def Queue(self, maxsize: int = 0, *, peer_lost: bool = False) -> Queue:  # noqa: N802
+            return Queue(maxsize, peer_lost=peer_lost)
 
         def get_context(self, method: str | None = None) -> "BaseContext":
             return self if method is None else get_context(method)

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Unpack, cast
 
+from peerlane._arguments import overridden
 from peerlane._buffers.context import Context
 from peerlane._buffers.factory import P2PBufferFactory
 from peerlane._channels import file
@@ -269,7 +270,7 @@ class P2PMessageQueueFactory(Component):
         broadcast: bool = False,
         lazily: bool = False,
     ) -> list[P2PMessageQueue]:
-        chosen = dataclasses.replace(_options(options, self._defaults), **overrides)
+        chosen = overridden(_options(options, self._defaults), overrides)
         self._detect([device for source, ends in routes for device in (source, *ends)])
         specs = []
         for index, (source, ends) in enumerate(routes):

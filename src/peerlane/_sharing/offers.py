@@ -110,9 +110,12 @@ def look_up(kind: str, name: str, patience: float = PATIENCE_SECONDS) -> tuple[A
     try:
         return rendezvous.ask(f"{kind} {name}", "", f"the {kind} {name!r}", patience=patience)
     except LookupError:
-        raise StaleHandleError(
-            f"no {kind} is named {name!r}; the process that makes it must have it open"
-        ) from None
+        raise StaleHandleError(f"no {kind} is named {name!r}; {remedy_for_absent(kind)}") from None
+
+
+def remedy_for_absent(kind: str) -> str:
+    patience = ", or subscribe with a longer wait=" if kind == "publisher" else ""
+    return f"check the name, and that its process is running and still holds it{patience}"
 
 
 def _own_server() -> Server:

@@ -270,8 +270,8 @@ class LocalGroup(Group):
 
 def gone(asked: int, latest: int) -> VersionGoneError:
     return VersionGoneError(
-        f"version {asked} is gone, or was skipped: the latest is {latest}; pull that, fetch a "
-        "version to hold it, or have the publisher wait for its subscribers"
+        f"version {asked} is gone, or was skipped: the latest is {latest}; ask for the latest, "
+        "or have the trainer call publisher.wait() before its next update"
     )
 
 

@@ -51,8 +51,8 @@ class Progress:
                     return ShutDown(f"{who} has closed, and {last}")
             elif slot and not slot.has_publisher() and slot.status() == status:
                 return PeerLostError(
-                    f"{who} (process {status.pid}) {slot.FATE}, and {last}; its ranks must publish "
-                    "anew, and reconnect=True has subscribers follow them"
+                    f"{who} (process {status.pid}) {slot.FATE}, and {last}; restart the trainer, "
+                    "and a subscriber with reconnect=True, such as vLLM's, will follow it"
                 )
         return None
 
@@ -83,7 +83,9 @@ def latest(slots: Sequence[AnySlot], least: int, deadline: float) -> Steps[Stamp
 
     if stamp := (yield from until(slots, slots[0], attempt, deadline)):
         return stamp
-    raise TimeoutError(f"no version after {Progress(slots).whole.number} came in time")
+    newest = Progress(slots).whole.number
+    wanted = f", and version {least} was asked for" if least > newest + 1 else ""
+    raise TimeoutError(f"no version after {newest} was published in time{wanted}")
 
 
 def until(

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 from peerlane import _tracing
-from peerlane._arguments import at_least
+from peerlane._arguments import at_least, integer
 from peerlane._arrays import dtensors
 from peerlane._devices.callers import on_callers_streams
 from peerlane._devices.registry import DeviceLike
@@ -102,7 +102,13 @@ class Publisher(Component):
         self._delta, options = delta, PublishOptions(**keywords)
         if delta is not True and delta is not False and delta != "auto":
             raise ValueError(f"delta must be True, False or 'auto', not {delta!r}")
-        first = at_least(1, "version", options.version)
+        if (first := integer("version", options.version)) < 1:
+            raise ValueError(
+                f"version must be at least 1, not {first}, since 0 means that a subscriber has no "
+                "version; if your steps count from 0, pass step + 1"
+            )
+        if isinstance(arrays, str):
+            raise TypeError("publish takes the arrays first, and then the name")
         super().__init__(logger, "versions")
         pytree = (source := Arrays(arrays)).present()
         has_dtensors = any(map(dtensors.is_dtensor, pytree.leaves))
@@ -266,9 +272,9 @@ class Publisher(Component):
                 default is the latest version.
             subscribers: How many subscribers must have the version. The default is all that are
                 connected, so the call returns at once if there are none. Pass a number to wait for
-                workers that have yet to subscribe. One that has pulled the version and then
-                ended counts too, unless a connected subscriber lags. A worker that restarts is a
-                new subscriber.
+                workers that have yet to subscribe. Subscribers that pulled the version and have
+                since closed or exited also count, as long as every connected subscriber has the
+                version too. A worker that restarts is a new subscriber.
             timeout: How many seconds to wait. None waits without a limit.
 
         Raises:
@@ -392,7 +398,8 @@ class Publisher(Component):
                 return
             self._committer.check_no_death()
             if left <= 0:
-                lags = f"these lag: {'; '.join(map(str, lagging))}" if lagging else "none lags"
+                lags = f"these lag: {'; '.join(map(str, lagging))}"
+                lags = lags if lagging else "the others have not subscribed"
                 raise TimeoutError(
                     f"{ready} of {len(present) if count is None else count} subscribers have "
                     f"version {least}, and {lags}"

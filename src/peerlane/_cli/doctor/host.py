@@ -57,7 +57,7 @@ def versions(root: Path) -> Iterator[Check]:
         f"{extra}: " + ", ".join(_installed(name) or f"no {name}" for name in packages)
         for extra, packages in _EXTRAS.items()
     )
-    yield Check("extras", Status.OK, "; ".join(extras))
+    yield Check("extras", Status.OK, f"these are optional. {'; '.join(extras)}")
 
 
 def settings() -> Check:
