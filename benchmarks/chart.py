@@ -22,7 +22,8 @@ FIGURES = {
         VLLM_PAGE,
         "SmolLM2-135M, from float32 to bfloat16",
         "An update of this model takes {ours} in a CPU engine, which is "
-        "[**{ratio} as fast**](docs/vllm.md#how-it-is-tested)\nas {peer}.",
+        "[**{ratio} as fast**](docs/vllm.md#how-it-is-tested)\n"
+        "as saving a safetensors file in memory and reloading that.",
     ),
     "queues": (
         PAGE,

@@ -10,7 +10,4 @@ OWN_PROCESSES = "unshare", "--pid", "--kill-child", "--mount-proc"
 @pytest.mark.parametrize("page", pages.pages(with_vllm=True))
 def test_the_code_on_a_page_runs_beside_vllm(page, tmp_path):
     environment = {"PYTHONPATH": str(Path(__file__).with_name("small"))}
-    if page == "README.md":
-        # Its engine has no `__main__` guard. On GPUs vLLM forks, but on a CPU it would spawn.
-        environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     pages.run(page, tmp_path, with_vllm=True, launcher=OWN_PROCESSES, seconds=800, **environment)
