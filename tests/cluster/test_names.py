@@ -163,7 +163,7 @@ def test_bad_names_say_why(a, tmp_path):
     for options, error, cause in [
         ("names=folder", ValueError, "pass network= too"),
         ("network='eth0', names=folder / 'absent'", ValueError, "is not a directory"),
-        ("network='eth0', names=5", TypeError, "a folder or a torch.distributed.Store"),
+        ("network='eth0', names=5", TypeError, "a directory or a torch.distributed.Store"),
     ]:
         with pytest.raises(error, match=cause):
             process.run(f"pl.Fabric({options})", folder=tmp_path)
